@@ -1,0 +1,125 @@
+//! The cost of sealing, of the conflict tree and of the Merkle tree, without a real disk.
+
+use std::collections::VecDeque;
+use std::hint::black_box;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use fastrand::Rng;
+use rbc_crypto::{Cipher, Extent, Keys, VolumeKey};
+use rbc_replication::Sequencer;
+use rbc_sim::{SimDisk, SimRuntime, simulate};
+use rbc_store::{ConflictTree, Layout, Options, Store};
+use rbc_types::{BLOCK, Buffer, Position, VolumeId, WriteIndex};
+
+fn keys() -> Arc<Keys> {
+    Arc::new(VolumeKey::new([7; 32].into()).derive(VolumeId([1; 16])))
+}
+
+fn sealing(criterion: &mut Criterion) {
+    let cipher = Cipher::new(keys(), SimRuntime::new(1));
+    let mut group = criterion.benchmark_group("sealing");
+    for (name, blocks) in [("4k", 1), ("1M", 256)] {
+        let mut data = Buffer::zeroed(blocks);
+        group.throughput(Throughput::Bytes(data.len() as u64));
+        group.bench_function(format!("seal {name}"), |bencher| {
+            bencher.iter(|| cipher.seal(0, &mut data))
+        });
+        group.bench_function(format!("seal and open {name}"), |bencher| {
+            bencher.iter(|| {
+                let extent =
+                    Extent { leaves: cipher.seal(0, &mut data), ..Extent::zeros(0..blocks as u64) };
+                assert!(cipher.open(0, extent.leaves(), &mut data).is_empty());
+            });
+        });
+    }
+}
+
+fn conflict_tree(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("conflict tree");
+    for (name, span) in [("disjoint", 1 << 30), ("overlapping", 64)] {
+        group.bench_function(format!("admit and finish among 1024 {name}"), |bencher| {
+            let (mut tree, mut running, mut rng) =
+                (ConflictTree::default(), VecDeque::new(), Rng::with_seed(1));
+            let mut blocks = || Some(rng.u64(..span)).map(|start| start..start + 8).unwrap();
+            (0..1024).for_each(|_| running.extend(tree.admit(blocks(), ())));
+            bencher.iter(|| {
+                running.extend(tree.admit(blocks(), ()));
+                let (ticket, ()) = running.pop_front().unwrap();
+                tree.finish(ticket, &mut running);
+            });
+        });
+    }
+}
+
+/// The blocks of a 16 GiB volume.
+const SIZE: u64 = 1 << 22;
+
+/// Stages a write of one block at each of `blocks`, and waits until all are in place.
+async fn write(store: &Store, sequencer: &mut Sequencer, blocks: impl Iterator<Item = u64>) {
+    for block in blocks {
+        let mut data = Buffer::zeroed(1);
+        let extent = Extent {
+            blocks: block..block + 1,
+            leaves: store.cipher().seal(block, &mut data),
+            data: data.freeze(),
+        };
+        store.stage(&extent);
+        sequencer.push(extent);
+    }
+    store.hold(store.commit(Arc::new(sequencer.cut(&keys(), false)), false)).await.unwrap();
+}
+
+/// Times `measured` on a store in which 256 scattered blocks have just been written.
+fn on_store(
+    cache_bytes: u64,
+    rounds: u64,
+    measured: impl AsyncFn(&Store, &[u64]) -> Duration,
+) -> Duration {
+    simulate(async {
+        let (options, process) =
+            (Options { cache_bytes, journal_blocks: 64, ..Options::DEFAULT }, SimRuntime::new(1));
+        let disk = SimDisk::new(Layout { journal_blocks: 64 }.disk_blocks(SIZE)).attach(&process);
+        let store = Store::open(disk, keys(), process, options).await.unwrap();
+        store.settle(WriteIndex(0)).await.unwrap();
+        let (mut sequencer, mut rng) = (Sequencer::new(Position::default()), Rng::with_seed(1));
+        let blocks: Vec<_> = (0..256).map(|_| rng.u64(..SIZE)).collect();
+        let mut total = Duration::ZERO;
+        for _ in 0..rounds {
+            write(&store, &mut sequencer, blocks.iter().copied()).await;
+            total += measured(&store, &blocks).await;
+        }
+        total
+    })
+}
+
+fn merkle_tree(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("merkle tree");
+    group.throughput(Throughput::Elements(256)).sample_size(20);
+    for (name, cache_bytes) in [("cached", 64 << 20), ("uncached", 4 * BLOCK as u64)] {
+        let checkpoint = async |store: &Store, _: &[u64]| {
+            let began = Instant::now();
+            black_box(store.settle(WriteIndex(0)).await.unwrap());
+            began.elapsed()
+        };
+        let read = async |store: &Store, blocks: &[u64]| {
+            store.settle(WriteIndex(0)).await.unwrap();
+            let began = Instant::now();
+            for &block in blocks {
+                // The unwritten neighbour costs a walk of the tree and nothing else.
+                black_box(store.read(block ^ 1..(block ^ 1) + 1).await.unwrap());
+            }
+            began.elapsed()
+        };
+        group.bench_function(format!("checkpoint scattered leaves, {name}"), |bencher| {
+            bencher.iter_custom(|rounds| on_store(cache_bytes, rounds, checkpoint))
+        });
+        group.bench_function(format!("look up a leaf, {name}"), |bencher| {
+            bencher.iter_custom(|rounds| on_store(cache_bytes, rounds, read))
+        });
+    }
+}
+
+criterion_group!(benches, sealing, conflict_tree, merkle_tree);
+criterion_main!(benches);

@@ -1,0 +1,305 @@
+//! The life of the process: start, serve a device whenever this node is the primary, and stop.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rbc_node::{Node, State, Status};
+use rbc_types::{Backoff, Signal};
+use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::front_end::{FrontEnd, Site};
+use crate::run_dir::listen;
+use crate::runtime::start_workers;
+use crate::startup::start_node;
+use crate::{DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control};
+
+/// How long a stop waits for the kernel to write back to the device and let go of it.
+const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a stop waits for the disk.
+const DISK_PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) struct Daemon {
+    options: Options,
+    site: Arc<Site>,
+    node: OnceLock<Arc<Node>>,
+    /// Held while a front end starts, stops or is looked at.
+    front_end: Arc<tokio::sync::Mutex<Option<FrontEnd>>>,
+    state: Mutex<DaemonState>,
+    changed: Signal,
+}
+
+struct DaemonState {
+    via: Via,
+    takeover: bool,
+    device: Option<PathBuf>,
+    device_error: Option<String>,
+    /// Why the node has not started.
+    waiting: String,
+    stopping: bool,
+    stopped: bool,
+}
+
+/// Runs a node until SIGTERM, SIGINT or `rbc detach`. Call it on a single-threaded runtime.
+pub async fn run(mut options: Options) -> Result<(), StartError> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let unusable = |error| StartError::RunDir(options.run_dir.path().to_owned(), error);
+    let run_dir = options.run_dir.create().map_err(unusable)?;
+    let lock = run_dir
+        .lock()
+        .await
+        .map_err(unusable)?
+        .ok_or_else(|| StartError::Running(options.settings.name.clone()))?;
+    // The lock must outlive the disk and the port, so it goes with the process.
+    std::mem::forget(lock);
+    let listener = listen(&run_dir.control_socket()).map_err(unusable)?;
+
+    let site = Arc::new(Site::new(&options.volume, &run_dir, start_workers()?));
+    options.run_dir = run_dir;
+    let state = DaemonState {
+        via: options.via.clone(),
+        takeover: false,
+        device: None,
+        device_error: None,
+        waiting: "this node is starting".into(),
+        stopping: false,
+        stopped: false,
+    };
+    let daemon = Arc::new(Daemon {
+        options,
+        site,
+        node: OnceLock::new(),
+        front_end: Arc::default(),
+        state: Mutex::new(state),
+        changed: Signal::default(),
+    });
+    tokio::spawn(control::serve(listener, daemon.clone()));
+
+    let asked_to_stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            () = daemon.changed.wait_until(|| daemon.state.lock().stopping) => {}
+        }
+    };
+    let outcome = tokio::select! {
+        error = daemon.start() => Err(error),
+        () = asked_to_stop => daemon.stop().await,
+    };
+    daemon.state.lock().stopped = true;
+    daemon.changed.notify();
+    // Lets the last replies out: to `rbc detach`, and to a primary that should know at once.
+    sleep(Duration::from_millis(20)).await;
+    std::fs::remove_file(daemon.options.run_dir.control_socket()).ok();
+    outcome
+}
+
+impl Daemon {
+    /// Returns only if the node cannot start.
+    async fn start(self: &Arc<Self>) -> StartError {
+        let site = self.site.clone();
+        spawn_blocking(move || site.remove_leftovers()).await.ok();
+        let waiting = |reason: String| {
+            if std::mem::replace(&mut self.state.lock().waiting, reason.clone()) != reason {
+                tracing::warn!("waiting: {reason}");
+            }
+        };
+        let node = match start_node(&self.options, waiting).await {
+            Ok(node) => self.node.get_or_init(|| node),
+            Err(error) => return error,
+        };
+        node.set_takeover(self.state.lock().takeover);
+        tracing::info!(
+            "node {:?} of volume {:?} runs on {}",
+            self.options.settings.name,
+            self.options.volume,
+            self.options.disk.display()
+        );
+        tokio::spawn(self.clone().serve_devices(node.clone()));
+        std::future::pending().await
+    }
+
+    /// Gives each term as primary a device of its own.
+    async fn serve_devices(self: Arc<Self>, node: Arc<Node>) {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
+        loop {
+            let volume = node.serving().await;
+            let mut front_end = self.front_end.lock().await;
+            if self.state.lock().stopping {
+                return;
+            }
+            let via = self.state.lock().via.clone();
+            match self.site.start(&via, volume.clone()).await {
+                Ok(started) => {
+                    tracing::info!("serving {}", started.path().display());
+                    let mut state = self.state.lock();
+                    (state.device, state.device_error) = (Some(started.path().to_owned()), None);
+                    *front_end = Some(started);
+                }
+                Err(error) => {
+                    let error = format!("cannot create the device ({via}): {error}");
+                    if self.state.lock().device_error.replace(error.clone()).as_ref()
+                        != Some(&error)
+                    {
+                        tracing::error!("{error}");
+                    }
+                    drop(front_end);
+                    backoff.wait(&*SystemRuntime::current()).await;
+                    continue;
+                }
+            }
+            drop(front_end);
+            volume.failed().await;
+            self.state.lock().device = None;
+            self.remove_device().await;
+        }
+    }
+
+    async fn remove_device(&self) {
+        let mut slot = self.front_end.lock().await;
+        if let Some(front_end) = slot.take()
+            && let Err(error) = self.site.stop(front_end).await
+        {
+            tracing::warn!("cannot remove the device: {error}");
+        }
+    }
+
+    async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
+        self.state.lock().stopping = true;
+        let Some(node) = self.node.get() else { return Ok(()) };
+        tracing::info!("stopping");
+        // Removing the device may flush. If that hangs, stopping the node fails the flush.
+        let daemon = self.clone();
+        let mut removal = std::pin::pin!(futures::FutureExt::fuse(tokio::spawn(async move {
+            daemon.remove_device().await
+        })));
+        let removed = timeout(FRONT_END_PATIENCE, &mut removal).await.is_ok();
+        let stopped = timeout(DISK_PATIENCE, node.stop()).await;
+        if !removed {
+            timeout(FRONT_END_PATIENCE, removal).await.ok();
+        }
+        match stopped {
+            Ok(Ok(())) => tracing::info!("stopped in order"),
+            // The other nodes already do without this disk.
+            Ok(Err(error)) => tracing::warn!("stopped without a final mark: {error}"),
+            Err(_) => {
+                return Err(StartError::Stop(format!(
+                    "{} does not answer",
+                    self.options.disk.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn handle(self: &Arc<Self>, request: Request) -> Result<Value, String> {
+        let node = || {
+            self.node
+                .get()
+                .ok_or_else(|| format!("the node is waiting: {}", self.state.lock().waiting))
+        };
+        Ok(match request {
+            Request::Status => {
+                serde_json::to_value(self.status().await).map_err(|error| error.to_string())?
+            }
+            Request::Detach => json!(self.detach().await?),
+            Request::Attach { takeover, via } => json!(self.attach(takeover, via)?),
+            Request::CancelTakeover => json!(self.set_takeover(false)),
+            Request::Scrub => {
+                json!(node()?.scrub().await.map_err(|error| format!("cannot scrub: {error}"))?)
+            }
+            Request::Recover { token: None } => json!(node()?.outage().await?),
+            Request::Recover { token: Some(token) } => {
+                json!(node()?.accept_rollback(&token).await?)
+            }
+            Request::Grow { blocks } => {
+                let blocks = node()?.grow(blocks).await?;
+                let resized = self.on_front_end(FrontEnd::resize).await.transpose();
+                json!((
+                    blocks,
+                    resized
+                        .map_err(|error| format!(
+                            "the volume has grown, but its device has not: {error}"
+                        ))?
+                        .unwrap_or(false)
+                ))
+            }
+        })
+    }
+
+    fn attach(&self, takeover: bool, via: Option<String>) -> Result<(), String> {
+        if let Some(via) = via.filter(|_| self.state.lock().device.is_none()) {
+            let via: Via = via.parse()?;
+            if via != self.state.lock().via {
+                via.resolve()?;
+                let mut state = self.state.lock();
+                (state.via, state.device_error) = (via, None);
+            }
+        }
+        if takeover {
+            // Better to refuse now than to fence the old primary and then have no device.
+            let via = self.state.lock().via.clone();
+            if self.state.lock().device.is_none() && !matches!(via, Via::Nbd(_)) {
+                via.resolve()?;
+            }
+            self.set_takeover(true);
+        }
+        Ok(())
+    }
+
+    fn set_takeover(&self, wanted: bool) {
+        self.state.lock().takeover = wanted;
+        self.node.get().inspect(|node| node.set_takeover(wanted));
+    }
+
+    async fn detach(&self) -> Result<(), String> {
+        // A client that has just left, or udev's look at a new device, is gone in a moment.
+        for attempt in (0..10).rev() {
+            match self.on_front_end(FrontEnd::user).await.flatten() {
+                Some(user) if attempt == 0 => return Err(user),
+                Some(_) => sleep(Duration::from_millis(50)).await,
+                None => break,
+            }
+        }
+        self.state.lock().stopping = true;
+        self.changed.notify();
+        self.changed.wait_until(|| self.state.lock().stopped).await;
+        Ok(())
+    }
+
+    async fn on_front_end<T: Send + 'static>(&self, work: fn(&FrontEnd) -> T) -> Option<T> {
+        let front_end = self.front_end.clone().lock_owned().await;
+        spawn_blocking(move || front_end.as_ref().map(work)).await.ok()?
+    }
+
+    async fn status(&self) -> DaemonStatus {
+        let mut node = match self.node.get() {
+            Some(node) => node.status().await,
+            None => Status::waiting(
+                self.options.settings.name.clone(),
+                self.state.lock().waiting.clone(),
+            ),
+        };
+        let is_primary = self.node.get().is_some_and(|node| node.volume().is_some());
+        let state = self.state.lock();
+        let device_error = state.device_error.clone().filter(|_| is_primary);
+        if is_primary && state.device.is_none() && node.state != State::Failed {
+            node.state = State::Waiting;
+            node.reason =
+                device_error.clone().or_else(|| Some("the device is being created".into()));
+        }
+        DaemonStatus {
+            volume: self.options.volume.clone(),
+            pid: std::process::id(),
+            disk: self.options.disk.clone(),
+            device: state.device.clone().filter(|_| is_primary),
+            device_error,
+            node,
+        }
+    }
+}

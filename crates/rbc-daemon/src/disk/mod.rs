@@ -1,0 +1,170 @@
+//! The host's disk, opened exclusively and with `O_DIRECT`.
+
+mod pool;
+mod uring;
+
+use std::fs::{File, OpenOptions, TryLockError};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use rbc_types::{BLOCK_BYTES, Buffer, Disk, Durability};
+use serde::Deserialize;
+
+use crate::StartError;
+
+/// How requests reach the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Engine {
+    /// io_uring, or threads where the kernel forbids it.
+    #[default]
+    Auto,
+    IoUring,
+    Threads,
+}
+
+pub(crate) struct FileDisk {
+    file: Arc<File>,
+    path: PathBuf,
+    use_uring: bool,
+}
+
+/// A request owns its memory until the kernel has finished with it.
+enum Operation {
+    Read { offset: u64, into: Buffer },
+    Write { offset: u64, data: Bytes, durability: Durability },
+    Sync,
+}
+
+impl FileDisk {
+    pub(crate) fn open(path: &Path, engine: Engine) -> Result<Self, StartError> {
+        let refuse = |reason: String| StartError::Disk(path.to_owned(), reason);
+        let explain = |error: io::Error| {
+            refuse(match error.kind() {
+                io::ErrorKind::NotFound => {
+                    "it does not exist; name a block device or an existing file".into()
+                }
+                io::ErrorKind::ResourceBusy => {
+                    "it is busy: mounted, or in use by another process".into()
+                }
+                io::ErrorKind::InvalidInput => {
+                    "its file system does not support O_DIRECT; put it on another".into()
+                }
+                _ => error.to_string(),
+            })
+        };
+        let kind = path.metadata().map_err(explain)?.file_type();
+        if !kind.is_block_device() && !kind.is_file() {
+            return Err(refuse("it is neither a block device nor a regular file".into()));
+        }
+        // For a block device, O_EXCL fails while the kernel has any claim on it.
+        let flags = libc::O_DIRECT | if kind.is_block_device() { libc::O_EXCL } else { 0 };
+        let file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .custom_flags(flags)
+            .open(path)
+            .map_err(explain)?;
+        file.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => explain(io::ErrorKind::ResourceBusy.into()),
+            TryLockError::Error(error) => explain(error),
+        })?;
+        if let Some(holder) = crate::holders::loop_device_over(path).filter(|_| kind.is_file()) {
+            return Err(refuse(format!("it is busy: in use by {holder}")));
+        }
+        let use_uring = match (engine, uring::check()) {
+            (Engine::Threads, _) | (Engine::Auto, Err(_)) => false,
+            (_, Ok(())) => true,
+            (Engine::IoUring, Err(error)) => {
+                return Err(refuse(format!(
+                    "io_uring is not available ({error}); set io = \"auto\""
+                )));
+            }
+        };
+        Ok(Self { file: Arc::new(file), path: path.to_owned(), use_uring })
+    }
+
+    async fn run(&self, operation: Operation) -> io::Result<Operation> {
+        let (verb, expected) = match &operation {
+            Operation::Read { into, .. } => ("read", into.len()),
+            Operation::Write { data, .. } => ("write", data.len()),
+            Operation::Sync => ("sync", 0),
+        };
+        let file = self.file.clone();
+        let done = if self.use_uring {
+            uring::run(file, operation).await
+        } else {
+            pool::run(file, operation).await
+        };
+        let complete = done.and_then(|(moved, operation)| match moved == expected {
+            true => Ok(operation),
+            false => {
+                Err(io::Error::other(format!("only {moved} of {expected} bytes were transferred")))
+            }
+        });
+        complete.map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", self.path.display()))
+        })
+    }
+}
+
+#[async_trait]
+impl Disk for FileDisk {
+    fn blocks(&self) -> io::Result<u64> {
+        Ok((&*self.file).seek(SeekFrom::End(0))? / BLOCK_BYTES)
+    }
+
+    async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
+        match self
+            .run(Operation::Read { offset: start * BLOCK_BYTES, into: Buffer::dirty(count) })
+            .await?
+        {
+            Operation::Read { into, .. } => Ok(into),
+            _ => unreachable!("an operation comes back as it went"),
+        }
+    }
+
+    async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()> {
+        self.run(Operation::Write { offset: start * BLOCK_BYTES, data, durability }).await.map(drop)
+    }
+
+    async fn sync(&self) -> io::Result<()> {
+        self.run(Operation::Sync).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rbc_types::BLOCK;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn both_engines_move_many_requests_and_refuse_short_reads() {
+        for engine in [Engine::Auto, Engine::Threads] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            file.as_file().set_len(1000 * BLOCK_BYTES).unwrap();
+            let disk = &FileDisk::open(file.path(), engine).unwrap();
+            let round_trip = |block: u64| async move {
+                let durability = if block.is_multiple_of(100) {
+                    Durability::Synchronous
+                } else {
+                    Durability::Cached
+                };
+                disk.write(block, Buffer::copy_of(&[block as u8; BLOCK]).freeze(), durability)
+                    .await
+                    .unwrap();
+                assert_eq!(*disk.read(block, 1).await.unwrap(), [block as u8; BLOCK]);
+            };
+            futures::future::join_all((0..1000).map(round_trip)).await;
+            disk.sync().await.unwrap();
+            assert_eq!(disk.blocks().unwrap(), 1000);
+            let error = disk.read(999, 2).await.err().unwrap();
+            assert!(error.to_string().contains("only 4096 of 8192"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! An io_uring for each thread, so that a request begins and ends on the thread that made it.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use io_uring::types::{Fd, FsyncFlags};
+use io_uring::{IoUring, opcode, squeue};
+use rbc_types::Durability;
+use tokio::io::{Interest, unix::AsyncFd};
+use tokio::sync::{mpsc, oneshot};
+
+use super::Operation;
+
+/// Requests in the kernel at once, for each thread. As many again may queue, and then callers wait.
+const DEPTH: usize = 256;
+
+struct Request {
+    file: Arc<File>,
+    operation: Operation,
+    done: oneshot::Sender<io::Result<(usize, Operation)>>,
+}
+
+struct Ring {
+    ring: IoUring,
+    in_flight: HashMap<u64, Request>,
+    next_id: u64,
+}
+
+thread_local! {
+    static QUEUE: RefCell<Option<mpsc::Sender<Request>>> = const { RefCell::new(None) };
+}
+
+/// Whether the kernel lets this process make a ring.
+pub(super) fn check() -> io::Result<()> {
+    IoUring::new(2).map(drop)
+}
+
+pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<(usize, Operation)> {
+    let queue =
+        QUEUE.with_borrow_mut(|queue| match queue.as_ref().filter(|queue| !queue.is_closed()) {
+            Some(queue) => Ok::<_, io::Error>(queue.clone()),
+            None => {
+                let (sender, requests) = mpsc::channel(DEPTH);
+                let ring = Ring {
+                    ring: IoUring::new(DEPTH as u32)?,
+                    in_flight: HashMap::new(),
+                    next_id: 0,
+                };
+                tokio::spawn(async move {
+                    ring.drive(requests)
+                        .await
+                        .map_err(|error| tracing::error!("io_uring has failed: {error}"))
+                });
+                Ok(queue.insert(sender).clone())
+            }
+        })?;
+    let (done, result) = oneshot::channel();
+    queue.send(Request { file, operation, done }).await.ok();
+    result.await.map_err(|_| io::Error::other("this thread's io_uring has closed"))?
+}
+
+impl Ring {
+    /// Runs after the tasks that made requests have yielded, so theirs share one system call.
+    async fn drive(mut self, mut requests: mpsc::Receiver<Request>) -> io::Result<()> {
+        // SAFETY: `self.ring` owns the descriptor and is never replaced, and a function's locals
+        // are dropped before its parameters.
+        #[allow(unsafe_code)]
+        let completions =
+            unsafe { AsyncFd::register_with_interest(self.ring.as_raw_fd(), Interest::READABLE) }?;
+        let mut arrived = Vec::new();
+        loop {
+            let room = DEPTH - self.in_flight.len();
+            tokio::select! {
+                biased;
+                count = requests.recv_many(&mut arrived, room), if room > 0 => {
+                    if count == 0 {
+                        return Ok(());
+                    }
+                    arrived.drain(..).for_each(|request| self.push(request));
+                }
+                readable = completions.readable() => readable?.clear_ready(),
+            }
+            while !self.ring.submission().is_empty() {
+                match self.ring.submit() {
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
+                        ) =>
+                    {
+                        tokio::task::yield_now().await;
+                    }
+                    submitted => drop(submitted?),
+                }
+            }
+            self.reap();
+        }
+    }
+
+    #[allow(unsafe_code)]
+    fn push(&mut self, mut request: Request) {
+        let entry = entry(&mut request).user_data(self.next_id);
+        self.in_flight.insert(self.next_id, request);
+        self.next_id += 1;
+        // SAFETY: the entry points at the request's descriptor and at its heap buffer, which does
+        // not move with it. `in_flight` owns both until `reap` has seen the completion, and `drop`
+        // leaks them if that never happens.
+        unsafe { self.ring.submission().push(&entry) }
+            .expect("the queue has room for DEPTH entries");
+    }
+
+    fn reap(&mut self) {
+        for completion in self.ring.completion() {
+            let Some(request) = self.in_flight.remove(&completion.user_data()) else { continue };
+            let moved = usize::try_from(completion.result())
+                .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
+            request.done.send(moved.map(|moved| (moved, request.operation))).ok();
+        }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        for (_, Request { file, operation, .. }) in self.in_flight.drain() {
+            std::mem::forget((file, operation));
+        }
+    }
+}
+
+fn entry(request: &mut Request) -> squeue::Entry {
+    let fd = Fd(request.file.as_raw_fd());
+    match &mut request.operation {
+        Operation::Read { offset, into } => {
+            opcode::Read::new(fd, into.as_mut_ptr(), into.len() as u32).offset(*offset).build()
+        }
+        Operation::Write { offset, data, durability } => {
+            let flags = if *durability == Durability::Synchronous { libc::RWF_DSYNC } else { 0 };
+            opcode::Write::new(fd, data.as_ptr(), data.len() as u32)
+                .offset(*offset)
+                .rw_flags(flags)
+                .build()
+        }
+        Operation::Sync => opcode::Fsync::new(fd).flags(FsyncFlags::DATASYNC).build(),
+    }
+}

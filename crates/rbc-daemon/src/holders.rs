@@ -1,0 +1,41 @@
+//! Finds who else is using a disk or a device.
+
+use std::fs::{self, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+/// The loop device that has `file` as its backing file.
+pub(crate) fn loop_device_over(file: &Path) -> Option<String> {
+    let file = file.canonicalize().ok()?;
+    let is_over = |device: &fs::DirEntry| {
+        let backing = fs::read(device.path().join("loop/backing_file")).unwrap_or_default();
+        backing.strip_suffix(b"\n") == Some(file.as_os_str().as_bytes())
+    };
+    let device = fs::read_dir("/sys/block").ok()?.flatten().find(is_over)?;
+    Some(format!("/dev/{}", device.file_name().display()))
+}
+
+/// Says how a block device is in use, if it is.
+pub(crate) fn user_of(device: &Path) -> Option<String> {
+    let claim = OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(device).map(drop);
+    if claim.is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
+        return Some(format!("{} is mounted or claimed; unmount it first", device.display()));
+    }
+    // By name: asking a file for its attributes could hang on someone else's dead mount.
+    let has_it_open = |process: &fs::DirEntry| {
+        let descriptors = fs::read_dir(process.path().join("fd")).into_iter().flatten().flatten();
+        descriptors
+            .filter_map(|descriptor| descriptor.path().read_link().ok())
+            .any(|target| target == device)
+    };
+    let process = fs::read_dir("/proc").ok()?.flatten().find(has_it_open)?;
+    let name = fs::read_to_string(process.path().join("comm")).unwrap_or_default();
+    Some(format!(
+        "{} is open in process {} ({}); close it first",
+        device.display(),
+        process.file_name().display(),
+        name.trim_end()
+    ))
+}

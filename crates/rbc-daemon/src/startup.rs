@@ -1,0 +1,175 @@
+//! Everything that can refuse a start. The disk is written only after every check has passed.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_crypto::Keys;
+use rbc_ledger::Ledger;
+use rbc_node::{Node, Register, RegisterError, Settings};
+use rbc_recovery::Record;
+use rbc_store::{Contents, Layout, Store};
+use rbc_transport::{Credentials, GrpcNetwork, TlsError};
+use rbc_types::{BLOCK_BYTES, Backoff, Disk, Runtime};
+use tokio::net::TcpListener;
+
+use crate::disk::FileDisk;
+use crate::{Engine, RunDir, SystemRuntime, Via};
+
+pub struct Options {
+    pub volume: String,
+    pub keys: Arc<Keys>,
+    pub ledger: Arc<dyn Ledger>,
+    /// `HOST:PORT` by node name, from the configuration.
+    pub addresses: BTreeMap<String, String>,
+    /// Where to listen, if not at this node's own address.
+    pub listen: Option<String>,
+    pub settings: Settings,
+    pub store: rbc_store::Options,
+    pub disk: PathBuf,
+    pub engine: Engine,
+    /// Claim a disk that holds something else.
+    pub overwrite: bool,
+    pub via: Via,
+    pub run_dir: RunDir,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot use the disk {0}: {1}")]
+    Disk(PathBuf, String),
+    #[error("cannot use the run directory {0}: {1}; choose another with --run-dir")]
+    RunDir(PathBuf, std::io::Error),
+    #[error("node {0:?} is already running; see `rbc status`")]
+    Running(String),
+    #[error("the volume has no node {0:?}, only {1:?}; choose one with --node")]
+    UnknownNode(String, Vec<String>),
+    #[error(
+        "cannot listen on {0}: {1}; free the port, or change the node's address in the configuration"
+    )]
+    Listen(String, std::io::Error),
+    #[error("{0}")]
+    FrontEnd(String),
+    #[error(transparent)]
+    Ledger(#[from] RegisterError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error("cannot start: {0}")]
+    System(#[from] std::io::Error),
+    #[error("the node could not stop in order, so its next start counts as a crash: {0}")]
+    Stop(String),
+}
+
+/// Starts the node and its server. While the ledger is down it waits, and tells `waiting` why.
+pub(crate) async fn start_node(
+    options: &Options,
+    waiting: impl Fn(String),
+) -> Result<Arc<Node>, StartError> {
+    let (runtime, name): (Arc<dyn Runtime>, _) = (SystemRuntime::current(), &options.settings.name);
+    let disk = Arc::new(FileDisk::open(&options.disk, options.engine)?);
+    let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
+    let layout = Layout { journal_blocks: options.store.journal_blocks };
+    // `auto` may never need a device, and is settled when it does.
+    if options.via != Via::Auto {
+        options.via.resolve().map_err(StartError::FrontEnd)?;
+    }
+
+    let register = Arc::new(open_register(options, &runtime, waiting).await?);
+    let record = register.record();
+    let address = own_address(options, &record)?;
+    check_size(&*disk, layout, record.blocks.unwrap_or(1)).map_err(refuse)?;
+    let contents = rbc_store::inspect(&*disk, &options.keys)
+        .await
+        .map_err(|error| refuse(error.to_string()))?;
+    check_contents(contents, options.overwrite).map_err(refuse)?;
+    if record.primary_name() == name {
+        options.via.resolve().map_err(StartError::FrontEnd)?;
+    }
+    let listener =
+        TcpListener::bind(&address).await.map_err(|error| StartError::Listen(address, error))?;
+    let credentials = Credentials::new(&options.keys, name)?;
+
+    let store = Store::open(disk, options.keys.clone(), runtime.clone(), options.store).await;
+    let store = store.map_err(|error| refuse(error.to_string()))?;
+    let timeout = options.settings.timeout;
+    let network =
+        Arc::new(GrpcNetwork::new(credentials.clone(), options.addresses.clone(), timeout));
+    let node = Node::start(
+        options.settings.clone(),
+        credentials.identity,
+        options.keys.clone(),
+        runtime,
+        store,
+        register,
+        network,
+    );
+    tokio::spawn(rbc_transport::serve(listener, credentials, node.service(), timeout));
+    Ok(node)
+}
+
+async fn open_register(
+    options: &Options,
+    runtime: &Arc<dyn Runtime>,
+    waiting: impl Fn(String),
+) -> Result<Register, RegisterError> {
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+    loop {
+        match Register::open(
+            options.ledger.clone(),
+            &options.volume,
+            options.keys.clone(),
+            runtime.clone(),
+        )
+        .await
+        {
+            Err(error @ RegisterError::Unavailable(_)) => waiting(error.to_string()),
+            opened => return opened,
+        }
+        backoff.wait(&**runtime).await;
+    }
+}
+
+fn own_address(options: &Options, record: &Record) -> Result<String, StartError> {
+    let name = &options.settings.name;
+    let entry = record.nodes.iter().find(|node| node.name == *name);
+    let address = entry.and_then(|entry| {
+        options.listen.as_ref().or(entry.address.as_ref()).or(options.addresses.get(name))
+    });
+    address.cloned().ok_or_else(|| {
+        StartError::UnknownNode(
+            name.clone(),
+            record.nodes.iter().map(|node| node.name.clone()).collect(),
+        )
+    })
+}
+
+fn check_size(disk: &dyn Disk, layout: Layout, blocks: u64) -> Result<(), String> {
+    let (has, needs) =
+        (disk.blocks().map_err(|error| error.to_string())?, layout.disk_blocks(blocks));
+    if has < needs {
+        return Err(format!(
+            "it is too small: it has {} bytes, and the volume needs {}; enlarge it",
+            has * BLOCK_BYTES,
+            needs * BLOCK_BYTES
+        ));
+    }
+    Ok(())
+}
+
+fn check_contents(contents: Contents, overwrite: bool) -> Result<(), String> {
+    let holds = match contents {
+        Contents::Blank | Contents::ThisVolume => return Ok(()),
+        Contents::NewerFormat(version) => {
+            return Err(format!("it has format version {version}, which needs a newer rbc"));
+        }
+        _ if overwrite => return Ok(()),
+        Contents::OtherVolume(volume) => {
+            format!("it is foreign: it belongs to another rbc volume ({volume})")
+        }
+        Contents::Foreign => {
+            "it is foreign: it is not blank, and holds data that is not this volume's".to_owned()
+        }
+    };
+    Err(format!("{holds}; to destroy that data, use --overwrite"))
+}

@@ -1,0 +1,167 @@
+//! A ledger in etcd. A label is the key `rbc/LABEL`, and an entry's index is the key's version.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+
+use crate::{Ledger, LedgerError};
+
+#[allow(unreachable_pub)]
+mod api {
+    tonic::include_proto!("etcdserverpb");
+}
+
+use api::kv_client::KvClient;
+
+/// How long one endpoint gets to answer.
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// etcd keeps every old value until it is compacted. Each label compacts after this many appends,
+/// and leaves this many of the cluster's newest revisions.
+const COMPACT_EVERY: u64 = 1000;
+
+pub struct EtcdLedger {
+    endpoints: Vec<(String, KvClient<Channel>)>,
+    /// Counts failures. The endpoint in use is this modulo their number.
+    failures: AtomicUsize,
+    compact: bool,
+}
+
+pub struct EtcdOptions {
+    /// `HOST:PORT` of one or more members.
+    pub endpoints: Vec<String>,
+    pub tls: Option<EtcdTls>,
+    /// Compaction drops the history of every key in the cluster, so a shared one may not want it.
+    pub compact: bool,
+}
+
+/// PEM text.
+pub struct EtcdTls {
+    pub authority: Vec<u8>,
+    /// The client's certificate and private key.
+    pub client: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl EtcdLedger {
+    /// Connects when first used. Call it inside a tokio runtime.
+    pub fn new(options: EtcdOptions) -> Result<Self, LedgerError> {
+        let tls = options.tls.map(|tls| {
+            let config =
+                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(tls.authority));
+            tls.client.into_iter().fold(config, |config, (certificate, key)| {
+                config.identity(Identity::from_pem(certificate, key))
+            })
+        });
+        let connect = |address: &str| {
+            let endpoint = match &tls {
+                Some(tls) => {
+                    Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.clone())?
+                }
+                None => Endpoint::from_shared(format!("http://{address}"))?,
+            };
+            let endpoint = endpoint
+                .connect_timeout(TIMEOUT)
+                .tcp_keepalive(Some(TIMEOUT))
+                .tcp_keepalive_interval(Some(TIMEOUT));
+            Ok::<_, tonic::transport::Error>(KvClient::new(endpoint.connect_lazy()))
+        };
+        let endpoints = options.endpoints.into_iter().map(|address| match connect(&address) {
+            Ok(client) => Ok((address, client)),
+            Err(error) => Err(unavailable(&address, &error)),
+        });
+        let endpoints: Vec<_> = endpoints.collect::<Result<_, _>>()?;
+        if endpoints.is_empty() {
+            return Err(LedgerError::Unavailable("no etcd endpoint is given".into()));
+        }
+        Ok(Self { endpoints, failures: AtomicUsize::new(0), compact: options.compact })
+    }
+
+    /// Tries each endpoint once. A conditional put can be repeated, since at most one try succeeds.
+    async fn call<T, F>(&self, request: impl Fn(KvClient<Channel>) -> F) -> Result<T, LedgerError>
+    where
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    {
+        let mut errors = Vec::new();
+        let first = self.failures.load(Ordering::Relaxed);
+        for attempt in first..first + self.endpoints.len() {
+            let (address, client) = &self.endpoints[attempt % self.endpoints.len()];
+            match tokio::time::timeout(TIMEOUT, request(client.clone())).await {
+                Ok(Ok(response)) => return Ok(response.into_inner()),
+                Ok(Err(status)) => errors.push(unavailable(address, &status).to_string()),
+                Err(_) => errors.push(format!("etcd at {address}: no answer")),
+            }
+            self.failures.store(attempt + 1, Ordering::Relaxed);
+        }
+        errors.sort();
+        Err(LedgerError::Unavailable(errors.join("; ")))
+    }
+}
+
+#[async_trait]
+impl Ledger for EtcdLedger {
+    async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
+        self.put(label, entry, 1).await
+    }
+
+    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        if index < 2 {
+            return Err(LedgerError::Conflict);
+        }
+        self.put(label, entry, index).await
+    }
+
+    async fn read_latest(
+        &self,
+        label: &str,
+        _nonce: [u8; 16],
+    ) -> Result<(u64, Vec<u8>), LedgerError> {
+        let range = self.call(|mut client| async move {
+            client.range(api::RangeRequest { key: key(label) }).await
+        });
+        let found = range.await?.kvs.pop().ok_or(LedgerError::NotFound)?;
+        Ok((found.version.cast_unsigned(), found.value))
+    }
+}
+
+impl EtcdLedger {
+    async fn put(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        let version = api::compare::TargetUnion::Version((index - 1).cast_signed());
+        let put = api::request_op::Request::RequestPut(api::PutRequest {
+            key: key(label),
+            value: entry.to_vec(),
+        });
+        let transaction = &api::TxnRequest {
+            compare: vec![api::Compare { key: key(label), target_union: Some(version) }],
+            success: vec![api::RequestOp { request: Some(put) }],
+        };
+        let response =
+            self.call(|mut client| async move { client.txn(transaction.clone()).await }).await?;
+        if !response.succeeded {
+            return Err(LedgerError::Conflict);
+        }
+        if self.compact && index.is_multiple_of(COMPACT_EVERY) {
+            let revision = response
+                .header
+                .map_or(0, |header| header.revision)
+                .saturating_sub(COMPACT_EVERY.cast_signed());
+            let mut client = self.endpoints
+                [self.failures.load(Ordering::Relaxed) % self.endpoints.len()]
+            .1
+            .clone();
+            // It fails if someone has compacted further, and otherwise the next one makes up for it.
+            tokio::spawn(tokio::time::timeout(TIMEOUT, async move {
+                client.compact(api::CompactionRequest { revision }).await
+            }));
+        }
+        Ok(())
+    }
+}
+
+fn key(label: &str) -> Vec<u8> {
+    format!("rbc/{label}").into_bytes()
+}
+
+fn unavailable(address: &str, error: &dyn std::error::Error) -> LedgerError {
+    LedgerError::Unavailable(format!("etcd at {address}: {}", rbc_types::root_cause(error)))
+}

@@ -1,0 +1,42 @@
+//! The rollback-proof register that ballots are matched in, and its back ends.
+
+mod etcd;
+mod file;
+
+use async_trait::async_trait;
+
+pub use etcd::{EtcdLedger, EtcdOptions, EtcdTls};
+pub use file::FileLedger;
+
+/// The largest entry that every back end takes.
+pub const MAX_ENTRY_BYTES: usize = 1 << 20;
+
+/// Linearizable, durable registers, one for each label. Entries are opaque and count from 1.
+///
+/// A label is a valid file name.
+#[async_trait]
+pub trait Ledger: Send + Sync + 'static {
+    /// Starts a label with its first entry, or fails with `Conflict` if it exists.
+    async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError>;
+
+    /// Adds entry number `index`, if the latest is the one before. Otherwise fails with `Conflict`.
+    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError>;
+
+    /// The latest entry and its index. A back end that signs its answers covers the fresh `nonce`.
+    async fn read_latest(
+        &self,
+        label: &str,
+        nonce: [u8; 16],
+    ) -> Result<(u64, Vec<u8>), LedgerError>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LedgerError {
+    #[error("another entry is already there")]
+    Conflict,
+    #[error("it has no record of this volume")]
+    NotFound,
+    /// A change that ends this way may or may not have happened, and may yet happen.
+    #[error("{0}")]
+    Unavailable(String),
+}

@@ -1,0 +1,162 @@
+//! A FUSE file system whose root is one regular file: the volume.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, UNIX_EPOCH};
+
+use fuser::{
+    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo, InitFlags,
+    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite,
+    Request, WriteFlags,
+};
+use futures::FutureExt;
+use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
+use rustix::fs::FallocateFlags;
+use tokio::runtime::Handle;
+
+const MAX_WRITE_BYTES: u32 = 1 << 20;
+/// Requests that the kernel may have in progress. The loop device's own queue holds 128.
+const MAX_BACKGROUND: u16 = 128;
+
+pub(crate) struct VolumeFile {
+    pub(crate) device: Arc<dyn BlockDevice>,
+    pub(crate) workers: Vec<Handle>,
+    pub(crate) next_worker: AtomicUsize,
+}
+
+impl VolumeFile {
+    fn worker(&self) -> &Handle {
+        &self.workers[self.next_worker.fetch_add(1, Ordering::Relaxed) % self.workers.len()]
+    }
+
+    /// Begins work that does not touch the disk on this thread, where it usually ends too.
+    fn begin(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let (mut work, worker) = (Box::pin(work), self.worker());
+        let _entered = worker.enter();
+        if (&mut work).now_or_never().is_none() {
+            worker.spawn(work);
+        }
+    }
+}
+
+fn errno(error: DeviceError) -> Errno {
+    Errno::from_i32(error.errno())
+}
+
+fn finish(reply: ReplyEmpty, result: Result<(), DeviceError>) {
+    match result {
+        Ok(()) => reply.ok(),
+        Err(error) => reply.error(errno(error)),
+    }
+}
+
+impl Filesystem for VolumeFile {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // These only make it faster, so a kernel that refuses one still works.
+        config.add_capabilities(InitFlags::FUSE_ASYNC_DIO).ok();
+        config.set_max_write(MAX_WRITE_BYTES).ok();
+        config.set_max_background(MAX_BACKGROUND).ok();
+        Ok(())
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let size = self.device.size();
+        let attributes = FileAttr {
+            ino,
+            size,
+            blocks: size / 512,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
+            kind: FileType::RegularFile,
+            perm: 0o600,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: BLOCK as u32,
+            flags: 0,
+        };
+        // Never cached, because the volume can grow.
+        reply.attr(&Duration::ZERO, &attributes);
+    }
+
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        let flags = FopenFlags::FOPEN_DIRECT_IO
+            | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
+            | FopenFlags::FOPEN_NOFLUSH;
+        reply.opened(FileHandle(0), flags);
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let device = self.device.clone();
+        self.worker().spawn(async move {
+            match device.read(offset, size as usize).await {
+                Ok(data) => reply.data(&data),
+                Err(error) => reply.error(errno(error)),
+            }
+        });
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        if !data.len().is_multiple_of(BLOCK) {
+            return reply.error(errno(DeviceError::Malformed));
+        }
+        let (device, length, data) =
+            (self.device.clone(), data.len() as u32, Buffer::copy_of(data));
+        // The loop driver turns FUA into a write and a flush.
+        self.begin(async move {
+            match device.write(offset, data, false).await {
+                Ok(()) => reply.written(length),
+                Err(error) => reply.error(errno(error)),
+            }
+        });
+    }
+
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let device = self.device.clone();
+        self.begin(async move { finish(reply, device.flush().await) });
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        if !FallocateFlags::from_bits_retain(mode.cast_unsigned())
+            .intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE)
+        {
+            return reply.error(Errno::EOPNOTSUPP);
+        }
+        let device = self.device.clone();
+        self.begin(async move { finish(reply, device.zero(offset, length, false).await) });
+    }
+}

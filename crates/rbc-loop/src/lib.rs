@@ -1,0 +1,6 @@
+//! Serves a block device as a FUSE file under a loop device, for kernels without ublk.
+
+mod device;
+mod file;
+
+pub use device::{LoopDevice, remove_leftovers};

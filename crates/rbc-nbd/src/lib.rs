@@ -1,0 +1,9 @@
+//! Serves a block device over NBD on a Unix socket, which needs no privileges.
+
+mod client;
+mod handshake;
+mod server;
+mod transmission;
+
+pub use client::NbdClient;
+pub use server::{NbdServer, serve_connection};

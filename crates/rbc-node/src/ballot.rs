@@ -1,0 +1,204 @@
+//! The proposer: carries out one ballot, step by step.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use rbc_crypto::Batch;
+use rbc_recovery::{
+    Blocked, Configuration, Member, Proposal, Record, RecordError, Report, designate,
+};
+use rbc_types::{Ballot, Digest, Reach};
+
+use crate::{Node, PeerError, Prepare, Reconfigure, Volume};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BallotError {
+    #[error(transparent)]
+    Blocked(#[from] Blocked),
+    #[error(transparent)]
+    Record(#[from] RecordError),
+    #[error("node {0:?} could not take part: {1}")]
+    Node(String, PeerError),
+}
+
+/// The state that a ballot opens from, and who has it.
+struct Designated {
+    source: Member,
+    parent: Reach,
+    root: Option<Digest>,
+}
+
+impl Node {
+    /// Makes this node the primary. `seen` is the record, and `present` are the nodes, with which
+    /// a probe showed that the ballot can finish.
+    pub(crate) async fn open_volume(
+        self: &Arc<Self>,
+        seen: &Record,
+        present: &[Report],
+    ) -> Result<(), BallotError> {
+        let (ballot, record) = self.propose(seen).await?;
+
+        let promises = present.iter().map(|report| async move {
+            let peer = self.peer(&self.entry(&report.node.name));
+            self.within(self.patience(), peer.promise(ballot)).await.ok()
+        });
+        let reports: Vec<_> = join_all(promises).await.into_iter().flatten().collect();
+        self.check(ballot).map_err(|refusal| self.own(refusal.into()))?;
+        tracing::debug!(step = "fenced");
+        let own = reports.iter().find(|report| report.node == self.me).ok_or(Blocked::Unusable)?;
+        let plan = designate(&record, own, &reports)?;
+
+        let request = Prepare {
+            ballot,
+            to: plan.source.identity,
+            position: plan.position,
+            floor: plan.floor,
+        };
+        let source = self.peer(&self.entry(&plan.source.name));
+        let prepared = self.within(self.settings.timeout * 12, source.prepare(request)).await;
+        let (parent, root) =
+            prepared.map_err(|error| BallotError::Node(plan.source.name.clone(), error))?;
+        tracing::info!(
+            "ballot {ballot} opens from write {} on node {:?}",
+            parent.position.index,
+            plan.source.name
+        );
+
+        let designated = Designated { source: plan.source, parent, root: Some(root) };
+        let configuration = self.install(ballot, &record, designated, plan.backups, 6).await?;
+
+        let volume =
+            Volume::open(self, configuration, record.commit, record.blocks.unwrap_or_default());
+        self.window.lock().clear();
+        {
+            let mut state = self.state.lock();
+            // A promise made since the activation found no device to fail.
+            if let Err(refusal) = state.acceptor.check(ballot) {
+                volume.fail(&format!("this primary was replaced as it opened: {refusal}"));
+            }
+            (state.volume, state.takeover) = (Some(volume.clone()), false);
+        }
+        self.runtime.spawn(Box::pin(self.clone().write_anchors(volume.clone())));
+        self.link_backups(&volume);
+        self.changed.notify();
+        Ok(())
+    }
+
+    /// As the live primary, moves to a configuration with the backups that it has `kept` and those
+    /// that have `caught_up`.
+    pub(crate) async fn reconfigure(
+        self: &Arc<Self>,
+        volume: &Arc<Volume>,
+        kept: Vec<Member>,
+        caught_up: Vec<Member>,
+    ) -> Result<(), BallotError> {
+        let seen = self.register.record();
+        // A primary never outbids a rival (R12).
+        if let Some(rival) = seen.rival_of(self.me.identity) {
+            return Err(RecordError::Superseded(rival.clone()).into());
+        }
+        // Writes go on until the ledger has answered, in case it is down.
+        let (ballot, record) = self.propose(&seen).await?;
+        let position = volume.pause();
+        let mut designated =
+            Designated { source: self.me.clone(), parent: Reach::exactly(position), root: None };
+        let mut backups = kept;
+        if !caught_up.is_empty() {
+            let request = Prepare { ballot, to: self.me.identity, position, floor: position.index };
+            // Without a root the newcomers stay out, and the ballot goes on.
+            if let Ok((_, root)) = self.service().prepare(request).await {
+                designated.root = Some(root);
+                backups.extend(caught_up);
+            }
+        }
+        volume.resume(self.install(ballot, &record, designated, backups, 1).await?);
+        self.link_backups(volume);
+        self.changed.notify();
+        Ok(())
+    }
+
+    /// MatchA and MatchB.
+    async fn propose(&self, seen: &Record) -> Result<(Ballot, Arc<Record>), BallotError> {
+        let ballot = Ballot(seen.highest_ballot().0 + 1);
+        self.check(ballot).map_err(|refusal| self.own(refusal.into()))?;
+        let proposal = Proposal { ballot, by: self.me.clone() };
+        self.state.lock().pending = Some(ballot);
+        let capacity = self.store.capacity();
+        let proposed = self
+            .register
+            .update(|record| record.propose(&proposal, seen.anchor().ballot, capacity))
+            .await;
+        {
+            let mut state = self.state.lock();
+            state.pending = None;
+            if proposed.is_ok() {
+                state.proposed = ballot;
+            }
+        }
+        self.observe(&self.register.record());
+        tracing::debug!(step = "proposed");
+        Ok((ballot, proposed?))
+    }
+
+    /// Has this node and `backups` take the opening batch, and activates those that did. A backup
+    /// gets `patience` times the usual time.
+    async fn install(
+        self: &Arc<Self>,
+        ballot: Ballot,
+        record: &Record,
+        Designated { source, parent, root }: Designated,
+        backups: Vec<Member>,
+        patience: u32,
+    ) -> Result<Configuration, BallotError> {
+        let request = |to: &Member| Reconfigure {
+            ballot,
+            to: to.identity,
+            active: record.active.clone(),
+            size: record.blocks.unwrap_or_default(),
+            source: self.entry(&source.name),
+            parent,
+            root,
+        };
+        let others =
+            join_all(backups.into_iter().filter(|backup| record.has_node(&backup.name)).map(
+                |backup| async {
+                    let peer = self.peer(&self.entry(&backup.name));
+                    let joined = self
+                        .within(self.patience() * patience, peer.reconfigure(request(&backup)))
+                        .await;
+                    joined
+                        .inspect_err(|error| {
+                            tracing::warn!(
+                                "node {:?} sits out ballot {ballot}: {error}",
+                                backup.name
+                            )
+                        })
+                        .ok()?;
+                    Some(backup)
+                },
+            ));
+        let service = self.service();
+        let (own, others) = futures::join!(service.reconfigure(request(&self.me)), others);
+        own.map_err(|error| self.own(error))?;
+        tracing::debug!(step = "reconfigured");
+
+        let configuration = Configuration {
+            primary: self.me.clone(),
+            backups: others.into_iter().flatten().collect(),
+            f: record.f,
+            anchor: Batch::opening(&self.keys, ballot, parent).position(),
+        };
+        self.register.update(|record| record.activate(&configuration)).await?;
+        tracing::debug!(step = "activated");
+        let names: Vec<_> = configuration.backups.iter().map(|backup| &backup.name).collect();
+        let kind = if configuration.is_replicated() { "replicated" } else { "anchored" };
+        tracing::info!(
+            "ballot {ballot} is active and {kind}, with this node as the primary and backups {names:?}"
+        );
+        Ok(configuration)
+    }
+
+    fn own(&self, error: PeerError) -> BallotError {
+        BallotError::Node(self.me.name.clone(), error)
+    }
+}

@@ -1,0 +1,184 @@
+//! What a node does to its own disk for a ballot or a catch-up.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use rbc_crypto::Batch;
+use rbc_recovery::{Configuration, NodeEntry};
+use rbc_store::{PageRequest, Source, Unreachable};
+use rbc_types::{Ballot, Blocks, Digest, Reach, Throttle};
+
+use crate::{CatchUp, Node, PeerError, Prepare, Reconfigure};
+
+/// The source of a tree comparison. It fails once the ballot is over, which ends the comparison.
+struct Supplier<'a> {
+    node: &'a Node,
+    ballot: Ballot,
+    source: Arc<dyn Source>,
+}
+
+impl Node {
+    /// As the designated source, puts the designated state on the disk.
+    pub(crate) async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError> {
+        let _job = self.job.lock().await;
+        self.check(request.ballot)?;
+        if !self.report().is_at(request.position) {
+            return Err(PeerError::Refused("it no longer has the designated state".into()));
+        }
+        self.store.accept_losses(true);
+        let root = self.store.settle(request.floor).await;
+        self.store.accept_losses(self.volume().is_some());
+        let root = root?;
+        tracing::debug!(step = "prepared");
+        let reach = self
+            .store
+            .standing()
+            .within(request.position.ballot)
+            .filter(|reach| reach.whole >= request.floor);
+        Ok((
+            reach.ok_or_else(|| {
+                PeerError::Refused("it has dropped writes that are needed".into())
+            })?,
+            root,
+        ))
+    }
+
+    /// Reaches the designated state, and takes the opening batch.
+    pub(crate) async fn join(self: &Arc<Self>, request: Reconfigure) -> Result<(), PeerError> {
+        let _job = self.job.lock().await;
+        self.check(request.ballot)?;
+        if self.store.capacity() < request.size {
+            return Err(PeerError::Refused("its disk is too small".into()));
+        }
+        if !self.reach_without_overwriting(&request).await? {
+            let root = request
+                .root
+                .ok_or_else(|| PeerError::Refused("it has not followed this primary".into()))?;
+            let supplier =
+                self.begin_copy(request.ballot, request.active.as_ref(), &request.source)?;
+            self.store.copy_exactly(&supplier, request.size, root, request.parent).await?;
+            tracing::debug!(step = "copied");
+        }
+        let opening = Arc::new(Batch::opening(&self.keys, request.ballot, request.parent));
+        let sequence = {
+            let mut state = self.state.lock();
+            state.acceptor.check(request.ballot)?;
+            let sequence = self.store.apply(opening)?;
+            state.acceptor.open(request.ballot);
+            state.copying = None;
+            sequence
+        };
+        self.store.hold(sequence).await?;
+        tracing::debug!(step = "opened");
+        Ok(())
+    }
+
+    /// Whether this copy is, or by replaying batches has become, the designated one.
+    async fn reach_without_overwriting(
+        self: &Arc<Self>,
+        request: &Reconfigure,
+    ) -> Result<bool, PeerError> {
+        let (active, position) = (request.active.as_ref(), request.parent.position);
+        let is_member = self.report().is_live_member(active);
+        if is_member {
+            self.replay_batches(request).await?;
+        }
+        let report = self.report();
+        let Some(root) = request.root else { return Ok(is_member && report.is_at(position)) };
+        // Missing data is better fetched now, if that is allowed, than left to the scrub.
+        let has_data =
+            report.supply(position.ballot).is_some_and(|(_, held)| held >= request.parent.whole);
+        if !report.is_at(position) || !(has_data || report.is_protected(active)) {
+            return Ok(false);
+        }
+        Ok(self.store.settle(request.parent.whole).await == Ok(root))
+    }
+
+    async fn replay_batches(self: &Arc<Self>, request: &Reconfigure) -> Result<(), PeerError> {
+        let goal = request.parent.position;
+        let source = self.peer(&request.source);
+        while let Some(reach) = self.store.standing().within(goal.ballot)
+            && reach.position.index < goal.index
+        {
+            let batches =
+                self.within(self.settings.timeout, source.batches(reach.position.index)).await?;
+            if batches.is_empty() {
+                return Err(PeerError::Refused(
+                    "the source no longer has the batches that it lacks".into(),
+                ));
+            }
+            for batch in batches {
+                let batch = batch.verify(&self.keys)?;
+                self.store.room(1).await?;
+                let state = self.state.lock();
+                state.acceptor.check(request.ballot)?;
+                self.take_batch(&state, batch)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One round of a catch-up, as its target.
+    pub(crate) async fn copy_round(self: &Arc<Self>, request: CatchUp) -> Result<(), PeerError> {
+        let _job = self.job.lock().await;
+        let supplier =
+            self.begin_copy(request.active.ballot(), Some(&request.active), &request.source)?;
+        let throttle = Throttle::default();
+        throttle.set(request.bytes_per_second);
+        self.store.copy_roughly(&supplier, request.size, request.root, &throttle).await?;
+        tracing::debug!(step = "copied-round");
+        Ok(())
+    }
+
+    /// Gives up this copy for `ballot`, unless a recovery may still need it (R10).
+    fn begin_copy(
+        self: &Arc<Self>,
+        ballot: Ballot,
+        active: Option<&Configuration>,
+        source: &NodeEntry,
+    ) -> Result<Supplier<'_>, PeerError> {
+        if source.name == self.me.name || self.report().is_protected(active) {
+            return Err(PeerError::Refused(
+                "its disk has a different state that still counts".into(),
+            ));
+        }
+        let source = self.source(self.peer(source));
+        let mut state = self.state.lock();
+        state.acceptor.check(ballot)?;
+        state.acceptor.forget();
+        state.scrubs.invalidate();
+        state.copying = Some(self.runtime.now());
+        self.window.lock().clear();
+        Ok(Supplier { node: self, ballot, source })
+    }
+}
+
+impl Supplier<'_> {
+    async fn fetch<T>(
+        &self,
+        call: impl Future<Output = Result<T, Unreachable>>,
+    ) -> Result<T, Unreachable> {
+        let node = self.node;
+        let answer = tokio::select! {
+            biased;
+            refusal = node.changed.wait_for(|| node.check(self.ballot).err()) => return Err(Unreachable(refusal.to_string())),
+            answer = call => answer?,
+        };
+        let mut state = node.state.lock();
+        state.copying = Some(node.runtime.now());
+        state.fetches += 1;
+        Ok(answer)
+    }
+}
+
+#[async_trait]
+impl Source for Supplier<'_> {
+    async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, Unreachable> {
+        self.fetch(self.source.page(request)).await
+    }
+
+    async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, Unreachable> {
+        self.fetch(self.source.blocks(runs)).await
+    }
+}

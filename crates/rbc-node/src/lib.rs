@@ -1,0 +1,29 @@
+//! One node: a store, the primary's data path and ballots, joined.
+//!
+//! It has no socket, clock, thread or random source of its own. The daemon and the simulator each
+//! supply a [`rbc_types::Runtime`], a disk, a ledger and a [`Network`].
+
+mod ballot;
+mod catch_up;
+mod follow;
+mod join;
+mod link;
+mod node;
+mod operator;
+mod peer;
+mod register;
+mod scrubber;
+mod service;
+mod status;
+mod supervisor;
+mod volume;
+
+pub use node::{Node, Settings};
+pub use operator::{DiskState, Outage};
+pub use peer::{
+    Ack, CatchUp, Condition, Frame, MAX_REPLAY_BYTES, Network, Peer, PeerError, Prepare, Probed,
+    Reconfigure, WireBatch,
+};
+pub use register::{Register, RegisterError};
+pub use status::{CatchUpStatus, NodeStatus, Role, State, Status};
+pub use volume::Volume;

@@ -1,0 +1,178 @@
+//! What nodes ask of each other. A [`Network`] authenticates both ends of every call.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use rbc_crypto::{Batch, BatchError, Keys};
+use rbc_recovery::{Configuration, Member, NodeEntry, Refusal, Report};
+use rbc_store::{PageRequest, StoreError};
+use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, WriteIndex};
+
+/// An answer to [`Peer::batches`] stops once it has passed this cost.
+pub const MAX_REPLAY_BYTES: u64 = 1 << 20;
+
+pub trait Network: Send + Sync + 'static {
+    /// A handle on whichever process runs as `node`. It connects when it is used.
+    fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer>;
+}
+
+#[async_trait]
+pub trait Peer: Send + Sync + 'static {
+    /// Changes nothing.
+    async fn probe(&self) -> Result<Probed, PeerError>;
+
+    /// P1a and P1b.
+    async fn promise(&self, ballot: Ballot) -> Result<Report, PeerError>;
+
+    /// Has the designated source hold its state on disk, and returns that state and its root.
+    async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError>;
+
+    /// Returns when the node's disk holds the ballot's opening batch.
+    async fn reconfigure(&self, request: Reconfigure) -> Result<(), PeerError>;
+
+    /// Has a stranger copy what differs from the primary, once.
+    async fn catch_up(&self, request: CatchUp) -> Result<(), PeerError>;
+
+    /// Takes the primary's batches. The first acknowledgement comes before any frame is sent.
+    async fn replicate(
+        &self,
+        ballot: Ballot,
+        to: Identity,
+        frames: BoxStream<'static, Frame>,
+    ) -> Result<BoxStream<'static, Result<Ack, PeerError>>, PeerError>;
+
+    /// The next batches that the node has kept.
+    async fn batches(&self, after: WriteIndex) -> Result<Vec<WireBatch>, PeerError>;
+
+    async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, PeerError>;
+
+    async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, PeerError>;
+
+    /// Has the node take up space added to its disk, and returns its capacity in blocks.
+    async fn resize(&self) -> Result<u64, PeerError>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PeerError {
+    #[error("it has promised the higher ballot {0}")]
+    Superseded(Ballot),
+    /// Asking the same process again will not help.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unreachable(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Probed {
+    pub report: Report,
+    pub condition: Condition,
+}
+
+/// What operators and supervisors want to know of a node. Safety never depends on it.
+#[derive(Clone, Debug, Default)]
+pub struct Condition {
+    /// It is the primary, and its device works.
+    pub serving: bool,
+    /// It is trying to become the primary.
+    pub proposing: bool,
+    /// A scrub has finished since it was started, overwritten or found damaged.
+    pub scrubbed: bool,
+    pub damaged_blocks: u64,
+    /// Requests that its tree comparisons have completed.
+    pub fetches: u64,
+    /// How far its tree comparison or scrub is, from 0 to 1.
+    pub progress: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Prepare {
+    pub ballot: Ballot,
+    pub to: Identity,
+    pub position: Position,
+    pub floor: WriteIndex,
+}
+
+#[derive(Clone, Debug)]
+pub struct Reconfigure {
+    pub ballot: Ballot,
+    pub to: Identity,
+    /// From MatchB. It tells the node whether its disk may be overwritten.
+    pub active: Option<Configuration>,
+    pub size: u64,
+    pub source: NodeEntry,
+    pub parent: Reach,
+    /// `None` when a live primary keeps only members that have followed it all along.
+    pub root: Option<Digest>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CatchUp {
+    pub to: Identity,
+    pub active: Configuration,
+    pub size: u64,
+    pub source: NodeEntry,
+    pub root: Digest,
+    pub bytes_per_second: Option<u64>,
+}
+
+/// What the primary streams to a backup. One without a batch asks for a sign of life.
+#[derive(Clone, Debug)]
+pub struct Frame {
+    pub batch: Option<WireBatch>,
+    /// No member needs the batches up to here any more.
+    pub released: WriteIndex,
+}
+
+/// A batch that has not been verified.
+#[derive(Clone, Debug)]
+pub struct WireBatch {
+    pub signed: Bytes,
+    pub data: Vec<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ack {
+    /// The backup has every batch up to here in memory.
+    pub index: WriteIndex,
+    /// The primary may start a batch while it has sent fewer bytes than this on this stream.
+    pub credit: u64,
+}
+
+impl WireBatch {
+    pub(crate) fn new(batch: &Batch) -> Self {
+        Self { signed: batch.signed().clone(), data: batch.data().cloned().collect() }
+    }
+
+    pub(crate) fn verify(&self, keys: &Keys) -> Result<Arc<Batch>, BatchError> {
+        Ok(Arc::new(Batch::verify(keys, &self.signed)?.with_data(&self.data)?))
+    }
+}
+
+/// Fails unless a request meant for process `to` has reached it.
+pub(crate) fn addressed(me: &Member, to: Identity) -> Result<(), PeerError> {
+    if me.identity == to { Ok(()) } else { Err(PeerError::Refused("it has restarted".into())) }
+}
+
+impl From<Refusal> for PeerError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Superseded(ballot) => Self::Superseded(ballot),
+            Refusal::Stranger | Refusal::Stopped => Self::Refused(refusal.to_string()),
+        }
+    }
+}
+
+impl From<StoreError> for PeerError {
+    fn from(error: StoreError) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
+impl From<BatchError> for PeerError {
+    fn from(error: BatchError) -> Self {
+        Self::Refused(error.to_string())
+    }
+}

@@ -1,0 +1,136 @@
+//! Decides when to scrub: after each start, after a tree comparison, on damage and on request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_store::StoreError;
+use rbc_types::{Ballot, timeout};
+
+use crate::Node;
+
+/// Damage that a scrub could not repair starts another only this much later, or in a new ballot.
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Scrubs are numbered by the reasons for them. One that begins after reason `n` answers it.
+pub(crate) struct Scrubs {
+    reasons: u64,
+    /// The last reason that put the copy in doubt.
+    doubt: u64,
+    /// The last reason that an operator is waiting on.
+    request: u64,
+    answered: u64,
+}
+
+impl Default for Scrubs {
+    fn default() -> Self {
+        Self { reasons: 1, doubt: 1, request: 0, answered: 0 }
+    }
+}
+
+impl Scrubs {
+    /// Whether the copy has been scrubbed since it was last in doubt.
+    pub(crate) fn is_current(&self) -> bool {
+        self.answered >= self.doubt
+    }
+
+    pub(crate) fn invalidate(&mut self) {
+        self.reasons += 1;
+        self.doubt = self.reasons;
+    }
+}
+
+impl Node {
+    /// Scrubs now, at full speed, and returns the number of blocks that remain damaged.
+    pub async fn scrub(&self) -> Result<u64, StoreError> {
+        let reason = {
+            let scrubs = &mut self.state.lock().scrubs;
+            scrubs.reasons += 1;
+            scrubs.request = scrubs.reasons;
+            scrubs.request
+        };
+        self.scrub_pace.set(None);
+        self.changed.notify();
+        loop {
+            let answered = self.changed.wait_until(|| self.state.lock().scrubs.answered >= reason);
+            if timeout(&*self.runtime, self.tick(), answered).await.is_some() {
+                return Ok(self.store.health().damaged_blocks);
+            }
+            if let Some(reason) = self.store.health().failure {
+                return Err(StoreError::Disk(reason));
+            }
+            if !self.can_scrub() {
+                return Err(StoreError::Recovering);
+            }
+        }
+    }
+
+    /// Only a copy that is known to be current is worth scrubbing.
+    fn can_scrub(&self) -> bool {
+        let state = self.state.lock();
+        state.acceptor.follows(state.acceptor.promised()).is_ok()
+            || (state.acceptor.has_opened()
+                && self
+                    .register
+                    .record()
+                    .active
+                    .as_ref()
+                    .is_some_and(|active| active.lists(self.me.identity)))
+    }
+
+    pub(crate) async fn run_scrubs(self: Arc<Self>) {
+        // When and in which ballot a scrub last left damage behind.
+        let mut unrepaired: Option<(Duration, Ballot)> = None;
+        while !self.is_stopped() {
+            let ballot = self.store.standing().head.position.ballot;
+            let in_doubt = match unrepaired {
+                Some((_, then)) if then != ballot => true,
+                Some((at, _)) if self.runtime.now() < at + RETRY_INTERVAL => false,
+                _ => self.store.take_suspicion(),
+            };
+            if in_doubt {
+                unrepaired = None;
+                self.state.lock().scrubs.invalidate();
+            }
+            let due = self.changed.wait_for(|| {
+                let can_scrub = self.can_scrub();
+                let scrubs = &self.state.lock().scrubs;
+                (can_scrub && scrubs.reasons > scrubs.answered)
+                    .then_some((scrubs.reasons, scrubs.request > scrubs.answered))
+            });
+            let Some((reason, requested)) = timeout(&*self.runtime, self.tick(), due).await else {
+                continue;
+            };
+            match self.scrub_once(requested).await {
+                Ok(damaged) => {
+                    unrepaired = (damaged > 0).then(|| (self.runtime.now(), ballot));
+                    self.state.lock().scrubs.answered = reason;
+                    self.changed.notify();
+                }
+                Err(StoreError::Disk(_)) => return,
+                Err(_) => self.runtime.sleep(self.tick()).await,
+            }
+        }
+    }
+
+    async fn scrub_once(&self, requested: bool) -> Result<u64, StoreError> {
+        self.scrub_pace.set(self.settings.scrub_bytes_per_second.filter(|_| !requested));
+        // The journal may be damaged too, and a checkpoint does away with the need for it.
+        self.volume().inspect(|volume| volume.checkpoint());
+        let repaired_before = self.store.health().repaired_blocks;
+        self.store
+            .scrub(self.register.record().blocks.unwrap_or_default(), &self.scrub_pace)
+            .await?;
+        // What this scrub found is no reason for another.
+        self.store.take_suspicion();
+        let health = self.store.health();
+        let (repaired, damaged) = (health.repaired_blocks - repaired_before, health.damaged_blocks);
+        if damaged > 0 {
+            tracing::error!(
+                "the scrub repaired {repaired} blocks, and found {damaged} that no running node has; start any node that is down"
+            );
+        } else {
+            tracing::info!("the scrub is complete, and repaired {repaired} blocks");
+        }
+        Ok(damaged)
+    }
+}

@@ -1,0 +1,141 @@
+//! The serving side of [`Peer`], and other nodes as the store's sources.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use rbc_recovery::Report;
+use rbc_store::{PageRequest, Source, StoreError, Unreachable};
+use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, Runtime, WriteIndex};
+
+use crate::node::within;
+use crate::peer::addressed;
+use crate::{
+    Ack, CatchUp, Frame, MAX_REPLAY_BYTES, Node, Peer, PeerError, Prepare, Probed, Reconfigure,
+    WireBatch,
+};
+
+pub(crate) struct Service(pub(crate) Arc<Node>);
+
+struct PeerSource {
+    peer: Arc<dyn Peer>,
+    runtime: Arc<dyn Runtime>,
+    limit: Duration,
+}
+
+impl Node {
+    pub(crate) fn source(&self, peer: Arc<dyn Peer>) -> Arc<dyn Source> {
+        Arc::new(PeerSource {
+            peer,
+            runtime: self.runtime.clone(),
+            limit: self.settings.timeout * 2,
+        })
+    }
+}
+
+impl Service {
+    /// Runs `work` to its end, even if the caller goes away: it writes to the disk.
+    async fn detached<T, F>(&self, work: impl FnOnce(Arc<Node>) -> F) -> Result<T, PeerError>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, PeerError>> + Send + 'static,
+    {
+        let (done, result) = tokio::sync::oneshot::channel();
+        let work = work(self.0.clone());
+        self.0.runtime.spawn(Box::pin(async move { drop(done.send(work.await)) }));
+        result.await.unwrap_or_else(|_| Err(PeerError::Unreachable("it has stopped".into())))
+    }
+}
+
+#[async_trait]
+impl Peer for Service {
+    async fn probe(&self) -> Result<Probed, PeerError> {
+        self.0.check(Ballot(u64::MAX))?;
+        Ok(self.0.probed())
+    }
+
+    async fn promise(&self, ballot: Ballot) -> Result<Report, PeerError> {
+        self.0.promise(ballot)?;
+        tracing::debug!(step = "promised");
+        Ok(self.0.report())
+    }
+
+    async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError> {
+        addressed(&self.0.me, request.to)?;
+        self.0.promise(request.ballot)?;
+        self.detached(|node| async move { node.prepare(request).await }).await
+    }
+
+    async fn reconfigure(&self, request: Reconfigure) -> Result<(), PeerError> {
+        addressed(&self.0.me, request.to)?;
+        self.0.promise(request.ballot)?;
+        self.detached(|node| async move { node.join(request).await }).await
+    }
+
+    async fn catch_up(&self, request: CatchUp) -> Result<(), PeerError> {
+        addressed(&self.0.me, request.to)?;
+        self.0.promise(request.active.ballot())?;
+        self.detached(|node| async move { node.copy_round(request).await }).await
+    }
+
+    async fn replicate(
+        &self,
+        ballot: Ballot,
+        to: Identity,
+        frames: BoxStream<'static, Frame>,
+    ) -> Result<BoxStream<'static, Result<Ack, PeerError>>, PeerError> {
+        addressed(&self.0.me, to)?;
+        self.0.follow(ballot, frames)
+    }
+
+    async fn batches(&self, after: WriteIndex) -> Result<Vec<WireBatch>, PeerError> {
+        let mut bytes = 0;
+        let window = self.0.window.lock();
+        let batches = window.after(after).take_while(|batch| {
+            bytes += batch.cost();
+            bytes - batch.cost() < MAX_REPLAY_BYTES
+        });
+        Ok(batches.map(|batch| WireBatch::new(batch)).collect())
+    }
+
+    async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, PeerError> {
+        let node = &self.0;
+        // A member that has yet to write the checkpoint in question will have the page soon.
+        let will_have = node.state.lock().acceptor.follows(request.checkpoint.ballot).is_ok()
+            && node.store.last_checkpoint().0 < request.checkpoint
+            && node.store.can_follow().is_ok()
+            && !node.store.health().awaits_page;
+        match node.store.serve_page(request).await {
+            Ok(None) if will_have => {
+                Err(PeerError::Unreachable("it has not written that checkpoint yet".into()))
+            }
+            Err(StoreError::OutOfRange) => Ok(None),
+            served => Ok(served?),
+        }
+    }
+
+    async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, PeerError> {
+        Ok(self.0.store.serve_blocks(&runs).await?)
+    }
+
+    async fn resize(&self) -> Result<u64, PeerError> {
+        self.detached(|node| async move { Ok(node.store.resize().await?) }).await
+    }
+}
+
+#[async_trait]
+impl Source for PeerSource {
+    async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, Unreachable> {
+        within(&*self.runtime, self.limit, self.peer.page(request))
+            .await
+            .map_err(|error| Unreachable(error.to_string()))
+    }
+
+    async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, Unreachable> {
+        within(&*self.runtime, self.limit, self.peer.blocks(runs))
+            .await
+            .map_err(|error| Unreachable(error.to_string()))
+    }
+}

@@ -1,0 +1,259 @@
+//! A node's answer to "is my data protected?", worked out afresh from the ledger and every node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_recovery::{Blocked, Commit, Record, designate};
+use rbc_types::{BLOCK_BYTES, Ballot, WriteIndex, timeout};
+use serde::{Deserialize, Serialize};
+
+use crate::{Node, PeerError, Probed};
+
+/// How long a status waits for the ledger and for each node.
+const PATIENCE: Duration = Duration::from_millis(700);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub node: String,
+    pub role: Role,
+    pub state: State,
+    /// Why the state is not `protected`.
+    pub reason: Option<String>,
+    /// The active ballot.
+    pub ballot: Ballot,
+    pub write_index: WriteIndex,
+    /// The node that the ledger names as the primary.
+    pub primary: Option<String>,
+    pub size: Option<u64>,
+    pub f: Option<usize>,
+    pub commit: Option<Commit>,
+    /// Whether there are too few backups to vouch for a flush, so that the ledger must.
+    pub anchored: bool,
+    /// Whether the volume is closed because no state can be proved fresh.
+    pub unproved: bool,
+    pub repaired_blocks: u64,
+    pub damaged_blocks: u64,
+    pub copied_blocks: u64,
+    pub rollbacks_accepted: usize,
+    pub safe_to_stop: bool,
+    /// How far this node's scrub or tree comparison is, from 0 to 1.
+    pub progress: f64,
+    pub ledger_error: Option<String>,
+    pub nodes: Vec<NodeStatus>,
+    pub catch_up: Vec<CatchUpStatus>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Primary,
+    #[default]
+    Backup,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    Protected,
+    Degraded,
+    Syncing,
+    #[default]
+    Waiting,
+    NeedsConsent,
+    Failed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    /// A running process of the active configuration, with a working disk.
+    pub member: bool,
+    /// A member that has scrubbed and has no damage.
+    pub complete: bool,
+    /// What keeps it from being complete.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CatchUpStatus {
+    pub node: String,
+    pub progress: f64,
+    pub seconds_since_progress: f64,
+    pub error: Option<String>,
+}
+
+impl Status {
+    /// The status of a node that has not read the ledger or opened its disk yet.
+    pub fn waiting(node: String, reason: String) -> Self {
+        Self { node, reason: Some(reason), ..Self::default() }
+    }
+}
+
+impl Node {
+    pub async fn status(self: &Arc<Self>) -> Status {
+        timeout(&*self.runtime, PATIENCE, self.register.refresh()).await;
+        self.observe(&self.register.record());
+        let record = self.register.record();
+        let probed = self.probe_all(&record, PATIENCE).await;
+        let nodes: Vec<_> = record
+            .nodes
+            .iter()
+            .zip(&probed)
+            .map(|(node, probed)| describe(&record, &node.name, probed))
+            .collect();
+        let probed: Vec<_> = probed.into_iter().flatten().collect();
+        let (volume, health) = (self.volume(), self.store.health());
+        let is_open = volume.is_some()
+            || probed.iter().any(|node| {
+                node.condition.serving && node.report.is_live_member(record.active.as_ref())
+            });
+        let mut blocked = freshness(&record, &probed).err().filter(|_| !is_open);
+        // The reports may be of a ballot that was activated after the record was read.
+        if blocked.is_some()
+            && timeout(&*self.runtime, PATIENCE, self.register.refresh()).await
+                != Some(Ok(record.clone()))
+        {
+            blocked = None;
+        }
+        let (state, reason) = self.judge(&record, &nodes, &probed, is_open, blocked.as_ref());
+        let is_recorded = record.primary_name() == self.me.name && self.may_propose(&record);
+        Status {
+            node: self.me.name.clone(),
+            role: if volume.is_some() || is_recorded { Role::Primary } else { Role::Backup },
+            state,
+            reason,
+            ballot: record.anchor().ballot,
+            write_index: volume.map_or_else(
+                || self.store.standing().head.position.index,
+                |volume| volume.write_index(),
+            ),
+            primary: Some(record.primary_name().to_owned()),
+            size: record.blocks.map(|blocks| blocks * BLOCK_BYTES),
+            f: Some(record.f),
+            commit: Some(record.commit),
+            anchored: record.active.as_ref().is_some_and(|active| !active.is_replicated()),
+            unproved: blocked.is_some(),
+            repaired_blocks: health.repaired_blocks,
+            damaged_blocks: health.damaged_blocks,
+            copied_blocks: health.copied_blocks,
+            rollbacks_accepted: record.rollbacks.len(),
+            safe_to_stop: nodes.iter().any(|node| node.complete && node.name != self.me.name),
+            progress: health.progress,
+            ledger_error: self.register.trouble().map(|error| error.to_string()),
+            catch_up: self.catch_ups(),
+            nodes,
+        }
+    }
+
+    fn judge(
+        &self,
+        record: &Record,
+        nodes: &[NodeStatus],
+        probed: &[Probed],
+        is_open: bool,
+        blocked: Option<&Blocked>,
+    ) -> (State, Option<String>) {
+        let health = self.store.health();
+        let problems: Vec<_> = nodes
+            .iter()
+            .filter_map(|node| Some(format!("node {:?}: {}", node.name, node.problem.as_ref()?)))
+            .collect();
+        let problems = problems.join("; ");
+        let state = self.state.lock();
+        let (verdict, reason) = if let Some(failure) = health.failure {
+            (
+                State::Failed,
+                format!("the disk failed: {failure}; replace it and start this node again"),
+            )
+        } else if !record.has_node(&self.me.name) {
+            (State::Failed, "this node was removed from the volume; stop it".to_owned())
+        } else if record.blocks.is_some_and(|blocks| blocks > self.store.capacity()) {
+            (State::Failed, "the disk is too small for the volume; enlarge or replace it and start this node again".to_owned())
+        } else if let Some(blocked) = blocked {
+            let is_absent = |name: &&str| !probed.iter().any(|node| node.report.node.name == *name);
+            let members = record
+                .active
+                .iter()
+                .flat_map(|active| active.members())
+                .map(|member| member.name.as_str());
+            match &members.filter(is_absent).collect::<Vec<_>>()[..] {
+                [] => (
+                    State::NeedsConsent,
+                    format!("{blocked}; put back the true disks, or run `rbc recover`"),
+                ),
+                absent => {
+                    (State::Waiting, format!("{blocked}; start {absent:?}, or run `rbc recover`"))
+                }
+            }
+        } else if !is_open && state.proposing && state.copying.is_some() {
+            (State::Syncing, "this node is copying what its disk lacks".to_owned())
+        } else if !is_open {
+            let trouble = self.register.trouble().map(|error| error.to_string());
+            let waiting = || match state.proposing {
+                true => "this node is opening the volume".to_owned(),
+                false => format!(
+                    "the primary {:?} is not serving; start it, or run `rbc attach --takeover`",
+                    record.primary_name()
+                ),
+            };
+            (State::Waiting, trouble.or_else(|| state.obstacle.clone()).unwrap_or_else(waiting))
+        } else if health.awaits_page {
+            (State::Degraded, "a checkpoint needs a tree page that this disk has lost; start any node that is down".to_owned())
+        } else if problems.is_empty() {
+            return (State::Protected, None);
+        } else {
+            let mends = |node: &Probed| {
+                node.condition.damaged_blocks == 0
+                    && node.report.capacity >= record.blocks.unwrap_or(1)
+            };
+            let all_mending = probed.len() == nodes.len() && probed.iter().all(mends);
+            let is_stranger = nodes.iter().any(|node| node.name == self.me.name && !node.member);
+            (if all_mending || is_stranger { State::Syncing } else { State::Degraded }, problems)
+        };
+        (verdict, Some(reason))
+    }
+
+    fn catch_ups(&self) -> Vec<CatchUpStatus> {
+        let state = self.state.lock();
+        let entry = |node: &str, (progress, moved): (f64, Duration), error| CatchUpStatus {
+            node: node.to_owned(),
+            progress,
+            seconds_since_progress: self.runtime.now().saturating_sub(moved).as_secs_f64(),
+            error,
+        };
+        let own = state
+            .copying
+            .map(|moved| entry(&self.me.name, (self.store.health().progress, moved), None));
+        let others = state
+            .stragglers
+            .iter()
+            .filter_map(|(name, node)| Some(entry(name, node.progress?, node.error.clone())));
+        own.into_iter().chain(others).collect()
+    }
+}
+
+/// Fails if no node that answered could open the volume for want of a fresh state.
+pub(crate) fn freshness(record: &Record, probed: &[Probed]) -> Result<(), Blocked> {
+    let reports: Vec<_> = probed.iter().map(|node| node.report.clone()).collect();
+    match reports.first().map(|any| designate(record, any, &reports)) {
+        Some(Err(blocked @ (Blocked::Unproved | Blocked::Behind(_)))) => Err(blocked),
+        _ => Ok(()),
+    }
+}
+
+fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> NodeStatus {
+    let (member, problem) = match probed {
+        Err(error) => (false, Some(error.to_string())),
+        Ok(node) if node.report.capacity < record.blocks.unwrap_or(1) => {
+            (false, Some("its disk has failed or is too small".into()))
+        }
+        Ok(node) if !node.report.is_live_member(record.active.as_ref()) => {
+            (false, Some("it is not a member yet".into()))
+        }
+        Ok(node) if node.condition.damaged_blocks > 0 => {
+            (true, Some(format!("it has {} damaged blocks", node.condition.damaged_blocks)))
+        }
+        Ok(node) => (true, (!node.condition.scrubbed).then(|| "it is scrubbing".into())),
+    };
+    NodeStatus { name: name.to_owned(), member, complete: problem.is_none(), problem }
+}

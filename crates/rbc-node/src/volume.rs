@@ -1,0 +1,462 @@
+//! The primary's data path: the block device that front ends serve.
+//!
+//! Invariants:
+//! - A write is sealed on the caller's thread, outside every lock. Then, in one step, it takes its
+//!   index, becomes readable and joins the open batch.
+//! - A flush completes only under its configuration's rule (R5), or because a later ballot of
+//!   this primary was activated, which put everything before it on every member's disk.
+//! - While paused for a ballot, nothing takes an index (R9).
+//! - A failed volume stays failed (R7, R12). A new term as primary is a new volume.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rbc_crypto::{Extent, Keys, LEAF_BYTES};
+use rbc_recovery::{Commit, Configuration};
+use rbc_replication::{MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
+use rbc_store::{Sequence, Store, StoreError};
+use rbc_types::{
+    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, MAX_REQUEST_BYTES,
+    Position, Runtime, Signal, Throttle, WriteIndex, timeout,
+};
+
+use crate::{Node, Settings};
+
+/// Writes that no flush has followed gather for this long before they are sent.
+const LINGER: Duration = Duration::from_millis(3);
+/// A checkpoint follows a write within this time, however few the writes.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
+/// Damaged reads are logged at most this often.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Volume {
+    store: Arc<Store>,
+    keys: Arc<Keys>,
+    runtime: Arc<dyn Runtime>,
+    settings: Settings,
+    commit: Commit,
+    blocks: AtomicU64,
+    pub(crate) window: Arc<Mutex<Window>>,
+    pub(crate) state: Mutex<VolumeState>,
+    /// Slows writers so that a catch-up can overtake them.
+    pub(crate) pace: Throttle,
+    /// An acknowledgement, an anchor or an activation came.
+    pub(crate) progress: Signal,
+    /// There is a batch to send, or credit to send it with.
+    pub(crate) outgoing: Signal,
+    pub(crate) anchor_wanted: Signal,
+    opened_batch: Signal,
+    /// The node's own signal.
+    changed: Arc<Signal>,
+}
+
+pub(crate) struct VolumeState {
+    pub(crate) configuration: Configuration,
+    sequencer: Sequencer,
+    pub(crate) quorum: Quorum,
+    paused: bool,
+    winding_down: bool,
+    failure: Option<String>,
+    /// What the ledger has, and what flushes want it to have.
+    pub(crate) anchored: WriteIndex,
+    pub(crate) to_anchor: Position,
+    pub(crate) written_bytes: u64,
+    /// When the first write since the last checkpoint came.
+    dirty_since: Option<Duration>,
+    last_logged: Option<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reason {
+    /// The batch is full or has waited long enough.
+    Size,
+    Flush,
+    Checkpoint,
+}
+
+impl VolumeState {
+    /// Whether the volume has no more use for ballots.
+    pub(crate) fn is_closing(&self) -> bool {
+        self.winding_down || self.failure.is_some()
+    }
+}
+
+impl Volume {
+    pub(crate) fn open(
+        node: &Node,
+        configuration: Configuration,
+        commit: Commit,
+        blocks: u64,
+    ) -> Arc<Self> {
+        let opening = configuration.anchor;
+        let state = VolumeState {
+            sequencer: Sequencer::new(opening),
+            quorum: Quorum::new(
+                configuration.backups.len(),
+                configuration.f,
+                opening.index,
+                node.runtime.now(),
+            ),
+            configuration,
+            paused: false,
+            winding_down: false,
+            failure: None,
+            anchored: opening.index,
+            to_anchor: opening,
+            written_bytes: 0,
+            dirty_since: None,
+            last_logged: None,
+        };
+        node.store.accept_losses(true);
+        let volume = Arc::new(Self {
+            store: node.store.clone(),
+            keys: node.keys.clone(),
+            runtime: node.runtime.clone(),
+            settings: node.settings.clone(),
+            commit,
+            blocks: blocks.into(),
+            window: node.window.clone(),
+            state: Mutex::new(state),
+            pace: Throttle::default(),
+            progress: Signal::default(),
+            outgoing: Signal::default(),
+            anchor_wanted: Signal::default(),
+            opened_batch: Signal::default(),
+            changed: node.changed.clone(),
+        });
+        node.runtime.spawn(Box::pin(volume.clone().send_lingering_writes()));
+        volume
+    }
+
+    /// Why the device no longer works.
+    pub fn failure(&self) -> Option<String> {
+        self.state.lock().failure.clone()
+    }
+
+    /// Waits until the device has failed.
+    pub async fn failed(&self) {
+        self.changed.wait_for(|| self.failure()).await;
+    }
+
+    pub(crate) fn ballot(&self) -> Ballot {
+        self.state.lock().configuration.ballot()
+    }
+
+    pub(crate) fn configuration(&self) -> Configuration {
+        self.state.lock().configuration.clone()
+    }
+
+    pub(crate) fn write_index(&self) -> WriteIndex {
+        self.state.lock().sequencer.last()
+    }
+
+    pub(crate) fn blocks(&self) -> u64 {
+        self.blocks.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_blocks(&self, blocks: u64) {
+        self.blocks.fetch_max(blocks, Ordering::Relaxed);
+    }
+
+    pub(crate) fn fail(&self, reason: &str) {
+        let mut state = self.state.lock();
+        if state.failure.is_some() {
+            return;
+        }
+        tracing::warn!("the device is closed: {reason}");
+        self.close_batch(&mut state);
+        state.failure = Some(reason.to_owned());
+        self.store.accept_losses(false);
+        for signal in [
+            &self.progress,
+            &self.outgoing,
+            &self.anchor_wanted,
+            &self.opened_batch,
+            &*self.changed,
+        ] {
+            signal.notify();
+        }
+    }
+
+    /// Holds back writes until [`Volume::resume`], and returns the last position before that.
+    pub(crate) fn pause(&self) -> Position {
+        let mut state = self.state.lock();
+        self.close_batch(&mut state);
+        state.paused = true;
+        state.sequencer.head()
+    }
+
+    /// Goes on in a configuration that has just been activated.
+    pub(crate) fn resume(&self, configuration: Configuration) {
+        let mut state = self.state.lock();
+        let opening = configuration.anchor;
+        state.sequencer = Sequencer::new(opening);
+        state.quorum = Quorum::new(
+            configuration.backups.len(),
+            configuration.f,
+            opening.index,
+            self.runtime.now(),
+        );
+        (state.anchored, state.to_anchor) = (opening.index, opening);
+        (state.configuration, state.paused) = (configuration, state.winding_down);
+        self.window.lock().clear();
+        self.progress.notify();
+        self.outgoing.notify();
+    }
+
+    /// Takes no more writes, and gives the backups up to `limit` to receive the last of them.
+    pub(crate) async fn wind_down(&self, limit: Duration) {
+        self.checkpoint();
+        self.state.lock().winding_down = true;
+        let head = self.pause();
+        let delivered = self.wait(&self.progress, |state| state.quorum.released() >= head.index);
+        timeout(&*self.runtime, limit, delivered).await;
+    }
+
+    /// Has every member checkpoint, unless nothing has been written since the last time.
+    pub(crate) fn checkpoint(&self) {
+        let mut state = self.state.lock();
+        if state.failure.is_none() && !state.paused && state.dirty_since.is_some() {
+            self.cut(&mut state, Reason::Checkpoint);
+        }
+    }
+
+    /// The chores of one tick.
+    pub(crate) fn tend(&self) {
+        let dirty_since = self.state.lock().dirty_since;
+        if dirty_since.is_some_and(|since| self.runtime.now() >= since + CHECKPOINT_INTERVAL) {
+            self.checkpoint();
+        }
+        // No flush waits for this anchor. It only bounds what an accepted rollback can lose.
+        let mut state = self.state.lock();
+        if !state.configuration.anchors_flushes(self.commit) {
+            self.want_anchor(&mut state, self.store.last_checkpoint().0);
+        }
+    }
+
+    /// Sets `blocks` to zeros, whether or not they are inside the device yet.
+    pub(crate) async fn erase(&self, blocks: Blocks, flush: bool) -> Result<(), DeviceError> {
+        self.submit(Some(Extent::zeros(blocks)), flush).await
+    }
+
+    /// Waits on `signal` until `ready`, unless the device fails first.
+    pub(crate) async fn wait(
+        &self,
+        signal: &Signal,
+        mut ready: impl FnMut(&mut VolumeState) -> bool,
+    ) -> Result<(), DeviceError> {
+        let check = || {
+            let mut state = self.state.lock();
+            if state.failure.is_some() {
+                Some(Err(DeviceError::Failed))
+            } else {
+                ready(&mut state).then_some(Ok(()))
+            }
+        };
+        signal.wait_for(check).await
+    }
+
+    /// Forgets the batches that no member needs, and the members that need too many.
+    pub(crate) fn release(&self, state: &mut VolumeState) {
+        let mut window = self.window.lock();
+        state.quorum.shed(|index| window.bytes_after(index) > 4 * self.settings.backlog_bytes);
+        window.release(state.quorum.released());
+    }
+
+    async fn submit(&self, mut extent: Option<Extent>, flush: bool) -> Result<(), DeviceError> {
+        self.on_store(self.store.room(1)).await?;
+        let mut barrier = None;
+        self.wait(&self.progress, |state| {
+            if state.paused
+                || self.window.lock().bytes_after(state.quorum.replicated())
+                    >= self.settings.backlog_bytes
+            {
+                return false;
+            }
+            if let Some(extent) = extent.take() {
+                self.add(state, extent);
+            }
+            if flush {
+                barrier = Some(self.cut(state, Reason::Flush));
+            } else if state.sequencer.is_full() {
+                self.cut(state, Reason::Size);
+            }
+            true
+        })
+        .await?;
+        match barrier {
+            Some((position, sequence)) => self.complete_flush(position, sequence).await,
+            None => Ok(()),
+        }
+    }
+
+    fn add(&self, state: &mut VolumeState, extent: Extent) {
+        if state.sequencer.is_empty() {
+            state.dirty_since.get_or_insert_with(|| self.runtime.now());
+            self.opened_batch.notify();
+        }
+        state.written_bytes += extent.data.len() as u64;
+        self.store.stage(&extent);
+        state.sequencer.push(extent);
+    }
+
+    fn close_batch(&self, state: &mut VolumeState) {
+        if !state.sequencer.is_empty() {
+            self.cut(state, Reason::Size);
+        }
+    }
+
+    fn cut(&self, state: &mut VolumeState, reason: Reason) -> (Position, Sequence) {
+        let checkpoint = reason == Reason::Checkpoint || self.store.checkpoint_is_due();
+        if checkpoint {
+            state.dirty_since = None;
+        }
+        let batch = Arc::new(state.sequencer.cut(&self.keys, checkpoint));
+        let position = batch.position();
+        self.window.lock().push(batch.clone());
+        state.quorum.advance(position.index);
+        self.release(state);
+        self.outgoing.notify();
+        (position, self.store.commit(batch, reason == Reason::Flush && self.waits_for_disk(state)))
+    }
+
+    fn waits_for_disk(&self, state: &VolumeState) -> bool {
+        self.commit != Commit::Memory || !state.configuration.is_replicated()
+    }
+
+    async fn complete_flush(
+        &self,
+        position: Position,
+        sequence: Sequence,
+    ) -> Result<(), DeviceError> {
+        // The backups are already at work, so the two waits overlap.
+        if self.waits_for_disk(&self.state.lock()) {
+            self.on_store(self.store.hold(sequence)).await?;
+        }
+        self.wait(&self.progress, |state| {
+            let configuration = &state.configuration;
+            if self.settings.block_on_backup_loss
+                && configuration.f > 0
+                && !configuration.is_replicated()
+            {
+                false
+            } else if configuration.ballot() > position.ballot {
+                true
+            } else if state.quorum.replicated() < position.index {
+                false
+            } else if configuration.anchors_flushes(self.commit) {
+                self.want_anchor(state, position);
+                state.anchored >= position.index
+            } else {
+                true
+            }
+        })
+        .await
+    }
+
+    fn want_anchor(&self, state: &mut VolumeState, position: Position) {
+        if position.ballot == state.to_anchor.ballot && position.index > state.to_anchor.index {
+            state.to_anchor = position;
+            self.anchor_wanted.notify();
+        }
+    }
+
+    /// Waits for the store, unless the device fails first. A failed disk fails the device (R4).
+    async fn on_store(
+        &self,
+        work: impl Future<Output = Result<(), StoreError>>,
+    ) -> Result<(), DeviceError> {
+        tokio::select! {
+            biased;
+            done = work => done.map_err(|error| {
+                self.fail(&error.to_string());
+                DeviceError::Failed
+            }),
+            () = self.failed() => Err(DeviceError::Failed),
+        }
+    }
+
+    async fn send_lingering_writes(self: Arc<Self>) {
+        while self.wait(&self.opened_batch, |state| !state.sequencer.is_empty()).await.is_ok() {
+            let head = self.state.lock().sequencer.head();
+            self.runtime.sleep(LINGER).await;
+            let mut state = self.state.lock();
+            if state.sequencer.head() == head {
+                self.close_batch(&mut state);
+            }
+        }
+    }
+
+    /// Checks a request once, on entry.
+    fn range(&self, offset: u64, length: u64) -> Result<Blocks, DeviceError> {
+        if length == 0 || !offset.is_multiple_of(BLOCK_BYTES) || !length.is_multiple_of(BLOCK_BYTES)
+        {
+            return Err(DeviceError::Malformed);
+        }
+        let blocks = offset / BLOCK_BYTES..offset / BLOCK_BYTES + length / BLOCK_BYTES;
+        if blocks.end > self.blocks() { Err(DeviceError::OutOfRange) } else { Ok(blocks) }
+    }
+
+    fn transfer(&self, offset: u64, length: usize) -> Result<Blocks, DeviceError> {
+        if length > MAX_REQUEST_BYTES {
+            Err(DeviceError::Malformed)
+        } else {
+            self.range(offset, length as u64)
+        }
+    }
+}
+
+#[async_trait]
+impl BlockDevice for Volume {
+    fn size(&self) -> u64 {
+        self.blocks() * BLOCK_BYTES
+    }
+
+    async fn read(&self, offset: u64, length: usize) -> Result<Buffer, DeviceError> {
+        let read = self.store.read(self.transfer(offset, length)?).await;
+        // Checked afterwards: once the device has failed, the store may be someone else's backup.
+        let mut state = self.state.lock();
+        if state.failure.is_some() {
+            return Err(DeviceError::Failed);
+        }
+        read.map_err(|error| {
+            let now = self.runtime.now();
+            if state.last_logged.is_none_or(|last| now >= last + LOG_INTERVAL) {
+                state.last_logged = Some(now);
+                tracing::error!(
+                    "a read failed: {error}; start any node that is down, or overwrite the block"
+                );
+            }
+            DeviceError::Damaged
+        })
+    }
+
+    async fn write(&self, offset: u64, mut data: Buffer, fua: bool) -> Result<(), DeviceError> {
+        let mut blocks = self.transfer(offset, data.len())?;
+        self.pace.admit(&*self.runtime, data.len() as u64).await;
+        let mut leaves = self.store.cipher().seal(blocks.start, &mut data);
+        let mut data = data.freeze();
+        while !blocks.is_empty() {
+            let count = (blocks.end - blocks.start).min(MAX_EXTENT_BLOCKS);
+            let extent = Extent {
+                blocks: blocks.start..blocks.start + count,
+                leaves: leaves.split_to(count as usize * LEAF_BYTES),
+                data: data.split_to(count as usize * BLOCK),
+            };
+            blocks.start += count;
+            self.submit(Some(extent), fua && blocks.is_empty()).await?;
+        }
+        Ok(())
+    }
+
+    async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError> {
+        self.erase(self.range(offset, length)?, fua).await
+    }
+
+    async fn flush(&self) -> Result<(), DeviceError> {
+        self.submit(None, true).await
+    }
+}

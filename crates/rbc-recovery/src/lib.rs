@@ -1,0 +1,19 @@
+//! The decisions in a ballot, as pure functions of the ledger's record and the nodes' reports.
+//!
+//! A proposer probes, calls [`Record::propose`], gathers promises, calls [`designate`], has the
+//! new members take the opening batch, and calls [`Record::activate`]. Each node guards its part
+//! with an [`Acceptor`]. `docs/architecture.md` has the protocol and its rules.
+
+mod acceptor;
+mod consent;
+mod designate;
+mod record;
+mod report;
+
+pub use acceptor::{Acceptor, Refusal};
+pub use consent::{Candidate, candidates};
+pub use designate::{Blocked, Plan, designate};
+pub use record::{
+    Commit, Configuration, MAX_NODES, Member, NodeEntry, Proposal, Record, RecordError, Rollback,
+};
+pub use report::Report;

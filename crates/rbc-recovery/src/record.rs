@@ -1,0 +1,266 @@
+//! The volume's record in the ledger, and the changes that ballots make to it.
+
+use rbc_types::{Ballot, FinalMark, Identity, MAX_BLOCKS, Position, VolumeId, WriteIndex};
+use serde::{Deserialize, Serialize};
+
+/// The most nodes that a volume has.
+pub const MAX_NODES: usize = 9;
+/// The most accepted rollbacks that a record lists.
+const MAX_ROLLBACKS: usize = 1024;
+
+/// All that decides a volume's identity, size and rules. Nothing on a disk does (R13).
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Record {
+    pub volume: VolumeId,
+    /// The size. `None` until the first primary's disk has decided it.
+    pub blocks: Option<u64>,
+    /// What the next configuration will have. The active one keeps its own.
+    pub f: usize,
+    pub commit: Commit,
+    /// The first is the first primary.
+    pub nodes: Vec<NodeEntry>,
+    /// The highest ballot that anyone has proposed.
+    pub proposed: Option<Proposal>,
+    pub active: Option<Configuration>,
+    pub rollbacks: Vec<Rollback>,
+}
+
+/// What a flush waits for in a replicated configuration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Commit {
+    /// The backups.
+    Memory,
+    /// The backups and the primary's disk.
+    Disk,
+    /// Those, and then the anchor.
+    Ledger,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NodeEntry {
+    pub name: String,
+    /// Set for a node added after `init`, which the configuration file does not know.
+    pub address: Option<String>,
+}
+
+/// One process of one node.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub identity: Identity,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Proposal {
+    pub ballot: Ballot,
+    pub by: Member,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Configuration {
+    pub primary: Member,
+    pub backups: Vec<Member>,
+    pub f: usize,
+    /// The opening batch, or a later position that the primary's disk held. Its ballot is this
+    /// configuration's.
+    pub anchor: Position,
+}
+
+/// An operator's consent to reopen from a state whose freshness could not be proved (R14).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Rollback {
+    /// The active configuration's anchor. The consent is void once that ballot is retired.
+    pub anchor: Position,
+    pub position: Position,
+    /// How far the chosen disk had the data.
+    pub held: WriteIndex,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RecordError {
+    #[error("node {:?} has proposed the higher ballot {}", .0.by.name, .0.ballot)]
+    Superseded(Proposal),
+    #[error("another primary was recorded in the meantime")]
+    Changed,
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Configuration {
+    pub fn ballot(&self) -> Ballot {
+        self.anchor.ballot
+    }
+
+    /// The primary, then the backups.
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        std::iter::once(&self.primary).chain(&self.backups)
+    }
+
+    pub fn lists(&self, identity: Identity) -> bool {
+        self.members().any(|member| member.identity == identity)
+    }
+
+    /// Whether the backups alone can vouch for a flush. Otherwise the configuration is anchored.
+    pub fn is_replicated(&self) -> bool {
+        self.f > 0 && self.backups.len() >= self.f
+    }
+
+    /// Whether every flush is recorded in the ledger before it completes.
+    pub fn anchors_flushes(&self, commit: Commit) -> bool {
+        !self.is_replicated() || commit == Commit::Ledger
+    }
+}
+
+impl Record {
+    pub fn new(
+        volume: VolumeId,
+        blocks: Option<u64>,
+        f: usize,
+        commit: Commit,
+        names: Vec<String>,
+    ) -> Self {
+        let nodes = names.into_iter().map(|name| NodeEntry { name, address: None }).collect();
+        Self {
+            volume,
+            blocks,
+            f,
+            commit,
+            nodes,
+            proposed: None,
+            active: None,
+            rollbacks: Vec::new(),
+        }
+    }
+
+    /// Checks the limits that every record keeps.
+    pub fn validate(&self) -> Result<(), RecordError> {
+        let (count, f) = (self.nodes.len(), self.f);
+        let repeated = self
+            .nodes
+            .iter()
+            .enumerate()
+            .find(|(nth, node)| self.nodes[..*nth].iter().any(|other| other.name == node.name));
+        let problem = if !(1..=MAX_NODES).contains(&count) {
+            format!("a volume has 1 to {MAX_NODES} nodes, not {count}")
+        } else if let Some((_, node)) = repeated {
+            format!("node {:?} is named twice", node.name)
+        } else if f >= count || count > 2 * f + 1 {
+            format!("with {count} node(s), f must be from {} to {}, not {f}", count / 2, count - 1)
+        } else if self.blocks.is_some_and(|blocks| !(1..=MAX_BLOCKS).contains(&blocks)) {
+            "a volume's size must be from 4 KiB to 128 TiB".to_owned()
+        } else if !self.has_node(self.primary_name()) {
+            format!(
+                "node {:?} is the primary; take over on another node before removing it",
+                self.primary_name()
+            )
+        } else if self.rollbacks.len() > MAX_ROLLBACKS {
+            format!(
+                "the record already lists {MAX_ROLLBACKS} accepted rollbacks, which is its limit"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(RecordError::Invalid(problem))
+    }
+
+    pub fn has_node(&self, name: &str) -> bool {
+        self.nodes.iter().any(|node| node.name == name)
+    }
+
+    /// The node that opens the volume without being told to take over.
+    pub fn primary_name(&self) -> &str {
+        let first = self.nodes.first().map_or("", |node| &node.name);
+        self.active.as_ref().map_or(first, |active| &active.primary.name)
+    }
+
+    /// The active configuration's anchor, or the empty volume's position.
+    pub fn anchor(&self) -> Position {
+        self.active.as_ref().map_or_else(Position::default, |active| active.anchor)
+    }
+
+    pub fn highest_ballot(&self) -> Ballot {
+        self.proposed.as_ref().map_or(Ballot(0), |proposal| proposal.ballot)
+    }
+
+    /// Whether a final mark is, or may yet become, a member's answer.
+    pub fn counts(&self, mark: &FinalMark) -> bool {
+        let ballot = mark.standing.head.position.ballot;
+        self.active.as_ref().is_some_and(|active| active.lists(mark.identity))
+            || (ballot > self.anchor().ballot && ballot >= self.highest_ballot())
+    }
+
+    /// MatchA. The proposer decided to go ahead while `seen` was the active ballot. If the size
+    /// is still open, `capacity` becomes it. Like every change here, it can be applied twice (R8).
+    pub fn propose(
+        &mut self,
+        proposal: &Proposal,
+        seen: Ballot,
+        capacity: u64,
+    ) -> Result<(), RecordError> {
+        if self.proposed.as_ref() == Some(proposal) {
+            return Ok(());
+        }
+        if let Some(higher) = self.proposed.as_ref().filter(|other| other.ballot >= proposal.ballot)
+        {
+            return Err(RecordError::Superseded(higher.clone()));
+        }
+        if self.anchor().ballot != seen {
+            return Err(RecordError::Changed);
+        }
+        self.proposed = Some(proposal.clone());
+        self.blocks.get_or_insert(capacity);
+        Ok(())
+    }
+
+    /// Retires the old configuration, unless a higher ballot has been proposed.
+    pub fn activate(&mut self, configuration: &Configuration) -> Result<(), RecordError> {
+        match &self.proposed {
+            Some(other) if other.ballot != configuration.ballot() => {
+                Err(RecordError::Superseded(other.clone()))
+            }
+            _ => {
+                self.active = Some(configuration.clone());
+                Ok(())
+            }
+        }
+    }
+
+    /// Moves the anchor forward for `primary`, unless someone else has proposed since.
+    pub fn raise_anchor(
+        &mut self,
+        primary: Identity,
+        position: Position,
+    ) -> Result<(), RecordError> {
+        if let Some(other) = self.rival_of(primary) {
+            return Err(RecordError::Superseded(other.clone()));
+        }
+        if let Some(active) =
+            self.active.as_mut().filter(|active| active.ballot() == position.ballot)
+        {
+            active.anchor = active.anchor.max(position);
+        }
+        Ok(())
+    }
+
+    /// The highest proposal, if it is not this process's.
+    pub fn rival_of(&self, identity: Identity) -> Option<&Proposal> {
+        self.proposed.as_ref().filter(|proposal| proposal.by.identity != identity)
+    }
+
+    /// Records consent for the outage of the ballot that it names, and no other.
+    pub fn accept(&mut self, rollback: Rollback) -> Result<(), RecordError> {
+        if self.rollbacks.last() != Some(&rollback) {
+            if rollback.anchor != self.anchor() {
+                return Err(RecordError::Changed);
+            }
+            self.rollbacks.push(rollback);
+        }
+        Ok(())
+    }
+
+    /// The consent that is in force.
+    pub fn consent(&self) -> Option<&Rollback> {
+        self.rollbacks.last().filter(|rollback| rollback.anchor == self.anchor())
+    }
+}

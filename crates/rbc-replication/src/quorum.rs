@@ -1,0 +1,136 @@
+//! The primary's record of what its backups have acknowledged.
+
+use std::time::Duration;
+
+use rbc_types::WriteIndex;
+
+/// The backups of one configuration, by their number in it.
+pub struct Quorum {
+    backups: Vec<Backup>,
+    needed: usize,
+    head: WriteIndex,
+}
+
+struct Backup {
+    acknowledged: WriteIndex,
+    last_progress: Duration,
+    loss: Option<Loss>,
+}
+
+/// Why a backup has to leave the configuration.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// It said so, or it is a new process.
+    Left(String),
+    /// It needs batches that the primary could no longer keep.
+    FellBehind,
+    Silent,
+}
+
+impl Quorum {
+    /// All `backups` start with the opening batch. A flush needs `f` of them, or all if fewer.
+    pub fn new(backups: usize, f: usize, opening: WriteIndex, now: Duration) -> Self {
+        let backup = |_| Backup { acknowledged: opening, last_progress: now, loss: None };
+        Self { backups: (0..backups).map(backup).collect(), needed: f.min(backups), head: opening }
+    }
+
+    /// Notes that the primary has cut a batch that ends at `head`.
+    pub fn advance(&mut self, head: WriteIndex) {
+        self.head = head;
+    }
+
+    /// Takes a cumulative acknowledgement. One for an index that was never sent is ignored.
+    pub fn acknowledge(&mut self, backup: usize, index: WriteIndex, now: Duration) {
+        let backup = &mut self.backups[backup];
+        // Merely answering is no progress while there are batches to take.
+        if index == self.head || (backup.acknowledged < index && index < self.head) {
+            (backup.acknowledged, backup.last_progress) = (index, now);
+        }
+    }
+
+    pub fn lose(&mut self, backup: usize, loss: Loss) {
+        self.backups[backup].loss.get_or_insert(loss);
+    }
+
+    /// Gives up on the backups that no flush waits for and whose backlog `is_too_large`.
+    pub fn shed(&mut self, is_too_large: impl Fn(WriteIndex) -> bool) {
+        let replicated = self.replicated();
+        for backup in &mut self.backups {
+            if backup.acknowledged < replicated && is_too_large(backup.acknowledged) {
+                backup.loss.get_or_insert(Loss::FellBehind);
+            }
+        }
+    }
+
+    /// Why `backup` must go, if it must. Silence ends when it speaks again.
+    pub fn loss(&self, backup: usize, now: Duration, patience: Duration) -> Option<Loss> {
+        let backup = &self.backups[backup];
+        let silent = now.saturating_sub(backup.last_progress) >= patience;
+        backup.loss.clone().or(silent.then_some(Loss::Silent))
+    }
+
+    /// The highest index that enough backups have for a flush (R5).
+    pub fn replicated(&self) -> WriteIndex {
+        let have =
+            |index| self.backups.iter().filter(|backup| backup.acknowledged >= index).count();
+        let candidates = self.backups.iter().map(|backup| backup.acknowledged).chain([self.head]);
+        candidates.filter(|index| have(*index) >= self.needed).max().unwrap_or_default()
+    }
+
+    /// The highest index that no remaining backup still needs.
+    pub fn released(&self) -> WriteIndex {
+        let remaining = self.backups.iter().filter(|backup| backup.loss.is_none());
+        remaining.map(|backup| backup.acknowledged).fold(self.replicated(), WriteIndex::min)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn quorum(backups: usize, f: usize, acknowledged: &[u64]) -> Quorum {
+        let mut quorum = Quorum::new(backups, f, WriteIndex(1), Duration::ZERO);
+        quorum.advance(WriteIndex(10));
+        for (backup, index) in acknowledged.iter().enumerate() {
+            quorum.acknowledge(backup, WriteIndex(*index), SECOND);
+        }
+        quorum
+    }
+
+    #[test]
+    fn a_flush_needs_f_backups_and_the_window_needs_all() {
+        assert_eq!(quorum(0, 0, &[]).replicated(), WriteIndex(10));
+        assert_eq!(quorum(1, 1, &[]).replicated(), WriteIndex(1));
+        assert_eq!(quorum(2, 1, &[4, 7]).replicated(), WriteIndex(7));
+        assert_eq!(quorum(2, 2, &[4, 7]).replicated(), WriteIndex(4));
+        assert_eq!(quorum(2, 1, &[4, 7]).released(), WriteIndex(4));
+    }
+
+    #[test]
+    fn an_acknowledgement_cannot_go_back_or_pass_the_head() {
+        let mut quorum = quorum(1, 1, &[6]);
+        quorum.acknowledge(0, WriteIndex(3), SECOND);
+        quorum.acknowledge(0, WriteIndex(11), SECOND);
+        assert_eq!(quorum.replicated(), WriteIndex(6));
+    }
+
+    #[test]
+    fn only_a_backup_that_no_flush_needs_is_shed() {
+        let mut quorum = quorum(2, 1, &[2, 7]);
+        quorum.shed(|_| true);
+        assert_eq!(quorum.loss(0, SECOND, SECOND), Some(Loss::FellBehind));
+        assert_eq!(quorum.loss(1, SECOND, SECOND), None);
+        assert_eq!(quorum.released(), WriteIndex(7));
+    }
+
+    #[test]
+    fn a_backup_that_answers_but_takes_nothing_is_silent() {
+        let mut quorum = quorum(1, 1, &[6]);
+        quorum.acknowledge(0, WriteIndex(6), 5 * SECOND);
+        assert_eq!(quorum.loss(0, 5 * SECOND, 4 * SECOND), Some(Loss::Silent));
+        quorum.acknowledge(0, WriteIndex(7), 5 * SECOND);
+        assert_eq!(quorum.loss(0, 5 * SECOND, 4 * SECOND), None);
+    }
+}

@@ -1,0 +1,148 @@
+//! One simulated process: its tasks, its randomness, and its pause or death.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use rbc_types::Runtime;
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+
+pub struct SimRuntime {
+    started: Instant,
+    process: Arc<Mutex<Process>>,
+}
+
+struct Process {
+    rng: Rng,
+    tasks: Vec<AbortHandle>,
+    /// `Some` while it is paused, with the tasks that would have run.
+    paused: Option<Vec<Waker>>,
+    dead: bool,
+    /// It dies after this many more steps.
+    fuse: Option<u32>,
+}
+
+/// Runs `world` in virtual time.
+pub fn simulate<T>(world: impl Future<Output = T>) -> T {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.expect("a runtime without I/O needs nothing from the system").block_on(world)
+}
+
+impl SimRuntime {
+    pub fn new(seed: u64) -> Arc<Self> {
+        let process = Process {
+            rng: Rng::with_seed(seed),
+            tasks: Vec::new(),
+            paused: None,
+            dead: false,
+            fuse: None,
+        };
+        Arc::new(Self { started: Instant::now(), process: Arc::new(Mutex::new(process)) })
+    }
+
+    /// Runs `work` in this process. `None` if the process dies first.
+    pub fn run<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = Option<T>> + use<T, F> {
+        let (done, result) = oneshot::channel();
+        self.spawn(Box::pin(async move { drop(done.send(work.await)) }));
+        async move { result.await.ok() }
+    }
+
+    /// Like kill -9: none of its code runs again.
+    pub fn kill(&self) {
+        let mut process = self.process.lock();
+        process.dead = true;
+        process.tasks.drain(..).for_each(|task| task.abort());
+    }
+
+    /// Kills it at its `steps`-th next contact with the disk, the network or the ledger.
+    pub fn kill_after(&self, steps: u32) {
+        self.process.lock().fuse = Some(steps);
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.process.lock().dead
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        self.process.lock().fuse.is_some()
+    }
+
+    pub fn defuse(&self) {
+        self.process.lock().fuse = None;
+    }
+
+    /// Like SIGSTOP and SIGCONT.
+    pub fn set_paused(&self, paused: bool) {
+        let mut process = self.process.lock();
+        if paused {
+            process.paused.get_or_insert_default();
+        } else {
+            process.paused.take().into_iter().flatten().for_each(Waker::wake);
+        }
+    }
+
+    /// A contact with the outside. It takes a moment, and never returns if the process dies.
+    pub(crate) async fn step(&self) {
+        let (burnt_down, delay) = {
+            let mut process = self.process.lock();
+            let burnt_down = process.fuse == Some(0);
+            process.fuse = process.fuse.map(|steps| steps.saturating_sub(1));
+            (burnt_down, [0, 0, 0, 1, 1, 2, 7][process.rng.usize(..7)])
+        };
+        if burnt_down {
+            self.kill();
+        }
+        match delay {
+            0 => tokio::task::yield_now().await,
+            _ => tokio::time::sleep(Duration::from_millis(delay)).await,
+        }
+        if self.is_dead() {
+            std::future::pending::<()>().await;
+        }
+    }
+
+    /// True once in `times`, or never if that is zero.
+    pub(crate) fn one_in(&self, times: u32) -> bool {
+        times > 0 && self.process.lock().rng.u32(..times) == 0
+    }
+}
+
+impl Runtime for SimRuntime {
+    fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn sleep(&self, duration: Duration) -> BoxFuture<'static, ()> {
+        Box::pin(tokio::time::sleep(duration))
+    }
+
+    fn spawn(&self, mut task: BoxFuture<'static, ()>) {
+        if self.is_dead() {
+            return;
+        }
+        let process = self.process.clone();
+        let handle = tokio::spawn(std::future::poll_fn(move |context| {
+            if let Some(waiting) = &mut process.lock().paused {
+                waiting.push(context.waker().clone());
+                return Poll::Pending;
+            }
+            task.as_mut().poll(context)
+        }));
+        let tasks = &mut self.process.lock().tasks;
+        tasks.retain(|task| !task.is_finished());
+        tasks.push(handle.abort_handle());
+    }
+
+    fn fill_random(&self, bytes: &mut [u8]) {
+        self.process.lock().rng.fill(bytes);
+    }
+}

@@ -1,0 +1,192 @@
+//! Merges frozen overlays into the tree, and commits them with a superblock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_types::{Digest, FinalMark, Standing, WriteIndex, random, timeout};
+
+use crate::journal::Cursor;
+use crate::overlay::Overlay;
+use crate::store::State;
+use crate::superblock::Superblock;
+use crate::tree::{Losses, MergeError, Root};
+use crate::{PageId, Store, StoreError};
+
+/// How long a checkpoint waits before it asks again for a page that it lacks.
+const PAGE_RETRY: Duration = Duration::from_millis(500);
+
+/// An exact cut through the volume, at the end of one batch.
+pub(crate) struct Cut {
+    pub(crate) overlay: Overlay,
+    standing: Standing,
+    cursor: Cursor,
+}
+
+impl State {
+    pub(crate) fn cut(&mut self) {
+        let overlay = std::mem::take(&mut self.overlay);
+        self.cuts.push_back(Arc::new(Cut { overlay, standing: self.standing, cursor: self.head }));
+        self.last_cut = self.head.offset;
+    }
+}
+
+impl Store {
+    /// Checkpoints everything taken so far, and returns the root. No write may be staged.
+    ///
+    /// The first call also carries out the replay: writes after `floor` whose data never reached
+    /// the disk are dropped, and those up to it are kept as damaged blocks.
+    pub async fn settle(&self, floor: WriteIndex) -> Result<Digest, StoreError> {
+        if self.state.lock().replay.is_some() {
+            // What replay read may have come from the disk's cache.
+            self.sync().await?;
+        }
+        {
+            let mut state = self.state.lock();
+            if let Some(replay) = state.replay.take() {
+                (state.overlay, state.standing) = replay.resolve(floor);
+                // A new chain. Otherwise the old superblock would lead through the dropped writes
+                // to the records that follow, and bring those writes back.
+                state.head = Cursor { link: Digest(random(&*self.runtime)), ..replay.end };
+                state.journaled = replay.end.sequence;
+                state.rewrite(replay.copies);
+                state.cut();
+                self.signals.place.notify();
+            } else if state.head.offset != state.last_cut {
+                state.cut();
+            }
+            self.signals.checkpoint.notify();
+        }
+        self.checkpoints_done().await?;
+        Ok(self.last_checkpoint().1)
+    }
+
+    /// Waits for the checkpoints that have begun, unless one finds a page missing.
+    pub async fn checkpoints_done(&self) -> Result<(), StoreError> {
+        let (target, failures) = {
+            let state = self.state.lock();
+            // An attempt that is under way began with older rules and sources, so its failure
+            // does not count.
+            (
+                state.checkpoints + state.cuts.len() as u64,
+                state.failed_merges + u64::from(state.missing_page.is_some()),
+            )
+        };
+        let signal = &self.signals.checkpoint;
+        self.wait(signal, |state| state.checkpoints >= target || state.failed_merges > failures)
+            .await?;
+        if self.state.lock().checkpoints >= target { Ok(()) } else { Err(StoreError::PageMissing) }
+    }
+
+    /// Makes everything durable and replaces the final marks. Nothing may be added afterwards.
+    pub async fn finish(&self, marks: Vec<FinalMark>) -> Result<(), StoreError> {
+        // The journal is enough for the mark, so a checkpoint that lacks a page does not matter,
+        // unless records are waiting for the space that it would free.
+        let blocked = self.checkpoints_done().await.is_err();
+        let last = {
+            let state = self.state.lock();
+            if blocked && state.head.offset - state.tail > self.layout.journal_blocks {
+                return Err(StoreError::PageMissing);
+            }
+            state.head.sequence
+        };
+        self.make_durable(last).await?;
+        self.update_superblock(|superblock| superblock.marks = marks).await
+    }
+
+    /// Takes up space that has been added to the disk, and returns the new capacity.
+    pub async fn resize(&self) -> Result<u64, StoreError> {
+        let blocks = self.disk.blocks().map_err(|error| self.fail(error))?;
+        if blocks > self.state.lock().disk_blocks {
+            self.update_superblock(|_| self.state.lock().disk_blocks = blocks).await?;
+        }
+        Ok(self.capacity())
+    }
+
+    pub(crate) async fn write_checkpoints(self: Arc<Self>) {
+        let signal = &self.signals.checkpoint;
+        while self.wait(signal, |state| !state.cuts.is_empty()).await.is_ok() {
+            if self.write_checkpoint().await == Err(StoreError::PageMissing) {
+                timeout(&*self.runtime, PAGE_RETRY, self.wait(signal, |state| state.syncing)).await;
+            }
+        }
+    }
+
+    async fn write_checkpoint(&self) -> Result<(), StoreError> {
+        let _writer = self.tree_writer.lock().await;
+        let (cut, root, losses) = {
+            let state = self.state.lock();
+            let losses = match (state.syncing, state.accept_losses) {
+                (true, _) => Losses::Accept,
+                (false, true) => Losses::AcceptIfFinal,
+                (false, false) => Losses::Refuse,
+            };
+            (state.cuts[0].clone(), state.root, losses)
+        };
+        let merged = match cut.overlay.runs() {
+            0 => Ok(root.hash),
+            _ => self.tree.merge(root, (PageId::ROOT, root.hash), &cut.overlay, losses).await,
+        };
+        let hash = match merged {
+            Ok(hash) => hash,
+            Err(MergeError::Disk(error)) => return Err(self.fail(error)),
+            Err(MergeError::Missing(missing)) => {
+                self.tree.conclude(false);
+                let mut state = self.state.lock();
+                state.missing_page = Some(missing);
+                state.failed_merges += 1;
+                self.signals.checkpoint.notify();
+                return Err(StoreError::PageMissing);
+            }
+        };
+        self.wait_until_placed(cut.cursor.sequence).await?;
+        self.commit_root(hash, cut.standing, cut.cursor, |_| {}).await?;
+
+        // Until here readers saw the new root under the old overlay, which changes nothing.
+        let mut state = self.state.lock();
+        state.cuts.pop_front();
+        state.checkpoints += 1;
+        state.missing_page = None;
+        state.linked = true;
+        self.signals.checkpoint.notify();
+        Ok(())
+    }
+
+    /// Syncs the pages and data beneath `hash`, and then makes it the checkpoint.
+    pub(crate) async fn commit_root(
+        &self,
+        hash: Digest,
+        standing: Standing,
+        cursor: Cursor,
+        also: impl FnOnce(&mut Superblock) + Send,
+    ) -> Result<(), StoreError> {
+        self.sync().await?;
+        self.update_superblock(|superblock| {
+            (superblock.root, superblock.standing, superblock.cursor) = (hash, standing, cursor);
+            also(superblock);
+        })
+        .await?;
+        {
+            let mut state = self.state.lock();
+            state.root = Root { hash, position: standing.head.position };
+            state.tail = cursor.offset;
+        }
+        self.tree.conclude(true);
+        self.signals.journal.notify();
+        Ok(())
+    }
+
+    pub(crate) async fn update_superblock(
+        &self,
+        change: impl FnOnce(&mut Superblock) + Send,
+    ) -> Result<(), StoreError> {
+        let mut superblock = self.superblock.lock().await;
+        self.state.lock().check()?;
+        change(&mut superblock);
+        superblock.generation = superblock.generation.saturating_add(1);
+        let disk_blocks = self.state.lock().disk_blocks;
+        superblock
+            .write(&*self.disk, &self.keys, disk_blocks)
+            .await
+            .map_err(|error| self.fail(error))
+    }
+}

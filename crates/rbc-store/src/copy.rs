@@ -1,0 +1,229 @@
+//! Tree comparison: makes this copy equal to another node's, at a cost that follows what differs.
+
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, stream};
+use parking_lot::Mutex;
+use rbc_crypto::Leaf;
+use rbc_types::{
+    BLOCK, BLOCK_BYTES, Blocks, Buffer, Digest, MAX_BLOCKS, Position, Reach, Standing, Throttle,
+    WriteIndex, overlap, random,
+};
+
+use crate::journal::Cursor;
+use crate::layout::{FANOUT, GROUP_DATA, runs, split};
+use crate::tree::{Page, hash_of, parallelism};
+use crate::{PageId, PageRequest, Source, Store, StoreError};
+
+/// Progress is committed after each region of 8 GiB, so an interrupted copy goes on from there.
+const REGION: u64 = GROUP_DATA * FANOUT;
+/// Requests for blocks in flight, of up to 512 KiB each.
+const PARALLEL_FETCHES: usize = 16;
+
+/// One pass over one region.
+struct Comparison<'a> {
+    store: &'a Store,
+    source: &'a dyn Source,
+    throttle: &'a Throttle,
+    fetches: tokio::sync::Semaphore,
+    size: u64,
+    region: Blocks,
+    /// The source is still taking writes, so it may have only newer pages than those asked for.
+    moving: bool,
+    /// After the first error the pass unwinds, and keeps what it has copied.
+    error: Mutex<Option<StoreError>>,
+}
+
+impl Store {
+    /// Becomes the copy that `source` has at `reach`, whose tree has this `root`.
+    pub async fn copy_exactly(
+        &self,
+        source: &dyn Source,
+        size: u64,
+        root: Digest,
+        reach: Reach,
+    ) -> Result<(), StoreError> {
+        self.compare(source, size, root, false, &Throttle::default()).await?;
+        let _writer = self.tree_writer.lock().await;
+        if self.last_checkpoint().1 != root {
+            return Err(StoreError::Source("the roots still differ".into()));
+        }
+        let standing = Standing::at(reach);
+        let cursor = Cursor { link: Digest(random(&*self.runtime)), ..self.state.lock().head };
+        self.commit_root(root, standing, cursor, |superblock| superblock.syncing = false).await?;
+        let mut state = self.state.lock();
+        (state.standing, state.head, state.syncing) = (standing, cursor, false);
+        state.damaged.remove(&(0..MAX_BLOCKS));
+        Ok(())
+    }
+
+    /// Gets close to a `source` that is still taking writes, and claims no position afterwards.
+    pub async fn copy_roughly(
+        &self,
+        source: &dyn Source,
+        size: u64,
+        root: Digest,
+        throttle: &Throttle,
+    ) -> Result<(), StoreError> {
+        self.compare(source, size, root, true, throttle).await
+    }
+
+    async fn compare(
+        &self,
+        source: &dyn Source,
+        size: u64,
+        root: Digest,
+        moving: bool,
+        throttle: &Throttle,
+    ) -> Result<(), StoreError> {
+        if size > self.capacity() {
+            return Err(StoreError::OutOfRange);
+        }
+        self.begin_syncing().await?;
+        for region in split(0..size, REGION) {
+            let _writer = self.tree_writer.lock().await;
+            let have = self.last_checkpoint().1;
+            if have == root {
+                break;
+            }
+            let fetches = tokio::sync::Semaphore::new(PARALLEL_FETCHES);
+            let pass = Comparison {
+                store: self,
+                source,
+                throttle,
+                fetches,
+                size,
+                region,
+                moving,
+                error: Mutex::default(),
+            };
+            let now = pass.visit(PageId::ROOT, have, root).await;
+            if now != have {
+                let cursor = self.state.lock().head;
+                self.commit_root(now, Standing::default(), cursor, |_| {}).await?;
+            }
+            pass.error.into_inner().map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+
+    /// Gives up this copy's position durably (R11), and leaves its leaves in the tree, where they
+    /// say which blocks need no fetching.
+    async fn begin_syncing(&self) -> Result<(), StoreError> {
+        self.state.lock().syncing = true;
+        self.update_superblock(|superblock| superblock.syncing = true).await?;
+        // A merge that began before the flag may still give up. The next one cannot.
+        while let Err(error) = self.settle(WriteIndex(0)).await {
+            if error != StoreError::PageMissing {
+                return Err(error);
+            }
+        }
+        tracing::debug!(step = "syncing");
+        self.drain().await
+    }
+}
+
+impl Comparison<'_> {
+    /// Turns the subtree at `id` from `have` towards `want`, and returns the hash it now has.
+    fn visit(&self, id: PageId, have: Digest, want: Digest) -> BoxFuture<'_, Digest> {
+        async move {
+            let span = id.span();
+            if have == want || span.start >= self.size || Page::uniform(want).is_some() {
+                return want;
+            }
+            if overlap(&span, &self.region).is_empty() || self.error.lock().is_some() {
+                return have;
+            }
+            self.copy_page(id, have, want).await.unwrap_or_else(|error| {
+                self.error.lock().get_or_insert(error);
+                have
+            })
+        }
+        .boxed()
+    }
+
+    async fn copy_page(
+        &self,
+        id: PageId,
+        have: Digest,
+        want: Digest,
+    ) -> Result<Digest, StoreError> {
+        let request = PageRequest {
+            page: id,
+            hash: want,
+            checkpoint: Position::default(),
+            or_newer: self.moving,
+        };
+        let theirs =
+            self.source.page(request).await.map_err(|error| StoreError::Source(error.0))?;
+        // A page that the source has lost is lost here too, unless some other node has it.
+        let Some(theirs) = theirs else { return Ok(want) };
+        if theirs.len() != BLOCK || !(self.moving || hash_of(&theirs) == want) {
+            return Err(StoreError::Source("it sent a page that does not match its root".into()));
+        }
+        let mine = self.store.tree.load_here(id, have).await.unwrap_or_else(Page::lost);
+        let saved = if id.level() == 0 {
+            self.copy_blocks(id, mine.leaves(), bytemuck::cast_slice(&theirs)).await?;
+            self.store.tree.save(id, &mine, &theirs).await
+        } else {
+            let wanted: &[Digest] = bytemuck::cast_slice(&theirs);
+            let visits: Vec<_> = id
+                .children()
+                .map(|child| self.visit(child, mine.hashes()[child.entry()], wanted[child.entry()]))
+                .collect();
+            let hashes: Vec<Digest> =
+                stream::iter(visits).buffered(parallelism(id.level())).collect().await;
+            if id.level() == 1 {
+                let mut state = self.store.state.lock();
+                state.progress = (id.span().end as f64 / self.size as f64).min(1.0);
+            }
+            self.store.tree.save(id, &mine, bytemuck::cast_slice(&hashes)).await
+        };
+        saved.map_err(|error| self.store.fail(error))
+    }
+
+    /// Fetches the blocks whose leaves differ. One that does not verify is left alone: the source
+    /// has overwritten it, and a later pass will see that, or it is damaged, and a scrub will.
+    async fn copy_blocks(
+        &self,
+        id: PageId,
+        mine: &[Leaf],
+        theirs: &[Leaf],
+    ) -> Result<(), StoreError> {
+        let blocks = overlap(&id.span(), &(0..self.size));
+        let leaf = |block: u64| theirs[(block % FANOUT) as usize];
+        let differs = |block: &u64| {
+            ![mine[(block % FANOUT) as usize], Leaf::ZERO, Leaf::LOST].contains(&leaf(*block))
+        };
+        let wanted: Vec<u64> = blocks.filter(differs).collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let _permit = self.fetches.acquire().await;
+        self.throttle.admit(&*self.store.runtime, wanted.len() as u64 * BLOCK_BYTES).await;
+        let data = self
+            .source
+            .blocks(runs(wanted.iter().copied()))
+            .await
+            .map_err(|error| StoreError::Source(error.0))?;
+        if data.len() != wanted.len() * BLOCK {
+            return Err(StoreError::Source("it sent the wrong number of blocks".into()));
+        }
+        let offset = |block: u64| wanted.partition_point(|other| *other < block) * BLOCK;
+        let authentic = wanted.iter().copied().filter(|&block| {
+            self.store.cipher.verifies(block, leaf(block), &data[offset(block)..][..BLOCK])
+        });
+        let writes: Vec<_> = runs(authentic)
+            .into_iter()
+            .map(|run| {
+                self.store.write_blocks(
+                    run.start,
+                    Buffer::copy_of(&data[offset(run.start)..offset(run.end)]).freeze(),
+                )
+            })
+            .collect();
+        futures::future::join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
+        self.store.state.lock().copied_blocks += wanted.len() as u64;
+        tracing::debug!(step = "copied-blocks");
+        Ok(())
+    }
+}

@@ -1,0 +1,28 @@
+//! One node's copy of a volume, on a disk that it does not trust.
+//!
+//! The copy is a Merkle tree of leaves as of the last checkpoint, plus an overlay in memory of
+//! the leaves written since, which the journal can rebuild. `docs/format.md` has the layout and
+//! the crash argument. The store reaches the world only through [`rbc_types::Disk`],
+//! [`rbc_types::Runtime`] and [`Source`].
+
+mod checkpoint;
+mod conflict;
+mod copy;
+mod journal;
+mod layout;
+mod overlay;
+mod range_map;
+mod read;
+mod replay;
+mod scrub;
+mod source;
+mod store;
+mod superblock;
+mod tree;
+mod write_back;
+
+pub use conflict::{ConflictTree, Ticket};
+pub use layout::{Layout, PageId};
+pub use source::{PageRequest, Source, Unreachable};
+pub use store::{Health, Options, Sequence, Store, StoreError};
+pub use superblock::{Contents, MAX_MARKS, inspect};

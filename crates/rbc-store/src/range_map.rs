@@ -1,0 +1,113 @@
+//! A map from runs of blocks to values, in which a later insert covers earlier ones.
+
+use std::collections::BTreeMap;
+
+use rbc_types::{Blocks, overlap};
+
+pub(crate) struct RangeMap<V> {
+    /// By first block. Runs never overlap.
+    runs: BTreeMap<u64, Run<V>>,
+}
+
+struct Run<V> {
+    end: u64,
+    /// Where the inserted range began, before any trimming.
+    origin: u64,
+    value: V,
+}
+
+/// What remains of one insert within the range that was asked for.
+pub(crate) struct Piece<'a, V> {
+    pub(crate) blocks: Blocks,
+    /// How many blocks of the inserted range come before `blocks`.
+    pub(crate) skipped: usize,
+    pub(crate) value: &'a V,
+}
+
+impl<V> Default for RangeMap<V> {
+    fn default() -> Self {
+        Self { runs: BTreeMap::new() }
+    }
+}
+
+impl<V: Clone> RangeMap<V> {
+    pub(crate) fn len(&self) -> usize {
+        self.runs.len()
+    }
+
+    pub(crate) fn insert(&mut self, blocks: Blocks, value: V) {
+        self.remove(&blocks);
+        self.runs.insert(blocks.start, Run { end: blocks.end, origin: blocks.start, value });
+    }
+
+    pub(crate) fn remove(&mut self, blocks: &Blocks) {
+        while let Some((&start, run)) = self.runs.range_mut(..blocks.end).next_back()
+            && run.end > blocks.start
+        {
+            let rest = (run.end > blocks.end).then(|| Run { value: run.value.clone(), ..*run });
+            if start < blocks.start {
+                run.end = blocks.start;
+            } else {
+                self.runs.remove(&start);
+            }
+            self.runs.extend(rest.map(|rest| (blocks.end, rest)));
+        }
+    }
+
+    /// Removes the parts of `blocks` whose value satisfies `matches`.
+    pub(crate) fn remove_if(&mut self, blocks: &Blocks, matches: impl Fn(&V) -> bool) {
+        let doomed = self.within(blocks.clone()).filter(|piece| matches(piece.value));
+        for blocks in doomed.map(|piece| piece.blocks).collect::<Vec<_>>() {
+            self.remove(&blocks);
+        }
+    }
+
+    /// The pieces inside `blocks`, in ascending order.
+    pub(crate) fn within(&self, blocks: Blocks) -> impl Iterator<Item = Piece<'_, V>> {
+        let before = self.runs.range(..blocks.start).next_back();
+        before.into_iter().chain(self.runs.range(blocks.clone())).filter_map(
+            move |(&start, run)| {
+                let blocks = overlap(&(start..run.end), &blocks);
+                let skipped = (blocks.start - run.origin) as usize;
+                (!blocks.is_empty()).then_some(Piece { blocks, skipped, value: &run.value })
+            },
+        )
+    }
+
+    pub(crate) fn touches(&self, blocks: Blocks) -> bool {
+        self.within(blocks).next().is_some()
+    }
+
+    /// How many of `blocks` have a value.
+    pub(crate) fn covered(&self, blocks: Blocks) -> u64 {
+        self.within(blocks).map(|piece| piece.blocks.end - piece.blocks.start).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn matches_an_array(steps in prop::collection::vec((0..40u64, 1..20u64, any::<bool>()), 0..40)) {
+            let mut map = RangeMap::default();
+            let mut array = [None; 60];
+            for (step, (start, count, insert)) in steps.into_iter().enumerate() {
+                let blocks = start..start + count;
+                if insert { map.insert(blocks.clone(), step) } else { map.remove(&blocks) }
+                for (offset, block) in blocks.enumerate() {
+                    array[block as usize] = insert.then_some((step, offset));
+                }
+                for block in 0..60 {
+                    let found = map.within(block..block + 1).next().map(|piece| (*piece.value, piece.skipped));
+                    prop_assert_eq!(found, array[block as usize]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! Verified reads, with repair from other nodes, and the same service for them.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use rbc_crypto::{Leaf, MAX_BATCH_BLOCKS};
+use rbc_types::{BLOCK, Blocks, Buffer, Disk};
+
+use crate::layout::{FANOUT, GROUP_DATA, runs, split};
+use crate::store::State;
+use crate::tree::{Missing, Root};
+use crate::{Layout, PageId, PageRequest, Store, StoreError};
+
+/// The waits before asking the other nodes again. They may be a little behind or ahead.
+const REPAIR_RETRIES: [Duration; 3] =
+    [Duration::from_millis(50), Duration::from_millis(200), Duration::from_millis(800)];
+/// At most this many separate runs of damaged blocks are remembered, for counting.
+const MAX_DAMAGED_RUNS: usize = 1 << 20;
+
+/// The leaves of some blocks at one moment.
+pub(crate) struct View {
+    pub(crate) leaves: Vec<Leaf>,
+    root: Root,
+    /// The ciphertext that was not yet in place, by offset in blocks.
+    buffered: Vec<(usize, Bytes)>,
+    /// Some leaves are marked lost only because their page is out of reach.
+    partial: bool,
+}
+
+/// Reads what can be read of `addresses`, with zeros for the rest. Zeros never verify.
+pub(crate) async fn salvage(disk: &dyn Disk, addresses: Blocks) -> Buffer {
+    let count = (addresses.end - addresses.start) as usize;
+    if let Ok(buffer) = disk.read(addresses.start, count).await {
+        return buffer;
+    }
+    let mut buffer = Buffer::zeroed(count);
+    for (address, block) in addresses.zip(buffer.chunks_exact_mut(BLOCK)) {
+        if let Ok(read) = disk.read(address, 1).await {
+            block.copy_from_slice(&read);
+        }
+    }
+    buffer
+}
+
+/// Whatever is at the home of `blocks`.
+pub(crate) async fn read_in_place(disk: &dyn Disk, layout: Layout, blocks: Blocks) -> Buffer {
+    let home = |piece: &Blocks| layout.data(piece.start)..layout.data(piece.end - 1) + 1;
+    if blocks.start / GROUP_DATA == (blocks.end - 1) / GROUP_DATA {
+        return salvage(disk, home(&blocks)).await;
+    }
+    let mut buffer = Buffer::dirty((blocks.end - blocks.start) as usize);
+    for piece in split(blocks.clone(), GROUP_DATA) {
+        let part = salvage(disk, home(&piece)).await;
+        buffer[(piece.start - blocks.start) as usize * BLOCK..][..part.len()]
+            .copy_from_slice(&part);
+    }
+    buffer
+}
+
+/// The byte range of block `number` in a buffer that begins with block `first`.
+fn at(first: u64, number: u64) -> std::ops::Range<usize> {
+    let start = (number - first) as usize * BLOCK;
+    start..start + BLOCK
+}
+
+impl State {
+    fn buffered(&self, blocks: &Blocks) -> Vec<(usize, Bytes)> {
+        let pieces = self.buffer.within(blocks.clone()).map(|piece| {
+            let end = piece.skipped + (piece.blocks.end - piece.blocks.start) as usize;
+            (
+                (piece.blocks.start - blocks.start) as usize,
+                piece.value.slice(piece.skipped * BLOCK..end * BLOCK),
+            )
+        });
+        pieces.collect()
+    }
+
+    pub(crate) fn mark_damaged(&mut self, blocks: Blocks) {
+        if self.damaged.len() < MAX_DAMAGED_RUNS {
+            self.damaged.insert(blocks, ());
+        }
+    }
+}
+
+impl Store {
+    /// The plaintext of `blocks`, which must be within the capacity and not empty.
+    pub async fn read(&self, blocks: Blocks) -> Result<Buffer, StoreError> {
+        let view = self.view(&blocks).await;
+        if view.leaves.iter().all(|leaf| *leaf == Leaf::ZERO) {
+            return Ok(Buffer::zeroed(view.leaves.len()));
+        }
+        let mut data = self.ciphertext(blocks.clone(), &view.buffered).await;
+        let failed = self.cipher.open(blocks.start, &view.leaves, &mut data);
+        let mut damaged = None;
+        for chunk in failed.chunk_by(|a, b| a / MAX_BATCH_BLOCKS == b / MAX_BATCH_BLOCKS) {
+            let lost = Box::pin(self.recover(chunk.to_vec(), blocks.start, &mut data)).await;
+            damaged = damaged.or(lost.first().copied());
+        }
+        damaged.map_or(Ok(data), |block| Err(StoreError::Damaged(block)))
+    }
+
+    pub(crate) async fn view(&self, blocks: &Blocks) -> View {
+        'again: loop {
+            let mut known = vec![None; (blocks.end - blocks.start) as usize];
+            let (root, buffered) = {
+                let state = self.state.lock();
+                for overlay in state.overlays() {
+                    overlay.each_leaf(blocks, |offset, leaf| known[offset] = Some(leaf));
+                }
+                (state.root, state.buffered(blocks))
+            };
+            let mut partial = false;
+            for piece in split(blocks.clone(), FANOUT) {
+                let wanted = &mut known
+                    [(piece.start - blocks.start) as usize..(piece.end - blocks.start) as usize];
+                if wanted.iter().all(Option::is_some) {
+                    continue;
+                }
+                match self.tree.find(root, PageId::over(0, piece.start)).await {
+                    Ok(page) => {
+                        for (leaf, stored) in
+                            wanted.iter_mut().zip(&page.leaves()[(piece.start % FANOUT) as usize..])
+                        {
+                            leaf.get_or_insert(*stored);
+                        }
+                    }
+                    // Later checkpoints have reused the slots under that root.
+                    Err(_) if self.state.lock().root != root => continue 'again,
+                    Err(missing) => partial |= missing == Missing::ForNow,
+                }
+            }
+            let leaves = known.into_iter().map(|leaf| leaf.unwrap_or(Leaf::LOST)).collect();
+            return View { leaves, root, buffered, partial };
+        }
+    }
+
+    async fn ciphertext(&self, blocks: Blocks, buffered: &[(usize, Bytes)]) -> Buffer {
+        let count = (blocks.end - blocks.start) as usize;
+        let mut data =
+            if buffered.iter().map(|(_, piece)| piece.len()).sum::<usize>() == count * BLOCK {
+                Buffer::dirty(count)
+            } else {
+                read_in_place(&*self.disk, self.layout, blocks).await
+            };
+        for (offset, piece) in buffered {
+            data[offset * BLOCK..][..piece.len()].copy_from_slice(piece);
+        }
+        data
+    }
+
+    /// Tries again for blocks that failed to verify, and returns those that are damaged. A block
+    /// also fails if a write overtook its read, so only one whose leaf held still is suspect.
+    async fn recover(&self, mut wanted: Vec<u64>, first: u64, plaintext: &mut [u8]) -> Vec<u64> {
+        let span = wanted[0]..wanted[wanted.len() - 1] + 1;
+        let leaf = |view: &View, block: u64| view.leaves[(block - span.start) as usize];
+        let mut retries = REPAIR_RETRIES.iter();
+        loop {
+            let before = self.view(&span).await;
+            let mut open = |block: u64, sealed: &[u8]| {
+                let out = &mut plaintext[at(first, block)];
+                out.copy_from_slice(&sealed[at(span.start, block)]);
+                self.cipher.open(block, &[leaf(&before, block)], out).is_empty()
+            };
+            let local = self.ciphertext(span.clone(), &before.buffered).await;
+            wanted.retain(|&block| !open(block, &local));
+
+            let sources = self.tree.sources();
+            let mut fetched = Vec::new();
+            for source in &sources {
+                if wanted.iter().any(|&block| leaf(&before, block) != Leaf::LOST)
+                    && let Ok(remote) = source.blocks(vec![span.clone()]).await
+                    && remote.len() == local.len()
+                {
+                    for block in wanted.extract_if(.., |block| open(*block, &remote)) {
+                        let sealed = Buffer::copy_of(&remote[at(span.start, block)]).freeze();
+                        fetched.push((block, leaf(&before, block), sealed));
+                    }
+                }
+            }
+            let after = self.mend(&span, fetched).await;
+            if wanted.iter().any(|&block| leaf(&before, block) != leaf(&after, block)) {
+                continue;
+            }
+            let is_news = |&block: &u64| {
+                (before.partial || leaf(&before, block) != Leaf::LOST)
+                    && !self.state.lock().damaged.touches(block..block + 1)
+            };
+            match retries.next() {
+                Some(delay) if !sources.is_empty() && wanted.iter().any(is_news) => {
+                    self.runtime.sleep(*delay).await
+                }
+                _ => break,
+            }
+        }
+        let mut state = self.state.lock();
+        for run in runs(wanted.iter().copied()) {
+            state.suspect |= state.damaged.covered(run.clone()) < run.end - run.start;
+            state.mark_damaged(run);
+        }
+        wanted
+    }
+
+    /// Rewrites the fetched blocks whose leaves are still current, and returns the view that
+    /// showed it.
+    async fn mend(&self, span: &Blocks, mut fetched: Vec<(u64, Leaf, Bytes)>) -> View {
+        // A failed disk takes no repairs, but its reads are still served from the others.
+        let writable = !fetched.is_empty() && self.room(1).await.is_ok();
+        loop {
+            let mut view = self.view(span).await;
+            let mut state = self.state.lock();
+            if state.root != view.root {
+                continue;
+            }
+            for overlay in state.overlays() {
+                overlay.each_leaf(span, |offset, leaf| view.leaves[offset] = leaf);
+            }
+            // A current leaf whose data has left the buffer has a durable record, as R3 asks.
+            fetched.retain(|(block, leaf, _)| {
+                view.leaves[(block - span.start) as usize] == *leaf
+                    && !state.buffer.touches(*block..block + 1)
+            });
+            if writable && !fetched.is_empty() && !state.syncing {
+                state.suspect = true;
+                state.repaired_blocks += fetched.len() as u64;
+                fetched.iter().for_each(|(block, ..)| state.damaged.remove(&(*block..block + 1)));
+                state.rewrite(
+                    fetched.into_iter().map(|(block, _, sealed)| (block, sealed)).collect(),
+                );
+                self.signals.place.notify();
+            }
+            return view;
+        }
+    }
+
+    /// The ciphertext of `runs` for another node, which verifies it.
+    pub async fn serve_blocks(&self, runs: &[Blocks]) -> Result<Bytes, StoreError> {
+        let capacity = self.capacity();
+        let valid = runs.len() as u64 <= MAX_BATCH_BLOCKS
+            && runs.iter().all(|run| !run.is_empty() && run.end <= capacity);
+        if !valid || runs.iter().map(|run| run.end - run.start).sum::<u64>() > MAX_BATCH_BLOCKS {
+            return Err(StoreError::OutOfRange);
+        }
+        let reads = runs.iter().map(|run| async {
+            let buffered = self.state.lock().buffered(run);
+            self.ciphertext(run.clone(), &buffered).await.freeze()
+        });
+        let pieces = futures::future::join_all(reads).await;
+        Ok(if let [only] = &pieces[..] { only.clone() } else { pieces.concat().into() })
+    }
+
+    /// A tree page for another node. An error means that this node may have it later.
+    pub async fn serve_page(&self, request: PageRequest) -> Result<Option<Bytes>, StoreError> {
+        if request.page.span().start >= self.capacity() {
+            return Err(StoreError::OutOfRange);
+        }
+        if let Some(page) = self.tree.load_here(request.page, request.hash).await {
+            return Ok(Some(page.bytes));
+        }
+        if !request.or_newer {
+            return Ok(None);
+        }
+        loop {
+            let root = self.state.lock().root;
+            match self.tree.find(root, request.page).await {
+                Ok(page) => return Ok(Some(page.bytes)),
+                Err(_) if self.state.lock().root != root => {}
+                Err(Missing::Everywhere) => return Ok(None),
+                Err(Missing::ForNow) => return Err(StoreError::PageMissing),
+            }
+        }
+    }
+}

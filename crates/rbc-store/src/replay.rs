@@ -1,0 +1,151 @@
+//! Rebuilds the overlay from the journal after a restart. It decides everything and writes nothing.
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use rbc_crypto::{Cipher, Extent, Keys, LEAF_BYTES};
+use rbc_types::{BLOCK, Blocks, Buffer, Disk, Standing, WriteIndex};
+
+use crate::Layout;
+use crate::journal::{Cursor, Found, Reader};
+use crate::layout::runs;
+use crate::overlay::Overlay;
+use crate::range_map::RangeMap;
+use crate::read::read_in_place;
+use crate::superblock::Superblock;
+
+/// Extents verified in place at once.
+const PARALLEL_READS: usize = 32;
+
+/// What the journal holds beyond the checkpoint.
+pub(crate) struct Replay {
+    pub(crate) standing: Standing,
+    pub(crate) end: Cursor,
+    /// Journaled data that is not in place yet, by first block.
+    pub(crate) copies: Vec<(u64, Bytes)>,
+    /// Oldest first.
+    writes: Vec<Write>,
+}
+
+struct Write {
+    extent: Extent,
+    /// The indexes before and at the end of its batch.
+    batch: (WriteIndex, WriteIndex),
+    /// Whether its data was known to be durable in place.
+    settled: bool,
+    journaled: Option<Bytes>,
+    /// Blocks for which neither this write's data nor a later one's is on the disk.
+    missing: Vec<u64>,
+}
+
+impl Replay {
+    pub(crate) async fn read(
+        disk: &dyn Disk,
+        keys: &Keys,
+        cipher: &Cipher,
+        superblock: &Superblock,
+    ) -> Self {
+        let layout = Layout { journal_blocks: superblock.journal_blocks };
+        let mut replay = Self {
+            standing: superblock.standing,
+            end: superblock.cursor,
+            copies: Vec::new(),
+            writes: Vec::new(),
+        };
+        let mut reader = Reader::new(disk, keys, layout, superblock.cursor);
+        let mut records = Vec::new();
+        while let Some(found) = reader.next().await
+            && let Some(standing) = found.batch.after(&replay.standing)
+        {
+            (replay.standing, replay.end) = (standing, found.end);
+            records.push(found);
+        }
+        let durable = records.last().map(|found| found.durable);
+        for Found { batch, mut data, end, .. } in records {
+            replay.writes.extend(batch.extents().iter().map(|extent| Write {
+                extent: extent.clone(),
+                batch: (batch.header().previous.index, batch.header().last),
+                settled: Some(end.sequence) <= durable,
+                journaled: data.as_mut().map(|data| data.split_to(extent.leaves().len() * BLOCK)),
+                missing: Vec::new(),
+            }));
+        }
+        replay.locate_data(disk, layout, cipher).await;
+        replay
+    }
+
+    /// For each block, goes from its newest leaf to older ones until one has its data.
+    async fn locate_data(&mut self, disk: &dyn Disk, layout: Layout, cipher: &Cipher) {
+        let first_doubtful = self.writes.partition_point(|write| write.settled);
+        let doubtful = &mut self.writes[first_doubtful..];
+        let extents: Vec<_> = doubtful.iter().map(|write| write.extent.clone()).collect();
+        let absent: Vec<Vec<u64>> = stream::iter(extents)
+            .map(|extent| async move {
+                if extent.leaves.is_empty() {
+                    return Vec::new();
+                }
+                let mut data = read_in_place(disk, layout, extent.blocks.clone()).await;
+                cipher.open(extent.blocks.start, extent.leaves(), &mut data)
+            })
+            .buffered(PARALLEL_READS)
+            .collect()
+            .await;
+
+        let mut decided = RangeMap::default();
+        for (write, absent) in doubtful.iter_mut().zip(absent).rev() {
+            for &block in absent.iter().filter(|&&block| !decided.touches(block..block + 1)) {
+                let nth = (block - write.extent.blocks.start) as usize;
+                let copy = write.journaled.as_ref().map(|data| &data[nth * BLOCK..][..BLOCK]);
+                match copy.filter(|copy| cipher.verifies(block, write.extent.leaves()[nth], copy)) {
+                    Some(copy) => self.copies.push((block, Buffer::copy_of(copy).freeze())),
+                    None => write.missing.push(block),
+                }
+            }
+            for present in write.present() {
+                decided.insert(present, ());
+            }
+        }
+        self.writes.iter_mut().for_each(|write| write.journaled = None);
+    }
+
+    /// The last index up to which no data is missing.
+    pub(crate) fn held(&self) -> WriteIndex {
+        let first_gap = self.writes.iter().find(|write| !write.missing.is_empty());
+        first_gap.map_or(self.standing.head.position.index, |write| write.batch.0)
+    }
+
+    /// The state to go on from. A block whose data is missing falls back to an older leaf, but
+    /// never past the one that was current at `floor`: there it stays, and is damaged.
+    pub(crate) fn resolve(&self, floor: WriteIndex) -> (Overlay, Standing) {
+        let mut overlay = Overlay::default();
+        let mut standing = self.standing;
+        for write in &self.writes {
+            let (before, last) = write.batch;
+            if write.missing.is_empty() || last <= floor {
+                overlay.add(&write.extent);
+                continue;
+            }
+            for reach in std::iter::once(&mut standing.head).chain(&mut standing.parent) {
+                reach.whole = reach.whole.min(before);
+            }
+            for blocks in write.present() {
+                let [from, to] = [blocks.start, blocks.end]
+                    .map(|block| (block - write.extent.blocks.start) as usize * LEAF_BYTES);
+                overlay.add(&Extent {
+                    blocks,
+                    leaves: write.extent.leaves.slice(from..to),
+                    data: Bytes::new(),
+                });
+            }
+        }
+        (overlay, standing)
+    }
+}
+
+impl Write {
+    fn present(&self) -> Vec<Blocks> {
+        if self.missing.is_empty() {
+            return vec![self.extent.blocks.clone()];
+        }
+        runs(self.extent.blocks.clone().filter(|block| self.missing.binary_search(block).is_err()))
+    }
+}

@@ -1,0 +1,111 @@
+//! Reads back every written block and page, and repairs what it can.
+
+use futures::{StreamExt, stream};
+use rbc_crypto::Leaf;
+use rbc_types::{BLOCK_BYTES, Blocks, Throttle, overlap};
+
+use crate::layout::{FANOUT, GROUP_DATA, runs, split};
+use crate::tree::{LOST, MergeError, Page, ZERO};
+use crate::{PageId, Store, StoreError};
+
+/// Leaf pages, of up to 512 KiB of data each, that are checked at once.
+const PARALLEL_PAGES: usize = 8;
+
+impl Store {
+    /// Scrubs the first `size` blocks. What it could not repair shows in [`Store::health`].
+    pub async fn scrub(&self, size: u64, throttle: &Throttle) -> Result<(), StoreError> {
+        let mut upper_pages = Vec::new();
+        for group in split(0..size, GROUP_DATA) {
+            let pages = self.restore_pages(&group, &mut upper_pages).await?;
+            let checks = pages.into_iter().map(|blocks| self.scrub_blocks(blocks, throttle));
+            stream::iter(checks).buffer_unordered(PARALLEL_PAGES).count().await;
+            self.state.lock().progress = group.end as f64 / size as f64;
+        }
+        // The repairs must be durable before this copy counts as complete.
+        self.drain().await?;
+        self.sync().await?;
+        self.update_superblock(|_| {}).await
+    }
+
+    /// Checks the tree pages over `group` on the disk, and returns the spans of the leaf pages
+    /// that have data. Pages in `done` were checked for an earlier group.
+    async fn restore_pages(
+        &self,
+        group: &Blocks,
+        done: &mut Vec<PageId>,
+    ) -> Result<Vec<Blocks>, StoreError> {
+        let _writer = self.tree_writer.lock().await;
+        let root = {
+            let state = self.state.lock();
+            state.check()?;
+            if state.syncing || !state.linked {
+                return Err(StoreError::Recovering);
+            }
+            state.root
+        };
+        let restore = |id, hash| async move {
+            match self.tree.restore(root, id, hash).await {
+                Ok(page) => Ok(page),
+                Err(MergeError::Missing(_)) => Ok(Page::lost()),
+                Err(MergeError::Disk(error)) => Err(self.fail(error)),
+            }
+        };
+        let path: Vec<_> = (2..=PageId::ROOT.level())
+            .rev()
+            .map(|level| PageId::over(level, group.start))
+            .collect();
+        for &id in path.iter().filter(|id| !done.contains(id)) {
+            restore(id, self.tree.hash(root, id).await.unwrap_or(LOST)).await?;
+        }
+        *done = path;
+
+        let id = PageId::over(1, group.start);
+        let hash = self.tree.hash(root, id).await.unwrap_or(LOST);
+        let rewritten = |blocks: &Blocks| {
+            self.state.lock().overlays().any(|overlay| overlay.has_data_in(blocks.clone()))
+        };
+        if hash == ZERO && !rewritten(group) {
+            return Ok(Vec::new());
+        }
+        let parent = restore(id, hash).await?;
+        let children: Vec<_> = id
+            .children()
+            .zip(parent.hashes().iter().copied())
+            .take(split(group.clone(), FANOUT).count())
+            .collect();
+        let restores: Vec<_> = children.iter().map(|&(child, hash)| restore(child, hash)).collect();
+        let restored: Vec<_> =
+            stream::iter(restores).buffer_unordered(PARALLEL_PAGES).collect().await;
+        restored.into_iter().try_for_each(|page| page.map(drop))?;
+
+        let spans = children.into_iter().map(|(child, hash)| (overlap(&child.span(), group), hash));
+        Ok(spans
+            .filter(|(span, hash)| *hash != ZERO || rewritten(span))
+            .map(|(span, _)| span)
+            .collect())
+    }
+
+    async fn scrub_blocks(&self, blocks: Blocks, throttle: &Throttle) {
+        let leaves = self.view(&blocks).await.leaves;
+        let having = |wanted: fn(&Leaf) -> bool| {
+            runs(
+                blocks
+                    .clone()
+                    .zip(&leaves)
+                    .filter(|(_, leaf)| wanted(leaf))
+                    .map(|(block, _)| block),
+            )
+        };
+        {
+            let mut state = self.state.lock();
+            having(|leaf| *leaf == Leaf::ZERO).iter().for_each(|run| state.damaged.remove(run));
+            having(|leaf| *leaf == Leaf::LOST).into_iter().for_each(|run| state.mark_damaged(run));
+        }
+        for run in having(|leaf| ![Leaf::ZERO, Leaf::LOST].contains(leaf)) {
+            throttle.admit(&*self.runtime, (run.end - run.start) * BLOCK_BYTES).await;
+            if self.read(run.clone()).await.is_ok() {
+                self.state.lock().damaged.remove(&run);
+            }
+        }
+    }
+}

@@ -1,0 +1,467 @@
+//! The store's state, and how batches enter it.
+//!
+//! A batch passes four points, each of which is a prefix of the batches before it:
+//! *committed* (in memory), *journaled* (its record is durable), *placed* (its data is written in
+//! place) and *durable* (and synced).
+//!
+//! Invariants:
+//! - A block is written in place only after a durable record names its new leaf (R3).
+//! - A checkpoint is committed only when every batch in it is durable.
+//! - After a failed write or sync, nothing is ever again reported as held (R4).
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rbc_crypto::{Batch, Cipher, Extent, Keys};
+use rbc_types::{
+    Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Offer, Position, Runtime, Signal,
+    Standing, random,
+};
+
+use crate::checkpoint::Cut;
+use crate::journal::{Cursor, JOURNAL_LIMITS, Record, addresses};
+use crate::layout::split;
+use crate::overlay::Overlay;
+use crate::range_map::RangeMap;
+use crate::replay::Replay;
+use crate::superblock::Superblock;
+use crate::tree::{Missing, Root, Tree, ZERO};
+use crate::write_back::Placement;
+use crate::{Layout, Source};
+
+/// A checkpoint is due once this many separate runs have changed, which bounds how many pages it
+/// writes and so how long a recovery takes.
+const RUNS_PER_CHECKPOINT: usize = 1 << 15;
+
+/// One node's copy of a volume.
+pub struct Store {
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) runtime: Arc<dyn Runtime>,
+    pub(crate) keys: Arc<Keys>,
+    pub(crate) cipher: Cipher,
+    pub(crate) layout: Layout,
+    pub(crate) buffer_limit: u64,
+    pub(crate) tree: Tree,
+    pub(crate) state: Mutex<State>,
+    pub(crate) signals: Signals,
+    /// What the disk's superblocks say. Held while they are rewritten.
+    pub(crate) superblock: tokio::sync::Mutex<Superblock>,
+    /// Held from writing a tree page until the root above it is committed.
+    pub(crate) tree_writer: tokio::sync::Mutex<()>,
+    /// The kernel reports a failed sync to one caller only, so syncs take turns.
+    pub(crate) syncer: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// The budget of the tree's page cache.
+    pub cache_bytes: u64,
+    /// Writers wait while this much is not yet in place.
+    pub buffer_bytes: u64,
+    /// Used when formatting. A disk keeps the size that it was formatted with.
+    pub journal_blocks: u64,
+}
+
+/// A batch's number on this disk. Unlike a write index, it never goes back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sequence(pub(crate) u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    #[error("the disk failed: {0}")]
+    Disk(Arc<str>),
+    #[error("no node that answered has an authentic copy of block {0}")]
+    Damaged(u64),
+    #[error(
+        "a checkpoint needs a tree page that this disk has lost and no other node has supplied"
+    )]
+    PageMissing,
+    #[error("the batch does not continue this copy")]
+    OutOfOrder,
+    #[error("the request goes past the end of the disk, or is too large")]
+    OutOfRange,
+    #[error("this copy is being recovered")]
+    Recovering,
+    #[error("the copy from another node stopped: {0}")]
+    Source(String),
+}
+
+/// Counts for operators, since the process started.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub failure: Option<Arc<str>>,
+    pub repaired_blocks: u64,
+    pub damaged_blocks: u64,
+    /// A checkpoint is waiting for a tree page from another node.
+    pub awaits_page: bool,
+    /// Blocks fetched by tree comparisons.
+    pub copied_blocks: u64,
+    /// How far through the volume the running tree comparison or scrub is, from 0 to 1.
+    pub progress: f64,
+}
+
+#[derive(Default)]
+pub(crate) struct Signals {
+    pub(crate) journal: Signal,
+    pub(crate) place: Signal,
+    pub(crate) sync: Signal,
+    pub(crate) checkpoint: Signal,
+    /// A batch was journaled, placed or synced.
+    pub(crate) progress: Signal,
+    pub(crate) room: Signal,
+}
+
+pub(crate) struct State {
+    pub(crate) standing: Standing,
+    pub(crate) marks: Vec<FinalMark>,
+    pub(crate) disk_blocks: u64,
+    /// Present from opening until `settle`.
+    pub(crate) replay: Option<Replay>,
+    /// Whether the superblock leads to `head`, so that a new record would be found.
+    pub(crate) linked: bool,
+    pub(crate) syncing: bool,
+    pub(crate) accept_losses: bool,
+
+    pub(crate) root: Root,
+    /// Frozen overlays that are waiting to be merged, oldest first.
+    pub(crate) cuts: VecDeque<Arc<Cut>>,
+    pub(crate) overlay: Overlay,
+    pub(crate) checkpoints: u64,
+    pub(crate) failed_merges: u64,
+    pub(crate) missing_page: Option<Missing>,
+
+    /// The newest ciphertext of each block that is not yet in place.
+    pub(crate) buffer: RangeMap<Bytes>,
+    pub(crate) buffered_bytes: u64,
+    pub(crate) head: Cursor,
+    /// The journal offsets of the newest cut and of the committed checkpoint.
+    pub(crate) last_cut: u64,
+    pub(crate) tail: u64,
+    pub(crate) unjournaled: VecDeque<Record>,
+    pub(crate) unplaced: Vec<Placement>,
+    /// Bytes that have ever entered the write-back buffer, less those still in it.
+    pub(crate) retired_bytes: u64,
+    /// Batches that are not durable and whose data is not in the journal.
+    pub(crate) bulk: VecDeque<Sequence>,
+    pub(crate) journaled: Sequence,
+    pub(crate) placed: Sequence,
+    pub(crate) durable: Sequence,
+    pub(crate) journal_wanted: Sequence,
+    pub(crate) sync_wanted: Sequence,
+
+    pub(crate) failure: Option<Arc<str>>,
+    pub(crate) damaged: RangeMap<()>,
+    /// Whether a read has found new damage since `take_suspicion`.
+    pub(crate) suspect: bool,
+    pub(crate) repaired_blocks: u64,
+    pub(crate) copied_blocks: u64,
+    pub(crate) progress: f64,
+}
+
+impl Options {
+    pub const DEFAULT: Self =
+        Self { cache_bytes: 128 << 20, buffer_bytes: 32 << 20, journal_blocks: 12_288 };
+}
+
+impl Store {
+    /// Reads the checkpoint and the journal, and writes nothing until [`Store::settle`]. A disk
+    /// without an authentic superblock is formatted as an empty copy that claims nothing (R13).
+    pub async fn open(
+        disk: Arc<dyn Disk>,
+        keys: Arc<Keys>,
+        runtime: Arc<dyn Runtime>,
+        options: Options,
+    ) -> io::Result<Arc<Self>> {
+        let disk_blocks = disk.blocks()?;
+        let superblock = match Superblock::read(&*disk, &keys).await? {
+            Some(superblock) => superblock,
+            None => format(&*disk, &keys, &*runtime, options.journal_blocks).await?,
+        };
+        let layout = Layout { journal_blocks: superblock.journal_blocks };
+        let cipher = Cipher::new(keys.clone(), runtime.clone());
+        let replay = Replay::read(&*disk, &keys, &cipher, &superblock).await;
+        let store = Arc::new(Self {
+            tree: Tree::new(disk.clone(), layout, options.cache_bytes),
+            state: Mutex::new(State::new(&superblock, replay, disk_blocks)),
+            superblock: superblock.into(),
+            buffer_limit: options.buffer_bytes,
+            signals: Signals::default(),
+            tree_writer: ().into(),
+            syncer: ().into(),
+            disk,
+            runtime,
+            keys,
+            cipher,
+            layout,
+        });
+        store.runtime.spawn(Box::pin(store.clone().write_journal()));
+        store.runtime.spawn(Box::pin(store.clone().write_in_place()));
+        store.runtime.spawn(Box::pin(store.clone().sync_on_demand()));
+        store.runtime.spawn(Box::pin(store.clone().write_checkpoints()));
+        Ok(store)
+    }
+
+    pub fn cipher(&self) -> &Cipher {
+        &self.cipher
+    }
+
+    /// The largest volume that fits, in blocks.
+    pub fn capacity(&self) -> u64 {
+        self.layout.capacity(self.state.lock().disk_blocks)
+    }
+
+    /// The newest batch taken, in memory. It outlives a failure of the disk.
+    pub fn standing(&self) -> Standing {
+        self.state.lock().standing
+    }
+
+    /// What this copy can supply: nothing once its disk has failed, or while it is overwritten.
+    pub fn offer(&self) -> Option<Offer> {
+        let state = self.state.lock();
+        let held = state.replay.as_ref().map_or(state.standing.head.position.index, Replay::held);
+        (!state.syncing && state.failure.is_none())
+            .then_some(Offer { standing: state.standing, held })
+    }
+
+    /// The final marks that earlier processes left on this disk.
+    pub fn marks(&self) -> Vec<FinalMark> {
+        self.state.lock().marks.clone()
+    }
+
+    /// The position of the committed checkpoint, and its root.
+    pub fn last_checkpoint(&self) -> (Position, Digest) {
+        let root = self.state.lock().root;
+        (root.position, root.hash)
+    }
+
+    pub fn health(&self) -> Health {
+        let state = self.state.lock();
+        Health {
+            failure: state.failure.clone(),
+            repaired_blocks: state.repaired_blocks,
+            damaged_blocks: state.damaged.covered(0..MAX_BLOCKS),
+            awaits_page: state.missing_page.is_some(),
+            copied_blocks: state.copied_blocks,
+            progress: state.progress,
+        }
+    }
+
+    /// Fails if this copy cannot go on following a primary: its disk has failed, or it lacks a
+    /// page that will not come, so that only a tree comparison can mend it.
+    pub fn can_follow(&self) -> Result<(), StoreError> {
+        let state = self.state.lock();
+        state.check()?;
+        if state.missing_page == Some(Missing::Everywhere) {
+            Err(StoreError::PageMissing)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether damage has turned up since the last call, so that there may be more.
+    pub fn take_suspicion(&self) -> bool {
+        self.tree.take_missed() | std::mem::take(&mut self.state.lock().suspect)
+    }
+
+    /// Sets the nodes that repairs ask, in order.
+    pub fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
+        self.tree.set_sources(sources);
+    }
+
+    /// Lets a checkpoint give up the blocks under a page that no node has. That is for the copy
+    /// that others follow; any other would come to differ from it.
+    pub fn accept_losses(&self, accept: bool) {
+        self.state.lock().accept_losses = accept;
+    }
+
+    /// The size of the write-back buffer.
+    pub fn buffer_bytes(&self) -> u64 {
+        self.buffer_limit
+    }
+
+    /// How many more bytes of batches fit in the write-back buffer.
+    pub fn free_bytes(&self) -> u64 {
+        self.buffer_limit.saturating_sub(self.state.lock().buffered_bytes)
+    }
+
+    /// Waits until [`Store::free_bytes`] is at least `bytes`, or half the buffer if that is less.
+    pub async fn room(&self, bytes: u64) -> Result<(), StoreError> {
+        let most = self.buffer_limit - bytes.min(self.buffer_limit / 2);
+        self.wait(&self.signals.room, |state| state.buffered_bytes <= most).await
+    }
+
+    /// Makes a write readable. The next [`Store::commit`] must contain it.
+    pub fn stage(&self, extent: &Extent) {
+        self.state.lock().stage(extent);
+    }
+
+    /// Takes a batch whose extents have been staged. It is `urgent` if a flush will wait for it.
+    pub fn commit(&self, batch: Arc<Batch>, urgent: bool) -> Sequence {
+        let mut state = self.state.lock();
+        let standing = batch.after(&state.standing).expect("the primary continues its own chain");
+        self.enqueue(&mut state, standing, batch, urgent)
+    }
+
+    /// Takes a batch from another node, if it continues this copy.
+    pub fn apply(&self, batch: Arc<Batch>) -> Result<Sequence, StoreError> {
+        let mut state = self.state.lock();
+        state.check()?;
+        if !state.linked || state.syncing {
+            return Err(StoreError::Recovering);
+        }
+        let standing = batch.after(&state.standing).ok_or(StoreError::OutOfOrder)?;
+        let capacity = self.layout.capacity(state.disk_blocks);
+        if batch.extents().iter().any(|extent| extent.blocks.end > capacity) {
+            return Err(StoreError::OutOfRange);
+        }
+        batch.extents().iter().for_each(|extent| state.stage(extent));
+        Ok(self.enqueue(&mut state, standing, batch, false))
+    }
+
+    fn enqueue(
+        &self,
+        state: &mut State,
+        standing: Standing,
+        batch: Arc<Batch>,
+        urgent: bool,
+    ) -> Sequence {
+        let flagged = batch.header().checkpoint;
+        state.buffered_bytes += batch.cost();
+        let record = Record::new(&self.keys, self.layout, state.head, state.durable, batch, urgent);
+        (state.standing, state.head) = (standing, record.end);
+        if !record.inline && record.batch.data_blocks() > 0 {
+            state.bulk.push_back(record.end.sequence);
+        }
+        if urgent {
+            state.journal_wanted = record.end.sequence;
+        }
+        state.unjournaled.push_back(record);
+        // The primary flags a checkpoint well before half, unless its journal is larger.
+        if flagged || state.head.offset - state.last_cut >= self.layout.journal_blocks / 2 {
+            state.cut();
+            self.signals.checkpoint.notify();
+        }
+        self.signals.journal.notify();
+        state.head.sequence
+    }
+
+    /// Whether the primary should flag its next batch as a checkpoint.
+    pub fn checkpoint_is_due(&self) -> bool {
+        let state = self.state.lock();
+        state.head.offset - state.last_cut >= self.layout.journal_blocks / 3
+            || state.overlay.runs() >= RUNS_PER_CHECKPOINT
+    }
+
+    /// Waits on `signal` until `ready`, unless the disk fails first.
+    pub(crate) async fn wait(
+        &self,
+        signal: &Signal,
+        mut ready: impl FnMut(&mut State) -> bool,
+    ) -> Result<(), StoreError> {
+        let check = || {
+            let mut state = self.state.lock();
+            state.check().map(|()| ready(&mut state).then_some(())).transpose()
+        };
+        signal.wait_for(check).await
+    }
+
+    /// Records that a write or sync failed, for good.
+    pub(crate) fn fail(&self, error: io::Error) -> StoreError {
+        let reason =
+            self.state.lock().failure.get_or_insert_with(|| error.to_string().into()).clone();
+        let Signals { journal, place, sync, checkpoint, progress, room } = &self.signals;
+        [journal, place, sync, checkpoint, progress, room]
+            .iter()
+            .for_each(|signal| signal.notify());
+        StoreError::Disk(reason)
+    }
+}
+
+impl State {
+    fn new(superblock: &Superblock, replay: Replay, disk_blocks: u64) -> Self {
+        let Cursor { offset, sequence, .. } = superblock.cursor;
+        Self {
+            standing: replay.standing,
+            marks: superblock.marks.clone(),
+            disk_blocks,
+            replay: Some(replay),
+            linked: false,
+            syncing: superblock.syncing,
+            accept_losses: false,
+            root: Root { hash: superblock.root, position: superblock.standing.head.position },
+            cuts: VecDeque::new(),
+            overlay: Overlay::default(),
+            checkpoints: 0,
+            failed_merges: 0,
+            missing_page: None,
+            buffer: RangeMap::default(),
+            buffered_bytes: 0,
+            head: superblock.cursor,
+            last_cut: offset,
+            tail: offset,
+            unjournaled: VecDeque::new(),
+            unplaced: Vec::new(),
+            retired_bytes: 0,
+            bulk: VecDeque::new(),
+            journaled: sequence,
+            placed: sequence,
+            durable: sequence,
+            journal_wanted: sequence,
+            sync_wanted: sequence,
+            failure: None,
+            damaged: RangeMap::default(),
+            suspect: false,
+            repaired_blocks: 0,
+            copied_blocks: 0,
+            progress: 0.0,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), StoreError> {
+        self.failure.clone().map_or(Ok(()), |reason| Err(StoreError::Disk(reason)))
+    }
+
+    /// Every overlay, oldest first.
+    pub(crate) fn overlays(&self) -> impl Iterator<Item = &Overlay> {
+        self.cuts.iter().map(|cut| &cut.overlay).chain([&self.overlay])
+    }
+
+    fn stage(&mut self, extent: &Extent) {
+        self.overlay.add(extent);
+        self.damaged.remove(&extent.blocks);
+        if !extent.data.is_empty() {
+            self.buffer.insert(extent.blocks.clone(), extent.data.clone());
+        }
+    }
+}
+
+async fn format(
+    disk: &dyn Disk,
+    keys: &Keys,
+    runtime: &dyn Runtime,
+    journal_blocks: u64,
+) -> io::Result<Superblock> {
+    assert!(JOURNAL_LIMITS.contains(&journal_blocks), "unsupported journal size");
+    let superblock = Superblock {
+        generation: 0,
+        journal_blocks,
+        cursor: Cursor { offset: 0, sequence: Sequence(0), link: Digest(random(runtime)) },
+        standing: Standing::default(),
+        root: ZERO,
+        syncing: false,
+        marks: Vec::new(),
+    };
+    superblock.write(disk, keys, disk.blocks()?).await?;
+    // In a sparse file or a thin volume, a first write allocates. Pay for that now, not in flushes.
+    for piece in
+        split(0..journal_blocks, 1024).flat_map(|piece| addresses(Layout { journal_blocks }, piece))
+    {
+        let zeros = Buffer::zeroed((piece.end - piece.start) as usize);
+        disk.write(piece.start, zeros.freeze(), Durability::Cached).await?;
+    }
+    disk.sync().await?;
+    Ok(superblock)
+}

@@ -1,0 +1,135 @@
+//! The MACed block that commits a checkpoint. A disk's first and last blocks are copies of it.
+
+use std::io;
+
+use bytes::Bytes;
+use rbc_crypto::{Codec, Keys, codec};
+use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, FinalMark, Standing, VolumeId};
+
+use crate::journal::{Cursor, JOURNAL_LIMITS};
+
+/// The most final marks that a disk carries.
+pub const MAX_MARKS: usize = 16;
+
+const MAGIC: [u8; 8] = *b"rbc disk";
+const VERSION: u64 = 1;
+/// A disk is blank if this many blocks (1 MiB) at each end are zero. Partition tables, file
+/// systems and volume managers all keep a signature there.
+const BLANK_BLOCKS: u64 = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Superblock {
+    /// Counts writes of the superblock, to tell which copy is newer.
+    pub(crate) generation: u64,
+    pub(crate) journal_blocks: u64,
+    /// Where replay begins.
+    pub(crate) cursor: Cursor,
+    pub(crate) standing: Standing,
+    pub(crate) root: Digest,
+    /// A tree comparison has begun to overwrite this disk, so `standing` means nothing (R11).
+    pub(crate) syncing: bool,
+    pub(crate) marks: Vec<FinalMark>,
+}
+
+codec!(Superblock { generation, journal_blocks, cursor, standing, root, syncing, marks });
+
+/// What a disk appears to be. This guards against mistakes and is never a reason to trust it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    Blank,
+    /// It carries this volume's id, though it may be damaged or old.
+    ThisVolume,
+    /// This volume's, in a format of this version.
+    NewerFormat(u64),
+    OtherVolume(VolumeId),
+    Foreign,
+}
+
+/// Looks at a disk without writing to it.
+pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
+    let copies = read_copies(disk).await?;
+    let labels: Vec<_> = copies.iter().filter_map(|copy| label(&mut &copy[..])).collect();
+    let version =
+        labels.iter().filter(|(_, id)| *id == keys.volume).map(|(version, _)| *version).max();
+    let readable = copies.iter().any(|copy| Superblock::decode(keys, copy).is_some());
+    // Beside a readable copy, a newer version counts only with its MAC. Otherwise it is damage.
+    let authentic = copies.iter().all(|copy| keys.superblock.open(copy).is_some());
+    Ok(match (version, labels.first()) {
+        (Some(version), _) if version > VERSION && (authentic || !readable) => {
+            Contents::NewerFormat(version)
+        }
+        (Some(_), _) => Contents::ThisVolume,
+        (None, Some((_, volume))) => Contents::OtherVolume(*volume),
+        (None, None) if is_blank(disk).await? => Contents::Blank,
+        (None, None) => Contents::Foreign,
+    })
+}
+
+async fn is_blank(disk: &dyn Disk) -> io::Result<bool> {
+    let size = disk.blocks()?;
+    let count = BLANK_BLOCKS.min(size);
+    for start in [0, size - count] {
+        if disk.read(start, count as usize).await?.iter().any(|&byte| byte != 0) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// The copies that can be read, which is at least one.
+async fn read_copies(disk: &dyn Disk) -> io::Result<Vec<Buffer>> {
+    match (disk.read(0, 1).await, disk.read(disk.blocks()?.saturating_sub(1), 1).await) {
+        (Err(error), Err(_)) => Err(error),
+        (first, last) => Ok(first.into_iter().chain(last).collect()),
+    }
+}
+
+/// The format version and volume id, which every version keeps in the same place.
+fn label(input: &mut &[u8]) -> Option<(u64, VolumeId)> {
+    Codec::take(input).filter(|magic: &[u8; 8]| *magic == MAGIC)?;
+    Some((u64::take(input)?, VolumeId::take(input)?))
+}
+
+impl Superblock {
+    /// The newest authentic copy.
+    pub(crate) async fn read(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Self>> {
+        let copies = read_copies(disk).await?;
+        Ok(copies
+            .iter()
+            .filter_map(|copy| Self::decode(keys, copy))
+            .max_by_key(|copy| copy.generation))
+    }
+
+    /// Writes both copies durably, one after the other, so that a torn write leaves the other.
+    pub(crate) async fn write(
+        &self,
+        disk: &dyn Disk,
+        keys: &Keys,
+        disk_blocks: u64,
+    ) -> io::Result<()> {
+        let block = self.encode(keys);
+        disk.write(0, block.clone(), Durability::Synchronous).await?;
+        disk.write(disk_blocks - 1, block, Durability::Synchronous).await
+    }
+
+    fn encode(&self, keys: &Keys) -> Bytes {
+        assert!(self.marks.len() <= MAX_MARKS, "more marks than a superblock holds");
+        let mut bytes = MAGIC.to_vec();
+        VERSION.put(&mut bytes);
+        keys.volume.put(&mut bytes);
+        self.put(&mut bytes);
+        bytes.resize(BLOCK - size_of::<Digest>(), 0);
+        keys.superblock.sign(&bytes).put(&mut bytes);
+        Buffer::copy_of(&bytes).freeze()
+    }
+
+    fn decode(keys: &Keys, block: &[u8]) -> Option<Self> {
+        let mut input = keys.superblock.open(block)?;
+        label(&mut input).filter(|label| *label == (VERSION, keys.volume))?;
+        Self::take(&mut input).filter(|superblock| {
+            JOURNAL_LIMITS.contains(&superblock.journal_blocks)
+                && superblock.cursor.is_plausible()
+                && superblock.marks.len() <= MAX_MARKS
+        })
+    }
+}

@@ -1,0 +1,325 @@
+//! The Merkle tree of the last checkpoint, in pages on disk and in a cache with a fixed budget.
+//!
+//! Invariants:
+//! - A page is used only after its hash has matched its parent's entry (R2).
+//! - A page has two slots. The committed version is in the one that matches that entry, and a
+//!   new version goes into the other, so nothing needs to record which is which.
+//! - The cache holds only pages that a checkpoint has written or will write, so evicting is free.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, stream};
+use lru::LruCache;
+use parking_lot::Mutex;
+use rbc_crypto::{Leaf, sha256};
+use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, Position};
+
+use crate::overlay::Overlay;
+use crate::read::salvage;
+use crate::{Layout, PageId, PageRequest, Source};
+
+/// The hash of a subtree in which nothing is written.
+pub(crate) const ZERO: Digest = Digest([0; 32]);
+/// The hash of a subtree in which every leaf is [`Leaf::LOST`].
+pub(crate) const LOST: Digest = Digest([0xFF; 32]);
+
+pub(crate) struct Tree {
+    disk: Arc<dyn Disk>,
+    layout: Layout,
+    cache: Mutex<Cache>,
+    sources: Mutex<Vec<Arc<dyn Source>>>,
+}
+
+struct Cache {
+    pages: LruCache<(PageId, Digest), Page>,
+    /// Versions that the next commit makes obsolete.
+    replaced: Vec<(PageId, Digest)>,
+    commits: u64,
+    /// Whether a page had to be sought on other nodes since the last call to `take_missed`.
+    missed: bool,
+}
+
+/// The top of a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Root {
+    pub(crate) hash: Digest,
+    pub(crate) position: Position,
+}
+
+/// An authenticated page.
+#[derive(Clone)]
+pub(crate) struct Page {
+    pub(crate) bytes: Bytes,
+    hash: Digest,
+    /// `None` if this disk does not have it.
+    slot: Option<u64>,
+}
+
+/// Why a page could not be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Missing {
+    /// Every node has said that it lacks the page.
+    Everywhere,
+    /// Some node did not answer.
+    ForNow,
+}
+
+/// What a merge does about a page that this disk has lost.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Losses {
+    /// Get it from another node, or give up the merge.
+    Refuse,
+    /// The same, but if no node has it, mark the blocks beneath it as lost.
+    AcceptIfFinal,
+    /// Mark them as lost at once, because a tree comparison is about to fetch them.
+    Accept,
+}
+
+pub(crate) enum MergeError {
+    Missing(Missing),
+    Disk(io::Error),
+}
+
+impl Page {
+    /// The page for [`ZERO`] or [`LOST`], which are never stored.
+    pub(crate) fn uniform(hash: Digest) -> Option<Self> {
+        static BYTES: LazyLock<[Bytes; 2]> =
+            LazyLock::new(|| [0, 0xFF].map(|byte| vec![byte; BLOCK].into()));
+        let nth = [ZERO, LOST].iter().position(|uniform| *uniform == hash)?;
+        Some(Self { bytes: BYTES[nth].clone(), hash, slot: None })
+    }
+
+    pub(crate) fn lost() -> Self {
+        Self::uniform(LOST).expect("LOST is uniform")
+    }
+
+    pub(crate) fn hashes(&self) -> &[Digest] {
+        bytemuck::cast_slice(&self.bytes)
+    }
+
+    pub(crate) fn leaves(&self) -> &[Leaf] {
+        bytemuck::cast_slice(&self.bytes)
+    }
+}
+
+pub(crate) fn hash_of(page: &[u8]) -> Digest {
+    let entries: &[Digest] = bytemuck::cast_slice(page);
+    let uniform = [ZERO, LOST].into_iter().find(|hash| entries.iter().all(|entry| entry == hash));
+    uniform.unwrap_or_else(|| sha256(page))
+}
+
+/// How many children of a page at `level` are worked on at once: 128 leaf pages in all.
+pub(crate) fn parallelism(level: u8) -> usize {
+    match level {
+        1 => 8,
+        2 => 16,
+        _ => 1,
+    }
+}
+
+impl Tree {
+    pub(crate) fn new(disk: Arc<dyn Disk>, layout: Layout, cache_bytes: u64) -> Self {
+        let budget = NonZeroUsize::new(cache_bytes as usize / BLOCK).unwrap_or(NonZeroUsize::MIN);
+        // Sized afterwards, so that the table grows with use instead of up front.
+        let mut pages = LruCache::unbounded();
+        pages.resize(budget);
+        let cache = Cache { pages, replaced: Vec::new(), commits: 0, missed: false };
+        Self { disk, layout, cache: Mutex::new(cache), sources: Mutex::default() }
+    }
+
+    pub(crate) fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
+        *self.sources.lock() = sources;
+    }
+
+    pub(crate) fn sources(&self) -> Vec<Arc<dyn Source>> {
+        self.sources.lock().clone()
+    }
+
+    pub(crate) fn take_missed(&self) -> bool {
+        std::mem::take(&mut self.cache.lock().missed)
+    }
+
+    /// The hash of page `id` under `root`.
+    pub(crate) async fn hash(&self, root: Root, id: PageId) -> Result<Digest, Missing> {
+        let mut hash = root.hash;
+        for level in (id.level()..PageId::ROOT.level()).rev() {
+            let parent = self.load(root, PageId::over(level + 1, id.span().start), hash).await?;
+            hash = parent.hashes()[PageId::over(level, id.span().start).entry()];
+        }
+        Ok(hash)
+    }
+
+    /// Page `id` under `root`.
+    pub(crate) async fn find(&self, root: Root, id: PageId) -> Result<Page, Missing> {
+        self.load(root, id, self.hash(root, id).await?).await
+    }
+
+    /// The page with this hash, from the cache, the disk or another node.
+    async fn load(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
+        match self.load_here(id, hash).await {
+            Some(page) => Ok(page),
+            None => Box::pin(self.load_elsewhere(root, id, hash)).await,
+        }
+    }
+
+    pub(crate) async fn load_here(&self, id: PageId, hash: Digest) -> Option<Page> {
+        if let Some(page) = Page::uniform(hash) {
+            return Some(page);
+        }
+        let commits = {
+            let mut cache = self.cache.lock();
+            if let Some(page) = cache.pages.get(&(id, hash)) {
+                return Some(page.clone());
+            }
+            cache.commits
+        };
+        let page = self.read_slots(id, hash).await?;
+        self.remember(id, &page, commits);
+        Some(page)
+    }
+
+    async fn read_slots(&self, id: PageId, hash: Digest) -> Option<Page> {
+        let first = self.layout.slots(id);
+        let both = salvage(&*self.disk, first..first + 2).await;
+        let (slot, bytes) =
+            (0..).zip(both.chunks_exact(BLOCK)).find(|(_, bytes)| hash_of(bytes) == hash)?;
+        Some(Page { bytes: Bytes::copy_from_slice(bytes), hash, slot: Some(slot) })
+    }
+
+    async fn load_elsewhere(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
+        let commits = {
+            let mut cache = self.cache.lock();
+            cache.missed = true;
+            cache.commits
+        };
+        let request = PageRequest { page: id, hash, checkpoint: root.position, or_newer: false };
+        let mut missing = Missing::Everywhere;
+        for source in self.sources() {
+            match source.page(request).await {
+                Ok(Some(bytes)) if bytes.len() == BLOCK && hash_of(&bytes) == hash => {
+                    let page = Page { bytes: Bytes::copy_from_slice(&bytes), hash, slot: None };
+                    self.remember(id, &page, commits);
+                    return Ok(page);
+                }
+                Ok(_) => {}
+                Err(_) => missing = Missing::ForNow,
+            }
+        }
+        Err(missing)
+    }
+
+    /// Caches a page that a reader found, unless a writer may know its slot better.
+    fn remember(&self, id: PageId, page: &Page, commits: u64) {
+        let mut cache = self.cache.lock();
+        if cache.commits == commits {
+            cache.pages.get_or_insert((id, page.hash), || page.clone());
+        }
+    }
+
+    /// Writes `new` beside `old`, and returns its hash. Callers of this, [`Tree::merge`] and
+    /// [`Tree::restore`] exclude each other until they have committed.
+    pub(crate) async fn save(&self, id: PageId, old: &Page, new: &[u8]) -> io::Result<Digest> {
+        let hash = hash_of(new);
+        if hash == old.hash {
+            return Ok(hash);
+        }
+        if Page::uniform(hash).is_none() {
+            self.write(id, hash, new, old.slot.map_or(0, |slot| 1 - slot)).await?;
+        }
+        self.cache.lock().replaced.push((id, old.hash));
+        Ok(hash)
+    }
+
+    async fn write(&self, id: PageId, hash: Digest, bytes: &[u8], slot: u64) -> io::Result<()> {
+        let aligned = Buffer::copy_of(bytes).freeze();
+        self.disk.write(self.layout.slots(id) + slot, aligned, Durability::Cached).await?;
+        let page = Page { bytes: Bytes::copy_from_slice(bytes), hash, slot: Some(slot) };
+        self.cache.lock().pages.put((id, hash), page);
+        Ok(())
+    }
+
+    /// Notes that the saved pages are now the checkpoint, or with `committed` false, never will be.
+    pub(crate) fn conclude(&self, committed: bool) {
+        let mut cache = self.cache.lock();
+        cache.commits += 1;
+        for key in std::mem::take(&mut cache.replaced).into_iter().filter(|_| committed) {
+            cache.pages.pop(&key);
+        }
+    }
+
+    /// Checks a page on the disk itself, and rewrites it if it is not there.
+    pub(crate) async fn restore(
+        &self,
+        root: Root,
+        id: PageId,
+        hash: Digest,
+    ) -> Result<Page, MergeError> {
+        if let Some(page) = Page::uniform(hash) {
+            return Ok(page);
+        }
+        if let Some(page) = self.read_slots(id, hash).await {
+            self.cache.lock().pages.put((id, hash), page.clone());
+            return Ok(page);
+        }
+        let page = self.load(root, id, hash).await.map_err(MergeError::Missing)?;
+        self.write(id, hash, &page.bytes, page.slot.unwrap_or(0))
+            .await
+            .map_err(MergeError::Disk)?;
+        Ok(page)
+    }
+
+    /// Saves the pages that `overlay` changes beneath page `id`, and returns that page's new hash.
+    pub(crate) fn merge<'a>(
+        &'a self,
+        root: Root,
+        (id, hash): (PageId, Digest),
+        overlay: &'a Overlay,
+        losses: Losses,
+    ) -> BoxFuture<'a, Result<Digest, MergeError>> {
+        async move {
+            let span = id.span();
+            if overlay.erases(span.clone()) || (hash == ZERO && !overlay.has_data_in(span.clone()))
+            {
+                return Ok(ZERO);
+            }
+            let old = if losses == Losses::Accept {
+                self.load_here(id, hash).await.unwrap_or_else(Page::lost)
+            } else {
+                match self.load(root, id, hash).await {
+                    Err(Missing::Everywhere) if losses == Losses::AcceptIfFinal => Page::lost(),
+                    loaded => loaded.map_err(MergeError::Missing)?,
+                }
+            };
+            let mut new = old.bytes.to_vec();
+            if id.level() == 0 {
+                let leaves: &mut [Leaf] = bytemuck::cast_slice_mut(&mut new);
+                overlay.each_leaf(&span, |offset, leaf| leaves[offset] = leaf);
+            } else {
+                let next_from =
+                    |block| Some(PageId::over(id.level() - 1, overlay.first_in(block..span.end)?));
+                let changed = std::iter::successors(next_from(span.start), |child| {
+                    next_from(child.span().end)
+                });
+                let merges: Vec<_> = changed
+                    .map(|child| {
+                        let merge =
+                            self.merge(root, (child, old.hashes()[child.entry()]), overlay, losses);
+                        merge.map(move |hash| (child, hash))
+                    })
+                    .collect();
+                // Every child runs to its end, so that no write outlives a failed merge.
+                let merged: Vec<_> =
+                    stream::iter(merges).buffer_unordered(parallelism(id.level())).collect().await;
+                for (child, hash) in merged {
+                    bytemuck::cast_slice_mut(&mut new)[child.entry()] = hash?;
+                }
+            }
+            self.save(id, &old, &new).await.map_err(MergeError::Disk)
+        }
+        .boxed()
+    }
+}

@@ -1,0 +1,162 @@
+//! The calling side.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, stream};
+use hyper_util::rt::TokioIo;
+use rbc_node::{
+    Ack, CatchUp, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure, WireBatch,
+};
+use rbc_recovery::{NodeEntry, Report};
+use rbc_store::PageRequest;
+use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::proto::node_client::NodeClient;
+use crate::tls::server_name;
+use crate::wire::{Wire, decode, from_status};
+use crate::{Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, WINDOW_BYTES, proto};
+
+pub struct GrpcNetwork {
+    credentials: Credentials,
+    addresses: BTreeMap<String, String>,
+    timeout: Duration,
+    /// Connections run here, whichever thread makes a call.
+    runtime: tokio::runtime::Handle,
+}
+
+struct GrpcPeer(NodeClient<Channel>);
+
+impl GrpcNetwork {
+    /// `addresses` are `HOST:PORT` by node name. A connection that is silent for `timeout` is
+    /// closed. Call this on the runtime that should carry the traffic.
+    pub fn new(
+        credentials: Credentials,
+        addresses: BTreeMap<String, String>,
+        timeout: Duration,
+    ) -> Self {
+        Self { credentials, addresses, timeout, runtime: tokio::runtime::Handle::current() }
+    }
+}
+
+impl Network for GrpcNetwork {
+    fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer> {
+        let address = node.address.as_ref().or(self.addresses.get(&node.name)).cloned();
+        let (tls, name, limit) = (
+            TlsConnector::from(self.credentials.client.clone()),
+            server_name(&node.name),
+            self.timeout / 4,
+        );
+        let connector = tower::service_fn(move |_| {
+            let (address, tls, name) = (address.clone(), tls.clone(), name.clone());
+            async move {
+                let address = address
+                    .ok_or_else(|| io::Error::other("the configuration has no address for it"))?;
+                let connect = async {
+                    let socket = TcpStream::connect(&address).await?;
+                    socket.set_nodelay(true)?;
+                    tls.connect(name, socket).await
+                };
+                let connected = tokio::time::timeout(limit, connect)
+                    .await
+                    .map_err(|_| io::ErrorKind::TimedOut.into())
+                    .flatten();
+                connected.map(TokioIo::new).map_err(|error| {
+                    io::Error::other(format!("cannot connect to {address}: {error}"))
+                })
+            }
+        });
+        let _entered = self.runtime.enter();
+        let channel = Endpoint::from_static("http://rbc")
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(4 * WINDOW_BYTES)
+            .max_frame_size(FRAME_BYTES)
+            .http2_keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(self.timeout)
+            .keep_alive_while_idle(true)
+            .connect_with_connector_lazy(connector);
+        Arc::new(GrpcPeer(NodeClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)))
+    }
+}
+
+fn reply<M>(response: Result<tonic::Response<M>, tonic::Status>) -> Result<M, PeerError> {
+    response.map(tonic::Response::into_inner).map_err(from_status)
+}
+
+/// A function of its own, because inside `async fn` the compiler cannot prove the call `Send`.
+fn open_stream(
+    client: &mut NodeClient<Channel>,
+    frames: impl Stream<Item = proto::Frame> + Send + 'static,
+) -> BoxFuture<'_, Result<tonic::Response<tonic::Streaming<proto::Ack>>, tonic::Status>> {
+    Box::pin(client.replicate(frames))
+}
+
+#[async_trait]
+impl Peer for GrpcPeer {
+    async fn probe(&self) -> Result<Probed, PeerError> {
+        decode(reply(self.0.clone().probe(proto::Empty {}).await)?)
+    }
+
+    async fn promise(&self, ballot: Ballot) -> Result<Report, PeerError> {
+        decode(reply(self.0.clone().promise(proto::PromiseRequest { ballot: ballot.0 }).await)?)
+    }
+
+    async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError> {
+        decode(reply(self.0.clone().prepare(request.encode()).await)?)
+    }
+
+    async fn reconfigure(&self, request: Reconfigure) -> Result<(), PeerError> {
+        reply(self.0.clone().reconfigure(request.encode()).await).map(drop)
+    }
+
+    async fn catch_up(&self, request: CatchUp) -> Result<(), PeerError> {
+        reply(self.0.clone().catch_up(request.encode()).await).map(drop)
+    }
+
+    async fn replicate(
+        &self,
+        ballot: Ballot,
+        to: Identity,
+        frames: BoxStream<'static, Frame>,
+    ) -> Result<BoxStream<'static, Result<Ack, PeerError>>, PeerError> {
+        let hello = proto::Frame {
+            hello: Some(proto::Hello { ballot: ballot.0, to: to.encode() }),
+            ..Default::default()
+        };
+        let frames = frames.map(|frame| proto::Frame {
+            hello: None,
+            batch: frame.batch.encode(),
+            released: frame.released.0,
+        });
+        let (mut client, frames) = (self.0.clone(), stream::iter([hello]).chain(frames));
+        let acks = reply(open_stream(&mut client, frames).await)?;
+        Ok(acks.map(|ack| decode(ack.map_err(from_status)?)).boxed())
+    }
+
+    async fn batches(&self, after: WriteIndex) -> Result<Vec<WireBatch>, PeerError> {
+        decode(
+            reply(self.0.clone().batches(proto::BatchesRequest { after: after.0 }).await)?.batches,
+        )
+    }
+
+    async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, PeerError> {
+        Ok(reply(self.0.clone().page(request.encode()).await)?.page)
+    }
+
+    async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, PeerError> {
+        Ok(reply(self.0.clone().blocks(proto::BlocksRequest { runs: runs.encode() }).await)?.data)
+    }
+
+    async fn resize(&self) -> Result<u64, PeerError> {
+        Ok(reply(self.0.clone().resize(proto::Empty {}).await)?.blocks)
+    }
+}

@@ -1,0 +1,168 @@
+//! The serving side.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use futures::{StreamExt, future, stream};
+use rbc_node::{Frame, Peer, PeerError};
+use rbc_types::{Ballot, WriteIndex};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::proto::node_server::{Node, NodeServer};
+use crate::wire::{Wire, decode, to_status};
+use crate::{Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, WINDOW_BYTES, proto};
+
+/// Connections that have not authenticated. Further ones wait in the kernel's queue.
+const MAX_HANDSHAKES: usize = 128;
+/// Calls in progress on one connection. A tree comparison has up to 128.
+const MAX_CALLS: u32 = 512;
+
+struct Service(Arc<dyn Peer>);
+
+/// Serves `node` to every process that proves it has the volume key. A connection gets `timeout`
+/// to do so, and is closed after being silent for as long.
+pub async fn serve(
+    listener: TcpListener,
+    credentials: Credentials,
+    node: Arc<dyn Peer>,
+    timeout: Duration,
+) {
+    let tls = TlsAcceptor::from(credentials.server);
+    let sockets = stream::unfold(listener, |listener| async move {
+        loop {
+            match listener.accept().await {
+                Ok((socket, _)) => return Some((socket, listener)),
+                // Out of descriptors, most likely. The nodes that are connected carry on.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    });
+    let connections = sockets
+        .map(move |socket| {
+            // Without this an acknowledgement waits 40 ms. The builder's setting is not applied
+            // to connections that are handed to it.
+            socket.set_nodelay(true).ok();
+            tokio::time::timeout(timeout, tls.accept(socket))
+        })
+        .buffer_unordered(MAX_HANDSHAKES)
+        .filter_map(|handshake| future::ready(handshake.ok().filter(Result::is_ok)));
+    let served = tonic::transport::Server::builder()
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(4 * WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .max_concurrent_streams(MAX_CALLS)
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .http2_keepalive_timeout(Some(timeout))
+        .serve_with_incoming(
+            NodeServer::new(Service(node)).max_decoding_message_size(MAX_MESSAGE_BYTES),
+            connections,
+        );
+    if let Err(error) = served.await {
+        tracing::error!("this node no longer accepts connections: {error}; restart it");
+    }
+}
+
+fn argument<T: Wire<M>, M>(message: M) -> Result<T, Status> {
+    decode(message).map_err(to_status)
+}
+
+fn respond<T, M>(
+    result: Result<T, PeerError>,
+    encode: impl FnOnce(T) -> M,
+) -> Result<Response<M>, Status> {
+    result.map(encode).map(Response::new).map_err(to_status)
+}
+
+#[tonic::async_trait]
+impl Node for Service {
+    type ReplicateStream = BoxStream<'static, Result<proto::Ack, Status>>;
+
+    async fn probe(&self, _: Request<proto::Empty>) -> Result<Response<proto::Probed>, Status> {
+        respond(self.0.probe().await, Wire::encode)
+    }
+
+    async fn promise(
+        &self,
+        request: Request<proto::PromiseRequest>,
+    ) -> Result<Response<proto::Report>, Status> {
+        respond(self.0.promise(Ballot(request.get_ref().ballot)).await, Wire::encode)
+    }
+
+    async fn prepare(
+        &self,
+        request: Request<proto::PrepareRequest>,
+    ) -> Result<Response<proto::Prepared>, Status> {
+        respond(self.0.prepare(argument(request.into_inner())?).await, Wire::encode)
+    }
+
+    async fn reconfigure(
+        &self,
+        request: Request<proto::ReconfigureRequest>,
+    ) -> Result<Response<proto::Empty>, Status> {
+        respond(self.0.reconfigure(argument(request.into_inner())?).await, |()| proto::Empty {})
+    }
+
+    async fn catch_up(
+        &self,
+        request: Request<proto::CatchUpRequest>,
+    ) -> Result<Response<proto::Empty>, Status> {
+        respond(self.0.catch_up(argument(request.into_inner())?).await, |()| proto::Empty {})
+    }
+
+    async fn replicate(
+        &self,
+        request: Request<Streaming<proto::Frame>>,
+    ) -> Result<Response<Self::ReplicateStream>, Status> {
+        let mut frames = request.into_inner();
+        let hello = frames.message().await?.and_then(|first| first.hello);
+        let hello = hello
+            .ok_or_else(|| Status::failed_precondition("the stream did not begin with a hello"))?;
+        // A broken stream just ends: the primary resumes after what was acknowledged.
+        let frames = frames.scan((), |(), frame| {
+            let decoded = |frame: proto::Frame| {
+                Some(Frame {
+                    batch: Wire::decode(frame.batch)?,
+                    released: WriteIndex(frame.released),
+                })
+            };
+            future::ready(frame.ok().and_then(decoded))
+        });
+        let acks =
+            self.0.replicate(Ballot(hello.ballot), argument(hello.to)?, frames.boxed()).await;
+        respond(acks, |acks| acks.map(|ack| ack.map(Wire::encode).map_err(to_status)).boxed())
+    }
+
+    async fn batches(
+        &self,
+        request: Request<proto::BatchesRequest>,
+    ) -> Result<Response<proto::BatchList>, Status> {
+        respond(self.0.batches(WriteIndex(request.get_ref().after)).await, |batches| {
+            proto::BatchList { batches: batches.encode() }
+        })
+    }
+
+    async fn page(
+        &self,
+        request: Request<proto::PageRequest>,
+    ) -> Result<Response<proto::PageReply>, Status> {
+        respond(self.0.page(argument(request.into_inner())?).await, |page| proto::PageReply {
+            page,
+        })
+    }
+
+    async fn blocks(
+        &self,
+        request: Request<proto::BlocksRequest>,
+    ) -> Result<Response<proto::BlocksReply>, Status> {
+        respond(self.0.blocks(argument(request.into_inner().runs)?).await, |data| {
+            proto::BlocksReply { data }
+        })
+    }
+
+    async fn resize(&self, _: Request<proto::Empty>) -> Result<Response<proto::Capacity>, Status> {
+        respond(self.0.resize().await, |blocks| proto::Capacity { blocks })
+    }
+}

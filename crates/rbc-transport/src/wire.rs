@@ -1,0 +1,191 @@
+//! Between rbc's types and their protobuf messages. Nothing from a peer is taken on trust.
+
+use bytes::Bytes;
+use rbc_node::{Ack, CatchUp, Condition, PeerError, Prepare, Probed, Reconfigure, WireBatch};
+use rbc_recovery::{Configuration, Member, NodeEntry, Report};
+use rbc_store::{PageId, PageRequest};
+use rbc_types::{
+    Ballot, Blocks, Digest, FinalMark, Identity, Offer, Position, Reach, Standing, WriteIndex,
+    root_cause,
+};
+use tonic::{Code, Status};
+
+use crate::proto;
+
+/// A type that travels as `M`.
+pub(crate) trait Wire<M>: Sized {
+    fn encode(self) -> M;
+
+    /// `None` if a field is missing or out of range.
+    fn decode(message: M) -> Option<Self>;
+}
+
+pub(crate) fn decode<T: Wire<M>, M>(message: M) -> Result<T, PeerError> {
+    T::decode(message).ok_or_else(|| PeerError::Refused("a message was malformed".into()))
+}
+
+macro_rules! unchanged {
+    ($($name:ty),+) => {$(
+        impl Wire<$name> for $name {
+            fn encode(self) -> Self {
+                self
+            }
+
+            fn decode(message: Self) -> Option<Self> {
+                Some(message)
+            }
+        }
+    )+};
+}
+
+macro_rules! numbers {
+    ($($name:ident),+) => {$(
+        impl Wire<u64> for $name {
+            fn encode(self) -> u64 {
+                self.0
+            }
+
+            fn decode(message: u64) -> Option<Self> {
+                Some(Self(message))
+            }
+        }
+    )+};
+}
+
+macro_rules! byte_strings {
+    ($($name:ident),+) => {$(
+        impl Wire<Bytes> for $name {
+            fn encode(self) -> Bytes {
+                Bytes::copy_from_slice(&self.0)
+            }
+
+            fn decode(message: Bytes) -> Option<Self> {
+                Some(Self(message[..].try_into().ok()?))
+            }
+        }
+    )+};
+}
+
+/// Structs whose fields have the same names as their messages'. Those after `;` are messages that
+/// must be present.
+macro_rules! messages {
+    ($($name:ty => $message:ident { $($field:ident),* $(; $($required:ident),+)? })+) => {$(
+        impl Wire<proto::$message> for $name {
+            fn encode(self) -> proto::$message {
+                proto::$message { $($field: self.$field.encode(),)* $($($required: Some(self.$required.encode()),)+)? }
+            }
+
+            fn decode(message: proto::$message) -> Option<Self> {
+                Some(Self { $($field: Wire::decode(message.$field)?,)* $($($required: Wire::decode(message.$required?)?,)+)? })
+            }
+        }
+    )+};
+}
+
+unchanged!(bool, u64, f64, String, Bytes);
+numbers!(Ballot, WriteIndex);
+byte_strings!(Digest, Identity);
+messages! {
+    Position => Position { ballot, index, hmac }
+    Reach => Reach { whole; position }
+    Standing => Standing { parent; head }
+    Offer => Offer { held; standing }
+    FinalMark => FinalMark { identity; standing }
+    Member => Member { name, identity }
+    NodeEntry => NodeEntry { name, address }
+    Configuration => Configuration { backups, f; primary, anchor }
+    Report => Report { live, marks, offer, capacity; node }
+    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, fetches, progress }
+    Probed => Probed { ; report, condition }
+    Prepare => PrepareRequest { ballot, to, floor; position }
+    Reconfigure => ReconfigureRequest { ballot, to, active, size, root; source, parent }
+    CatchUp => CatchUpRequest { to, size, root, bytes_per_second; active, source }
+    WireBatch => Batch { signed, data }
+    Ack => Ack { index, credit }
+    Blocks => Run { start, end }
+}
+
+impl Wire<u64> for usize {
+    fn encode(self) -> u64 {
+        self as u64
+    }
+
+    fn decode(message: u64) -> Option<Self> {
+        message.try_into().ok()
+    }
+}
+
+impl<M, T: Wire<M>> Wire<Option<M>> for Option<T> {
+    fn encode(self) -> Option<M> {
+        self.map(T::encode)
+    }
+
+    fn decode(message: Option<M>) -> Option<Self> {
+        message.map_or(Some(None), |message| T::decode(message).map(Some))
+    }
+}
+
+impl<M, T: Wire<M>> Wire<Vec<M>> for Vec<T> {
+    fn encode(self) -> Vec<M> {
+        self.into_iter().map(T::encode).collect()
+    }
+
+    fn decode(messages: Vec<M>) -> Option<Self> {
+        messages.into_iter().map(T::decode).collect()
+    }
+}
+
+impl Wire<proto::Prepared> for (Reach, Digest) {
+    fn encode(self) -> proto::Prepared {
+        proto::Prepared { reach: Some(self.0.encode()), root: self.1.encode() }
+    }
+
+    fn decode(message: proto::Prepared) -> Option<Self> {
+        Some((Reach::decode(message.reach?)?, Digest::decode(message.root)?))
+    }
+}
+
+impl Wire<proto::PageRequest> for PageRequest {
+    fn encode(self) -> proto::PageRequest {
+        let Self { page, hash, checkpoint, or_newer } = self;
+        let (level, index) = (page.level().into(), page.index());
+        proto::PageRequest {
+            level,
+            index,
+            hash: hash.encode(),
+            checkpoint: Some(checkpoint.encode()),
+            or_newer,
+        }
+    }
+
+    fn decode(message: proto::PageRequest) -> Option<Self> {
+        Some(Self {
+            page: PageId::new(message.level, message.index)?,
+            hash: Digest::decode(message.hash)?,
+            checkpoint: Position::decode(message.checkpoint?)?,
+            or_newer: message.or_newer,
+        })
+    }
+}
+
+pub(crate) fn to_status(error: PeerError) -> Status {
+    match error {
+        PeerError::Superseded(ballot) => Status::aborted(ballot.to_string()),
+        PeerError::Refused(reason) => Status::failed_precondition(reason),
+        PeerError::Unreachable(reason) => Status::unavailable(reason),
+    }
+}
+
+pub(crate) fn from_status(status: Status) -> PeerError {
+    match (status.code(), status.message().parse()) {
+        (Code::Aborted, Ok(ballot)) => PeerError::Superseded(Ballot(ballot)),
+        (Code::FailedPrecondition, _) => PeerError::Refused(status.message().to_owned()),
+        (Code::Unimplemented, _) => PeerError::Refused(
+            "it does not speak version 1 of rbc's wire format; upgrade this node".into(),
+        ),
+        _ => PeerError::Unreachable(
+            std::error::Error::source(&status)
+                .map_or_else(|| status.message().to_owned(), root_cause),
+        ),
+    }
+}

@@ -1,0 +1,126 @@
+//! Pooled memory that is aligned for `O_DIRECT`.
+
+use std::ops::{Deref, DerefMut};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::BLOCK;
+
+/// Whole blocks of aligned memory. They return to a process-wide pool on drop.
+pub struct Buffer {
+    storage: Vec<Aligned>,
+    blocks: usize,
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(4096))]
+struct Aligned([u8; BLOCK]);
+
+/// Class `n` holds buffers of `2^n` blocks, so the largest pooled buffer is 4 MiB.
+const CLASSES: usize = 11;
+/// The pool keeps at most this many idle blocks (64 MiB); the rest go back to the allocator.
+const MAX_IDLE_BLOCKS: usize = 16_384;
+
+struct Pool {
+    classes: [Vec<Vec<Aligned>>; CLASSES],
+    idle_blocks: usize,
+}
+
+static POOL: Mutex<Pool> =
+    Mutex::new(Pool { classes: [const { Vec::new() }; CLASSES], idle_blocks: 0 });
+
+impl Buffer {
+    /// A buffer that may still hold an earlier user's plaintext. Overwrite all of it.
+    pub fn dirty(blocks: usize) -> Self {
+        let capacity = blocks.next_power_of_two();
+        let class = capacity.ilog2() as usize;
+        if class >= CLASSES {
+            let storage = bytemuck::zeroed_vec(blocks);
+            return Self { storage, blocks };
+        }
+        let reused = {
+            let mut pool = POOL.lock();
+            let reused = pool.classes[class].pop();
+            pool.idle_blocks -= reused.as_ref().map_or(0, Vec::len);
+            reused
+        };
+        let storage = reused.unwrap_or_else(|| bytemuck::zeroed_vec(capacity));
+        Self { storage, blocks }
+    }
+
+    pub fn zeroed(blocks: usize) -> Self {
+        let mut buffer = Self::dirty(blocks);
+        buffer.fill(0);
+        buffer
+    }
+
+    /// A copy of `bytes`, padded with zeros to a whole block.
+    pub fn copy_of(bytes: &[u8]) -> Self {
+        let mut buffer = Self::dirty(bytes.len().div_ceil(BLOCK));
+        let (body, padding) = buffer.split_at_mut(bytes.len());
+        body.copy_from_slice(bytes);
+        padding.fill(0);
+        buffer
+    }
+
+    /// Makes the buffer shareable without moving it.
+    pub fn freeze(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let capacity = self.storage.len();
+        if !capacity.is_power_of_two() || capacity.ilog2() as usize >= CLASSES {
+            return;
+        }
+        let mut pool = POOL.lock();
+        if pool.idle_blocks + capacity <= MAX_IDLE_BLOCKS {
+            pool.idle_blocks += capacity;
+            pool.classes[capacity.ilog2() as usize].push(std::mem::take(&mut self.storage));
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.storage[..self.blocks])
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.storage[..self.blocks])
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_of_every_size_are_aligned() {
+        for blocks in [0, 1, 3, 256, 1025] {
+            let bytes = Buffer::dirty(blocks).freeze();
+            assert_eq!(bytes.len(), blocks * BLOCK);
+            assert_eq!(bytes.as_ptr() as usize % BLOCK, 0);
+        }
+    }
+
+    #[test]
+    fn padding_never_shows_an_earlier_users_bytes() {
+        Buffer::dirty(2).fill(0xAA);
+        let copy = Buffer::copy_of(&[1; BLOCK + 1]);
+        assert!(copy[BLOCK + 1..].iter().all(|&byte| byte == 0));
+    }
+}

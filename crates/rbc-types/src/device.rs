@@ -1,0 +1,53 @@
+//! What a front end sees of a volume.
+
+use async_trait::async_trait;
+
+use crate::Buffer;
+
+/// The largest read or write that a device takes at once.
+pub const MAX_REQUEST_BYTES: usize = 32 << 20;
+
+/// A disk with a volatile write cache. Offsets and lengths are bytes, in whole blocks.
+///
+/// The work of a call, encryption included, runs on the thread that polls it. Without room, a
+/// call waits; it never fails for that.
+#[async_trait]
+pub trait BlockDevice: Send + Sync + 'static {
+    /// The size in bytes. It can grow.
+    fn size(&self) -> u64;
+
+    async fn read(&self, offset: u64, length: usize) -> Result<Buffer, DeviceError>;
+
+    /// With `fua`, the write is durable when this returns.
+    async fn write(&self, offset: u64, data: Buffer, fua: bool) -> Result<(), DeviceError>;
+
+    /// Discards a range, which then reads as zeros.
+    async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError>;
+
+    /// Makes every write that has already completed durable.
+    async fn flush(&self) -> Result<(), DeviceError>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DeviceError {
+    #[error("the request is too large, or not in whole blocks of 4096 bytes")]
+    Malformed,
+    #[error("the request goes past the end of the device")]
+    OutOfRange,
+    #[error("no node has an authentic copy of the data")]
+    Damaged,
+    #[error("the device has failed or stopped")]
+    Failed,
+}
+
+impl DeviceError {
+    /// The Linux error number, which the NBD protocol shares.
+    pub fn errno(self) -> i32 {
+        const EIO: i32 = 5;
+        const EINVAL: i32 = 22;
+        match self {
+            Self::Malformed | Self::OutOfRange => EINVAL,
+            Self::Damaged | Self::Failed => EIO,
+        }
+    }
+}

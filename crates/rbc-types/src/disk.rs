@@ -1,0 +1,32 @@
+//! What the store needs of the host's disk.
+
+use std::io;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use crate::Buffer;
+
+/// An untrusted disk, addressed in blocks. An honest one writes each block atomically.
+#[async_trait]
+pub trait Disk: Send + Sync + 'static {
+    /// The present size in blocks.
+    fn blocks(&self) -> io::Result<u64>;
+
+    /// Reads `count` blocks. A short read is an error.
+    async fn read(&self, start: u64, count: usize) -> io::Result<Buffer>;
+
+    /// Writes whole blocks from memory that began as a [`Buffer`].
+    async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()>;
+
+    /// Makes every completed write durable.
+    async fn sync(&self) -> io::Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// The write may stay in the disk's cache until the next sync.
+    Cached,
+    /// This write, and no other, is durable when it completes.
+    Synchronous,
+}

@@ -1,0 +1,157 @@
+//! Adding and removing devices.
+//!
+//! The kernel picks the number, because adding a device with a taken one deletes the other. A
+//! device is never recovered after its process has died (R7): the next process removes it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
+use libublk::io::UblkDev;
+use libublk::{UblkError, UblkFlags, sys};
+use rbc_types::{BLOCK, BlockDevice};
+
+use crate::queue::{DEPTH, MAX_IO_BYTES, serve_queue};
+
+const CONTROL: &str = "/dev/ublk-control";
+/// The largest discard or write-zeroes in one request: 1 GiB, in sectors.
+const MAX_ZERO_SECTORS: u32 = 1 << 21;
+/// Deleting a device returns only when its last user has gone. That is not waited for past this.
+const DELETE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A working `/dev/ublkbN`. Every call blocks.
+pub struct UblkDevice {
+    id: u32,
+    path: PathBuf,
+    thread: JoinHandle<()>,
+}
+
+/// Whether the driver is loaded.
+pub fn is_available() -> bool {
+    Path::new(CONTROL).exists()
+}
+
+impl UblkDevice {
+    /// `owner` marks the device as this node's, for [`remove_leftovers`].
+    pub fn start(device: Arc<dyn BlockDevice>, owner: u64) -> io::Result<Self> {
+        let (started, result) = mpsc::channel();
+        // libublk keeps its control ring in the thread that added the device.
+        let thread = thread::Builder::new().name("rbc-ublk".into()).spawn(move || {
+            let up = started.clone();
+            let on_start = move |control: &UblkCtrl| {
+                drop(up.send(Ok((control.dev_info().dev_id, control.get_bdev_path()))))
+            };
+            if let Err(error) = run(device, owner, on_start) {
+                started.send(Err(describe(error))).ok();
+            }
+        })?;
+        let (id, path) = result.recv().map_err(io::Error::other)??;
+        Ok(Self { id, path: path.into(), thread })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Removes the device. The kernel first writes back what a mounted file system has cached.
+    pub fn stop(self) -> io::Result<()> {
+        control(self.id)?.kill_dev().map_err(describe)?;
+        finish_soon(move || drop(self.thread.join()));
+        Ok(())
+    }
+}
+
+fn run(
+    device: Arc<dyn BlockDevice>,
+    owner: u64,
+    on_start: impl FnOnce(&UblkCtrl) + Send + Sync + 'static,
+) -> Result<i32, UblkError> {
+    let queues = thread::available_parallelism()?.get();
+    let control = UblkCtrlBuilder::default()
+        .name("rbc")
+        .nr_queues(u16::try_from(queues).unwrap_or(u16::MAX))
+        .depth(DEPTH)
+        .io_buf_bytes(MAX_IO_BYTES)
+        .ctrl_target_flags(owner)
+        .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
+        .build()?;
+    let size = device.size();
+    let configure = move |target: &mut UblkDev| {
+        target.set_default_params(size);
+        let params = &mut target.tgt.params;
+        params.types |= sys::UBLK_PARAM_TYPE_DISCARD;
+        params.basic.attrs = sys::UBLK_ATTR_VOLATILE_CACHE | sys::UBLK_ATTR_FUA;
+        params.basic.logical_bs_shift = BLOCK.ilog2() as u8;
+        params.discard = sys::ublk_param_discard {
+            discard_granularity: BLOCK as u32,
+            max_discard_sectors: MAX_ZERO_SECTORS,
+            max_write_zeroes_sectors: MAX_ZERO_SECTORS,
+            max_discard_segments: 1,
+            ..Default::default()
+        };
+        Ok(())
+    };
+    let serve = move |queue, target: &UblkDev| {
+        if let Err(error) = serve_queue(queue, target, &*device) {
+            // Only the death of the process makes the kernel fail a queue that nobody serves.
+            tracing::error!(
+                "ublk queue {queue} has failed, so this process ends: {}",
+                describe(error)
+            );
+            std::process::abort();
+        }
+    };
+    control.run_target(configure, serve, on_start)
+}
+
+/// Removes the devices that dead processes of `owner` have left, and returns their paths.
+pub fn remove_leftovers(owner: u64) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir("/sys/class/ublk-char").into_iter().flatten().flatten();
+    let ids =
+        entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok());
+    let own = ids.filter_map(|id| {
+        Some((
+            id,
+            control(id)
+                .ok()
+                .filter(|device| device.dev_info().ublksrv_flags == owner)?
+                .get_bdev_path(),
+        ))
+    });
+    own.map(|(id, path)| {
+        finish_soon(move || {
+            if let Err(error) = control(id).and_then(|device| device.del_dev().map_err(describe)) {
+                tracing::warn!("cannot remove the leftover /dev/ublkc{id}: {error}");
+            }
+        });
+        path.into()
+    })
+    .collect()
+}
+
+fn control(id: u32) -> io::Result<UblkCtrl> {
+    UblkCtrl::new_simple(id.cast_signed()).map_err(describe)
+}
+
+/// Lets `work` go on in the background if it takes longer than [`DELETE_PATIENCE`].
+fn finish_soon(work: impl FnOnce() + Send + 'static) {
+    let (done, finished) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        work();
+        drop(done);
+    });
+    finished.recv_timeout(DELETE_PATIENCE).ok();
+}
+
+fn describe(error: UblkError) -> io::Error {
+    match error {
+        UblkError::IOError(error) => error,
+        UblkError::UringIOError(code) | UblkError::OtherError(code) => {
+            io::Error::from_raw_os_error(code.abs())
+        }
+        other => io::Error::other(other),
+    }
+}

@@ -1,0 +1,6 @@
+//! Serves a block device as `/dev/ublkbN`, with a queue and a thread for each core.
+
+mod device;
+mod queue;
+
+pub use device::{UblkDevice, is_available, remove_leftovers};

@@ -1,0 +1,127 @@
+//! One queue's thread. It seals, opens and reads the disk itself, so more cores do more work.
+
+use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
+
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use libublk::helpers::IoBuf;
+use libublk::io::{BufDesc, BufDescList, UblkDev, UblkIOCtx, UblkQueue, with_task_io_ring};
+use libublk::{UblkError, UblkIORes, sys};
+use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Requests in progress on one queue, and the largest read or write.
+pub(crate) const DEPTH: u16 = 64;
+pub(crate) const MAX_IO_BYTES: u32 = 512 << 10;
+const SECTOR_BYTES: u64 = 512;
+
+/// Runs until the device is stopped.
+pub(crate) fn serve_queue(
+    id: u16,
+    target: &UblkDev,
+    device: &dyn BlockDevice,
+) -> Result<(), UblkError> {
+    let mut buffers = target.alloc_queue_io_bufs();
+    let queue = UblkQueue::new(id, target)?
+        .submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        // SAFETY: libublk keeps this thread's ring in a thread-local cell that is set once, so its
+        // descriptor stays open until the thread ends, after this future has.
+        #[allow(unsafe_code)]
+        let ring = unsafe {
+            AsyncFd::register_with_interest(
+                with_task_io_ring(AsRawFd::as_raw_fd),
+                Interest::READABLE,
+            )
+        }
+        .map_err(std::io::Error::from)?;
+        let mut running = FuturesUnordered::new();
+        loop {
+            // Commits what has finished and takes what has arrived, without waiting.
+            let arrived = queue.flush_and_wake_io_tasks(
+                |user_data, completion, _| {
+                    if completion.result() == sys::UBLK_IO_RES_OK.cast_signed() {
+                        let tag = UblkIOCtx::user_data_to_tag(user_data) as u16;
+                        let work = execute(device, *queue.get_iod(tag), &buffers[usize::from(tag)]);
+                        running.push(work.map(move |result| (tag, result)));
+                    }
+                },
+                0,
+            );
+            match arrived {
+                Err(UblkError::QueueIsDown) if running.is_empty() => return Ok(()),
+                Ok(_) | Err(UblkError::QueueIsDown) => {}
+                // A signal, such as SIGCONT, is not the end of the queue.
+                Err(UblkError::IOError(error)) if error.kind() == ErrorKind::Interrupted => {
+                    continue;
+                }
+                Err(error) => return Err(error),
+            }
+            if queue.is_stopping() && running.is_empty() && arrived.is_ok_and(|count| count > 0) {
+                continue;
+            }
+            let mut finished = tokio::select! {
+                biased;
+                Some(finished) = running.next() => Some(finished),
+                readable = ring.readable() => {
+                    readable?.clear_ready();
+                    None
+                }
+            };
+            while let Some((tag, result)) = finished {
+                let buffer = &mut buffers[usize::from(tag)];
+                let code = match result {
+                    Ok(Outcome::Read(data)) => {
+                        buffer.as_mut_slice()[..data.len()].copy_from_slice(&data);
+                        data.len() as i32
+                    }
+                    Ok(Outcome::Moved(bytes)) => bytes as i32,
+                    Err(error) => -error.errno(),
+                };
+                queue.complete_io_cmd_unified(
+                    tag,
+                    BufDesc::Slice(buffer.as_slice()),
+                    Ok(UblkIORes::Result(code)),
+                )?;
+                finished = running.next().now_or_never().flatten();
+            }
+        }
+    })
+}
+
+enum Outcome {
+    Read(Buffer),
+    Moved(usize),
+}
+
+fn execute<'a>(
+    device: &'a dyn BlockDevice,
+    request: sys::ublksrv_io_desc,
+    buffer: &IoBuf<u8>,
+) -> impl Future<Output = Result<Outcome, DeviceError>> + use<'a> {
+    let operation = request.op_flags & 0xFF;
+    let fua = request.op_flags & sys::UBLK_IO_F_FUA != 0;
+    // A flush carries a meaningless offset, and a discard can be far larger than the buffer.
+    let offset = request.start_sector.wrapping_mul(SECTOR_BYTES);
+    let length = u64::from(request.nr_sectors) * SECTOR_BYTES;
+    let in_buffer =
+        buffer.as_slice().get(..length as usize).filter(|data| data.len().is_multiple_of(BLOCK));
+    let fits = in_buffer.is_some();
+    let payload = in_buffer.filter(|_| operation == sys::UBLK_IO_OP_WRITE).map(Buffer::copy_of);
+    async move {
+        match (operation, payload) {
+            (sys::UBLK_IO_OP_READ, _) if fits => {
+                device.read(offset, length as usize).await.map(Outcome::Read)
+            }
+            (sys::UBLK_IO_OP_WRITE, Some(data)) => {
+                device.write(offset, data, fua).await.map(|()| Outcome::Moved(length as usize))
+            }
+            (sys::UBLK_IO_OP_FLUSH, _) => device.flush().await.map(|()| Outcome::Moved(0)),
+            (sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES, _) => {
+                device.zero(offset, length, fua).await.map(|()| Outcome::Moved(0))
+            }
+            _ => Err(DeviceError::Malformed),
+        }
+    }
+}

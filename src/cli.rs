@@ -1,0 +1,194 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use rbc_daemon::Via;
+use rbc_recovery::Commit;
+
+use crate::ledger::LedgerUrl;
+use crate::units::{parse_commit, parse_name, parse_node, parse_seconds, parse_volume_size};
+
+/// A block device for confidential VMs that the host cannot roll back.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 done, 1 failed, 2 bad usage or configuration, \
+    3 freshness cannot be proved, 4 another node is the primary."
+)]
+pub(crate) struct Cli {
+    #[command(flatten)]
+    pub(crate) common: Common,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Args)]
+pub(crate) struct Common {
+    /// The volume's configuration [default: the only .toml in /etc/rbc]
+    #[arg(long, global = true, env = "RBC_CONFIG", value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// Where running nodes keep their sockets
+    #[arg(
+        long,
+        global = true,
+        env = "RBC_RUN_DIR",
+        value_name = "DIR",
+        default_value = "/run/rbc"
+    )]
+    pub(crate) run_dir: PathBuf,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct NodeArg {
+    /// Which node this is [default: the host name]
+    #[arg(long, env = "RBC_NODE", value_name = "NAME")]
+    pub(crate) node: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Create a volume: its configuration, its key and its record in the ledger
+    #[command(
+        after_help = "Example:\n  rbc init pg --ledger etcd://ledger:2379 --node a=10.0.0.1:7400 --node b=10.0.0.2:7400"
+    )]
+    Init(InitArgs),
+    /// Run this node in the foreground, as the primary or as a backup
+    Serve {
+        #[command(flatten)]
+        disk: DiskArgs,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Start this node in the background, wait until the device works, and print its path
+    #[command(after_help = "Example:\n  mount \"$(rbc attach /dev/nvme1n1)\" /var/lib/postgresql")]
+    Attach(AttachArgs),
+    /// Stop this node in order
+    Detach {
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Show whether the volume is protected
+    Status {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Verify and repair this node's disk now
+    Scrub {
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// After all members have crashed, show what each disk holds, or consent to reopening
+    Recover {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+        /// Reopen from the state that this token names, although it may be old
+        #[arg(long, value_name = "TOKEN")]
+        accept_rollback: Option<String>,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Grow the volume, on the primary, after every node's disk has been enlarged
+    Grow {
+        /// The new size [default: what the smallest disk holds]
+        #[arg(long, value_parser = parse_volume_size)]
+        size: Option<u64>,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Add, remove or replace nodes, or change f, while the volume is in service
+    #[command(
+        after_help = "Examples:\n  rbc reconfigure --add c=10.0.0.3:7400\n  rbc reconfigure --remove b --add d=10.0.0.4:7400\n  rbc reconfigure --f 2"
+    )]
+    Reconfigure(ReconfigureArgs),
+    /// Play a rollback attack on a plain disk and on rbc, in a temporary folder
+    Demo {
+        /// auto, ublk, loop or nbd:SOCKET_PATH
+        #[arg(long, default_value = "auto")]
+        via: Via,
+        /// Keep the folder
+        #[arg(long)]
+        keep: bool,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct InitArgs {
+    #[arg(value_parser = parse_name)]
+    pub(crate) name: String,
+    /// file:PATH or etcd://HOST:PORT[,HOST:PORT...]
+    #[arg(long, value_name = "URL")]
+    pub(crate) ledger: LedgerUrl,
+    /// A node. The first is the first primary
+    #[arg(long = "node", required = true, num_args = 1.., value_name = "NAME=HOST:PORT", value_parser = parse_node)]
+    pub(crate) nodes: Vec<(String, String)>,
+    /// Such as 100G; units are powers of 1024 [default: what the first primary's disk holds]
+    #[arg(long, value_parser = parse_volume_size)]
+    pub(crate) size: Option<u64>,
+    /// How many nodes may be faulty at once [default: one less than the nodes]
+    #[arg(long, value_name = "N")]
+    pub(crate) f: Option<usize>,
+    /// What a flush waits for: memory, disk or ledger
+    #[arg(long, default_value = "disk", value_parser = parse_commit)]
+    pub(crate) commit: Commit,
+    /// Where to write NAME.toml and NAME.key
+    #[arg(long, default_value = crate::config::DEFAULT_DIR)]
+    pub(crate) dir: PathBuf,
+    /// Use TLS to etcd, and trust this authority
+    #[arg(long, value_name = "PEM_FILE")]
+    pub(crate) etcd_ca: Option<PathBuf>,
+    /// The client certificate for etcd
+    #[arg(long, value_name = "PEM_FILE", requires_all = ["etcd_ca", "etcd_key"])]
+    pub(crate) etcd_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "PEM_FILE", requires = "etcd_cert")]
+    pub(crate) etcd_key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct DiskArgs {
+    /// A block device or an existing file
+    pub(crate) disk: PathBuf,
+    /// auto, ublk, loop or nbd:SOCKET_PATH [default: auto]
+    #[arg(long)]
+    pub(crate) via: Option<Via>,
+    /// Claim a disk that holds something else, and destroy that
+    #[arg(long)]
+    pub(crate) overwrite: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct AttachArgs {
+    #[command(flatten)]
+    pub(crate) disk: DiskArgs,
+    /// Make this node the primary, even if another is
+    #[arg(long)]
+    pub(crate) takeover: bool,
+    /// Give up after this long [default: after 60 s without progress]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    pub(crate) wait: Option<std::time::Duration>,
+    #[command(flatten)]
+    pub(crate) node: NodeArg,
+}
+
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+pub(crate) struct ReconfigureArgs {
+    /// A node to add
+    #[arg(long, group = "change", value_name = "NAME=HOST:PORT", value_parser = parse_node)]
+    pub(crate) add: Vec<(String, String)>,
+    /// A node to remove
+    #[arg(long, group = "change", value_name = "NAME")]
+    pub(crate) remove: Vec<String>,
+    /// How many nodes may be faulty at once
+    #[arg(long, group = "change", value_name = "N")]
+    pub(crate) f: Option<usize>,
+    #[command(flatten)]
+    pub(crate) node: NodeArg,
+}

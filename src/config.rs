@@ -1,0 +1,216 @@
+//! A volume's configuration file and its key.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_crypto::{Keys, VolumeKey};
+use rbc_daemon::{Engine, SystemRuntime};
+use rbc_node::{Register, Settings};
+use rbc_store::Options;
+use rbc_types::{Digest, VolumeId};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use zeroize::Zeroizing;
+
+use crate::exit::usage;
+use crate::ledger::{self, LedgerUrl};
+use crate::units::{check_distinct, parse_address, parse_name, parse_seconds, parse_size};
+
+pub(crate) const DEFAULT_DIR: &str = "/etc/rbc";
+
+/// `docs/configuration.md` describes each key.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Config {
+    #[serde(skip)]
+    pub(crate) path: PathBuf,
+    #[serde(deserialize_with = "name")]
+    pub(crate) name: String,
+    id: VolumeId,
+    authority: Digest,
+    key_file: PathBuf,
+    #[serde(deserialize_with = "ledger_url")]
+    pub(crate) ledger: LedgerUrl,
+    pub(crate) etcd_ca: Option<PathBuf>,
+    pub(crate) etcd_cert: Option<PathBuf>,
+    pub(crate) etcd_key: Option<PathBuf>,
+    pub(crate) etcd_compact: Option<bool>,
+    pub(crate) nodes: BTreeMap<String, String>,
+    pub(crate) listen: Option<String>,
+    #[serde(default, deserialize_with = "any_case")]
+    on_backup_loss: OnBackupLoss,
+    #[serde(default, deserialize_with = "timeout")]
+    timeout: Option<Duration>,
+    #[serde(default, deserialize_with = "size::<{ 64 << 10 }, _>")]
+    cache: Option<u64>,
+    #[serde(default, deserialize_with = "size::<{ 4 << 20 }, _>")]
+    buffer: Option<u64>,
+    #[serde(default, deserialize_with = "size::<0, _>")]
+    scrub_rate: Option<u64>,
+    #[serde(default, deserialize_with = "size::<0, _>")]
+    catch_up_rate: Option<u64>,
+    #[serde(default, deserialize_with = "any_case")]
+    pub(crate) io: Engine,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum OnBackupLoss {
+    #[default]
+    Anchor,
+    Block,
+}
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(500)..=Duration::from_secs(3600);
+const DEFAULT_RATE: u64 = 200 << 20;
+const MAX_SIZE_SETTING: u64 = 1 << 40;
+
+impl Config {
+    /// Reads `path`, or else the only configuration in the default folder.
+    pub(crate) fn find(path: Option<&Path>) -> anyhow::Result<Self> {
+        let path = match path {
+            Some(path) => std::path::absolute(path).map_err(usage)?,
+            None => only_configuration()?,
+        };
+        let text = fs::read_to_string(&path).map_err(|error| {
+            usage(format!("cannot read the configuration {}: {error}", path.display()))
+        })?;
+        Self::parse(path, &text)
+    }
+
+    pub(crate) fn parse(path: PathBuf, text: &str) -> anyhow::Result<Self> {
+        let invalid = |error: String| {
+            usage(format!("the configuration {} is invalid: {}", path.display(), error.trim_end()))
+        };
+        let mut config: Self = toml::from_str(text).map_err(|error| invalid(error.to_string()))?;
+        let nodes = config
+            .nodes
+            .iter()
+            .map(|(name, address)| Ok((parse_name(name)?, parse_address(address)?)));
+        let nodes: Vec<_> = nodes.collect::<Result<_, String>>().map_err(invalid)?;
+        check_distinct(&nodes).map_err(invalid)?;
+        config.listen = config.listen.as_deref().map(parse_address).transpose().map_err(invalid)?;
+        (config.nodes, config.path) = (nodes.into_iter().collect(), path);
+        Ok(config)
+    }
+
+    /// A path in the file is relative to the file's folder.
+    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
+        self.path.with_file_name("").join(path)
+    }
+
+    /// Reads the key, and accepts only the one that the configuration pins.
+    pub(crate) fn keys(&self) -> anyhow::Result<Arc<Keys>> {
+        let path = self.resolve(&self.key_file);
+        let refuse = |problem: &str| {
+            usage(format!(
+                "the key {} {problem}; copy it from where `rbc init` wrote it",
+                path.display()
+            ))
+        };
+        let text = Zeroizing::new(
+            fs::read_to_string(&path)
+                .map_err(|error| refuse(&format!("cannot be read ({error})")))?,
+        );
+        let mut bytes = Zeroizing::new([0; 32]);
+        let digits = text.trim_start_matches('\u{feff}').trim();
+        hex::decode_to_slice(digits, &mut *bytes).map_err(|_| refuse("is not 64 hex digits"))?;
+        let keys = VolumeKey::new(bytes).derive(self.id);
+        if rbc_transport::authority_public_key(&keys)? != self.authority {
+            return Err(refuse(&format!("is the wrong key for volume {:?}", self.name)));
+        }
+        Ok(Arc::new(keys))
+    }
+
+    /// Reads the volume's record.
+    pub(crate) async fn register(&self) -> anyhow::Result<Register> {
+        Ok(Register::open(ledger::open(self)?, &self.name, self.keys()?, SystemRuntime::current())
+            .await?)
+    }
+
+    pub(crate) fn store_options(&self) -> Options {
+        let default = Options::DEFAULT;
+        Options {
+            cache_bytes: self.cache.unwrap_or(default.cache_bytes),
+            buffer_bytes: self.buffer.unwrap_or(default.buffer_bytes),
+            ..default
+        }
+    }
+
+    pub(crate) fn settings(&self, node: &str) -> Settings {
+        let rate =
+            |setting: Option<u64>| Some(setting.unwrap_or(DEFAULT_RATE)).filter(|rate| *rate > 0);
+        Settings {
+            name: node.to_owned(),
+            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            block_on_backup_loss: self.on_backup_loss == OnBackupLoss::Block,
+            backlog_bytes: self.store_options().buffer_bytes,
+            scrub_bytes_per_second: rate(self.scrub_rate),
+            catch_up_bytes_per_second: rate(self.catch_up_rate),
+        }
+    }
+}
+
+fn only_configuration() -> anyhow::Result<PathBuf> {
+    let entries =
+        fs::read_dir(DEFAULT_DIR).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut found: Vec<_> = entries
+        .filter(|path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")))
+        .collect();
+    found.sort();
+    match &found[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(usage(format!(
+            "there is no configuration in {DEFAULT_DIR}; run `rbc init`, or name one with --config"
+        ))),
+        _ => Err(usage(format!(
+            "there are several configurations, {found:?}; choose one with --config"
+        ))),
+    }
+}
+
+/// Reads a string, or a number as if it were one.
+fn parsed<'de, D: Deserializer<'de>, T>(
+    input: D,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, D::Error> {
+    match toml::Value::deserialize(input)? {
+        toml::Value::String(text) => parse(&text),
+        other => parse(&other.to_string()),
+    }
+    .map_err(D::Error::custom)
+}
+
+fn name<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    parsed(input, parse_name)
+}
+
+fn ledger_url<'de, D: Deserializer<'de>>(input: D) -> Result<LedgerUrl, D::Error> {
+    parsed(input, str::parse)
+}
+
+fn any_case<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<T, D::Error> {
+    parsed(input, |text| {
+        T::deserialize(toml::Value::from(text.trim().to_lowercase()))
+            .map_err(|error| error.message().to_owned())
+    })
+}
+
+fn timeout<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    parsed(input, |text| match parse_seconds(text)? {
+        timeout if TIMEOUTS.contains(&timeout) => Ok(Some(timeout)),
+        _ => Err("it must be from 0.5 to 3600 seconds".into()),
+    })
+}
+
+fn size<'de, const MIN: u64, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    parsed(input, |text| match parse_size(text.trim().trim_end_matches("/s"))? {
+        size if (MIN..=MAX_SIZE_SETTING).contains(&size) => Ok(Some(size)),
+        _ => Err(format!("it must be from {} to 1 TiB", indicatif::BinaryBytes(MIN))),
+    })
+}

@@ -1,0 +1,37 @@
+//! Errors that have an exit status of their own. Every other error exits with 1.
+
+use std::process::ExitCode;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Exit {
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Unproved(String),
+    #[error(
+        "node {0:?} is the primary; to replace it use --takeover, or to run as a backup use `rbc serve`"
+    )]
+    NotPrimary(String),
+    /// The background process's own message and status.
+    #[error("{0}")]
+    Node(String, u8),
+}
+
+/// What precedes an error on standard error.
+pub(crate) const PREFIX: &str = "rbc: ";
+
+pub(crate) fn usage(message: impl ToString) -> anyhow::Error {
+    Exit::Usage(message.to_string()).into()
+}
+
+pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
+    use std::io::Write;
+    writeln!(std::io::stderr(), "{PREFIX}{error:#}").ok();
+    ExitCode::from(match error.downcast_ref() {
+        None => 1,
+        Some(Exit::Usage(_)) => 2,
+        Some(Exit::Unproved(_)) => 3,
+        Some(Exit::NotPrimary(_)) => 4,
+        Some(Exit::Node(_, status)) => *status,
+    })
+}

@@ -1,0 +1,166 @@
+//! `rbc init`.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf, absolute};
+
+use anyhow::{Context, anyhow};
+use rbc_crypto::{Keys, VolumeKey};
+use rbc_daemon::SystemRuntime;
+use rbc_node::Register;
+use rbc_recovery::Record;
+use rbc_types::VolumeId;
+use zeroize::Zeroizing;
+
+use crate::cli::InitArgs;
+use crate::config::Config;
+use crate::exit::usage;
+use crate::ledger::{self, LedgerUrl};
+use crate::units::{check_distinct, show_size};
+use crate::{block_on, say};
+
+const SETTINGS: &str = r#"
+# The rest are the defaults. Change one by uncommenting it.
+
+# While there are too few backups, "anchor" records each flush in the ledger and goes on, and
+# "block" holds flushes until a backup is back.
+# on_backup_loss = "anchor"
+
+# The longest that a silent backup holds up flushes, in seconds.
+# timeout = 5
+
+# Memory for the Merkle tree's pages. 128M covers 16 GiB of data.
+# cache = "128M"
+
+# Memory for writes that have not reached the disk or a backup.
+# buffer = "32M"
+
+# Bytes per second for the background scrub, and for bringing a node up to date. 0 is no limit.
+# scrub_rate = "200M"
+# catch_up_rate = "200M"
+
+# How to reach the disk: "auto", "io_uring" or "threads".
+# io = "auto"
+"#;
+
+/// Files that are removed again unless the volume is created.
+struct Created(Vec<PathBuf>);
+
+pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
+    check_distinct(&args.nodes).map_err(usage)?;
+    let (mut id, mut secret) = (VolumeId::default(), Zeroizing::new([0; 32]));
+    getrandom::fill(&mut id.0)
+        .and_then(|()| getrandom::fill(&mut *secret))
+        .map_err(|error| anyhow!("no random bytes: {error}"))?;
+    let names: Vec<_> = args.nodes.iter().map(|(name, _)| name.clone()).collect();
+    let record = Record::new(id, args.size, args.f.unwrap_or(names.len() - 1), args.commit, names);
+    record.validate().map_err(usage)?;
+
+    let key_text = Zeroizing::new(hex::encode(secret.as_slice()) + "\n");
+    let keys = VolumeKey::new(secret).derive(id);
+    let [config_path, key_path] =
+        ["toml", "key"].map(|ending| args.dir.join(format!("{}.{ending}", args.name)));
+    let text = render(&args, &keys)?;
+    let config = Config::parse(absolute(&config_path)?, &text)?;
+
+    // The files come first: a record whose key was lost would take the name for good.
+    fs::create_dir_all(&args.dir)
+        .with_context(|| format!("cannot create {}", args.dir.display()))?;
+    let mut created = Created(Vec::new());
+    created.add(&config_path, 0o644, &text)?;
+    created.add(&key_path, 0o600, &key_text)?;
+    File::open(&args.dir)?.sync_all()?;
+    block_on(async {
+        let created = Register::create(
+            &*ledger::open(&config)?,
+            &args.name,
+            &keys,
+            &*SystemRuntime::current(),
+            &record,
+        )
+        .await;
+        created
+            .with_context(|| format!("cannot create volume {:?} in {}", args.name, config.ledger))
+    })?;
+    created.0.clear();
+
+    let size =
+        args.size.map_or_else(|| "the size of the first primary's disk".to_owned(), show_size);
+    say!("Created volume {:?}: {size}, {} node(s), f = {}.", args.name, args.nodes.len(), record.f);
+    say!(
+        "Copy {} and {} to every node. Without the key, the data is lost.",
+        config_path.display(),
+        key_path.display()
+    );
+    say!("Then run `rbc serve DISK` on each backup, and `rbc attach DISK` on {}.", args.nodes[0].0);
+    Ok(())
+}
+
+fn render(args: &InitArgs, keys: &Keys) -> anyhow::Result<String> {
+    let quote = |text: &str| toml::Value::from(text).to_string();
+    let whole_path = |path: &Path| {
+        let path = absolute(path).map_err(usage)?;
+        path.into_os_string()
+            .into_string()
+            .map_err(|path| usage(format!("the path {path:?} is not UTF-8")))
+    };
+    let ledger = match &args.ledger {
+        LedgerUrl::File(path) => format!("file:{}", whole_path(path)?),
+        url => url.to_string(),
+    };
+    let mut text = format!(
+        "# An rbc volume. This file is the same on every node.\n\
+         name = {name}\n\n\
+         # These pin the volume and its key. Never change them.\n\
+         id = \"{id}\"\n\
+         authority = \"{authority}\"\n\n\
+         # Paths are relative to this file. The host must not be able to read the key.\n\
+         key_file = {key_file}\n\n\
+         # The ledger keeps the size, f and the commit mode. The host must not be able to roll it back.\n\
+         ledger = {ledger}\n",
+        name = quote(&args.name),
+        id = keys.volume,
+        authority = rbc_transport::authority_public_key(keys)?,
+        key_file = quote(&format!("{}.key", args.name)),
+        ledger = quote(&ledger),
+    );
+    for (key, path) in
+        [("etcd_ca", &args.etcd_ca), ("etcd_cert", &args.etcd_cert), ("etcd_key", &args.etcd_key)]
+    {
+        if let Some(path) = path {
+            text += &format!("{key} = {}\n", quote(&whole_path(path)?));
+        }
+    }
+    text += "\n# Where each node listens. `rbc reconfigure` adds and removes nodes.\n";
+    for (name, address) in &args.nodes {
+        text += &format!("nodes.{} = {}\n", quote(name), quote(address));
+    }
+    Ok(text + SETTINGS)
+}
+
+impl Created {
+    fn add(&mut self, path: &Path, mode: u32, text: &str) -> anyhow::Result<()> {
+        let mut file = match OpenOptions::new().write(true).create_new(true).mode(mode).open(path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                return Err(anyhow!(
+                    "{} already exists, and is never overwritten; choose another name or --dir",
+                    path.display()
+                ));
+            }
+            opened => opened.with_context(|| format!("cannot create {}", path.display()))?,
+        };
+        self.0.push(path.to_owned());
+        file.write_all(text.as_bytes())
+            .and_then(|()| file.sync_all())
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        for path in &self.0 {
+            fs::remove_file(path).ok();
+        }
+    }
+}

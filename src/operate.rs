@@ -1,0 +1,112 @@
+//! Commands that a running node carries out: `detach`, `scrub`, `recover` and `grow`.
+
+use std::thread::{scope, sleep};
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use indicatif::{ProgressBar, ProgressStyle};
+use rbc_daemon::Request;
+use rbc_node::Outage;
+
+use crate::say;
+use crate::target::Target;
+use crate::units::show_size;
+
+const POLL: Duration = Duration::from_millis(20);
+/// The longest that a node takes over a request that needs its disk, its peers or the ledger.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub(crate) fn detach(target: &Target) -> anyhow::Result<()> {
+    target.ask::<()>(&Request::Detach, Some(PATIENCE))?;
+    // The disk and the port are free once the process has gone.
+    let deadline = Instant::now() + PATIENCE;
+    while target.run_dir.is_locked() {
+        if Instant::now() > deadline {
+            bail!(
+                "the node has stopped, but its process has not ended; its disk may not be answering"
+            );
+        }
+        sleep(POLL);
+    }
+    Ok(())
+}
+
+pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {
+    const STEPS: u64 = 1000;
+    let before = target.status()?.node.repaired_blocks;
+    let bar = ProgressBar::new(STEPS)
+        .with_style(ProgressStyle::with_template("scrubbing {wide_bar} {percent}%, {eta} left")?);
+    let damaged: u64 = scope(|scope| {
+        let scrub = scope.spawn(|| target.ask(&Request::Scrub, None));
+        while !scrub.is_finished() {
+            sleep(10 * POLL);
+            if let Some(Ok(status)) = (!bar.is_hidden()).then(|| target.status()) {
+                bar.set_position((status.node.progress * STEPS as f64) as u64);
+            }
+        }
+        bar.finish_and_clear();
+        scrub.join().expect("asking does not panic")
+    })?;
+    let repaired = target.status()?.node.repaired_blocks.saturating_sub(before);
+    if damaged > 0 {
+        bail!(
+            "{damaged} blocks are damaged and could not be repaired ({repaired} were); start any node that is down and scrub again, or overwrite them"
+        );
+    }
+    say!("The disk is intact. {repaired} blocks were repaired.");
+    Ok(())
+}
+
+pub(crate) fn recover(target: &Target, json: bool, token: Option<String>) -> anyhow::Result<()> {
+    let consented = token.is_some();
+    let outage: Outage = target.ask(&Request::Recover { token }, Some(PATIENCE))?;
+    if json {
+        say!("{}", serde_json::to_string_pretty(&outage)?);
+    } else if consented {
+        say!(
+            "Your consent is recorded. The volume reopens from the disk of node {}.",
+            outage.chosen.unwrap_or_default()
+        );
+    } else {
+        show(&outage);
+    }
+    Ok(())
+}
+
+fn show(outage: &Outage) {
+    let Some(reason) = &outage.reason else { return say!("The volume needs no consent.") };
+    say!("The volume is closed: {reason}.\n");
+    say!("{:<20} ballot {}, write {}", "ledger's anchor", outage.ballot, outage.anchor_index);
+    for disk in &outage.disks {
+        let holds = match disk.ballot.zip(disk.write_index) {
+            Some((ballot, index)) => format!("ballot {ballot}, write {index}"),
+            None if disk.answered => "nothing usable".to_owned(),
+            None => "no answer".to_owned(),
+        };
+        let chosen = if outage.chosen.as_ref() == Some(&disk.node) { " (the highest)" } else { "" };
+        say!("{:<20} {holds}{chosen}", format!("disk of {}", disk.node));
+    }
+    for warning in &outage.warnings {
+        say!("\nWarning: {warning}.");
+    }
+    if let Some(token) = &outage.token {
+        say!(
+            "\nIf the host has rolled these disks back, later writes are lost and rbc cannot tell."
+        );
+        say!("To accept that and reopen:\n\n  rbc recover --accept-rollback {token}");
+    }
+}
+
+pub(crate) fn grow(target: &Target, blocks: Option<u64>) -> anyhow::Result<()> {
+    let before = target.status()?.node.size;
+    let (blocks, online): (u64, bool) = target.ask(&Request::Grow { blocks }, Some(PATIENCE))?;
+    let next = match (before == Some(blocks * rbc_types::BLOCK_BYTES), online) {
+        (true, _) => "That is what it had; enlarge every node's disk first.",
+        (false, true) => {
+            "Now grow the file system. An NBD client sees the size when it reconnects."
+        }
+        (false, false) => "The device shows it after the next `rbc detach` and `rbc attach`.",
+    };
+    say!("The volume has {}. {next}", show_size(blocks));
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! The node that a command is about, and talking to it while it runs.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use rbc_daemon::{DaemonStatus, Request, RunDir};
+use serde::de::DeserializeOwned;
+
+use crate::cli::{Common, NodeArg};
+use crate::config::Config;
+use crate::exit::usage;
+use crate::units::{parse_name, same_name};
+
+/// A running node answers a status within about two seconds, whatever its peers do.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Target {
+    pub(crate) config: Config,
+    pub(crate) node: String,
+    pub(crate) run_root: PathBuf,
+    pub(crate) run_dir: RunDir,
+}
+
+impl Target {
+    pub(crate) fn find(common: &Common, NodeArg { node }: NodeArg) -> anyhow::Result<Self> {
+        let config = Config::find(common.config.as_deref())?;
+        let given = node
+            .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+        // A node that was added later is known only to the ledger.
+        let listed = config.nodes.keys().find(|name| same_name(name, &given)).cloned();
+        let node = listed.map_or_else(|| parse_name(&given).map_err(usage), Ok)?;
+        let run_root = std::path::absolute(&common.run_dir).map_err(usage)?;
+        Ok(Self { run_dir: RunDir::new(&run_root, &config.name, &node), config, node, run_root })
+    }
+
+    pub(crate) fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        limit: Option<Duration>,
+    ) -> anyhow::Result<T> {
+        let reply = rbc_daemon::call(&self.run_dir, request, limit).map_err(|error| {
+            let who = format!("node {:?} of volume {:?}", self.node, self.config.name);
+            match error.kind() {
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                    anyhow!("{who} is not running in {}; start it with `rbc attach` or `rbc serve`, or choose another with --node", self.run_root.display())
+                }
+                ErrorKind::PermissionDenied => anyhow!("{who} belongs to another user; run this as that user"),
+                ErrorKind::WouldBlock => anyhow!("{who} does not answer; it may be paused"),
+                _ => anyhow!("{who} ended before it answered ({error}); see its log"),
+            }
+        })?;
+        reply.map_err(|refusal| anyhow!(refusal))
+    }
+
+    pub(crate) fn status(&self) -> anyhow::Result<DaemonStatus> {
+        self.ask(&Request::Status, Some(STATUS_TIMEOUT))
+    }
+}

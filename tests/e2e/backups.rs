@@ -1,0 +1,213 @@
+//! Backups stop, freeze, crawl and return while writes go on.
+
+use std::time::{Duration, Instant};
+
+use crate::harness::{
+    Cluster, Fault, FaultyDisk, Model, Need, Signal, Spec, Suite, Writer, eventually,
+};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+pub(crate) fn add(suite: &mut Suite) {
+    crate::tests!(suite, &[];
+        a_returning_rolled_back_or_blank_backup_catches_up_under_load,
+        on_backup_loss_block_holds_flushes_until_the_backup_is_back,
+    );
+    crate::tests!(suite, &[Need::DebugBuild]; a_stalled_catch_up_shows_when_it_last_moved);
+    crate::tests!(suite, &[Need::Quiet];
+        a_frozen_backup_costs_one_pause_of_at_most_the_timeout,
+        an_orderly_stop_costs_under_a_second,
+        a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed,
+    );
+    crate::tests!(suite, &[Need::Quiet, Need::Loop];
+        a_slow_backup_slows_the_writer_within_bounded_memory,
+        of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing,
+    );
+}
+
+/// Shows that `backup` has every flushed write, by making it the only copy.
+fn is_complete(cluster: &mut Cluster, backup: &str, writer: Writer) {
+    assert_eq!(writer.record().errors, 0);
+    cluster.protected("a");
+    cluster.kill(&["a"]);
+    cluster.attach(backup, &["--takeover"]).ok();
+    writer.finish().check(&mut cluster.client(backup));
+}
+
+fn filled(spec: Spec) -> (Cluster, Writer) {
+    let (cluster, mut model) = (Cluster::start(spec), Model::new());
+    model.fill(&mut cluster.client("a"));
+    let writer = Writer::start(cluster.socket("a"), model);
+    writer.advances();
+    (cluster, writer)
+}
+
+fn a_returning_rolled_back_or_blank_backup_catches_up_under_load() {
+    let (mut cluster, writer) = filled(Spec { settings: "timeout = 2", ..Spec::default() });
+    cluster.snapshot("b", "old");
+    let disks: [fn(&Cluster); 3] =
+        [|_| {}, |cluster| cluster.restore("b", "old"), |cluster| cluster.blank("b")];
+    for prepare in disks {
+        cluster.kill(&["b"]);
+        let status = cluster.wait("a", "it is anchored", |status| status["anchored"] == true);
+        assert_eq!(
+            (&status["state"], &status["safe_to_stop"]),
+            (&"degraded".into(), &false.into())
+        );
+        writer.advances();
+        prepare(&cluster);
+        cluster.serve("b");
+        let status = cluster.protected("a");
+        assert_eq!((&status["anchored"], &status["safe_to_stop"]), (&false.into(), &true.into()));
+    }
+    assert!(cluster.status("b")["copied_blocks"].as_u64().unwrap() >= 4096);
+    is_complete(&mut cluster, "b", writer);
+}
+
+fn on_backup_loss_block_holds_flushes_until_the_backup_is_back() {
+    let (mut cluster, writer) =
+        filled(Spec { settings: "on_backup_loss = \"block\"", ..Spec::default() });
+    cluster.stop("b");
+    let stopped = Instant::now();
+    cluster.wait("a", "it has dropped b", |status| status["anchored"] == true);
+    assert!(cluster.client("a").read(0, 4096).is_ok());
+    std::thread::sleep(2 * SECOND);
+    assert!(writer.record().flushes.iter().all(|(began, _)| *began < stopped));
+    cluster.serve("b");
+    writer.advances();
+    is_complete(&mut cluster, "b", writer);
+}
+
+fn a_stalled_catch_up_shows_when_it_last_moved() {
+    let (mut cluster, writer) = filled(Spec::default());
+    cluster.stop("b");
+    cluster.blank("b");
+    cluster.serve_with("b", |command| drop(command.env("RBC_STOP_AT", "copied-blocks")));
+    let status = cluster.wait("a", "the stall shows", |status| {
+        status["catch_up"][0]["seconds_since_progress"].as_f64() > Some(2.0)
+    });
+    assert_eq!(
+        (&status["catch_up"][0]["node"], &status["safe_to_stop"]),
+        (&"b".into(), &false.into())
+    );
+    assert!(cluster.rbc("a", &["status"]).ok().contains("last progress"));
+    writer.advances();
+    cluster.signal("b", Signal::CONT);
+    cluster.wait("a", "the catch-up is over", |status| status["catch_up"][0].is_null());
+    is_complete(&mut cluster, "b", writer);
+}
+
+fn a_frozen_backup_costs_one_pause_of_at_most_the_timeout() {
+    let (mut cluster, writer) = filled(Spec::default());
+    cluster.signal("b", Signal::STOP);
+    writer.advances();
+    std::thread::sleep(3 * SECOND);
+    cluster.signal("b", Signal::CONT);
+    cluster.protected("a");
+    writer.advances();
+    let pauses = writer.record().pauses(SECOND);
+    assert!(matches!(pauses[..], [pause] if pause <= 5 * SECOND), "{pauses:?}");
+    is_complete(&mut cluster, "b", writer);
+}
+
+fn an_orderly_stop_costs_under_a_second() {
+    let (mut cluster, writer) = filled(Spec::default());
+    cluster.stop("b");
+    writer.advances();
+    cluster.serve("b");
+    cluster.protected("a");
+    assert_eq!(writer.record().pauses(SECOND), []);
+    is_complete(&mut cluster, "b", writer);
+}
+
+/// Writes mebibytes above the model's blocks, without flushing, until `is_done`. Returns the rate.
+fn stream(cluster: &Cluster, mut is_done: impl FnMut() -> bool) -> f64 {
+    let (mut client, began, mut mebibytes) = (cluster.client("a"), Instant::now(), 0);
+    let (data, room) = (vec![7; 1 << 20], (client.size() >> 20) - 16);
+    while !is_done() {
+        client.write((16 + mebibytes % room) << 20, &data, false).unwrap();
+        mebibytes += 1;
+    }
+    (mebibytes << 20) as f64 / began.elapsed().as_secs_f64()
+}
+
+fn stream_for(cluster: &Cluster, duration: Duration) -> f64 {
+    let began = Instant::now();
+    stream(cluster, || began.elapsed() > duration)
+}
+
+fn a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed() {
+    let (mut cluster, writer) =
+        filled(Spec { mebibytes: 256, settings: "catch_up_rate = \"100M\"", ..Spec::default() });
+    let mut left = 240;
+    stream(&cluster, || std::mem::replace(&mut left, i32::max(left - 1, 0)) == 0);
+    cluster.stop("b");
+    cluster.blank("b");
+    let began = Instant::now();
+    cluster.serve("b");
+    std::thread::scope(|scope| {
+        let joined = scope
+            .spawn(|| cluster.wait("a", "b is a member", |status| status["anchored"] == false));
+        stream(&cluster, || joined.is_finished());
+    });
+    assert!(began.elapsed() > 2 * SECOND);
+    assert_eq!(writer.record().pauses(3 * SECOND), []);
+    is_complete(&mut cluster, "b", writer);
+}
+
+fn with_faulty_disk(spec: Spec, faulty: &str) -> (Cluster, FaultyDisk, Writer) {
+    let (nodes, mut cluster) = (spec.nodes, Cluster::create(spec));
+    let disk = FaultyDisk::over(&cluster.disk(faulty));
+    nodes.iter().rev().for_each(|node| cluster.serve(node));
+    cluster.protected("a");
+    let writer = Writer::start(cluster.socket("a"), Model::new());
+    (cluster, disk, writer)
+}
+
+fn peak_mebibytes(cluster: &Cluster, node: &str) -> u64 {
+    cluster.process_field(node, "VmHWM").parse::<u64>().unwrap() >> 10
+}
+
+fn a_slow_backup_slows_the_writer_within_bounded_memory() {
+    let (mut cluster, disk, writer) =
+        with_faulty_disk(Spec { mebibytes: 512, ..Spec::default() }, "b");
+    let free = stream_for(&cluster, 2 * SECOND);
+    disk.set(Fault::Slow(free / 10.0));
+    stream_for(&cluster, 2 * SECOND);
+    let slowed = stream_for(&cluster, 8 * SECOND);
+    assert!(
+        slowed < free / 6.0 && slowed > free / 40.0,
+        "from {free} to {slowed} bytes per second"
+    );
+    assert_eq!(cluster.status("a")["ballot"], 1);
+    ["a", "b"].iter().for_each(|node| {
+        assert!(peak_mebibytes(&cluster, node) < 300, "{node}: {}", peak_mebibytes(&cluster, node))
+    });
+    disk.set(Fault::None);
+    is_complete(&mut cluster, "b", writer);
+}
+
+fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
+    let spec =
+        Spec { nodes: &["a", "b", "c"], init: &["--f", "1"], mebibytes: 256, ..Spec::default() };
+    let (mut cluster, disk, writer) = with_faulty_disk(spec, "c");
+    let is_dropped =
+        |cluster: &Cluster, times| cluster.log("a").matches("backup \"c\" leaves").count() >= times;
+    disk.set(Fault::Slow(2e6));
+    assert!(stream_for(&cluster, 4 * SECOND) > 20e6);
+    assert!(is_dropped(&cluster, 1) && peak_mebibytes(&cluster, "a") < 512);
+    disk.set(Fault::None);
+    cluster.protected("a");
+
+    cluster.signal("c", Signal::STOP);
+    eventually("frozen c is dropped", || is_dropped(&cluster, 2).then_some(()));
+    cluster.signal("c", Signal::CONT);
+    cluster.protected("a");
+    cluster.kill(&["c"]);
+    eventually("dead c is dropped", || is_dropped(&cluster, 3).then_some(()));
+    writer.advances();
+    assert_eq!(cluster.status("a")["anchored"], false);
+    assert_eq!(writer.record().pauses(SECOND), []);
+    cluster.serve("c");
+    is_complete(&mut cluster, "c", writer);
+}

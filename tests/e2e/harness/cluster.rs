@@ -1,0 +1,368 @@
+//! A volume's nodes as real processes in a temporary folder, driven through the command line.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use rbc_nbd::NbdClient;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use super::{PATIENCE, command_in, eventually, in_vm, own_address, sh};
+
+pub(crate) struct Spec<'a> {
+    pub(crate) nodes: &'a [&'a str],
+    pub(crate) mebibytes: u64,
+    /// Further arguments of `rbc init`.
+    pub(crate) init: &'a [&'a str],
+    /// Lines to add to the configuration.
+    pub(crate) settings: &'a str,
+    /// The default is a file ledger in the folder.
+    pub(crate) ledger: Option<&'a str>,
+    /// The default is NBD.
+    pub(crate) via: Option<&'a str>,
+    /// Each node's network namespace and address. The default is loopback.
+    pub(crate) hosts: &'a [(&'a str, &'a str)],
+}
+
+impl Default for Spec<'_> {
+    fn default() -> Self {
+        Self {
+            nodes: &["a", "b"],
+            mebibytes: 32,
+            init: &[],
+            settings: "",
+            ledger: None,
+            via: None,
+            hosts: &[],
+        }
+    }
+}
+
+pub(crate) struct Cluster {
+    pub(crate) volume: String,
+    pub(crate) addresses: BTreeMap<String, String>,
+    pub(crate) disk_bytes: u64,
+    via: Option<String>,
+    namespaces: BTreeMap<String, String>,
+    children: BTreeMap<String, Child>,
+    folder: tempfile::TempDir,
+}
+
+#[derive(Debug)]
+pub(crate) struct Ran {
+    pub(crate) code: i32,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Ran {
+    pub(crate) fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self { code: output.status.code().unwrap_or(-1), stdout, stderr }
+    }
+
+    #[track_caller]
+    pub(crate) fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub(crate) fn fails(&self, code: i32, message: &str) {
+        assert!(
+            self.code == code && self.stderr.contains(message),
+            "expected {code} and {message:?}: {self:?}"
+        );
+    }
+}
+
+impl Cluster {
+    /// Runs `rbc init` and makes blank disks.
+    pub(crate) fn create(spec: Spec) -> Self {
+        let ip = own_address();
+        let address = |nth: usize| {
+            format!(
+                "{}:{}",
+                spec.hosts.get(nth).map_or(ip.to_string(), |host| host.1.to_owned()),
+                7400 + nth
+            )
+        };
+        let cluster = Self {
+            volume: format!("test-{:x}", ip.to_bits()),
+            addresses: spec
+                .nodes
+                .iter()
+                .enumerate()
+                .map(|(nth, node)| (node.to_string(), address(nth)))
+                .collect(),
+            disk_bytes: (spec.mebibytes << 20) * 103 / 100 + (64 << 20),
+            via: spec.via.map(str::to_owned),
+            namespaces: spec
+                .nodes
+                .iter()
+                .zip(spec.hosts)
+                .map(|(node, host)| (node.to_string(), host.0.to_owned()))
+                .collect(),
+            children: BTreeMap::new(),
+            folder: tempfile::Builder::new().prefix("rbc-test-").tempdir().unwrap(),
+        };
+        let mut init = cluster.command(spec.nodes[0]);
+        init.args([
+            "init",
+            &cluster.volume,
+            "--dir",
+            ".",
+            "--ledger",
+            spec.ledger.unwrap_or("file:ledger"),
+        ])
+        .args(spec.init);
+        init.args((spec.mebibytes > 0).then(|| format!("--size={}M", spec.mebibytes)));
+        Ran::of(init.args(
+            spec.nodes.iter().map(|node| format!("--node={node}={}", cluster.addresses[*node])),
+        ))
+        .ok();
+        cluster.configure(if in_vm() { "timeout = 30" } else { spec.settings });
+        spec.nodes.iter().for_each(|node| cluster.blank(node));
+        cluster
+    }
+
+    /// The same, and then serves every node until the volume is protected.
+    pub(crate) fn start(spec: Spec) -> Self {
+        let (nodes, mut cluster) = (spec.nodes, Self::create(spec));
+        nodes.iter().rev().for_each(|node| cluster.serve(node));
+        cluster.protected(nodes[0]);
+        cluster
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn config(&self) -> PathBuf {
+        self.path(&format!("{}.toml", self.volume))
+    }
+
+    pub(crate) fn configure(&self, lines: &str) {
+        writeln!(File::options().append(true).open(self.config()).unwrap(), "{lines}").unwrap();
+    }
+
+    pub(crate) fn disk(&self, node: &str) -> PathBuf {
+        self.path(&format!("{node}.img"))
+    }
+
+    pub(crate) fn socket(&self, node: &str) -> PathBuf {
+        self.path(&format!("{node}.sock"))
+    }
+
+    pub(crate) fn command(&self, node: &str) -> Command {
+        let mut command =
+            command_in(self.namespaces.get(node).map(String::as_str), env!("CARGO_BIN_EXE_rbc"));
+        command.current_dir(self.folder.path()).stdin(Stdio::null());
+        command
+            .env("RBC_CONFIG", self.config())
+            .env("RBC_RUN_DIR", self.path("run"))
+            .env("RBC_NODE", node);
+        command
+    }
+
+    pub(crate) fn rbc(&self, node: &str, arguments: &[&str]) -> Ran {
+        Ran::of(self.command(node).args(arguments))
+    }
+
+    fn on_disk(&self, verb: &str, node: &str) -> Command {
+        let via =
+            self.via.clone().unwrap_or_else(|| format!("nbd:{}", self.socket(node).display()));
+        let mut command = self.command(node);
+        command.arg(verb).arg(self.disk(node)).args(["--via", &via]);
+        command
+    }
+
+    pub(crate) fn attach(&self, node: &str, options: &[&str]) -> Ran {
+        Ran::of(self.on_disk("attach", node).args(options))
+    }
+
+    pub(crate) fn serve(&mut self, node: &str) {
+        self.serve_with(node, |_| {});
+        self.wait(node, "it has started", |status| !status["primary"].is_null());
+    }
+
+    /// Does not wait for the node to answer.
+    pub(crate) fn serve_with(&mut self, node: &str, adjust: impl FnOnce(&mut Command)) {
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.path(&format!("{node}.log")))
+            .unwrap();
+        let mut serve = self.on_disk("serve", node);
+        adjust(serve.stderr(log));
+        assert!(
+            self.children.insert(node.to_owned(), serve.spawn().unwrap()).is_none(),
+            "{node} is running"
+        );
+    }
+
+    pub(crate) fn log(&self, node: &str) -> String {
+        let logs = [format!("{node}.log"), format!("run/{}@{node}/log", self.volume)];
+        logs.map(|log| fs::read_to_string(self.path(&log)).unwrap_or_default()).concat()
+    }
+
+    pub(crate) fn try_status(&self, node: &str) -> Option<Value> {
+        serde_json::from_str(&self.rbc(node, &["status", "--json"]).stdout).ok()
+    }
+
+    #[track_caller]
+    pub(crate) fn status(&self, node: &str) -> Value {
+        serde_json::from_str(&self.rbc(node, &["status", "--json"]).ok()).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait(&self, node: &str, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually(&format!("on {node}, {what}"), || self.try_status(node).filter(&holds))
+    }
+
+    #[track_caller]
+    pub(crate) fn state(&self, node: &str, state: &str) -> Value {
+        self.wait(node, &format!("the state is {state}"), |status| status["state"] == state)
+    }
+
+    #[track_caller]
+    pub(crate) fn protected(&self, node: &str) -> Value {
+        self.state(node, "protected")
+    }
+
+    #[track_caller]
+    pub(crate) fn device(&self, node: &str) -> String {
+        self.wait(node, "there is a device", |status| status["device"].is_string())["device"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    }
+
+    #[track_caller]
+    pub(crate) fn client(&self, node: &str) -> NbdClient {
+        NbdClient::connect(self.device(node).as_ref(), PATIENCE).unwrap()
+    }
+
+    pub(crate) fn pid(&self, node: &str) -> i32 {
+        self.children.get(node).map_or_else(
+            || self.status(node)["pid"].as_i64().unwrap() as i32,
+            |child| child.id() as i32,
+        )
+    }
+
+    pub(crate) fn signal(&self, node: &str, signal: Signal) {
+        kill_process(Pid::from_raw(self.pid(node)).unwrap(), signal).unwrap();
+    }
+
+    /// A field of the process's `/proc/PID/status`.
+    pub(crate) fn process_field(&self, node: &str, field: &str) -> String {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid(node))).unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1))
+            .unwrap()
+            .to_owned()
+    }
+
+    /// kill -9, of all at the same moment.
+    pub(crate) fn kill(&mut self, nodes: &[&str]) {
+        let pids: Vec<_> =
+            nodes.iter().map(|node| Pid::from_raw(self.pid(node)).unwrap()).collect();
+        for signal in [Signal::STOP, Signal::KILL] {
+            pids.iter().for_each(|pid| kill_process(*pid, signal).unwrap());
+        }
+        for node in nodes {
+            self.children.remove(*node).map(|mut child| child.wait());
+            eventually("the disk is free", || File::open(self.disk(node)).unwrap().try_lock().ok());
+        }
+    }
+
+    /// SIGTERM, which must end a served node with status 0.
+    #[track_caller]
+    pub(crate) fn stop(&mut self, node: &str) {
+        self.signal(node, Signal::TERM);
+        self.signal(node, Signal::CONT);
+        self.reap(node);
+    }
+
+    #[track_caller]
+    pub(crate) fn detach(&mut self, node: &str) {
+        self.rbc(node, &["detach"]).ok();
+        if self.children.contains_key(node) {
+            self.reap(node);
+        }
+    }
+
+    #[track_caller]
+    fn reap(&mut self, node: &str) {
+        let status = eventually("the node has ended", || {
+            self.children.get_mut(node).unwrap().try_wait().unwrap()
+        });
+        self.children.remove(node);
+        assert_eq!(status.code(), Some(0));
+    }
+
+    /// Zeros the disk, also under a running node.
+    pub(crate) fn blank(&self, node: &str) {
+        let disk =
+            File::options().write(true).create(true).truncate(false).open(self.disk(node)).unwrap();
+        if disk.metadata().unwrap().len() == 0 {
+            disk.set_len(self.disk_bytes).unwrap();
+        }
+        let flags = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
+        rustix::fs::fallocate(&disk, flags, 0, self.disk_bytes).unwrap();
+    }
+
+    /// Copies the disk, as the host can at any time.
+    pub(crate) fn snapshot(&self, node: &str, name: &str) -> PathBuf {
+        let copy = self.path(&format!("{node}.{name}"));
+        sh(&format!("cp --sparse=always {} {}", self.disk(node).display(), copy.display()));
+        copy
+    }
+
+    /// Puts a snapshot back, also under a running node.
+    pub(crate) fn restore(&self, node: &str, name: &str) {
+        self.blank(node);
+        let (from, to) = (self.path(&format!("{node}.{name}")), self.disk(node));
+        sh(&format!(
+            "dd if={} of={} bs=1M conv=notrunc,sparse,fsync",
+            from.display(),
+            to.display()
+        ));
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let nodes: Vec<_> = self.addresses.keys().cloned().collect();
+        for node in &nodes {
+            let child = self.children.remove(node);
+            let pid = child.as_ref().map(|child| child.id() as i32);
+            pid.and_then(Pid::from_raw).map(|pid| kill_process(pid, Signal::CONT));
+            let status = (child.is_none() || std::thread::panicking())
+                .then(|| self.try_status(node))
+                .flatten();
+            if std::thread::panicking() {
+                eprintln!(
+                    "--- {node} of {}: {}\n{}",
+                    self.volume,
+                    status.clone().unwrap_or_default(),
+                    self.log(node)
+                );
+            }
+            // A kernel device needs an orderly stop, or it would outlive the test.
+            if self.via.is_some() && self.rbc(node, &["detach"]).code == 0 {
+                child.map(|mut child| child.wait());
+                continue;
+            }
+            let pid = pid.or_else(|| Some(status?["pid"].as_i64()? as i32));
+            pid.and_then(Pid::from_raw).map(|pid| kill_process(pid, Signal::KILL));
+            child.map(|mut child| child.wait());
+        }
+    }
+}

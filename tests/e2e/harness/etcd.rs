@@ -1,0 +1,142 @@
+//! A real etcd cluster.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use super::{command_in, eventually, own_address, succeed};
+
+pub(crate) struct Etcd {
+    pub(crate) endpoints: Vec<String>,
+    members: Vec<Option<Child>>,
+    namespace: Option<String>,
+    tls: bool,
+    folder: tempfile::TempDir,
+}
+
+impl Etcd {
+    /// With `tls`, clients need the certificate in [`Etcd::file`]. `host` is a namespace and an
+    /// address in it.
+    pub(crate) fn start(size: usize, tls: bool, host: Option<(&str, &str)>) -> Self {
+        let ip = host.map_or_else(|| own_address().to_string(), |host| host.1.to_owned());
+        let mut etcd = Self {
+            endpoints: (0..size).map(|nth| format!("{ip}:{}", 2400 + nth)).collect(),
+            members: Vec::new(),
+            namespace: host.map(|host| host.0.to_owned()),
+            tls,
+            folder: tempfile::Builder::new().prefix("rbc-etcd-").tempdir().unwrap(),
+        };
+        if tls {
+            etcd.make_certificates(&ip);
+        }
+        let peer = |nth: usize| format!("http://{ip}:{}", 2500 + nth);
+        let peers: Vec<_> = (0..size).map(|nth| format!("m{nth}={}", peer(nth))).collect();
+        for nth in 0..size {
+            let mut command = command_in(etcd.namespace.as_deref(), "etcd");
+            let client = etcd.client_url(nth);
+            command
+                .current_dir(etcd.folder.path())
+                .stderr(File::create(etcd.file(&format!("m{nth}.log"))).unwrap());
+            command.args(["--name", &format!("m{nth}"), "--initial-cluster", &peers.join(",")]);
+            command.args([
+                "--listen-peer-urls",
+                &peer(nth),
+                "--initial-advertise-peer-urls",
+                &peer(nth),
+            ]);
+            command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
+            if tls {
+                command.args([
+                    "--cert-file=etcd.pem",
+                    "--key-file=etcd.key",
+                    "--trusted-ca-file=ca.pem",
+                    "--client-cert-auth",
+                ]);
+            }
+            etcd.members.push(Some(command.spawn().unwrap()));
+        }
+        eventually("etcd is up", || {
+            etcd.control()
+                .args(["endpoint", "health"])
+                .output()
+                .unwrap()
+                .status
+                .success()
+                .then_some(())
+        });
+        etcd
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!("etcd://{}", self.endpoints.join(","))
+    }
+
+    /// `ca.pem`, `client.pem` or `client.key`.
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// `etcdctl`, for the members that run.
+    pub(crate) fn control(&self) -> Command {
+        let running = (0..self.members.len()).filter(|nth| self.members[*nth].is_some());
+        let urls: Vec<_> = running.map(|nth| self.client_url(nth)).collect();
+        let mut command = command_in(self.namespace.as_deref(), "etcdctl");
+        command.current_dir(self.folder.path()).env("ETCDCTL_API", "3").args([
+            "--dial-timeout=1s",
+            "--endpoints",
+            &urls.join(","),
+        ]);
+        command.args(
+            ["--cacert=ca.pem", "--cert=client.pem", "--key=client.key"]
+                .iter()
+                .filter(|_| self.tls),
+        );
+        command
+    }
+
+    pub(crate) fn kill_leader(&mut self) {
+        let leader = eventually("etcd has a leader", || {
+            let output =
+                self.control().args(["endpoint", "status", "--write-out=json"]).output().unwrap();
+            let members: Vec<serde_json::Value> = serde_json::from_slice(&output.stdout).ok()?;
+            let leader = members.iter().find(|member| {
+                member["Status"]["leader"] == member["Status"]["header"]["member_id"]
+            })?;
+            (0..self.members.len()).find(|nth| leader["Endpoint"] == self.client_url(*nth))
+        });
+        self.kill(leader);
+    }
+
+    pub(crate) fn kill(&mut self, member: usize) {
+        if let Some(mut child) = self.members[member].take() {
+            child.kill().unwrap();
+            child.wait().unwrap();
+        }
+    }
+
+    fn client_url(&self, member: usize) -> String {
+        format!("{}://{}", if self.tls { "https" } else { "http" }, self.endpoints[member])
+    }
+
+    fn make_certificates(&self, ip: &str) {
+        let leaf = format!(
+            "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{ip}"
+        );
+        for (name, options) in [("ca", ""), ("etcd", &leaf), ("client", &leaf)] {
+            let line = format!(
+                "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
+            );
+            succeed(
+                Command::new("openssl")
+                    .current_dir(self.folder.path())
+                    .args(line.split_whitespace()),
+            );
+        }
+    }
+}
+
+impl Drop for Etcd {
+    fn drop(&mut self) {
+        (0..self.members.len()).for_each(|member| self.kill(member));
+    }
+}

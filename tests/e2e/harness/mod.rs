@@ -1,0 +1,77 @@
+//! What the tests are built from.
+
+mod cluster;
+mod etcd;
+mod faulty_disk;
+mod mount;
+mod suite;
+mod writer;
+
+use std::net::Ipv4Addr;
+use std::process::{Command, Output};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+pub(crate) use cluster::{Cluster, Ran, Spec};
+pub(crate) use etcd::Etcd;
+pub(crate) use faulty_disk::{Fault, FaultyDisk};
+pub(crate) use mount::Mount;
+pub(crate) use rustix::process::Signal;
+pub(crate) use suite::{Need, Suite, in_vm};
+pub(crate) use writer::{Model, Writer};
+
+/// How long anything may take that should simply happen. Emulation is slow.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Adds functions to a suite under their own names.
+#[macro_export]
+macro_rules! tests {
+    ($suite:ident, $needs:expr; $($test:ident),+ $(,)?) => {
+        $($suite.add(module_path!(), stringify!($test), $needs, $test);)+
+    };
+}
+
+#[track_caller]
+pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Runs a program that must succeed, and returns what it printed.
+#[track_caller]
+pub(crate) fn succeed(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } =
+        command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [stdout, stderr] =
+        [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(status.success(), "{command:?} gave {status}:\n{stdout}{stderr}");
+    stdout
+}
+
+/// Runs a command line whose words have no spaces.
+#[track_caller]
+pub(crate) fn sh(line: &str) -> String {
+    let mut words = line.split_whitespace();
+    succeed(Command::new(words.next().unwrap()).args(words))
+}
+
+/// A loopback address that no other test uses, so that ports never collide.
+pub(crate) fn own_address() -> Ipv4Addr {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    let process = std::process::id() % 0x3FFE + 1;
+    Ipv4Addr::from(127 << 24 | process << 10 | NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// A command that runs in a network namespace, or in this one.
+pub(crate) fn command_in(namespace: Option<&str>, program: &str) -> Command {
+    let Some(namespace) = namespace else { return Command::new(program) };
+    let mut command = Command::new("nsenter");
+    command.arg(format!("--net=/run/netns/{namespace}")).arg(program);
+    command
+}

@@ -1,0 +1,181 @@
+//! One conformance suite for every ledger back end, and volumes on etcd.
+
+use std::fs::{self, File};
+use std::sync::Arc;
+
+use futures::future::join_all;
+use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, LedgerError};
+
+use crate::harness::{
+    Cluster, Etcd, Model, Mount, Need, Spec, Suite, Writer, eventually, sh, succeed,
+};
+
+const NONCE: [u8; 16] = [0; 16];
+const ETCD: [Need; 3] = [Need::Program("etcd"), Need::Program("etcdctl"), Need::Program("openssl")];
+
+pub(crate) fn add(suite: &mut Suite) {
+    crate::tests!(suite, &[]; file_conforms);
+    crate::tests!(suite, &[Need::Loop]; file_keeps_each_append_through_a_power_cut);
+    crate::tests!(suite, &ETCD; etcd_conforms, etcd_over_tls_conforms_and_needs_the_certificate, a_volume_outlives_etcds_leader);
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+}
+
+/// `connect` makes a client that shares nothing with the others.
+async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
+    let ledger = connect();
+    assert_eq!(ledger.read_latest("v", NONCE).await, Err(LedgerError::NotFound));
+    for index in [0, 1, 2] {
+        assert!(ledger.append("v", b"early", index).await.is_err());
+    }
+    let creations = join_all((0..4).map(|nth| {
+        let ledger = connect();
+        async move { ledger.create("v", &[nth]).await }
+    }))
+    .await;
+    assert_eq!(
+        creations.iter().filter(|created| **created == Err(LedgerError::Conflict)).count(),
+        3
+    );
+    let winner = creations.iter().position(Result::is_ok).unwrap() as u8;
+    for index in [0, 1, 3, u64::MAX] {
+        assert_eq!(ledger.append("v", b"misplaced", index).await, Err(LedgerError::Conflict));
+    }
+    assert_eq!(ledger.read_latest("v", NONCE).await, Ok((1, vec![winner])));
+
+    let large: Vec<u8> = (0..=255).cycle().take(rbc_ledger::MAX_ENTRY_BYTES).collect();
+    ledger.create("v.2", &[]).await.unwrap();
+    ledger.append("v.2", &large, 2).await.unwrap();
+    assert!(ledger.read_latest("v.2", NONCE).await == Ok((2, large)));
+
+    // Rivals each add their own number 25 times. An append that is lost or won twice would show.
+    let rival = async |nth: u8, ledger: Arc<dyn Ledger>| {
+        let mut won = 0;
+        while won < 25 {
+            let (index, mut entry) = ledger.read_latest("v", NONCE).await.unwrap();
+            entry.push(nth);
+            match ledger.append("v", &entry, index + 1).await {
+                Ok(()) => won += 1,
+                Err(error) => assert_eq!(error, LedgerError::Conflict),
+            }
+            assert!(ledger.read_latest("v", NONCE).await.unwrap().0 > index);
+        }
+    };
+    join_all((0..4).map(|nth| rival(nth, connect()))).await;
+    let (index, entry) = ledger.read_latest("v", NONCE).await.unwrap();
+    assert_eq!(
+        (index, [0, 1, 2, 3].map(|nth| entry[1..].iter().filter(|byte| **byte == nth).count())),
+        (101, [25; 4])
+    );
+}
+
+fn file_conforms() {
+    let folder = tempfile::tempdir().unwrap();
+    block_on(conforms(|| Arc::new(FileLedger::new(folder.path().join("new/ledger")))));
+    assert!(
+        fs::read_dir(folder.path().join("new/ledger/v")).unwrap().count() <= 5,
+        "old entries pile up"
+    );
+}
+
+fn file_keeps_each_append_through_a_power_cut() {
+    let folder = tempfile::tempdir().unwrap();
+    let [disk, cut] = ["disk", "cut"].map(|name| folder.path().join(name));
+    File::create(&disk).unwrap().set_len(16 << 20).unwrap();
+    sh(&format!("mkfs.ext4 -q {}", disk.display()));
+    let mount = Mount::new(&disk, folder.path().join("live"));
+    let ledger = FileLedger::new(mount.0.join("deep/ledger"));
+    for index in 1..=4 {
+        let entry = vec![index as u8; 5000];
+        block_on(if index == 1 {
+            ledger.create("v", &entry)
+        } else {
+            ledger.append("v", &entry, index)
+        })
+        .unwrap();
+        // The image has only what the mounted file system has written out.
+        fs::copy(&disk, &cut).unwrap();
+        let after = Mount::new(&cut, folder.path().join("after"));
+        assert!(
+            block_on(FileLedger::new(after.0.join("deep/ledger")).read_latest("v", NONCE))
+                == Ok((index, entry))
+        );
+    }
+}
+
+fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Ledger> {
+    Arc::new(
+        EtcdLedger::new(EtcdOptions { endpoints: etcd.endpoints.clone(), tls, compact: true })
+            .unwrap(),
+    )
+}
+
+fn etcd_conforms() {
+    let etcd = Etcd::start(1, false, None);
+    let has_revision = |revision: u64| {
+        etcd.control()
+            .args(["get", "rbc/v", &format!("--rev={revision}")])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    };
+    block_on(async {
+        conforms(|| connect(&etcd, None)).await;
+        assert!(has_revision(90));
+        let ledger = connect(&etcd, None);
+        for index in 102..=2010 {
+            ledger.append("v", b"entry", index).await.unwrap();
+        }
+    });
+    eventually("old entries are compacted", || (!has_revision(900)).then_some(()));
+    assert!(has_revision(1500));
+}
+
+fn etcd_over_tls_conforms_and_needs_the_certificate() {
+    let etcd = Etcd::start(3, true, None);
+    let read = |name| fs::read(etcd.file(name)).unwrap();
+    let tls = |certified: bool| {
+        Some(EtcdTls {
+            authority: read("ca.pem"),
+            client: certified.then(|| (read("client.pem"), read("client.key"))),
+        })
+    };
+    block_on(async {
+        conforms(|| connect(&etcd, tls(true))).await;
+        assert!(matches!(
+            connect(&etcd, tls(false)).read_latest("v", NONCE).await,
+            Err(LedgerError::Unavailable(_))
+        ));
+    });
+}
+
+fn a_volume_outlives_etcds_leader() {
+    let mut etcd = Etcd::start(3, true, None);
+    let options = [("ca", "ca.pem"), ("cert", "client.pem"), ("key", "client.key")]
+        .map(|(flag, name)| format!("--etcd-{flag}={}", etcd.file(name).display()));
+    let init = [&options[0], &options[1], &options[2], "--commit=ledger"];
+    let mut cluster =
+        Cluster::start(Spec { ledger: Some(&etcd.url()), init: &init, ..Spec::default() });
+    assert!(
+        succeed(etcd.control().args(["get", "--keys-only", "--prefix", "rbc/"]))
+            .contains(&cluster.volume)
+    );
+    let writer = Writer::start(cluster.socket("a"), Model::new());
+    writer.advances();
+    etcd.kill_leader();
+    writer.advances();
+    assert_eq!(writer.record().errors, 0);
+
+    cluster.kill(&["a", "b"]);
+    ["b", "a"].iter().for_each(|node| cluster.serve(node));
+    cluster.protected("a");
+    let model = writer.finish();
+    // Without a quorum, reads go on and status says why flushes do not.
+    etcd.kill_leader();
+    cluster.wait("a", "the ledger is missed", |status| status["ledger_error"].is_string());
+    model.check(&mut cluster.client("a"));
+    cluster.stop("a");
+}

@@ -1,0 +1,41 @@
+//! Tests of the real binary: real processes, TLS, file systems and etcd.
+//!
+//! A test whose needs this machine does not meet is reported as ignored. With `RBC_REQUIRE_ALL`
+//! set, it fails instead.
+
+mod backups;
+mod commands;
+mod disk_faults;
+mod file_systems;
+mod harness;
+mod ledgers;
+mod membership;
+mod nbd;
+mod outages;
+mod partitions;
+mod refusals;
+mod rollback;
+mod steps;
+mod takeover;
+
+fn main() -> std::process::ExitCode {
+    let mut suite = harness::Suite::default();
+    for add in [
+        backups::add,
+        commands::add,
+        disk_faults::add,
+        file_systems::add,
+        ledgers::add,
+        membership::add,
+        nbd::add,
+        outages::add,
+        partitions::add,
+        refusals::add,
+        rollback::add,
+        steps::add,
+        takeover::add,
+    ] {
+        add(&mut suite);
+    }
+    suite.run()
+}
