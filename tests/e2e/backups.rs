@@ -82,7 +82,7 @@ fn a_stalled_catch_up_shows_when_it_last_moved() {
     let (mut cluster, writer) = filled(Spec::default());
     cluster.stop("b");
     cluster.blank("b");
-    cluster.serve_with("b", |command| drop(command.env("RBC_STOP_AT", "copied-blocks")));
+    cluster.serve_until("b", Some("copied-blocks"));
     let status = cluster.wait("a", "the stall shows", |status| {
         status["catch_up"][0]["seconds_since_progress"].as_f64() > Some(2.0)
     });
@@ -139,8 +139,8 @@ fn stream_for(cluster: &Cluster, duration: Duration) -> f64 {
 fn a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed() {
     let (mut cluster, writer) =
         filled(Spec { mebibytes: 256, settings: "catch_up_rate = \"100M\"", ..Spec::default() });
-    let mut left = 240;
-    stream(&cluster, || std::mem::replace(&mut left, i32::max(left - 1, 0)) == 0);
+    let mut mebibytes = 0..240;
+    stream(&cluster, || mebibytes.next().is_none());
     cluster.stop("b");
     cluster.blank("b");
     let began = Instant::now();
@@ -199,8 +199,9 @@ fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
     disk.set(Fault::None);
     cluster.protected("a");
 
+    let ballot = cluster.status("a")["ballot"].as_u64();
     cluster.signal("c", Signal::STOP);
-    eventually("frozen c is dropped", || is_dropped(&cluster, 2).then_some(()));
+    cluster.wait("a", "frozen c is dropped", |status| status["ballot"].as_u64() > ballot);
     cluster.signal("c", Signal::CONT);
     cluster.protected("a");
     cluster.kill(&["c"]);

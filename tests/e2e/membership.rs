@@ -11,7 +11,7 @@ pub(crate) fn add(suite: &mut Suite) {
         five_nodes_with_f_2_need_three_answers,
         a_volume_grows_once_every_disk_has,
     );
-    crate::tests!(suite, &[Need::Loop]; ext4_on_loop_grows_while_mounted);
+    crate::tests!(suite, &[Need::Loop, Need::Program("mkfs.xfs")]; xfs_on_loop_grows_while_mounted);
     crate::tests!(suite, &[Need::Ublk]; ublk_shows_the_new_size_at_the_next_attach);
 }
 
@@ -89,7 +89,7 @@ fn five_nodes_with_f_2_need_three_answers() {
 }
 
 fn enlarge(cluster: &Cluster, node: &str) {
-    File::options().write(true).open(cluster.disk(node)).unwrap().set_len(400 << 20).unwrap();
+    File::options().write(true).open(cluster.disk(node)).unwrap().set_len(500 << 20).unwrap();
 }
 
 fn a_volume_grows_once_every_disk_has() {
@@ -117,18 +117,19 @@ fn size_of(device: &str) -> u64 {
     sh(&format!("blockdev --getsize64 {device}")).trim().parse().unwrap()
 }
 
-fn ext4_on_loop_grows_while_mounted() {
-    let cluster = Cluster::start(Spec { via: Some("loop"), ..Spec::default() });
+fn xfs_on_loop_grows_while_mounted() {
+    let cluster = Cluster::start(Spec { mebibytes: 304, via: Some("loop"), ..Spec::default() });
     let device = cluster.device("a");
-    sh(&format!("mkfs.ext4 -q {device}"));
+    sh(&format!("mkfs.xfs -q {device}"));
     let mount = Mount::new(&device, cluster.path("mnt"));
     ["a", "b"].iter().for_each(|node| enlarge(&cluster, node));
     assert!(cluster.rbc("a", &["grow"]).ok().contains("Now grow the file system"));
-    assert!(size_of(&device) > 320 << 20);
-    sh(&format!("resize2fs {device}"));
-    fs::write(mount.0.join("large"), vec![1; 64 << 20]).unwrap();
+    assert!(size_of(&device) > 420 << 20);
+    sh(&format!("xfs_growfs {}", mount.0.display()));
+    sh(&format!("fallocate --length 310M {}/large", mount.0.display()));
+    fs::write(mount.0.join("small"), vec![1; 8 << 20]).unwrap();
     drop(mount);
-    sh(&format!("e2fsck -fn {device}"));
+    sh(&format!("xfs_repair -n {device}"));
 }
 
 fn ublk_shows_the_new_size_at_the_next_attach() {

@@ -163,6 +163,8 @@ fn a_scrub_repairs_a_backup_and_fails_if_no_node_has_a_block() {
     let mut cluster = Cluster::start(Spec::default());
     let mut model = Model::new();
     model.fill(&mut cluster.client("a"));
+    // This checkpoints, so that it is not the replay that finds the damage.
+    cluster.rbc("a", &["scrub"]).ok();
     cluster.stop("b");
     scribble(&cluster, "b", home(10), 5 * BLOCK);
     // Nothing reads a backup, so only the scrub after its start can find this.

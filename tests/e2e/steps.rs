@@ -58,9 +58,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn serve_until(cluster: &mut Cluster, node: &str, (stepper, step): (&str, &str)) {
-    cluster.serve_with(node, |command| {
-        drop(command.envs((node == stepper).then_some(("RBC_STOP_AT", step))))
-    });
+    cluster.serve_until(node, (node == stepper).then_some(step));
 }
 
 fn strike_at(cluster: &mut Cluster, (stepper, step): (&str, &str), strike: Strike) {

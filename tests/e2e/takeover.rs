@@ -58,7 +58,7 @@ fn from_a_live_primary_and_back() {
 
 fn a_taker_that_dies_leaves_the_old_primary_to_reopen() {
     let mut cluster = Cluster::create(Spec { settings: "timeout = 2", ..Spec::default() });
-    cluster.serve_with("b", |command| drop(command.env("RBC_STOP_AT", "fenced")));
+    cluster.serve_until("b", Some("fenced"));
     cluster.serve("a");
     cluster.protected("a");
     let writer = Writer::start(cluster.socket("a"), Model::new());

@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::front_end::{FrontEnd, Site};
-use crate::run_dir::listen;
+use crate::run_dir::{listen, remove_dead_socket};
 use crate::runtime::start_workers;
 use crate::startup::start_node;
 use crate::{DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control};
@@ -114,6 +114,9 @@ impl Daemon {
             Err(error) => return error,
         };
         node.set_takeover(self.state.lock().takeover);
+        if let Via::Nbd(path) = &self.options.via {
+            remove_dead_socket(path).ok();
+        }
         tracing::info!(
             "node {:?} of volume {:?} runs on {}",
             self.options.settings.name,

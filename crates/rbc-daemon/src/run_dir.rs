@@ -87,10 +87,16 @@ pub(crate) fn check_socket_path(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Listens at `path`. Nobody can connect before it has mode 0600.
-pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+/// Frees `path`, unless something other than a dead socket is there.
+pub(crate) fn remove_dead_socket(path: &Path) -> io::Result<()> {
     check_socket_path(path)?;
     fs::remove_file(path).ok();
+    Ok(())
+}
+
+/// Listens at `path`. Nobody can connect before it has mode 0600.
+pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+    remove_dead_socket(path)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     with_short_path(path, |short| Ok(rustix::net::bind(&socket, &SocketAddrUnix::new(short)?)?))?;

@@ -237,7 +237,7 @@ impl Node {
         let condition = Condition {
             serving,
             proposing: state.proposing,
-            scrubbed: state.scrubs.is_current(),
+            scrubbed: state.scrubs.is_current() && health.read_error.is_none(),
             damaged_blocks: health.damaged_blocks,
             fetches: state.fetches,
             progress: health.progress,

@@ -53,7 +53,10 @@ impl Node {
         loop {
             let answered = self.changed.wait_until(|| self.state.lock().scrubs.answered >= reason);
             if timeout(&*self.runtime, self.tick(), answered).await.is_some() {
-                return Ok(self.store.health().damaged_blocks);
+                let health = self.store.health();
+                return health
+                    .read_error
+                    .map_or(Ok(health.damaged_blocks), |reason| Err(StoreError::Disk(reason)));
             }
             if let Some(reason) = self.store.health().failure {
                 return Err(StoreError::Disk(reason));
@@ -85,7 +88,7 @@ impl Node {
             let in_doubt = match unrepaired {
                 Some((_, then)) if then != ballot => true,
                 Some((at, _)) if self.runtime.now() < at + RETRY_INTERVAL => false,
-                _ => self.store.take_suspicion(),
+                _ => self.store.take_suspicion() || self.store.health().read_error.is_some(),
             };
             if in_doubt {
                 unrepaired = None;
@@ -101,8 +104,8 @@ impl Node {
                 continue;
             };
             match self.scrub_once(requested).await {
-                Ok(damaged) => {
-                    unrepaired = (damaged > 0).then(|| (self.runtime.now(), ballot));
+                Ok(is_sound) => {
+                    unrepaired = (!is_sound).then(|| (self.runtime.now(), ballot));
                     self.state.lock().scrubs.answered = reason;
                     self.changed.notify();
                 }
@@ -112,25 +115,33 @@ impl Node {
         }
     }
 
-    async fn scrub_once(&self, requested: bool) -> Result<u64, StoreError> {
+    /// Returns whether the copy is sound afterwards.
+    async fn scrub_once(&self, requested: bool) -> Result<bool, StoreError> {
         self.scrub_pace.set(self.settings.scrub_bytes_per_second.filter(|_| !requested));
         // The journal may be damaged too, and a checkpoint does away with the need for it.
         self.volume().inspect(|volume| volume.checkpoint());
         let repaired_before = self.store.health().repaired_blocks;
-        self.store
-            .scrub(self.register.record().blocks.unwrap_or_default(), &self.scrub_pace)
-            .await?;
+        let size = self.register.record().blocks.unwrap_or_default();
+        self.store.scrub(size, &self.scrub_pace).await?;
+        if self.store.health().read_error.is_some() {
+            // Rewriting a bad sector usually mends it. Only reading it again can tell.
+            self.store.scrub(size, &self.scrub_pace).await?;
+        }
         // What this scrub found is no reason for another.
         self.store.take_suspicion();
         let health = self.store.health();
         let (repaired, damaged) = (health.repaired_blocks - repaired_before, health.damaged_blocks);
-        if damaged > 0 {
+        if let Some(error) = &health.read_error {
+            tracing::error!(
+                "the scrub met errors again after its repairs: {error}; replace the disk"
+            );
+        } else if damaged > 0 {
             tracing::error!(
                 "the scrub repaired {repaired} blocks, and found {damaged} that no running node has; start any node that is down"
             );
         } else {
             tracing::info!("the scrub is complete, and repaired {repaired} blocks");
         }
-        Ok(damaged)
+        Ok(damaged == 0 && health.read_error.is_none())
     }
 }

@@ -109,11 +109,10 @@ impl Node {
             });
         let mut blocked = freshness(&record, &probed).err().filter(|_| !is_open);
         // The reports may be of a ballot that was activated after the record was read.
-        if blocked.is_some()
-            && timeout(&*self.runtime, PATIENCE, self.register.refresh()).await
-                != Some(Ok(record.clone()))
-        {
-            blocked = None;
+        if blocked.is_some() {
+            let latest = timeout(&*self.runtime, PATIENCE, self.register.refresh()).await;
+            let ballot = latest.and_then(Result::ok).map(|latest| latest.anchor().ballot);
+            blocked.take_if(|_| ballot != Some(record.anchor().ballot));
         }
         let (state, reason) = self.judge(&record, &nodes, &probed, is_open, blocked.as_ref());
         let is_recorded = record.primary_name() == self.me.name && self.may_propose(&record);
@@ -197,8 +196,12 @@ impl Node {
                 ),
             };
             (State::Waiting, trouble.or_else(|| state.obstacle.clone()).unwrap_or_else(waiting))
+        } else if let Some(error) = health.read_error {
+            (State::Degraded, format!("{error}; if `rbc scrub` fails too, replace the disk"))
         } else if health.awaits_page {
             (State::Degraded, "a checkpoint needs a tree page that this disk has lost; start any node that is down".to_owned())
+        } else if problems.is_empty() && record.highest_ballot() > record.anchor().ballot {
+            (State::Syncing, "a ballot is changing the configuration".to_owned())
         } else if problems.is_empty() {
             return (State::Protected, None);
         } else {

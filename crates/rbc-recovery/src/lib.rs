@@ -9,6 +9,8 @@ mod consent;
 mod designate;
 mod record;
 mod report;
+#[cfg(test)]
+mod tests;
 
 pub use acceptor::{Acceptor, Refusal};
 pub use consent::{Candidate, candidates};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_types::{Digest, FinalMark, Standing, WriteIndex, random, timeout};
+use rbc_types::{Digest, Disk, FinalMark, Standing, WriteIndex, random, timeout};
 
 use crate::journal::Cursor;
 use crate::overlay::Overlay;

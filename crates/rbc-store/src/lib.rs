@@ -19,6 +19,7 @@ mod source;
 mod store;
 mod superblock;
 mod tree;
+mod watched;
 mod write_back;
 
 pub use conflict::{ConflictTree, Ticket};

@@ -14,13 +14,14 @@ const PARALLEL_PAGES: usize = 8;
 impl Store {
     /// Scrubs the first `size` blocks. What it could not repair shows in [`Store::health`].
     pub async fn scrub(&self, size: u64, throttle: &Throttle) -> Result<(), StoreError> {
-        let mut upper_pages = Vec::new();
+        let (mut upper_pages, failed_reads) = (Vec::new(), self.disk.failed_reads());
         for group in split(0..size, GROUP_DATA) {
             let pages = self.restore_pages(&group, &mut upper_pages).await?;
             let checks = pages.into_iter().map(|blocks| self.scrub_blocks(blocks, throttle));
             stream::iter(checks).buffer_unordered(PARALLEL_PAGES).count().await;
             self.state.lock().progress = group.end as f64 / size as f64;
         }
+        self.disk.forgive(failed_reads);
         // The repairs must be durable before this copy counts as complete.
         self.drain().await?;
         self.sync().await?;

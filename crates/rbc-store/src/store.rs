@@ -29,6 +29,7 @@ use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::superblock::Superblock;
 use crate::tree::{Missing, Root, Tree, ZERO};
+use crate::watched::WatchedDisk;
 use crate::write_back::Placement;
 use crate::{Layout, Source};
 
@@ -38,7 +39,7 @@ const RUNS_PER_CHECKPOINT: usize = 1 << 15;
 
 /// One node's copy of a volume.
 pub struct Store {
-    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) disk: Arc<WatchedDisk>,
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) keys: Arc<Keys>,
     pub(crate) cipher: Cipher,
@@ -93,6 +94,8 @@ pub enum StoreError {
 #[derive(Clone, Debug, Default)]
 pub struct Health {
     pub failure: Option<Arc<str>>,
+    /// Why a read failed, until a scrub has read the whole copy without that happening.
+    pub read_error: Option<Arc<str>>,
     pub repaired_blocks: u64,
     pub damaged_blocks: u64,
     /// A checkpoint is waiting for a tree page from another node.
@@ -175,6 +178,7 @@ impl Store {
         runtime: Arc<dyn Runtime>,
         options: Options,
     ) -> io::Result<Arc<Self>> {
+        let disk = Arc::new(WatchedDisk::new(disk));
         let disk_blocks = disk.blocks()?;
         let superblock = match Superblock::read(&*disk, &keys).await? {
             Some(superblock) => superblock,
@@ -241,6 +245,7 @@ impl Store {
         let state = self.state.lock();
         Health {
             failure: state.failure.clone(),
+            read_error: self.disk.read_error(),
             repaired_blocks: state.repaired_blocks,
             damaged_blocks: state.damaged.covered(0..MAX_BLOCKS),
             awaits_page: state.missing_page.is_some(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use rbc_types::{BLOCK, BLOCK_BYTES, Durability, timeout};
+use rbc_types::{BLOCK, BLOCK_BYTES, Disk, Durability, timeout};
 
 use crate::journal::{Record, addresses};
 use crate::layout::{GROUP_DATA, split};

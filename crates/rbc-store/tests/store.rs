@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use fastrand::Rng;
 use proptest::prelude::*;
-use rbc_crypto::{Batch, Extent, Keys, VolumeKey};
+use rbc_crypto::{Batch, Cipher, Extent, Keys, VolumeKey};
 use rbc_replication::Sequencer;
 use rbc_sim::{SimDisk, SimRuntime, simulate};
 use rbc_store::{
@@ -36,6 +36,7 @@ fn blank_disk() -> SimDisk {
 struct Driver {
     process: Arc<SimRuntime>,
     store: Arc<Store>,
+    cipher: Cipher,
     sequencer: Sequencer,
 }
 
@@ -44,7 +45,8 @@ impl Driver {
         let process = SimRuntime::new(seed);
         let store =
             Store::open(disk.attach(&process), keys(1), process.clone(), OPTIONS).await.unwrap();
-        Self { sequencer: Sequencer::new(store.standing().head.position), process, store }
+        let cipher = Cipher::new(keys(1), SimRuntime::new(seed));
+        Self { sequencer: Sequencer::new(store.standing().head.position), cipher, process, store }
     }
 
     /// Opens, replays with `floor`, and begins a new ballot.
@@ -65,7 +67,7 @@ impl Driver {
         if byte != 0 {
             let mut data =
                 Buffer::copy_of(&vec![byte; (blocks.end - blocks.start) as usize * BLOCK]);
-            extent.leaves = self.store.cipher().seal(blocks.start, &mut data);
+            extent.leaves = self.cipher.seal(blocks.start, &mut data);
             extent.data = data.freeze();
         }
         self.store.stage(&extent);

@@ -187,19 +187,19 @@ impl Cluster {
     }
 
     pub(crate) fn serve(&mut self, node: &str) {
-        self.serve_with(node, |_| {});
+        self.serve_until(node, None);
         self.wait(node, "it has started", |status| !status["primary"].is_null());
     }
 
-    /// Does not wait for the node to answer.
-    pub(crate) fn serve_with(&mut self, node: &str, adjust: impl FnOnce(&mut Command)) {
+    /// Does not wait for the node to answer. A debug build pauses itself once it has taken `steps`.
+    pub(crate) fn serve_until(&mut self, node: &str, steps: Option<&str>) {
         let log = File::options()
             .create(true)
             .append(true)
             .open(self.path(&format!("{node}.log")))
             .unwrap();
         let mut serve = self.on_disk("serve", node);
-        adjust(serve.stderr(log));
+        serve.stderr(log).envs(steps.map(|steps| ("RBC_STOP_AT", steps)));
         assert!(
             self.children.insert(node.to_owned(), serve.spawn().unwrap()).is_none(),
             "{node} is running"

@@ -1,0 +1,132 @@
+//! One test for each way that a ballot's decisions can go.
+
+use rbc_types::{
+    Ballot, FinalMark, Identity, Offer, Position, Reach, Standing, VolumeId, WriteIndex,
+};
+
+use crate::*;
+
+const NAMES: [&str; 3] = ["a", "b", "c"];
+const ACTIVE: Ballot = Ballot(2);
+
+/// The process of node `nth` that the active configuration lists.
+fn member(nth: usize) -> Member {
+    Member { name: NAMES[nth].into(), identity: Identity([nth as u8; 32]) }
+}
+
+fn position(index: u64) -> Position {
+    Position { ballot: ACTIVE, index: WriteIndex(index), ..Position::default() }
+}
+
+/// A volume with `f = 1` whose anchor is at write 5.
+fn record(nodes: usize, members: usize, commit: Commit) -> Record {
+    let names = NAMES[..nodes].iter().map(|name| name.to_string()).collect();
+    let mut record = Record::new(VolumeId::default(), Some(1), 1, commit, names);
+    let (primary, backups) = (member(0), (1..members).map(member).collect());
+    record.propose(&Proposal { ballot: ACTIVE, by: member(0) }, Ballot(0), 1).unwrap();
+    record.activate(&Configuration { primary, backups, f: 1, anchor: position(5) }).unwrap();
+    record
+}
+
+fn crashed(nth: usize, index: u64) -> Report {
+    let standing = Standing::at(Reach::exactly(position(index)));
+    Report {
+        node: Member { identity: Identity([100 + nth as u8; 32]), ..member(nth) },
+        live: None,
+        marks: Vec::new(),
+        offer: Some(Offer { standing, held: WriteIndex(index) }),
+        capacity: 1,
+    }
+}
+
+fn live(nth: usize, index: u64) -> Report {
+    let report = crashed(nth, index);
+    Report { node: member(nth), live: report.offer.map(|offer| offer.standing), ..report }
+}
+
+fn stopped(nth: usize, index: u64) -> Report {
+    let mark =
+        FinalMark { identity: member(nth).identity, standing: live(nth, index).live.unwrap() };
+    Report { marks: vec![mark], ..crashed(nth, index) }
+}
+
+/// The source and the index that the first report's node would open from.
+fn opens(record: &Record, reports: &[Report]) -> Result<(String, u64), Blocked> {
+    designate(record, &reports[0], reports).map(|plan| (plan.source.name, plan.position.index.0))
+}
+
+#[test]
+fn a_restarted_primary_opens_from_its_live_backup() {
+    assert_eq!(
+        opens(&record(2, 2, Commit::Disk), &[crashed(0, 6), live(1, 9)]),
+        Ok(("b".into(), 9))
+    );
+}
+
+#[test]
+fn a_restarted_process_cannot_answer_for_its_former_self() {
+    let reports = [crashed(0, 9), crashed(1, 9)];
+    assert_eq!(opens(&record(2, 2, Commit::Disk), &reports), Err(Blocked::Unproved));
+}
+
+#[test]
+fn of_three_members_one_backup_proves_nothing_and_the_primarys_mark_is_enough() {
+    let record = record(3, 3, Commit::Disk);
+    assert_eq!(opens(&record, &[crashed(0, 9), live(1, 7)]), Err(Blocked::Unproved));
+    assert_eq!(opens(&record, &[live(1, 7), live(2, 9)]), Ok(("c".into(), 9)));
+    assert_eq!(opens(&record, &[stopped(0, 9)]), Ok(("a".into(), 9)));
+}
+
+#[test]
+fn a_cloned_mark_counts_once() {
+    let clone = Report { node: crashed(2, 7).node, ..stopped(1, 7) };
+    assert_eq!(opens(&record(3, 3, Commit::Disk), &[stopped(1, 7), clone]), Err(Blocked::Unproved));
+}
+
+#[test]
+fn an_anchor_admits_any_state_at_or_past_it() {
+    for record in [record(2, 1, Commit::Disk), record(2, 2, Commit::Ledger)] {
+        assert_eq!(opens(&record, &[crashed(0, 5)]), Ok(("a".into(), 5)));
+        assert_eq!(opens(&record, &[crashed(0, 4)]), Err(Blocked::Behind(WriteIndex(5))));
+    }
+}
+
+#[test]
+fn a_disk_whose_mark_counts_is_not_overwritten_to_open() {
+    let reports = [stopped(1, 7), stopped(2, 9)];
+    assert_eq!(
+        opens(&record(3, 3, Commit::Disk), &reports),
+        Err(Blocked::NewerElsewhere("c".into()))
+    );
+}
+
+#[test]
+fn consent_opens_the_chosen_state_and_is_void_in_the_next_ballot() {
+    let (mut record, reports) = (record(2, 2, Commit::Disk), [crashed(0, 3), crashed(1, 4)]);
+    let rollback = candidates(&record, &reports)[0].rollback(&record);
+    record.accept(rollback).unwrap();
+    assert_eq!(opens(&record, &reports), Ok(("b".into(), 4)));
+    assert_eq!(opens(&record, &reports[..1]), Err(Blocked::Unproved));
+
+    record.active.as_mut().unwrap().anchor.ballot = Ballot(3);
+    assert_eq!(opens(&record, &reports), Err(Blocked::Unproved));
+    assert_eq!(
+        record.accept(Rollback { held: WriteIndex(3), ..rollback }),
+        Err(RecordError::Changed)
+    );
+}
+
+#[test]
+fn a_higher_proposal_stops_activation_and_anchoring() {
+    let mut record = record(2, 1, Commit::Disk);
+    let (old, rival) =
+        (record.active.clone().unwrap(), Proposal { ballot: Ballot(3), by: member(1) });
+    record.propose(&rival, ACTIVE, 1).unwrap();
+    let superseded = Err(RecordError::Superseded(rival));
+    assert_eq!(record.activate(&old), superseded);
+    assert_eq!(record.raise_anchor(member(0).identity, position(6)), superseded);
+    assert_eq!(
+        record.propose(&Proposal { ballot: Ballot(3), by: member(0) }, ACTIVE, 1),
+        superseded
+    );
+}
