@@ -42,7 +42,7 @@ pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {
     };
     let device = wait_for_device(target, args, child);
     if device.is_err() && args.takeover {
-        target.ask::<()>(&Request::CancelTakeover, Some(Duration::from_secs(2))).ok();
+        target.ask::<()>(&Request::Takeover { wanted: false }, Some(Duration::from_secs(2))).ok();
     }
     Ok(std::io::stdout().write_all(&[device?.as_os_str().as_bytes(), b"\n"].concat())?)
 }
@@ -122,6 +122,8 @@ fn wait_for_device(
                 || matches!(status.node.state, State::NeedsConsent | State::Failed)
             {
                 return Err(give_up(status));
+            } else if has_asked && args.takeover {
+                target.ask::<()>(&Request::Takeover { wanted: true }, Some(DEFAULT_PATIENCE))?;
             }
             if status.node.copied_blocks != progress.0 {
                 progress = (status.node.copied_blocks, Instant::now());

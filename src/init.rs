@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf, absolute};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use rbc_crypto::{Keys, VolumeKey};
 use rbc_daemon::SystemRuntime;
-use rbc_node::Register;
+use rbc_node::{Register, RegisterError};
 use rbc_recovery::Record;
 use rbc_types::VolumeId;
 use zeroize::Zeroizing;
@@ -71,18 +71,19 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
     created.add(&config_path, 0o644, &text)?;
     created.add(&key_path, 0o600, &key_text)?;
     File::open(&args.dir)?.sync_all()?;
-    block_on(async {
-        let created = Register::create(
-            &*ledger::open(&config)?,
-            &args.name,
-            &keys,
-            &*SystemRuntime::current(),
-            &record,
-        )
-        .await;
-        created
-            .with_context(|| format!("cannot create volume {:?} in {}", args.name, config.ledger))
+    let outcome = block_on(async {
+        let (ledger, runtime) = (ledger::open(&config)?, SystemRuntime::current());
+        Ok(Register::create(&*ledger, &args.name, &keys, &*runtime, &record).await)
     })?;
+    if let Err(error @ RegisterError::Undecided(_)) = outcome {
+        created.0.clear();
+        bail!(
+            "{error}. {} and its key are kept; if `rbc serve` finds no record, remove them and run this again",
+            config_path.display()
+        );
+    }
+    outcome
+        .with_context(|| format!("cannot create volume {:?} in {}", args.name, config.ledger))?;
     created.0.clear();
 
     let size =

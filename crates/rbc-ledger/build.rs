@@ -1,5 +1,8 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../proto/etcd.proto");
-    let descriptors = protox::compile(["etcd.proto"], ["../../proto"])?;
-    Ok(tonic_prost_build::configure().build_server(false).compile_fds(descriptors)?)
+    #[cfg(feature = "etcd")]
+    tonic_prost_build::configure()
+        .build_server(false)
+        .compile_fds(protox::compile(["etcd.proto"], ["../../proto"])?)?;
+    Ok(())
 }

@@ -2,9 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::{
-    Cluster, Fault, FaultyDisk, Model, Need, Signal, Spec, Suite, Writer, eventually,
-};
+use crate::harness::{Cluster, Fault, FaultyDisk, Model, Need, Signal, Spec, Suite, Writer};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -12,6 +10,8 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
         a_returning_rolled_back_or_blank_backup_catches_up_under_load,
         on_backup_loss_block_holds_flushes_until_the_backup_is_back,
+        a_client_that_left_during_a_held_flush_does_not_stop_a_detach,
+        a_throttled_catch_up_does_not_hold_up_a_stop,
     );
     crate::tests!(suite, &[Need::DebugBuild]; a_stalled_catch_up_shows_when_it_last_moved);
     crate::tests!(suite, &[Need::Quiet];
@@ -76,6 +76,26 @@ fn on_backup_loss_block_holds_flushes_until_the_backup_is_back() {
     cluster.serve("b");
     writer.advances();
     is_complete(&mut cluster, "b", writer);
+}
+
+fn a_client_that_left_during_a_held_flush_does_not_stop_a_detach() {
+    let mut cluster =
+        Cluster::start(Spec { settings: "on_backup_loss = \"block\"", ..Spec::default() });
+    cluster.stop("b");
+    assert!(rbc_nbd::NbdClient::connect(&cluster.socket("a"), SECOND).unwrap().flush().is_err());
+    cluster.detach("a");
+}
+
+fn a_throttled_catch_up_does_not_hold_up_a_stop() {
+    let (mut cluster, _writer) =
+        filled(Spec { settings: "catch_up_rate = \"20K\"", ..Spec::default() });
+    cluster.stop("b");
+    cluster.blank("b");
+    cluster.serve("b");
+    cluster.wait("b", "it copies", |status| status["copied_blocks"] != 0);
+    let began = Instant::now();
+    cluster.stop("b");
+    assert!(began.elapsed() < 10 * SECOND);
 }
 
 fn a_stalled_catch_up_shows_when_it_last_moved() {
@@ -191,11 +211,18 @@ fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
     let spec =
         Spec { nodes: &["a", "b", "c"], init: &["--f", "1"], mebibytes: 256, ..Spec::default() };
     let (mut cluster, disk, writer) = with_faulty_disk(spec, "c");
-    let is_dropped =
-        |cluster: &Cluster, times| cluster.log("a").matches("backup \"c\" leaves").count() >= times;
     disk.set(Fault::Slow(2e6));
     assert!(stream_for(&cluster, 4 * SECOND) > 20e6);
-    assert!(is_dropped(&cluster, 1) && peak_mebibytes(&cluster, "a") < 512);
+    assert!(
+        cluster.log("a").contains("backup \"c\" leaves") && peak_mebibytes(&cluster, "a") < 512
+    );
+    disk.set(Fault::None);
+    cluster.protected("a");
+    // It comes back while it is still slow, with a few seconds' worth left for its last round.
+    cluster.stop("c");
+    disk.set(Fault::Slow(5e5));
+    cluster.serve("c");
+    std::thread::sleep(8 * SECOND);
     disk.set(Fault::None);
     cluster.protected("a");
 
@@ -203,9 +230,9 @@ fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
     cluster.signal("c", Signal::STOP);
     cluster.wait("a", "frozen c is dropped", |status| status["ballot"].as_u64() > ballot);
     cluster.signal("c", Signal::CONT);
-    cluster.protected("a");
+    let ballot = cluster.protected("a")["ballot"].as_u64();
     cluster.kill(&["c"]);
-    eventually("dead c is dropped", || is_dropped(&cluster, 3).then_some(()));
+    cluster.wait("a", "dead c is dropped", |status| status["ballot"].as_u64() > ballot);
     writer.advances();
     assert_eq!(cluster.status("a")["anchored"], false);
     assert_eq!(writer.record().pauses(SECOND), []);

@@ -5,7 +5,9 @@ use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::harness::{Cluster, Mount, Need, Signal, Spec, Suite, eventually, sh};
+use crate::harness::{
+    Cluster, Mount, Need, Signal, Spec, Suite, check_file_system, eventually, sh,
+};
 
 pub(crate) fn add(suite: &mut Suite) {
     for (via, need) in [("loop", Need::Loop), ("ublk", Need::Ublk)] {
@@ -68,11 +70,7 @@ fn survives(via: &str, kind: &str) {
     });
     sh(&format!("fstrim {}", mount.0.display()));
     drop(mount);
-    sh(&if kind == "xfs" {
-        format!("xfs_repair -n {device}")
-    } else {
-        format!("e2fsck -fn {device}")
-    });
+    check_file_system(kind, &device);
     cluster.detach("a");
     assert!(Path::new(&link).symlink_metadata().is_err());
 }

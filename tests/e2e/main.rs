@@ -1,20 +1,23 @@
 //! Tests of the real binary: real processes, TLS, file systems and etcd.
 //!
 //! A test whose needs this machine does not meet is reported as ignored. With `RBC_REQUIRE_ALL`
-//! set, it fails instead.
+//! set, it fails instead. With `RBC_SOAK` set, the campaigns run at their full length.
 
 mod backups;
 mod commands;
+mod databases;
 mod disk_faults;
 mod file_systems;
 mod harness;
 mod ledgers;
+mod low_memory;
 mod membership;
 mod nbd;
 mod outages;
 mod partitions;
 mod refusals;
 mod rollback;
+mod sequences;
 mod steps;
 mod takeover;
 
@@ -23,15 +26,18 @@ fn main() -> std::process::ExitCode {
     for add in [
         backups::add,
         commands::add,
+        databases::add,
         disk_faults::add,
         file_systems::add,
         ledgers::add,
+        low_memory::add,
         membership::add,
         nbd::add,
         outages::add,
         partitions::add,
         refusals::add,
         rollback::add,
+        sequences::add,
         steps::add,
         takeover::add,
     ] {

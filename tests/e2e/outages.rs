@@ -152,8 +152,12 @@ fn with_commit_memory_one_crash_loses_nothing_and_all_need_consent() {
     let model = writer.finish();
     model.check(&mut cluster.client("a"));
     cluster.protected("a");
-    crash_all(&mut cluster, model);
+    let mut model = crash_all(&mut cluster, model);
     cluster.state("a", "needs-consent");
+    let token = outage(&cluster, "a")["token"].as_str().unwrap().to_owned();
+    cluster.rbc("a", &["recover", "--accept-rollback", &token]).ok();
+    model.fill(&mut cluster.client("a"));
+    assert_eq!(cluster.protected("a")["rollbacks_accepted"], 1);
 }
 
 fn consent_on_a_backup_warns_of_the_absent_primary_and_of_certain_loss() {

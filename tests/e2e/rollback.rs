@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use rbc_store::{Layout, Options};
+use rbc_store::{Layout, Options, PageId};
 use rbc_types::{BLOCK, BLOCK_BYTES};
 
-use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, eventually};
+use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, Writer, eventually};
 
 #[derive(Clone, Copy, Debug)]
 enum Attack {
@@ -40,6 +40,9 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
         f_0_reopens_an_honest_disk_after_kill_9,
         a_restart_copies_only_what_changed,
+        blanking_the_primary_under_load_loses_nothing,
+        old_superblocks_on_the_primary_do_not_spread_to_the_backup,
+        a_lost_page_with_the_backup_down_costs_only_its_own_blocks,
         a_scrub_repairs_a_backup_and_fails_if_no_node_has_a_block,
         the_same_write_never_gives_the_same_ciphertext_even_after_a_rollback,
         a_full_queue_makes_writers_wait_and_never_lets_plaintext_through,
@@ -47,8 +50,10 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Quiet]; unwritten_blocks_are_zeros_and_a_huge_volume_is_nearly_free);
 }
 
+const LAYOUT: Layout = Layout { journal_blocks: Options::DEFAULT.journal_blocks };
+
 fn home(block: u64) -> u64 {
-    Layout { journal_blocks: Options::DEFAULT.journal_blocks }.data(block) * BLOCK_BYTES
+    LAYOUT.data(block) * BLOCK_BYTES
 }
 
 fn scribble(cluster: &Cluster, node: &str, offset: u64, length: usize) {
@@ -131,7 +136,7 @@ fn f_0_reopens_an_honest_disk_after_kill_9() {
         Cluster::start(Spec { nodes: &["a"], settings: "io = \"threads\"", ..Spec::default() });
     let mut model = Model::new();
     for _ in 0..3 {
-        let writer = crate::harness::Writer::start(cluster.socket("a"), model);
+        let writer = Writer::start(cluster.socket("a"), model);
         writer.advances();
         cluster.kill(&["a"]);
         model = writer.finish();
@@ -140,6 +145,71 @@ fn f_0_reopens_an_honest_disk_after_kill_9() {
     }
     let status = cluster.protected("a");
     assert_eq!((&status["anchored"], &status["safe_to_stop"]), (&true.into(), &false.into()));
+}
+
+fn blanking_the_primary_under_load_loses_nothing() {
+    let cluster = Cluster::start(Spec { settings: "cache = \"64K\"", ..Spec::default() });
+    let mut model = Model::new();
+    model.fill(&mut cluster.client("a"));
+    let (writer, mut client) = (Writer::start(cluster.socket("a"), model), cluster.client("a"));
+    for _ in 0..4 {
+        // Together these fill half the journal, so checkpoints are always under way.
+        (0..100).for_each(|nth| client.write((64 + nth % 60) << 18, &[1; 1 << 18], true).unwrap());
+        cluster.blank("a");
+    }
+    assert_eq!(writer.record().errors, 0);
+    let model = writer.finish();
+    cluster.rbc("a", &["scrub"]).ok();
+    model.check(&mut client);
+}
+
+fn old_superblocks_on_the_primary_do_not_spread_to_the_backup() {
+    let (mut cluster, mut model) = (Cluster::start(Spec::default()), Model::new());
+    let mut client = cluster.client("a");
+    model.fill(&mut client);
+    let superblock = || {
+        let mut superblock = [0; BLOCK];
+        File::open(cluster.disk("a")).unwrap().read_exact_at(&mut superblock, 0).unwrap();
+        superblock
+    };
+    // Checkpoints within one lap of the journal. After the stop's, the first one's root is gone.
+    let [old, _] = [(); 2].map(|()| {
+        let before = superblock();
+        while superblock() == before {
+            model.scatter(&mut client).unwrap();
+        }
+        superblock()
+    });
+    model.scatter(&mut client).unwrap();
+    ["a", "b"].iter().for_each(|node| cluster.stop(node));
+    let disk = File::options().write(true).open(cluster.disk("a")).unwrap();
+    for offset in [0, (cluster.disk_bytes / BLOCK_BYTES - 1) * BLOCK_BYTES] {
+        disk.write_all_at(&old, offset).unwrap();
+    }
+    ["b", "a"].iter().for_each(|node| cluster.serve(node));
+    cluster.protected("a");
+    model.check(&mut cluster.client("a"));
+}
+
+fn a_lost_page_with_the_backup_down_costs_only_its_own_blocks() {
+    let mut cluster =
+        Cluster::start(Spec { settings: "timeout = 2\ncache = \"64K\"", ..Spec::default() });
+    let mut model = Model::new();
+    model.fill(&mut cluster.client("a"));
+    // An orderly stop checkpoints.
+    cluster.stop("a");
+    cluster.serve("a");
+    cluster.protected("a");
+    cluster.stop("b");
+    let slots = LAYOUT.slots(PageId::new(0, 0).unwrap()) * BLOCK_BYTES;
+    scribble(&cluster, "a", slots, 2 * BLOCK);
+    // This takes the page out of the cache.
+    let mut client = cluster.client("a");
+    client.read(1 << 20, 15 << 20).unwrap();
+    client.trim(0, BLOCK as u32).unwrap();
+    (0..300).for_each(|_| client.write(16 << 20, &[1; 1 << 18], true).unwrap());
+    model.forget(0);
+    assert_eq!(model.check_or_error(&mut client), 127);
 }
 
 fn a_restart_copies_only_what_changed() {
@@ -163,12 +233,11 @@ fn a_scrub_repairs_a_backup_and_fails_if_no_node_has_a_block() {
     let mut cluster = Cluster::start(Spec::default());
     let mut model = Model::new();
     model.fill(&mut cluster.client("a"));
-    // This checkpoints, so that it is not the replay that finds the damage.
-    cluster.rbc("a", &["scrub"]).ok();
-    cluster.stop("b");
+    // The primary's stop checkpoints, so it is not the replay that finds the damage.
+    ["a", "b"].iter().for_each(|node| cluster.stop(node));
     scribble(&cluster, "b", home(10), 5 * BLOCK);
     // Nothing reads a backup, so only the scrub after its start can find this.
-    cluster.serve("b");
+    ["b", "a"].iter().for_each(|node| cluster.serve(node));
     assert_eq!(cluster.protected("b")["repaired_blocks"], 5);
     scribble(&cluster, "b", home(20), 2 * BLOCK);
     assert!(cluster.rbc("b", &["scrub"]).ok().contains("2 blocks were repaired"));

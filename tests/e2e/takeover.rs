@@ -1,9 +1,9 @@
 //! A backup becomes the primary. `partitions` has the old primary cut off.
 
-use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, Writer};
+use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, Writer, eventually};
 
 pub(crate) fn add(suite: &mut Suite) {
-    crate::tests!(suite, &[]; from_a_dead_primary, from_a_paused_primary, from_a_live_primary_and_back);
+    crate::tests!(suite, &[]; from_a_dead_primary, from_a_paused_primary, from_a_live_primary_and_back, an_interrupted_takeover_lapses);
     crate::tests!(suite, &[Need::DebugBuild]; a_taker_that_dies_leaves_the_old_primary_to_reopen);
 }
 
@@ -69,12 +69,25 @@ fn a_taker_that_dies_leaves_the_old_primary_to_reopen() {
         .stderr(std::process::Stdio::null())
         .spawn()
         .unwrap();
-    crate::harness::eventually("b has fenced a", || {
-        (cluster.process_field("b", "State") == "T").then_some(())
-    });
+    eventually("b has fenced a", || (cluster.process_field("b", "State") == "T").then_some(()));
     cluster.kill(&["b"]);
     assert!(!takeover.wait().unwrap().success());
     writer.advances();
     assert!(writer.record().errors > 0, "the fenced device went on");
     writer.finish().check(&mut cluster.client("a"));
+}
+
+fn an_interrupted_takeover_lapses() {
+    let mut cluster = Cluster::start(Spec::default());
+    ["b", "a"].iter().for_each(|node| cluster.stop(node));
+    cluster.blank("b");
+    cluster.serve("b");
+    let mut takeover =
+        cluster.command("b").args(["attach", "b.img", "--takeover"]).spawn().unwrap();
+    eventually("b tries to open", || cluster.log("b").contains("waiting:").then_some(()));
+    takeover.kill().and_then(|()| takeover.wait()).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    cluster.serve("a");
+    cluster.protected("b");
+    assert_eq!(cluster.protected("a")["role"], "primary");
 }

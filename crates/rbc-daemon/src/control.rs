@@ -30,8 +30,8 @@ pub enum Request {
     Detach,
     /// Nothing. With `via`, a device that does not exist yet will be of that kind.
     Attach { takeover: bool, via: Option<String> },
-    /// Nothing.
-    CancelTakeover,
+    /// Nothing. A takeover lapses unless it is renewed, so that none outlives its `rbc attach`.
+    Takeover { wanted: bool },
     /// The number of blocks that remain damaged.
     Scrub,
     /// [`rbc_node::Outage`].

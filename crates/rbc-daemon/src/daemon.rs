@@ -9,7 +9,7 @@ use rbc_node::{Node, State, Status};
 use rbc_types::{Backoff, Signal};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use crate::front_end::{FrontEnd, Site};
@@ -22,6 +22,8 @@ use crate::{DaemonStatus, Options, Request, StartError, SystemRuntime, Via, cont
 const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a stop waits for the disk.
 const DISK_PATIENCE: Duration = Duration::from_secs(60);
+/// Longer than a status takes, because `rbc attach` renews a takeover after each.
+const TAKEOVER_LEASE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Daemon {
     options: Options,
@@ -35,7 +37,8 @@ pub(crate) struct Daemon {
 
 struct DaemonState {
     via: Via,
-    takeover: bool,
+    /// While a takeover is wanted, the task that ends it.
+    takeover: Option<JoinHandle<()>>,
     device: Option<PathBuf>,
     device_error: Option<String>,
     /// Why the node has not started.
@@ -63,7 +66,7 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
     options.run_dir = run_dir;
     let state = DaemonState {
         via: options.via.clone(),
-        takeover: false,
+        takeover: None,
         device: None,
         device_error: None,
         waiting: "this node is starting".into(),
@@ -113,7 +116,7 @@ impl Daemon {
             Ok(node) => self.node.get_or_init(|| node),
             Err(error) => return error,
         };
-        node.set_takeover(self.state.lock().takeover);
+        node.set_takeover(self.state.lock().takeover.is_some());
         if let Via::Nbd(path) = &self.options.via {
             remove_dead_socket(path).ok();
         }
@@ -212,7 +215,7 @@ impl Daemon {
             }
             Request::Detach => json!(self.detach().await?),
             Request::Attach { takeover, via } => json!(self.attach(takeover, via)?),
-            Request::CancelTakeover => json!(self.set_takeover(false)),
+            Request::Takeover { wanted } => json!(self.set_takeover(wanted)),
             Request::Scrub => {
                 json!(node()?.scrub().await.map_err(|error| format!("cannot scrub: {error}"))?)
             }
@@ -235,7 +238,7 @@ impl Daemon {
         })
     }
 
-    fn attach(&self, takeover: bool, via: Option<String>) -> Result<(), String> {
+    fn attach(self: &Arc<Self>, takeover: bool, via: Option<String>) -> Result<(), String> {
         if let Some(via) = via.filter(|_| self.state.lock().device.is_none()) {
             let via: Via = via.parse()?;
             if via != self.state.lock().via {
@@ -255,8 +258,17 @@ impl Daemon {
         Ok(())
     }
 
-    fn set_takeover(&self, wanted: bool) {
-        self.state.lock().takeover = wanted;
+    fn set_takeover(self: &Arc<Self>, wanted: bool) {
+        let daemon = self.clone();
+        let lapse = wanted.then(|| {
+            tokio::spawn(async move {
+                sleep(TAKEOVER_LEASE).await;
+                daemon.set_takeover(false);
+            })
+        });
+        if let Some(earlier) = std::mem::replace(&mut self.state.lock().takeover, lapse) {
+            earlier.abort();
+        }
         self.node.get().inspect(|node| node.set_takeover(wanted));
     }
 

@@ -1,10 +1,12 @@
 //! The rollback-proof register that ballots are matched in, and its back ends.
 
+#[cfg(feature = "etcd")]
 mod etcd;
 mod file;
 
 use async_trait::async_trait;
 
+#[cfg(feature = "etcd")]
 pub use etcd::{EtcdLedger, EtcdOptions, EtcdTls};
 pub use file::FileLedger;
 

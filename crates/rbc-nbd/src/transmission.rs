@@ -52,7 +52,8 @@ struct Reply {
     _budget: OwnedSemaphorePermit,
 }
 
-/// Runs until the client leaves. Requests that were received are carried out and answered.
+/// Runs until the client leaves. If it says so first, its requests are carried out and answered.
+/// Otherwise they are abandoned, because a flush can wait for a long time.
 pub(crate) async fn transmit(
     reader: impl AsyncRead + Unpin,
     mut writer: impl AsyncWrite + Unpin,
@@ -109,10 +110,7 @@ async fn read_request(
     budget: &Arc<Semaphore>,
 ) -> io::Result<Option<Request>> {
     let mut header = [0; 28];
-    match reader.read_exact(&mut header).await {
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
-        read => read?,
-    };
+    reader.read_exact(&mut header).await?;
     let mut header = &header[..];
     if header.get_u32() != REQUEST_MAGIC {
         return Err(violation("a request without the magic number"));

@@ -1,13 +1,16 @@
 //! The proposer: carries out one ballot, step by step.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::StreamExt;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
 use rbc_crypto::Batch;
 use rbc_recovery::{
     Blocked, Configuration, Member, Proposal, Record, RecordError, Report, designate,
 };
-use rbc_types::{Ballot, Digest, Reach};
+use rbc_types::{Ballot, Digest, Reach, timeout};
 
 use crate::{Node, PeerError, Prepare, Reconfigure, Volume};
 
@@ -27,6 +30,16 @@ struct Designated {
     parent: Reach,
     root: Option<Digest>,
 }
+
+/// How long a ballot waits for a backup, until `f` have joined and from then on.
+#[derive(Clone, Copy)]
+struct Patience {
+    needed: Duration,
+    spare: Duration,
+}
+
+/// Writes are paused meanwhile, which a backup that no flush needs is not worth for long.
+const SPARE_PATIENCE: Duration = Duration::from_millis(400);
 
 impl Node {
     /// Makes this node the primary. `seen` is the record, and `present` are the nodes, with which
@@ -53,6 +66,7 @@ impl Node {
             to: plan.source.identity,
             position: plan.position,
             floor: plan.floor,
+            last_resort: plan.last_resort,
         };
         let source = self.peer(&self.entry(&plan.source.name));
         let prepared = self.within(self.settings.timeout * 12, source.prepare(request)).await;
@@ -65,7 +79,9 @@ impl Node {
         );
 
         let designated = Designated { source: plan.source, parent, root: Some(root) };
-        let configuration = self.install(ballot, &record, designated, plan.backups, 6).await?;
+        let patience = Patience { needed: self.patience() * 6, spare: self.patience() * 6 };
+        let configuration =
+            self.install(ballot, &record, designated, plan.backups, patience).await?;
 
         let volume =
             Volume::open(self, configuration, record.commit, record.blocks.unwrap_or_default());
@@ -79,6 +95,7 @@ impl Node {
             (state.volume, state.takeover) = (Some(volume.clone()), false);
         }
         self.runtime.spawn(Box::pin(self.clone().write_anchors(volume.clone())));
+        self.runtime.spawn(Box::pin(self.clone().end_stalls(volume.clone())));
         self.link_backups(&volume);
         self.changed.notify();
         Ok(())
@@ -104,14 +121,21 @@ impl Node {
             Designated { source: self.me.clone(), parent: Reach::exactly(position), root: None };
         let mut backups = kept;
         if !caught_up.is_empty() {
-            let request = Prepare { ballot, to: self.me.identity, position, floor: position.index };
+            let request = Prepare {
+                ballot,
+                to: self.me.identity,
+                position,
+                floor: position.index,
+                last_resort: true,
+            };
             // Without a root the newcomers stay out, and the ballot goes on.
             if let Ok((_, root)) = self.service().prepare(request).await {
                 designated.root = Some(root);
                 backups.extend(caught_up);
             }
         }
-        volume.resume(self.install(ballot, &record, designated, backups, 1).await?);
+        let patience = Patience { needed: self.patience(), spare: SPARE_PATIENCE };
+        volume.resume(self.install(ballot, &record, designated, backups, patience).await?);
         self.link_backups(volume);
         self.changed.notify();
         Ok(())
@@ -140,15 +164,14 @@ impl Node {
         Ok((ballot, proposed?))
     }
 
-    /// Has this node and `backups` take the opening batch, and activates those that did. A backup
-    /// gets `patience` times the usual time.
+    /// Has this node and `backups` take the opening batch, and activates those that did.
     async fn install(
         self: &Arc<Self>,
         ballot: Ballot,
         record: &Record,
         Designated { source, parent, root }: Designated,
         backups: Vec<Member>,
-        patience: u32,
+        patience: Patience,
     ) -> Result<Configuration, BallotError> {
         let request = |to: &Member| Reconfigure {
             ballot,
@@ -159,32 +182,36 @@ impl Node {
             parent,
             root,
         };
-        let others =
-            join_all(backups.into_iter().filter(|backup| record.has_node(&backup.name)).map(
-                |backup| async {
-                    let peer = self.peer(&self.entry(&backup.name));
-                    let joined = self
-                        .within(self.patience() * patience, peer.reconfigure(request(&backup)))
-                        .await;
-                    joined
-                        .inspect_err(|error| {
-                            tracing::warn!(
-                                "node {:?} sits out ballot {ballot}: {error}",
-                                backup.name
-                            )
-                        })
-                        .ok()?;
-                    Some(backup)
-                },
-            ));
+        let mut joins = FuturesUnordered::new();
+        for backup in backups.iter().filter(|backup| record.has_node(&backup.name)) {
+            let (peer, request) = (self.peer(&self.entry(&backup.name)), request(backup));
+            joins.push(async move {
+                (backup, self.within(patience.needed, peer.reconfigure(request)).await)
+            });
+        }
+        let mut joined = Vec::new();
+        let others = async {
+            let limit =
+                |joined: usize| if joined < record.f { patience.needed } else { patience.spare };
+            while let Some(Some((backup, outcome))) =
+                timeout(&*self.runtime, limit(joined.len()), joins.next()).await
+            {
+                match outcome {
+                    Ok(()) => joined.push(backup.clone()),
+                    Err(error) => {
+                        tracing::warn!("node {:?} sits out ballot {ballot}: {error}", backup.name)
+                    }
+                }
+            }
+        };
         let service = self.service();
-        let (own, others) = futures::join!(service.reconfigure(request(&self.me)), others);
+        let (own, ()) = futures::join!(service.reconfigure(request(&self.me)), others);
         own.map_err(|error| self.own(error))?;
         tracing::debug!(step = "reconfigured");
 
         let configuration = Configuration {
             primary: self.me.clone(),
-            backups: others.into_iter().flatten().collect(),
+            backups: backups.iter().filter(|backup| joined.contains(backup)).cloned().collect(),
             f: record.f,
             anchor: Batch::opening(&self.keys, ballot, parent).position(),
         };

@@ -2,7 +2,7 @@
 //!
 //! It works in rounds. Each compares trees with the primary's newest checkpoint, and so copies
 //! what was written during the round before. When little is left, a ballot pauses writes for the
-//! last round. If the rounds do not shrink, writers are slowed to half the speed of the copy.
+//! last round. If two rounds do not get there, writers are slowed to half the speed of the copy.
 
 use std::sync::Arc;
 use std::time::Duration;

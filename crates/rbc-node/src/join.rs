@@ -1,13 +1,14 @@
 //! What a node does to its own disk for a ballot or a catch-up.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use rbc_crypto::Batch;
 use rbc_recovery::{Configuration, NodeEntry};
-use rbc_store::{PageRequest, Source, Unreachable};
-use rbc_types::{Ballot, Blocks, Digest, Reach, Throttle};
+use rbc_store::{Losses, PageRequest, Source, StoreError, Unreachable};
+use rbc_types::{BLOCK_BYTES, Ballot, Blocks, Digest, Reach, Throttle, timeout};
 
 use crate::{CatchUp, Node, PeerError, Prepare, Reconfigure};
 
@@ -16,6 +17,7 @@ struct Supplier<'a> {
     node: &'a Node,
     ballot: Ballot,
     source: Arc<dyn Source>,
+    throttle: Throttle,
 }
 
 impl Node {
@@ -26,9 +28,10 @@ impl Node {
         if !self.report().is_at(request.position) {
             return Err(PeerError::Refused("it no longer has the designated state".into()));
         }
-        self.store.accept_losses(true);
+        let losses = |accept| if accept { Losses::AcceptIfFinal } else { Losses::Refuse };
+        self.store.set_losses(losses(request.last_resort));
         let root = self.store.settle(request.floor).await;
-        self.store.accept_losses(self.volume().is_some());
+        self.store.set_losses(losses(self.volume().is_some()));
         let root = root?;
         tracing::debug!(step = "prepared");
         let reach = self
@@ -69,9 +72,26 @@ impl Node {
             state.copying = None;
             sequence
         };
-        self.store.hold(sequence).await?;
+        self.on_store(request.ballot, self.store.hold(sequence)).await?;
         tracing::debug!(step = "opened");
         Ok(())
+    }
+
+    /// Waits for the store, unless `ballot` ends first or the store is stuck for good. A step that
+    /// went on waiting would keep out the next ballot, a catch-up and an orderly stop.
+    async fn on_store(
+        &self,
+        ballot: Ballot,
+        work: impl Future<Output = Result<(), StoreError>>,
+    ) -> Result<(), PeerError> {
+        let mut work = pin!(work);
+        loop {
+            if let Some(done) = timeout(&*self.runtime, self.tick(), &mut work).await {
+                return Ok(done?);
+            }
+            self.check(ballot)?;
+            self.store.can_follow()?;
+        }
     }
 
     /// Whether this copy is, or by replaying batches has become, the designated one.
@@ -110,7 +130,7 @@ impl Node {
             }
             for batch in batches {
                 let batch = batch.verify(&self.keys)?;
-                self.store.room(1).await?;
+                self.on_store(request.ballot, self.store.room(1)).await?;
                 let state = self.state.lock();
                 state.acceptor.check(request.ballot)?;
                 self.take_batch(&state, batch)?;
@@ -124,9 +144,8 @@ impl Node {
         let _job = self.job.lock().await;
         let supplier =
             self.begin_copy(request.active.ballot(), Some(&request.active), &request.source)?;
-        let throttle = Throttle::default();
-        throttle.set(request.bytes_per_second);
-        self.store.copy_roughly(&supplier, request.size, request.root, &throttle).await?;
+        supplier.throttle.set(request.bytes_per_second);
+        self.store.copy_roughly(&supplier, request.size, request.root).await?;
         tracing::debug!(step = "copied-round");
         Ok(())
     }
@@ -150,7 +169,7 @@ impl Node {
         state.scrubs.invalidate();
         state.copying = Some(self.runtime.now());
         self.window.lock().clear();
-        Ok(Supplier { node: self, ballot, source })
+        Ok(Supplier { node: self, ballot, source, throttle: Throttle::default() })
     }
 }
 
@@ -179,6 +198,11 @@ impl Source for Supplier<'_> {
     }
 
     async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, Unreachable> {
-        self.fetch(self.source.blocks(runs)).await
+        let blocks: u64 = runs.iter().map(|run| run.end - run.start).sum();
+        self.fetch(async {
+            self.throttle.admit(&*self.node.runtime, blocks * BLOCK_BYTES).await;
+            self.source.blocks(runs).await
+        })
+        .await
     }
 }

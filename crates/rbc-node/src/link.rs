@@ -148,6 +148,7 @@ impl Link {
         let batch = timeout(&*self.node.runtime, self.node.tick(), next_batch).await;
         let state = self.volume.state.lock();
         let is_current = state.configuration.ballot() == self.ballot;
-        Frame { batch, released: if is_current { state.quorum.released() } else { WriteIndex(0) } }
+        let released = if is_current { state.quorum.released() } else { WriteIndex(0) };
+        Frame { batch, released, checkpoint: self.node.store.last_checkpoint().0.index }
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rbc_crypto::Keys;
-use rbc_recovery::{Acceptor, Member, NodeEntry, Record, Refusal, Report};
+use rbc_recovery::{Acceptor, Member, NodeEntry, Record, Refusal, Report, Rollback};
 use rbc_replication::Window;
 use rbc_store::{MAX_MARKS, Store, StoreError};
 use rbc_types::{Ballot, FinalMark, Identity, Runtime, Signal, Throttle, timeout};
@@ -64,6 +64,8 @@ pub(crate) struct NodeState {
     /// When someone else's ballot last raised the promise.
     pub(crate) rival_seen: Duration,
     pub(crate) takeover: bool,
+    /// While this consent is in force, the volume is this node's to open.
+    pub(crate) consent: Option<Rollback>,
     pub(crate) proposing: bool,
     /// Counts streams from a primary. Only the newest may deliver batches.
     pub(crate) stream: u64,
@@ -226,6 +228,7 @@ impl Node {
             live: state.acceptor.has_opened().then(|| self.store.standing()),
             marks: self.store.marks(),
             offer: self.store.offer(),
+            lacks_page: self.store.health().awaits_page,
             capacity: if usable { self.store.capacity() } else { 0 },
         }
     }
@@ -237,7 +240,8 @@ impl Node {
         let condition = Condition {
             serving,
             proposing: state.proposing,
-            scrubbed: state.scrubs.is_current() && health.read_error.is_none(),
+            scrubbed: state.scrubs.is_current(),
+            read_error: health.read_error.map(|error| error.to_string()),
             damaged_blocks: health.damaged_blocks,
             fetches: state.fetches,
             progress: health.progress,

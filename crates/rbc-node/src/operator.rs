@@ -67,9 +67,11 @@ impl Node {
             rollback.position.ballot
         );
         // The recorded primary reads the consent in the ledger. Without it, this node opens.
-        self.set_takeover(
-            !outage.disks.iter().any(|disk| disk.node == record.primary_name() && disk.answered),
-        );
+        let probed = self.probe_all(&record, self.settings.timeout / 2).await;
+        let can_open = |Probed { report, .. }: &Probed| {
+            report.node.name == record.primary_name() && Some(report.capacity) >= record.blocks
+        };
+        self.state.lock().consent = (!probed.iter().flatten().any(can_open)).then_some(rollback);
         Ok(outage)
     }
 

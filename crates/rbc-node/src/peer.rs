@@ -81,6 +81,7 @@ pub struct Condition {
     /// A scrub has finished since it was started, overwritten or found damaged.
     pub scrubbed: bool,
     pub damaged_blocks: u64,
+    pub read_error: Option<String>,
     /// Requests that its tree comparisons have completed.
     pub fetches: u64,
     /// How far its tree comparison or scrub is, from 0 to 1.
@@ -93,6 +94,8 @@ pub struct Prepare {
     pub to: Identity,
     pub position: Position,
     pub floor: WriteIndex,
+    /// No node has a better state, so it may give up the blocks under a page that none has.
+    pub last_resort: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -124,6 +127,8 @@ pub struct Frame {
     pub batch: Option<WireBatch>,
     /// No member needs the batches up to here any more.
     pub released: WriteIndex,
+    /// The index of the primary's committed checkpoint.
+    pub checkpoint: WriteIndex,
 }
 
 /// A batch that has not been verified.

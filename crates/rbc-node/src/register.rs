@@ -13,6 +13,7 @@ use rbc_recovery::{Record, RecordError};
 use rbc_types::{Backoff, Runtime, random};
 
 const VERSION: u64 = 1;
+const CREATE_ATTEMPTS: usize = 5;
 
 pub struct Register {
     ledger: Arc<dyn Ledger>,
@@ -30,6 +31,8 @@ pub struct Register {
 pub enum RegisterError {
     #[error("the ledger is unavailable: {0}")]
     Unavailable(String),
+    #[error("the ledger may or may not have taken the record: {0}")]
+    Undecided(String),
     #[error("the ledger has no record of this volume; check `ledger` in the configuration")]
     NotFound,
     #[error("the ledger already has a record of a volume with this name; choose another name")]
@@ -57,15 +60,27 @@ impl Register {
     ) -> Result<(), RegisterError> {
         record.validate()?;
         let entry = encode(keys, label, 1, record);
-        match ledger.create(label, &entry).await {
-            // The back end may have tried twice, and met its own first try.
-            Err(LedgerError::Conflict)
-                if ledger.read_latest(label, random(runtime)).await? == (1, entry) =>
-            {
-                Ok(())
-            }
-            created => Ok(created?),
+        match ledger.read_latest(label, random(runtime)).await {
+            Err(LedgerError::NotFound) => {}
+            found => return Err(found.map_or_else(Into::into, |_| RegisterError::Exists)),
         }
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+        let mut trouble = String::new();
+        for _ in 0..CREATE_ATTEMPTS {
+            let found = match ledger.create(label, &entry).await {
+                Ok(()) => return Ok(()),
+                // It may have met its own earlier try (R8).
+                Err(LedgerError::Conflict) => ledger.read_latest(label, random(runtime)).await,
+                Err(error) => Err(error),
+            };
+            match found {
+                Ok((_, found)) if found == entry => return Ok(()),
+                Ok(_) => return Err(RegisterError::Exists),
+                Err(error) => trouble = error.to_string(),
+            }
+            backoff.wait(runtime).await;
+        }
+        Err(RegisterError::Undecided(trouble))
     }
 
     pub async fn open(

@@ -118,14 +118,19 @@ impl Node {
     /// Returns whether the copy is sound afterwards.
     async fn scrub_once(&self, requested: bool) -> Result<bool, StoreError> {
         self.scrub_pace.set(self.settings.scrub_bytes_per_second.filter(|_| !requested));
-        // The journal may be damaged too, and a checkpoint does away with the need for it.
-        self.volume().inspect(|volume| volume.checkpoint());
         let repaired_before = self.store.health().repaired_blocks;
         let size = self.register.record().blocks.unwrap_or_default();
         self.store.scrub(size, &self.scrub_pace).await?;
         if self.store.health().read_error.is_some() {
             // Rewriting a bad sector usually mends it. Only reading it again can tell.
             self.store.scrub(size, &self.scrub_pace).await?;
+        }
+        if !self.store.journal_is_intact().await {
+            match self.volume() {
+                Some(volume) => volume.force_checkpoint(),
+                None => self.store.begin_checkpoint(),
+            }
+            self.store.checkpoints_done().await?;
         }
         // What this scrub found is no reason for another.
         self.store.take_suspicion();

@@ -1,5 +1,6 @@
 //! The serving side of [`Peer`], and other nodes as the store's sources.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use rbc_recovery::Report;
 use rbc_store::{PageRequest, Source, StoreError, Unreachable};
-use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, Runtime, WriteIndex};
+use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, Runtime, WriteIndex};
 
 use crate::node::within;
 use crate::peer::addressed;
@@ -26,6 +27,23 @@ struct PeerSource {
 }
 
 impl Node {
+    /// Whether this node's lack of a page of the checkpoint `wanted` is no sign that the page's
+    /// blocks are lost: it has yet to write that checkpoint, or is a backup that has gone on.
+    fn may_have_other_version(&self, wanted: Position) -> bool {
+        if self.store.can_follow().is_err() || self.store.health().awaits_page {
+            return false;
+        }
+        let (is_backup, state) = (self.volume().is_none(), self.state.lock());
+        let follows = |ballot| state.acceptor.follows(ballot).is_ok();
+        let has_taken =
+            state.acceptor.has_opened() && self.store.standing().head.position >= wanted;
+        match self.store.last_checkpoint().0.cmp(&wanted) {
+            Ordering::Less => has_taken || follows(wanted.ballot),
+            Ordering::Equal => false,
+            Ordering::Greater => is_backup && follows(state.acceptor.promised()),
+        }
+    }
+
     pub(crate) fn source(&self, peer: Arc<dyn Peer>) -> Arc<dyn Source> {
         Arc::new(PeerSource {
             peer,
@@ -102,14 +120,12 @@ impl Peer for Service {
 
     async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, PeerError> {
         let node = &self.0;
-        // A member that has yet to write the checkpoint in question will have the page soon.
-        let will_have = node.state.lock().acceptor.follows(request.checkpoint.ballot).is_ok()
-            && node.store.last_checkpoint().0 < request.checkpoint
-            && node.store.can_follow().is_ok()
-            && !node.store.health().awaits_page;
+        // Asked before and after, because its checkpoint can move meanwhile.
+        let is_between = || request.checkpoint.is_some_and(|at| node.may_have_other_version(at));
+        let was_between = is_between();
         match node.store.serve_page(request).await {
-            Ok(None) if will_have => {
-                Err(PeerError::Unreachable("it has not written that checkpoint yet".into()))
+            Ok(None) if was_between || is_between() => {
+                Err(PeerError::Unreachable("it is at another checkpoint".into()))
             }
             Err(StoreError::OutOfRange) => Ok(None),
             served => Ok(served?),

@@ -207,6 +207,7 @@ impl Node {
         } else {
             let mends = |node: &Probed| {
                 node.condition.damaged_blocks == 0
+                    && node.condition.read_error.is_none()
                     && node.report.capacity >= record.blocks.unwrap_or(1)
             };
             let all_mending = probed.len() == nodes.len() && probed.iter().all(mends);
@@ -252,6 +253,9 @@ fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> 
         }
         Ok(node) if !node.report.is_live_member(record.active.as_ref()) => {
             (false, Some("it is not a member yet".into()))
+        }
+        Ok(node) if node.condition.read_error.is_some() => {
+            (true, node.condition.read_error.clone())
         }
         Ok(node) if node.condition.damaged_blocks > 0 => {
             (true, Some(format!("it has {} damaged blocks", node.condition.damaged_blocks)))

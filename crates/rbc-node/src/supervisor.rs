@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rbc_recovery::{Member, Record, designate};
 use rbc_replication::Loss;
-use rbc_store::StoreError;
+use rbc_store::{Losses, StoreError};
 use rbc_types::{Backoff, timeout};
 
 use crate::ballot::BallotError;
@@ -96,7 +96,8 @@ impl Node {
         let still_recorded = record.active.as_ref().is_some_and(|active| active.primary == self.me);
         let is_recorded =
             record.primary_name() == self.me.name && (state.volume.is_none() || still_recorded);
-        record.has_node(&self.me.name) && (state.takeover || is_recorded)
+        let has_consent = state.consent.is_some() && state.consent.as_ref() == record.consent();
+        record.has_node(&self.me.name) && (state.takeover || is_recorded || has_consent)
     }
 
     /// Whether a rival's unfinished ballot deserves more time. If the rival has died, the primary
@@ -139,6 +140,36 @@ impl Node {
         let reconfigured = self.reconfigure(volume, kept, caught_up.clone()).await;
         self.conclude_catch_ups(&caught_up);
         reconfigured
+    }
+
+    /// Acts when a lost tree page has kept the journal full for twice the timeout. If a backup has
+    /// the volume, it reopens from there. Otherwise the page's blocks go, so that the rest works.
+    pub(crate) async fn end_stalls(self: Arc<Self>, volume: Arc<Volume>) {
+        let mut flowed = self.runtime.now();
+        while volume.failure().is_none() {
+            let (health, now) = (self.store.health(), self.runtime.now());
+            if !(health.awaits_page && health.is_full) {
+                flowed = now;
+            } else if now > flowed + self.settings.timeout * 2 {
+                let has_backup = {
+                    let state = volume.state.lock();
+                    let works = |number| state.quorum.loss(number, now, self.patience()).is_none();
+                    (0..state.configuration.backups.len()).any(works)
+                };
+                if has_backup {
+                    return volume
+                        .fail("its disk has lost a tree page, so it reopens from a backup");
+                }
+                tracing::error!(
+                    "the blocks under a lost tree page are given up, because no running node has it"
+                );
+                self.store.set_losses(Losses::AcceptIfUnanswered);
+                self.store.checkpoints_done().await.ok();
+                let is_open = volume.failure().is_none();
+                self.store.set_losses(if is_open { Losses::AcceptIfFinal } else { Losses::Refuse });
+            }
+            self.runtime.sleep(self.settings.timeout / 4).await;
+        }
     }
 
     fn wanted_change(&self, volume: &Volume) -> Option<Change> {

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use rbc_crypto::{Extent, Keys, LEAF_BYTES};
 use rbc_recovery::{Commit, Configuration};
 use rbc_replication::{MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
-use rbc_store::{Sequence, Store, StoreError};
+use rbc_store::{Losses, Sequence, Store, StoreError};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, MAX_REQUEST_BYTES,
     Position, Runtime, Signal, Throttle, WriteIndex, timeout,
@@ -110,7 +110,7 @@ impl Volume {
             dirty_since: None,
             last_logged: None,
         };
-        node.store.accept_losses(true);
+        node.store.set_losses(Losses::AcceptIfFinal);
         let volume = Arc::new(Self {
             store: node.store.clone(),
             keys: node.keys.clone(),
@@ -141,7 +141,8 @@ impl Volume {
         self.changed.wait_for(|| self.failure()).await;
     }
 
-    pub(crate) fn ballot(&self) -> Ballot {
+    /// The ballot that it serves in now.
+    pub fn ballot(&self) -> Ballot {
         self.state.lock().configuration.ballot()
     }
 
@@ -169,7 +170,7 @@ impl Volume {
         tracing::warn!("the device is closed: {reason}");
         self.close_batch(&mut state);
         state.failure = Some(reason.to_owned());
-        self.store.accept_losses(false);
+        self.store.set_losses(Losses::Refuse);
         for signal in [
             &self.progress,
             &self.outgoing,
@@ -222,6 +223,11 @@ impl Volume {
         if state.failure.is_none() && !state.paused && state.dirty_since.is_some() {
             self.cut(&mut state, Reason::Checkpoint);
         }
+    }
+
+    pub(crate) fn force_checkpoint(&self) {
+        self.state.lock().dirty_since.get_or_insert_default();
+        self.checkpoint();
     }
 
     /// The chores of one tick.

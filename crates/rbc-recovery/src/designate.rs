@@ -16,6 +16,8 @@ pub struct Plan {
     pub position: Position,
     /// The source must keep every write up to here, even as a damaged block.
     pub floor: WriteIndex,
+    /// Every node has answered, and each one that has the state lacks a page of it.
+    pub last_resort: bool,
     /// The other nodes that can reach `position` quickly. The rest catch up afterwards.
     pub backups: Vec<Member>,
 }
@@ -52,17 +54,20 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
 
     // A running member is trusted memory and has scrubbed or is scrubbing. A disk is neither.
     sources.sort_by_key(|(report, _, held)| {
-        (*held >= floor, report.is_live_member(active), *held, *report == proposer)
+        let is_live = report.is_live_member(active);
+        (!report.lacks_page, *held >= floor, is_live, *held, *report == proposer)
     });
     let joins_cheaply = |report: &Report, source, position| {
         report.is_at(position) || report.can_replay(source, position, active)
     };
     let protected = proposer.is_protected(active);
+    let (best, ..) = sources[sources.len() - 1];
     let reachable = sources
         .iter()
+        .filter(|(source, ..)| source.lacks_page == best.lacks_page)
         .rfind(|(source, reach, _)| !protected || joins_cheaply(proposer, source, reach.position));
     let Some(&(source, Reach { position, .. }, _)) = reachable else {
-        return Err(Blocked::NewerElsewhere(sources[sources.len() - 1].0.node.name.clone()));
+        return Err(Blocked::NewerElsewhere(best.node.name.clone()));
     };
     // A proposer that cannot be overwritten needs the root to be its own.
     let stays = protected
@@ -79,6 +84,7 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
         source: source.node.clone(),
         position,
         floor: if source.is_protected(active) { whole } else { floor },
+        last_resort: best.lacks_page && reports.len() >= record.nodes.len(),
         backups: backups.map(|report| report.node.clone()).collect(),
     })
 }

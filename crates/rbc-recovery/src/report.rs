@@ -12,6 +12,8 @@ pub struct Report {
     /// The answers of earlier processes, from its disk.
     pub marks: Vec<FinalMark>,
     pub offer: Option<Offer>,
+    /// Its disk has lost a tree page that it needs to supply `offer`.
+    pub lacks_page: bool,
     /// The largest volume that its disk can take, in blocks. Zero if the disk has failed.
     pub capacity: u64,
 }
@@ -37,9 +39,9 @@ impl Report {
     }
 
     /// Whether its disk has the state behind an answer that still counts. Such a disk is never
-    /// overwritten by tree comparison (R10).
+    /// overwritten by tree comparison (R10). One that lacks a page has only part of that state.
     pub fn is_protected(&self, active: Option<&Configuration>) -> bool {
-        let Some(configuration) = active else { return false };
+        let Some(configuration) = active.filter(|_| !self.lacks_page) else { return false };
         let ballot = configuration.ballot();
         let has_state = |answer: FinalMark| {
             let both = answer.standing.within(ballot).zip(self.supply(ballot));

@@ -35,6 +35,7 @@ fn crashed(nth: usize, index: u64) -> Report {
         live: None,
         marks: Vec::new(),
         offer: Some(Offer { standing, held: WriteIndex(index) }),
+        lacks_page: false,
         capacity: 1,
     }
 }
@@ -98,6 +99,19 @@ fn a_disk_whose_mark_counts_is_not_overwritten_to_open() {
         opens(&record(3, 3, Commit::Disk), &reports),
         Err(Blocked::NewerElsewhere("c".into()))
     );
+}
+
+#[test]
+fn a_state_that_lacks_a_page_is_the_last_resort() {
+    let (record, lacking) =
+        (record(2, 2, Commit::Disk), |report| Report { lacks_page: true, ..report });
+    let plan = |reports: &[Report]| {
+        let plan = designate(&record, &reports[0], reports).unwrap();
+        (plan.source.name, plan.last_resort)
+    };
+    assert_eq!(plan(&[lacking(stopped(0, 9)), stopped(1, 9)]), ("b".into(), false));
+    assert_eq!(plan(&[lacking(stopped(0, 9))]), ("a".into(), false));
+    assert_eq!(plan(&[lacking(stopped(0, 9)), lacking(stopped(1, 9))]), ("a".into(), true));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -28,6 +29,8 @@ struct Platter {
     writes: u64,
     /// One request in this many fails. Zero is none.
     failure_odds: u32,
+    /// Added to the time of each request.
+    delay: Duration,
 }
 
 struct Attached {
@@ -75,6 +78,10 @@ impl SimDisk {
         self.0.lock().failure_odds = odds;
     }
 
+    pub(crate) fn slow_by(&self, delay: Duration) {
+        self.0.lock().delay = delay;
+    }
+
     /// Blocks written so far.
     pub fn writes(&self) -> u64 {
         self.0.lock().writes
@@ -93,6 +100,10 @@ impl Platter {
 
 impl Attached {
     async fn request(&self, start: u64, count: usize) -> io::Result<()> {
+        let delay = self.disk.0.lock().delay;
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
         self.process.step().await;
         let platter = self.disk.0.lock();
         if start + count as u64 > platter.blocks {

@@ -1,9 +1,21 @@
-//! Simulated time and disks, for running rbc's own code deterministically.
+//! A deterministic simulator for rbc's own node, replication, recovery and store code.
 //!
 //! Everything runs on one thread, on tokio's paused clock, and draws from one seed.
+//! `docs/testing.md` says what it inflicts and what it checks.
 
+mod campaign;
 mod disk;
+mod history;
+mod host;
+mod ledger;
+mod network;
+#[cfg(test)]
+mod regressions;
 mod runtime;
+mod workload;
+mod world;
 
+pub use campaign::{Failure, Summary, run_seed};
 pub use disk::{Image, SimDisk};
+pub use ledger::SimLedger;
 pub use runtime::{SimRuntime, simulate};

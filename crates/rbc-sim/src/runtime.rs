@@ -1,5 +1,7 @@
 //! One simulated process: its tasks, its randomness, and its pause or death.
 
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -25,13 +27,22 @@ struct Process {
     dead: bool,
     /// It dies after this many more steps.
     fuse: Option<u32>,
+    span: tracing::Span,
+}
+
+thread_local! {
+    /// tokio would let a task's panic pass.
+    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `world` in virtual time.
 pub fn simulate<T>(world: impl Future<Output = T>) -> T {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.expect("a runtime without I/O needs nothing from the system").block_on(world)
+    let outcome =
+        runtime.expect("a runtime without I/O needs nothing from the system").block_on(world);
+    assert!(!HAS_PANICKED.take(), "a simulated process has panicked");
+    outcome
 }
 
 impl SimRuntime {
@@ -42,6 +53,7 @@ impl SimRuntime {
             paused: None,
             dead: false,
             fuse: None,
+            span: tracing::Span::none(),
         };
         Arc::new(Self { started: Instant::now(), process: Arc::new(Mutex::new(process)) })
     }
@@ -64,24 +76,25 @@ impl SimRuntime {
     }
 
     /// Kills it at its `steps`-th next contact with the disk, the network or the ledger.
-    pub fn kill_after(&self, steps: u32) {
+    pub(crate) fn kill_after(&self, steps: u32) {
         self.process.lock().fuse = Some(steps);
     }
 
-    pub fn is_dead(&self) -> bool {
+    pub(crate) fn is_dead(&self) -> bool {
         self.process.lock().dead
     }
 
-    pub fn is_doomed(&self) -> bool {
-        self.process.lock().fuse.is_some()
+    /// Names it in the log.
+    pub(crate) fn set_span(&self, span: tracing::Span) {
+        self.process.lock().span = span;
     }
 
-    pub fn defuse(&self) {
+    pub(crate) fn defuse(&self) {
         self.process.lock().fuse = None;
     }
 
     /// Like SIGSTOP and SIGCONT.
-    pub fn set_paused(&self, paused: bool) {
+    pub(crate) fn set_paused(&self, paused: bool) {
         let mut process = self.process.lock();
         if paused {
             process.paused.get_or_insert_default();
@@ -99,6 +112,7 @@ impl SimRuntime {
             (burnt_down, [0, 0, 0, 1, 1, 2, 7][process.rng.usize(..7)])
         };
         if burnt_down {
+            tracing::info!("crashes");
             self.kill();
         }
         match delay {
@@ -135,7 +149,9 @@ impl Runtime for SimRuntime {
                 waiting.push(context.waker().clone());
                 return Poll::Pending;
             }
-            task.as_mut().poll(context)
+            let _span = process.lock().span.clone().entered();
+            catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context)))
+                .unwrap_or_else(|_| Poll::Ready(HAS_PANICKED.set(true)))
         }));
         let tasks = &mut self.process.lock().tasks;
         tasks.retain(|task| !task.is_finished());

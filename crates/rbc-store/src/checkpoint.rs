@@ -28,6 +28,11 @@ impl State {
         self.cuts.push_back(Arc::new(Cut { overlay, standing: self.standing, cursor: self.head }));
         self.last_cut = self.head.offset;
     }
+
+    /// A merge overwrites the pages of the checkpoint before the committed one.
+    fn may_merge(&self) -> bool {
+        !self.cuts.is_empty() && self.kept.is_none_or(|kept| self.root.position.index <= kept)
+    }
 }
 
 impl Store {
@@ -51,19 +56,37 @@ impl Store {
                 state.rewrite(replay.copies);
                 state.cut();
                 self.signals.place.notify();
-            } else if state.head.offset != state.last_cut {
-                state.cut();
             }
-            self.signals.checkpoint.notify();
         }
+        self.begin_checkpoint();
         self.checkpoints_done().await?;
         Ok(self.last_checkpoint().1)
     }
 
-    /// Waits for the checkpoints that have begun, unless one finds a page missing.
+    /// Has everything taken so far checkpointed, on this node alone. No write may be staged.
+    pub fn begin_checkpoint(&self) {
+        let mut state = self.state.lock();
+        if state.head.offset != state.last_cut {
+            state.cut();
+            self.signals.checkpoint.notify();
+        }
+    }
+
+    /// Keeps the pages of the checkpoint at `index`, which is the primary's committed one, by
+    /// staying at most one checkpoint ahead. A primary that loses a page can use no other version.
+    pub fn keep_checkpoint(&self, index: WriteIndex) {
+        if self.state.lock().kept.replace(index) != Some(index) {
+            self.signals.checkpoint.notify();
+        }
+    }
+
+    /// Waits for the checkpoints that have begun, unless one finds a page missing. They no longer
+    /// wait for the primary's.
     pub async fn checkpoints_done(&self) -> Result<(), StoreError> {
         let (target, failures) = {
-            let state = self.state.lock();
+            let mut state = self.state.lock();
+            state.kept = None;
+            self.signals.checkpoint.notify();
             // An attempt that is under way began with older rules and sources, so its failure
             // does not count.
             (
@@ -84,7 +107,7 @@ impl Store {
         let blocked = self.checkpoints_done().await.is_err();
         let last = {
             let state = self.state.lock();
-            if blocked && state.head.offset - state.tail > self.layout.journal_blocks {
+            if blocked && self.overflows_journal(&state) {
                 return Err(StoreError::PageMissing);
             }
             state.head.sequence
@@ -104,7 +127,7 @@ impl Store {
 
     pub(crate) async fn write_checkpoints(self: Arc<Self>) {
         let signal = &self.signals.checkpoint;
-        while self.wait(signal, |state| !state.cuts.is_empty()).await.is_ok() {
+        while self.wait(signal, |state| state.may_merge()).await.is_ok() {
             if self.write_checkpoint().await == Err(StoreError::PageMissing) {
                 timeout(&*self.runtime, PAGE_RETRY, self.wait(signal, |state| state.syncing)).await;
             }
@@ -115,11 +138,7 @@ impl Store {
         let _writer = self.tree_writer.lock().await;
         let (cut, root, losses) = {
             let state = self.state.lock();
-            let losses = match (state.syncing, state.accept_losses) {
-                (true, _) => Losses::Accept,
-                (false, true) => Losses::AcceptIfFinal,
-                (false, false) => Losses::Refuse,
-            };
+            let losses = if state.syncing { Losses::Accept } else { state.losses };
             (state.cuts[0].clone(), state.root, losses)
         };
         let merged = match cut.overlay.runs() {

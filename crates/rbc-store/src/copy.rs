@@ -5,8 +5,7 @@ use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use rbc_crypto::Leaf;
 use rbc_types::{
-    BLOCK, BLOCK_BYTES, Blocks, Buffer, Digest, MAX_BLOCKS, Position, Reach, Standing, Throttle,
-    WriteIndex, overlap, random,
+    BLOCK, Blocks, Buffer, Digest, MAX_BLOCKS, Reach, Standing, WriteIndex, overlap, random,
 };
 
 use crate::journal::Cursor;
@@ -23,7 +22,6 @@ const PARALLEL_FETCHES: usize = 16;
 struct Comparison<'a> {
     store: &'a Store,
     source: &'a dyn Source,
-    throttle: &'a Throttle,
     fetches: tokio::sync::Semaphore,
     size: u64,
     region: Blocks,
@@ -42,7 +40,7 @@ impl Store {
         root: Digest,
         reach: Reach,
     ) -> Result<(), StoreError> {
-        self.compare(source, size, root, false, &Throttle::default()).await?;
+        self.compare(source, size, root, false).await?;
         let _writer = self.tree_writer.lock().await;
         if self.last_checkpoint().1 != root {
             return Err(StoreError::Source("the roots still differ".into()));
@@ -62,9 +60,8 @@ impl Store {
         source: &dyn Source,
         size: u64,
         root: Digest,
-        throttle: &Throttle,
     ) -> Result<(), StoreError> {
-        self.compare(source, size, root, true, throttle).await
+        self.compare(source, size, root, true).await
     }
 
     async fn compare(
@@ -73,7 +70,6 @@ impl Store {
         size: u64,
         root: Digest,
         moving: bool,
-        throttle: &Throttle,
     ) -> Result<(), StoreError> {
         if size > self.capacity() {
             return Err(StoreError::OutOfRange);
@@ -89,7 +85,6 @@ impl Store {
             let pass = Comparison {
                 store: self,
                 source,
-                throttle,
                 fetches,
                 size,
                 region,
@@ -147,12 +142,7 @@ impl Comparison<'_> {
         have: Digest,
         want: Digest,
     ) -> Result<Digest, StoreError> {
-        let request = PageRequest {
-            page: id,
-            hash: want,
-            checkpoint: Position::default(),
-            or_newer: self.moving,
-        };
+        let request = PageRequest { page: id, hash: want, checkpoint: None, or_newer: self.moving };
         let theirs =
             self.source.page(request).await.map_err(|error| StoreError::Source(error.0))?;
         // A page that the source has lost is lost here too, unless some other node has it.
@@ -199,7 +189,6 @@ impl Comparison<'_> {
             return Ok(());
         }
         let _permit = self.fetches.acquire().await;
-        self.throttle.admit(&*self.store.runtime, wanted.len() as u64 * BLOCK_BYTES).await;
         let data = self
             .source
             .blocks(runs(wanted.iter().copied()))

@@ -27,3 +27,4 @@ pub use layout::{Layout, PageId};
 pub use source::{PageRequest, Source, Unreachable};
 pub use store::{Health, Options, Sequence, Store, StoreError};
 pub use superblock::{Contents, MAX_MARKS, inspect};
+pub use tree::Losses;

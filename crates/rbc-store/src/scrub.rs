@@ -4,6 +4,7 @@ use futures::{StreamExt, stream};
 use rbc_crypto::Leaf;
 use rbc_types::{BLOCK_BYTES, Blocks, Throttle, overlap};
 
+use crate::journal::Reader;
 use crate::layout::{FANOUT, GROUP_DATA, runs, split};
 use crate::tree::{LOST, MergeError, Page, ZERO};
 use crate::{PageId, Store, StoreError};
@@ -26,6 +27,20 @@ impl Store {
         self.drain().await?;
         self.sync().await?;
         self.update_superblock(|_| {}).await
+    }
+
+    /// Whether a replay would find every record that has been journaled. If not, only a
+    /// checkpoint makes this disk hold them, and any later ones.
+    pub async fn journal_is_intact(&self) -> bool {
+        let _writer = self.tree_writer.lock().await;
+        let mut cursor = self.superblock.lock().await.cursor;
+        let journaled = self.state.lock().journaled;
+        let mut reader = Reader::new(&*self.disk, &self.keys, self.layout, cursor);
+        while cursor.sequence < journaled {
+            let Some(found) = reader.next().await else { return false };
+            cursor = found.end;
+        }
+        true
     }
 
     /// Checks the tree pages over `group` on the disk, and returns the spans of the leaf pages

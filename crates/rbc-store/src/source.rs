@@ -20,8 +20,8 @@ pub trait Source: Send + Sync {
 pub struct PageRequest {
     pub page: PageId,
     pub hash: Digest,
-    /// The checkpoint that the page belongs to.
-    pub checkpoint: Position,
+    /// The checkpoint that the page belongs to, when it is asked for as a repair.
+    pub checkpoint: Option<Position>,
     /// Take the node's newest version if it no longer has this one.
     pub or_newer: bool,
 }

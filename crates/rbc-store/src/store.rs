@@ -15,10 +15,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rbc_crypto::{Batch, Cipher, Extent, Keys};
+use rbc_crypto::{Batch, BatchHeader, Cipher, Extent, Keys};
 use rbc_types::{
     Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Offer, Position, Runtime, Signal,
-    Standing, random,
+    Standing, WriteIndex, random,
 };
 
 use crate::checkpoint::Cut;
@@ -28,7 +28,7 @@ use crate::overlay::Overlay;
 use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::superblock::Superblock;
-use crate::tree::{Missing, Root, Tree, ZERO};
+use crate::tree::{Losses, Missing, Root, Tree, ZERO};
 use crate::watched::WatchedDisk;
 use crate::write_back::Placement;
 use crate::{Layout, Source};
@@ -100,6 +100,8 @@ pub struct Health {
     pub damaged_blocks: u64,
     /// A checkpoint is waiting for a tree page from another node.
     pub awaits_page: bool,
+    /// The journal is full, so new batches wait for a checkpoint.
+    pub is_full: bool,
     /// Blocks fetched by tree comparisons.
     pub copied_blocks: u64,
     /// How far through the volume the running tree comparison or scrub is, from 0 to 1.
@@ -126,13 +128,15 @@ pub(crate) struct State {
     /// Whether the superblock leads to `head`, so that a new record would be found.
     pub(crate) linked: bool,
     pub(crate) syncing: bool,
-    pub(crate) accept_losses: bool,
+    pub(crate) losses: Losses,
 
     pub(crate) root: Root,
     /// Frozen overlays that are waiting to be merged, oldest first.
     pub(crate) cuts: VecDeque<Arc<Cut>>,
     pub(crate) overlay: Overlay,
     pub(crate) checkpoints: u64,
+    /// See [`Store::keep_checkpoint`].
+    pub(crate) kept: Option<WriteIndex>,
     pub(crate) failed_merges: u64,
     pub(crate) missing_page: Option<Missing>,
 
@@ -249,6 +253,7 @@ impl Store {
             repaired_blocks: state.repaired_blocks,
             damaged_blocks: state.damaged.covered(0..MAX_BLOCKS),
             awaits_page: state.missing_page.is_some(),
+            is_full: self.overflows_journal(&state),
             copied_blocks: state.copied_blocks,
             progress: state.progress,
         }
@@ -276,10 +281,10 @@ impl Store {
         self.tree.set_sources(sources);
     }
 
-    /// Lets a checkpoint give up the blocks under a page that no node has. That is for the copy
-    /// that others follow; any other would come to differ from it.
-    pub fn accept_losses(&self, accept: bool) {
-        self.state.lock().accept_losses = accept;
+    /// Says when a checkpoint may give up the blocks under a lost page. Only the copy that others
+    /// follow may; any other would come to differ from it.
+    pub fn set_losses(&self, losses: Losses) {
+        self.state.lock().losses = losses;
     }
 
     /// The size of the write-back buffer.
@@ -333,7 +338,7 @@ impl Store {
         batch: Arc<Batch>,
         urgent: bool,
     ) -> Sequence {
-        let flagged = batch.header().checkpoint;
+        let BatchHeader { checkpoint: flagged, opens_from, .. } = *batch.header();
         state.buffered_bytes += batch.cost();
         let record = Record::new(&self.keys, self.layout, state.head, state.durable, batch, urgent);
         (state.standing, state.head) = (standing, record.end);
@@ -344,8 +349,13 @@ impl Store {
             state.journal_wanted = record.end.sequence;
         }
         state.unjournaled.push_back(record);
-        // The primary flags a checkpoint well before half, unless its journal is larger.
-        if flagged || state.head.offset - state.last_cut >= self.layout.journal_blocks / 2 {
+        if opens_from.is_some() && self.overflows_journal(state) {
+            // No news of the primary's checkpoints will come until this batch is on the disk.
+            state.kept = None;
+        }
+        // A record takes at most a quarter, so the primary's flag comes first unless its journal
+        // is larger. A cut of its own would give this copy pages that no other has.
+        if flagged || state.head.offset - state.last_cut >= self.layout.journal_blocks * 2 / 3 {
             state.cut();
             self.signals.checkpoint.notify();
         }
@@ -358,6 +368,11 @@ impl Store {
         let state = self.state.lock();
         state.head.offset - state.last_cut >= self.layout.journal_blocks / 3
             || state.overlay.runs() >= RUNS_PER_CHECKPOINT
+    }
+
+    /// Whether some records have to wait for the space that a checkpoint will free.
+    pub(crate) fn overflows_journal(&self, state: &State) -> bool {
+        state.head.offset - state.tail > self.layout.journal_blocks
     }
 
     /// Waits on `signal` until `ready`, unless the disk fails first.
@@ -395,11 +410,12 @@ impl State {
             replay: Some(replay),
             linked: false,
             syncing: superblock.syncing,
-            accept_losses: false,
+            losses: Losses::Refuse,
             root: Root { hash: superblock.root, position: superblock.standing.head.position },
             cuts: VecDeque::new(),
             overlay: Overlay::default(),
             checkpoints: 0,
+            kept: None,
             failed_merges: 0,
             missing_page: None,
             buffer: RangeMap::default(),

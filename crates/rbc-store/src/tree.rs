@@ -70,12 +70,14 @@ pub(crate) enum Missing {
 
 /// What a merge does about a page that this disk has lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Losses {
+pub enum Losses {
     /// Get it from another node, or give up the merge.
     Refuse,
     /// The same, but if no node has it, mark the blocks beneath it as lost.
     AcceptIfFinal,
-    /// Mark them as lost at once, because a tree comparison is about to fetch them.
+    /// The same, without waiting for nodes that do not answer.
+    AcceptIfUnanswered,
+    /// Mark them as lost without asking, because a tree comparison is about to fetch them.
     Accept,
 }
 
@@ -196,7 +198,8 @@ impl Tree {
             cache.missed = true;
             cache.commits
         };
-        let request = PageRequest { page: id, hash, checkpoint: root.position, or_newer: false };
+        let request =
+            PageRequest { page: id, hash, checkpoint: Some(root.position), or_newer: false };
         let mut missing = Missing::Everywhere;
         for source in self.sources() {
             match source.page(request).await {
@@ -291,6 +294,7 @@ impl Tree {
             } else {
                 match self.load(root, id, hash).await {
                     Err(Missing::Everywhere) if losses == Losses::AcceptIfFinal => Page::lost(),
+                    Err(_) if losses == Losses::AcceptIfUnanswered => Page::lost(),
                     loaded => loaded.map_err(MergeError::Missing)?,
                 }
             };

@@ -11,7 +11,7 @@ use rbc_crypto::{Batch, Cipher, Extent, Keys, VolumeKey};
 use rbc_replication::Sequencer;
 use rbc_sim::{SimDisk, SimRuntime, simulate};
 use rbc_store::{
-    Contents, Layout, Options, PageId, PageRequest, Sequence, Source, Store, StoreError,
+    Contents, Layout, Losses, Options, PageId, PageRequest, Sequence, Source, Store, StoreError,
     Unreachable, inspect,
 };
 use rbc_types::{BLOCK, Ballot, Blocks, Buffer, Digest, Throttle, VolumeId, WriteIndex};
@@ -52,7 +52,7 @@ impl Driver {
     /// Opens, replays with `floor`, and begins a new ballot.
     async fn start(disk: &SimDisk, seed: u64, floor: WriteIndex) -> Self {
         let mut driver = Self::open(disk, seed).await;
-        driver.store.accept_losses(true);
+        driver.store.set_losses(Losses::AcceptIfFinal);
         driver.store.settle(floor).await.unwrap();
         let head = driver.store.standing().head;
         let opening = Arc::new(Batch::opening(&keys(1), Ballot(head.position.ballot.0 + 1), head));

@@ -126,6 +126,7 @@ impl Node for Service {
                 Some(Frame {
                     batch: Wire::decode(frame.batch)?,
                     released: WriteIndex(frame.released),
+                    checkpoint: WriteIndex(frame.checkpoint),
                 })
             };
             future::ready(frame.ok().and_then(decoded))

@@ -94,10 +94,10 @@ messages! {
     Member => Member { name, identity }
     NodeEntry => NodeEntry { name, address }
     Configuration => Configuration { backups, f; primary, anchor }
-    Report => Report { live, marks, offer, capacity; node }
-    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, fetches, progress }
+    Report => Report { live, marks, offer, lacks_page, capacity; node }
+    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress }
     Probed => Probed { ; report, condition }
-    Prepare => PrepareRequest { ballot, to, floor; position }
+    Prepare => PrepareRequest { ballot, to, floor, last_resort; position }
     Reconfigure => ReconfigureRequest { ballot, to, active, size, root; source, parent }
     CatchUp => CatchUpRequest { to, size, root, bytes_per_second; active, source }
     WireBatch => Batch { signed, data }
@@ -153,7 +153,7 @@ impl Wire<proto::PageRequest> for PageRequest {
             level,
             index,
             hash: hash.encode(),
-            checkpoint: Some(checkpoint.encode()),
+            checkpoint: checkpoint.encode(),
             or_newer,
         }
     }
@@ -162,7 +162,7 @@ impl Wire<proto::PageRequest> for PageRequest {
         Some(Self {
             page: PageId::new(message.level, message.index)?,
             hash: Digest::decode(message.hash)?,
-            checkpoint: Position::decode(message.checkpoint?)?,
+            checkpoint: Wire::decode(message.checkpoint)?,
             or_newer: message.or_newer,
         })
     }

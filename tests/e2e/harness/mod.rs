@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 pub(crate) use cluster::{Cluster, Ran, Spec};
 pub(crate) use etcd::Etcd;
 pub(crate) use faulty_disk::{Fault, FaultyDisk};
-pub(crate) use mount::Mount;
+pub(crate) use mount::{Mount, check_file_system};
 pub(crate) use rustix::process::Signal;
-pub(crate) use suite::{Need, Suite, in_vm};
+pub(crate) use suite::{Need, SMALL_VM_MEBIBYTES, Suite, in_vm};
 pub(crate) use writer::{Model, Writer};
 
 /// How long anything may take that should simply happen. Emulation is slow.
@@ -29,6 +29,11 @@ macro_rules! tests {
     ($suite:ident, $needs:expr; $($test:ident),+ $(,)?) => {
         $($suite.add(module_path!(), stringify!($test), $needs, $test);)+
     };
+}
+
+/// How much of a campaign to run.
+pub(crate) fn scale(quick: u64, soak: u64) -> u64 {
+    if std::env::var_os("RBC_SOAK").is_some() { soak } else { quick }
 }
 
 #[track_caller]

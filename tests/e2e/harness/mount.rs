@@ -27,3 +27,9 @@ impl Drop for Mount {
         let _ = unmount(&[]) || unmount(&["--lazy"]);
     }
 }
+
+/// Fails unless the unmounted file system on `device` is clean.
+#[track_caller]
+pub(crate) fn check_file_system(kind: &str, device: &str) {
+    super::sh(&format!("{} {device}", if kind == "xfs" { "xfs_repair -n" } else { "e2fsck -fn" }));
+}

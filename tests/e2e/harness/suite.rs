@@ -13,12 +13,16 @@ pub(crate) enum Need {
     Loop,
     /// This kernel has ublk, or the test runs in a VM whose kernel has.
     Ublk,
+    /// It runs in a VM with [`SMALL_VM_MEBIBYTES`] of memory and two blank disks.
+    SmallVm,
     Program(&'static str),
     /// No other test runs meanwhile, because this one measures time.
     Quiet,
     /// The binary has the fault injection that release builds lack.
     DebugBuild,
 }
+
+pub(crate) const SMALL_VM_MEBIBYTES: u64 = 192;
 
 #[derive(Default)]
 pub(crate) struct Suite(Vec<Trial>);
@@ -42,7 +46,9 @@ fn has_program(name: &str) -> bool {
 }
 
 fn has_ublk() -> bool {
-    Need::Root.is_met() && Path::new("/dev/ublk-control").exists()
+    Need::Root.is_met()
+        && Command::new("modprobe").arg("ublk_drv").output().is_ok()
+        && Path::new("/dev/ublk-control").exists()
 }
 
 pub(crate) fn in_vm() -> bool {
@@ -60,6 +66,7 @@ impl Need {
                         .all(|device| Path::new(device).exists())
             }
             Self::Ublk => has_ublk() || *HAS_VM,
+            Self::SmallVm => in_vm() || *HAS_VM,
             Self::Program(name) => has_program(name),
             Self::Quiet => true,
             Self::DebugBuild => cfg!(debug_assertions),
@@ -82,12 +89,13 @@ impl Suite {
             if let Some(need) = unmet {
                 return Err(format!("this machine does not meet the need {need:?}").into());
             }
-            let wants_vm = needs.contains(&Need::Ublk) && !has_ublk();
+            let is_small = needs.contains(&Need::SmallVm);
+            let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
             let is_alone = needs.contains(&Need::Quiet) || wants_vm;
             let _alone = is_alone.then(|| MACHINE.write());
             let _shared = (!is_alone).then(|| MACHINE.read());
             if wants_vm {
-                run_in_vm(&own_name)
+                run_in_vm(&own_name, is_small)
             } else {
                 test()
             }
@@ -107,17 +115,20 @@ impl Suite {
     }
 }
 
-fn run_in_vm(test: &str) {
-    let script = r#"modprobe ublk_drv && RBC_REQUIRE_ALL=1 exec "$0" --exact "$1""#;
+fn run_in_vm(test: &str, is_small: bool) {
     let mut vm = Command::new("timeout");
-    vm.args([
-        "600",
-        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/run-in-vm"),
-        "--",
-        "sh",
-        "-c",
-        script,
-    ]);
+    vm.args(["900", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/run-in-vm")]);
+    let disks = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+    if is_small {
+        vm.args(["--mem", &SMALL_VM_MEBIBYTES.to_string()]);
+        for disk in &disks {
+            disk.as_file().set_len((6 * SMALL_VM_MEBIBYTES) << 20).unwrap();
+            vm.arg("--disk").arg(disk.path());
+        }
+    }
+    vm.args(["--", "env", "RBC_REQUIRE_ALL=1"])
+        .args(std::env::var_os("RBC_SOAK").map(|_| "RBC_SOAK=1"));
+    vm.args(["sh", "-c", r#"modprobe -a ublk_drv fuse loop && exec "$0" --exact "$1""#]);
     let output = super::succeed(vm.arg(std::env::current_exe().unwrap()).arg(test));
     assert!(output.contains("1 passed"), "{output}");
 }

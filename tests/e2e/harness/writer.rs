@@ -59,6 +59,11 @@ impl Model {
         Ok(())
     }
 
+    /// Notes that `block` has been discarded.
+    pub(crate) fn forget(&mut self, block: usize) {
+        (self.flushed[block], self.written[block]) = (0, 0);
+    }
+
     /// Rewrites every block, and flushes.
     pub(crate) fn fill(&mut self, client: &mut NbdClient) {
         self.unflushed.clear();

@@ -1,0 +1,432 @@
+//! Every interleaving of a few ballots, writes, crashes, stops and rollbacks, within bounds.
+//!
+//! The decisions are the shipped ones: [`Record`], [`designate`], [`Acceptor`] and [`Report`].
+//! The model supplies what surrounds them. Any message may be late or lost, any node may take
+//! over at any time, and a restarted node's disk may have any state that a disk ever had.
+//! With `RBC_SOAK` set, the bounds are wider.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rbc_recovery::{
+    Acceptor, Commit, Configuration, Member, Plan, Proposal, Record, Report, designate,
+};
+use rbc_types::{
+    Ballot, FinalMark, Identity, Offer, Position, Reach, Standing, VolumeId, WriteIndex,
+};
+use stateright::{Checker, Model, Property};
+
+const NAMES: [&str; 3] = ["a", "b", "c"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Budget {
+    ballots: u8,
+    writes: u8,
+    restarts: u8,
+}
+
+struct Volume {
+    nodes: usize,
+    f: usize,
+    commit: Commit,
+    budget: Budget,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct State {
+    record: Record,
+    nodes: Vec<Node>,
+    budget: Budget,
+
+    // The rest is known only to the checker.
+    /// For each ballot that was opened, its parent and its last write.
+    chains: BTreeMap<Ballot, (Position, WriteIndex)>,
+    marks: Vec<FinalMark>,
+    flushed: BTreeMap<Ballot, WriteIndex>,
+    faulty: BTreeSet<usize>,
+    has_crashed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+struct Node {
+    restarts: u8,
+    acceptor: Acceptor,
+    /// `None` while a tree comparison overwrites the disk.
+    standing: Option<Standing>,
+    marks: Vec<FinalMark>,
+    role: Role,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+enum Role {
+    #[default]
+    Idle,
+    /// With the record from MatchB, and each node's answer.
+    Fencing(Record, Vec<Option<Report>>),
+    /// With the members that hold the opening batch.
+    Installing(Record, Plan, Vec<Option<Member>>),
+    /// With what each node has acknowledged.
+    Serving(Configuration, Vec<WriteIndex>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Action {
+    Write,
+    Replicate(usize),
+    Flush,
+    Propose,
+    Fence(usize),
+    Designate,
+    Join(usize),
+    /// Begins a tree comparison, for the ballot or for a catch-up.
+    Overwrite(usize),
+    Activate,
+    Stop,
+    /// With the state that its disk has afterwards, and whether that has every mark ever written.
+    Crash(Standing, bool),
+}
+
+fn at(ballot: Ballot, index: WriteIndex) -> Position {
+    Position { ballot, index, ..Position::default() }
+}
+
+fn opening(ballot: Ballot, parent: Position) -> Standing {
+    let head = Reach::exactly(at(ballot, WriteIndex(parent.index.0 + 1)));
+    Standing { head, parent: Some(Reach::exactly(parent)) }
+}
+
+impl State {
+    fn member(&self, nth: usize) -> Member {
+        let identity = Identity([nth as u8 * 16 + self.nodes[nth].restarts; 32]);
+        Member { name: NAMES[nth].into(), identity }
+    }
+
+    fn report(&self, nth: usize) -> Report {
+        let Node { acceptor, standing, marks, .. } = &self.nodes[nth];
+        Report {
+            node: self.member(nth),
+            live: standing.filter(|_| acceptor.has_opened()),
+            marks: marks.clone(),
+            offer: standing.map(|standing| Offer { standing, held: standing.head.position.index }),
+            lacks_page: false,
+            capacity: 1,
+        }
+    }
+
+    fn head(&self, nth: usize) -> Option<Position> {
+        Some(self.nodes[nth].standing?.head.position)
+    }
+
+    /// Has node `nth` promise the ballot of node `by`. A rival's ends its own term (R12).
+    fn promise(&mut self, nth: usize, ballot: Ballot, by: usize) -> Option<()> {
+        let node = &mut self.nodes[nth];
+        node.acceptor.promise(ballot).ok()?;
+        if nth != by && matches!(node.role, Role::Serving(..)) {
+            node.role = Role::Idle;
+        }
+        Some(())
+    }
+
+    /// A step of node `me` as the primary.
+    fn serve(&mut self, me: usize, action: &Action) -> Option<()> {
+        let Role::Serving(active, mut acknowledged) = self.nodes[me].role.clone() else {
+            return None;
+        };
+        let (ballot, head) = (active.ballot(), self.head(me)?);
+        let next = |index: WriteIndex| {
+            Some(Standing::at(Reach::exactly(at(ballot, WriteIndex(index.0 + 1)))))
+        };
+        match *action {
+            Action::Write => {
+                self.budget.writes = self.budget.writes.checked_sub(1)?;
+                self.nodes[me].standing = next(head.index);
+                self.chains.get_mut(&ballot)?.1.0 += 1;
+            }
+            Action::Replicate(nth) if active.backups.contains(&self.member(nth)) => {
+                self.nodes[nth].acceptor.follows(ballot).ok()?;
+                let has = self.head(nth).filter(|has| has.index < head.index)?;
+                self.nodes[nth].standing = next(has.index);
+                acknowledged[nth] = self.head(nth)?.index;
+                self.nodes[me].role = Role::Serving(active, acknowledged);
+            }
+            Action::Flush => {
+                let have = acknowledged.iter().filter(|index| **index == head.index).count();
+                (have >= active.f.min(active.backups.len()) && head != active.anchor)
+                    .then_some(())?;
+                if active.anchors_flushes(self.record.commit) {
+                    self.record.raise_anchor(active.primary.identity, head).ok()?;
+                }
+                self.flushed.insert(ballot, head.index);
+            }
+            Action::Overwrite(nth) => self.overwrite(nth, ballot, me, Some(&active))?,
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn overwrite(
+        &mut self,
+        nth: usize,
+        ballot: Ballot,
+        by: usize,
+        active: Option<&Configuration>,
+    ) -> Option<()> {
+        self.promise(nth, ballot, by)?;
+        (!self.report(nth).is_protected(active)).then_some(())?;
+        self.nodes[nth].acceptor.forget();
+        self.nodes[nth].standing = None;
+        Some(())
+    }
+
+    fn propose(&mut self, me: usize) -> Option<()> {
+        self.budget.ballots = self.budget.ballots.checked_sub(1)?;
+        let (ballot, by) = (Ballot(self.record.highest_ballot().0 + 1), self.member(me));
+        let designates_itself = matches!(self.nodes[me].role, Role::Serving(..))
+            && self.record.rival_of(by.identity).is_none();
+        let seen = self.record.anchor().ballot;
+        self.record.propose(&Proposal { ballot, by: by.clone() }, seen, 1).ok()?;
+        self.promise(me, ballot, me)?;
+        let (record, count) = (self.record.clone(), self.nodes.len());
+        self.nodes[me].role = if designates_itself {
+            let position = self.head(me)?;
+            let backups = (0..count).map(|nth| self.member(nth)).collect();
+            let plan =
+                Plan { source: by, position, floor: position.index, last_resort: false, backups };
+            Role::Installing(record, plan, vec![None; count])
+        } else {
+            let own = (0..count).map(|nth| (nth == me).then(|| self.report(me))).collect();
+            Role::Fencing(record, own)
+        };
+        Some(())
+    }
+
+    /// A step of node `me` as a proposer.
+    fn lead(&mut self, me: usize, action: &Action) -> Option<()> {
+        self.nodes[me].role = match (self.nodes[me].role.clone(), action) {
+            (Role::Fencing(record, mut answers), &Action::Fence(nth)) if answers[nth].is_none() => {
+                self.promise(nth, record.highest_ballot(), me)?;
+                answers[nth] = Some(self.report(nth));
+                Role::Fencing(record, answers)
+            }
+            (Role::Fencing(record, answers), Action::Designate) => {
+                let reports: Vec<_> = answers.iter().flatten().cloned().collect();
+                let plan = designate(&record, answers[me].as_ref()?, &reports).ok()?;
+                Role::Installing(record, plan, vec![None; answers.len()])
+            }
+            (
+                Role::Installing(record, plan, mut joined),
+                &(Action::Join(nth) | Action::Overwrite(nth)),
+            ) => {
+                let is_asked = nth == me || plan.backups.contains(&self.member(nth));
+                (is_asked && joined[nth].is_none()).then_some(())?;
+                let source = (0..joined.len()).find(|nth| self.member(*nth) == plan.source)?;
+                let (ballot, active) = (record.highest_ballot(), record.active.as_ref());
+                self.promise(source, ballot, me)?;
+                self.report(source).is_at(plan.position).then_some(())?;
+                if *action == Action::Overwrite(nth) {
+                    (nth != source).then(|| self.overwrite(nth, ballot, me, active))??;
+                } else {
+                    self.join(nth, ballot, me, plan.position, active)?;
+                    joined[nth] = Some(self.member(nth));
+                }
+                Role::Installing(record, plan, joined)
+            }
+            (Role::Installing(record, plan, mut joined), Action::Activate) => {
+                let (primary, count) = (joined[me].take()?, joined.len());
+                let anchor = opening(record.highest_ballot(), plan.position).head.position;
+                self.faulty.extend((0..count).filter(|nth| *nth != me && joined[*nth].is_none()));
+                let backups = joined.into_iter().flatten().collect();
+                let configuration = Configuration { primary, backups, f: record.f, anchor };
+                self.record.activate(&configuration).ok()?;
+                Role::Serving(configuration, vec![WriteIndex(0); count])
+            }
+            _ => return None,
+        };
+        Some(())
+    }
+
+    /// Takes the opening batch, being at its parent already, or by replay, or by a copy.
+    fn join(
+        &mut self,
+        nth: usize,
+        ballot: Ballot,
+        by: usize,
+        parent: Position,
+        active: Option<&Configuration>,
+    ) -> Option<()> {
+        self.promise(nth, ballot, by)?;
+        let report = self.report(nth);
+        let is_behind =
+            report.supply(parent.ballot).is_some_and(|(reach, _)| reach.position < parent);
+        (report.is_at(parent)
+            || report.offer.is_none()
+            || (is_behind && report.is_live_member(active)))
+        .then_some(())?;
+        let standing = opening(ballot, parent);
+        self.chains.entry(ballot).or_insert((parent, standing.head.position.index));
+        self.nodes[nth].acceptor.open(ballot);
+        self.nodes[nth].standing = Some(standing);
+        Some(())
+    }
+
+    fn restart(&mut self, me: usize, action: &Action) -> Option<()> {
+        self.budget.restarts = self.budget.restarts.checked_sub(1)?;
+        let Report { node, live, mut marks, .. } = self.report(me);
+        let mut standing = self.nodes[me].standing;
+        if let Action::Crash(disk, has_marks) = *action {
+            (standing, marks) =
+                (Some(disk), if has_marks { self.marks.clone() } else { Vec::new() });
+            self.has_crashed = true;
+        } else if let Some(standing) = live {
+            let mark = FinalMark { identity: node.identity, standing };
+            self.marks.push(mark);
+            marks.push(mark);
+            marks.retain(|mark| self.record.counts(mark));
+        }
+        let restarts = self.nodes[me].restarts + 1;
+        self.nodes[me] = Node { restarts, standing, marks, ..Node::default() };
+        self.nodes[me].acceptor.promise(self.record.highest_ballot()).ok()?;
+        self.faulty.insert(me);
+        Some(())
+    }
+
+    /// Every state that a disk has had.
+    fn disks(&self) -> impl Iterator<Item = Standing> {
+        let chains = self.chains.iter().flat_map(|(&ballot, &(parent, last))| {
+            let writes =
+                (parent.index.0 + 2..=last.0).map(move |index| at(ballot, WriteIndex(index)));
+            writes
+                .map(|position| Standing::at(Reach::exactly(position)))
+                .chain([opening(ballot, parent)])
+        });
+        chains.chain([Standing::default()])
+    }
+
+    fn has_one_history(&self) -> bool {
+        self.flushed.iter().all(|(&ballot, &index)| {
+            let mut position = at(self.record.anchor().ballot, WriteIndex(u64::MAX));
+            while position.ballot > ballot {
+                position = self.chains[&position.ballot].0;
+            }
+            position.ballot == ballot && position.index >= index
+        })
+    }
+
+    fn can_reopen(&self) -> bool {
+        let reports: Vec<_> = (0..self.nodes.len()).map(|nth| self.report(nth)).collect();
+        reports.iter().any(|own| designate(&self.record, own, &reports).is_ok())
+    }
+}
+
+impl Model for Volume {
+    type State = State;
+    type Action = (usize, Action);
+
+    /// A new volume, and one that has been opened with every node.
+    fn init_states(&self) -> Vec<State> {
+        let names = NAMES[..self.nodes].iter().map(|name| name.to_string()).collect();
+        let node = Node { standing: Some(Standing::default()), ..Node::default() };
+        let new = State {
+            record: Record::new(VolumeId::default(), Some(1), self.f, self.commit, names),
+            nodes: vec![node; self.nodes],
+            budget: self.budget,
+            chains: BTreeMap::new(),
+            marks: Vec::new(),
+            flushed: BTreeMap::new(),
+            faulty: BTreeSet::new(),
+            has_crashed: false,
+        };
+        let steps = [Action::Propose].into_iter().chain((1..self.nodes).map(Action::Fence));
+        let steps = steps.chain([Action::Designate]).chain((0..self.nodes).map(Action::Join));
+        let mut steps = steps.chain([Action::Activate]);
+        let open = steps.try_fold(new.clone(), |state, step| self.next_state(&state, (0, step)));
+        let first = Budget { restarts: 1, ballots: self.budget.ballots.min(2), ..self.budget };
+        vec![State { budget: first, ..new }, State { budget: self.budget, ..open.unwrap() }]
+    }
+
+    fn actions(&self, state: &State, actions: &mut Vec<Self::Action>) {
+        let each = |action: fn(usize) -> Action| (0..self.nodes).map(action);
+        for (me, node) in state.nodes.iter().enumerate() {
+            let mut own: Vec<_> = match node.role {
+                Role::Idle => Vec::new(),
+                Role::Fencing(..) => each(Action::Fence).chain([Action::Designate]).collect(),
+                Role::Installing(..) => each(Action::Join)
+                    .chain(each(Action::Overwrite))
+                    .chain([Action::Activate])
+                    .collect(),
+                Role::Serving(..) => {
+                    let own = [Action::Write, Action::Flush];
+                    each(Action::Replicate).chain(each(Action::Overwrite)).chain(own).collect()
+                }
+            };
+            own.extend((state.budget.ballots > 0).then_some(Action::Propose));
+            if state.budget.restarts > 0 {
+                let disks = state
+                    .disks()
+                    .flat_map(|disk| [true, false].map(|marks| Action::Crash(disk, marks)));
+                own.extend(disks.chain([Action::Stop]));
+            }
+            actions.extend(own.into_iter().map(|action| (me, action)));
+        }
+    }
+
+    fn next_state(&self, state: &State, (me, action): Self::Action) -> Option<State> {
+        let mut state = state.clone();
+        match (&action, &state.nodes[me].role) {
+            (Action::Stop | Action::Crash(..), _) => state.restart(me, &action),
+            (Action::Propose, _) => state.propose(me),
+            (_, Role::Serving(..)) => state.serve(me, &action),
+            _ => state.lead(me, &action),
+        }?;
+        Some(state)
+    }
+
+    fn properties(&self) -> Vec<Property<Self>> {
+        vec![
+            Property::always("One history", |_, state: &State| state.has_one_history()),
+            Property::always("Resistance", |volume: &Self, state: &State| {
+                state.faulty.len() > volume.f || state.can_reopen()
+            }),
+            Property::always("Outage", |_, state: &State| state.has_crashed || state.can_reopen()),
+            Property::sometimes("a flush outlives its primary", |_, state: &State| {
+                let active = state.record.anchor().ballot;
+                state.nodes[0].restarts > 0 && state.flushed.keys().any(|ballot| *ballot < active)
+            }),
+            Property::sometimes("freshness cannot be proved", |_, state: &State| {
+                !state.can_reopen()
+            }),
+        ]
+    }
+}
+
+/// Each budget is the most ballots, writes and restarts.
+fn check(nodes: usize, f: usize, commit: Commit, quick: [u8; 3], soak: [u8; 3]) {
+    let [ballots, writes, restarts] =
+        if std::env::var_os("RBC_SOAK").is_some() { soak } else { quick };
+    let budget = Budget { ballots, writes, restarts };
+    let checker = Volume { nodes, f, commit, budget }.checker().spawn_dfs().join();
+    checker.assert_properties();
+    println!(
+        "{nodes} nodes, f = {f}, {commit:?}, {budget:?}: {} states",
+        checker.unique_state_count()
+    );
+}
+
+#[test]
+fn f_0() {
+    check(1, 0, Commit::Disk, [3, 2, 2], [4, 3, 3]);
+}
+
+#[test]
+fn f_1_with_two_nodes() {
+    check(2, 1, Commit::Disk, [2, 1, 2], [3, 1, 2]);
+}
+
+#[test]
+fn f_1_with_two_nodes_and_anchored_flushes() {
+    check(2, 1, Commit::Ledger, [2, 1, 1], [2, 2, 2]);
+}
+
+#[test]
+fn f_1_with_three_nodes() {
+    check(3, 1, Commit::Disk, [1, 1, 2], [2, 1, 2]);
+}

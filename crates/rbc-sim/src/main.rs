@@ -1,0 +1,92 @@
+//! Runs a range of seeds on every core, or replays one with its log.
+
+use std::cell::Cell;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use clap::Parser;
+use parking_lot::Mutex;
+use rbc_sim::{Summary, run_seed};
+use tracing_subscriber::fmt::format::Writer;
+
+/// Runs rbc's nodes under simulated faults, and checks its promises.
+#[derive(Parser)]
+struct Cli {
+    /// The first seed
+    seed: u64,
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1)]
+    count: u64,
+    /// Stop after this many seeds have failed
+    #[arg(long, default_value_t = 10)]
+    max_failures: u64,
+    /// Print a log: info has the faults, debug the steps of ballots, and trace every request
+    #[arg(long, value_name = "LEVEL")]
+    log: Option<tracing::Level>,
+}
+
+thread_local! {
+    static RUNNING: Cell<u64> = const { Cell::new(0) };
+    static EPOCH: Cell<Option<tokio::time::Instant>> = const { Cell::new(None) };
+}
+
+fn report(seed: u64, failure: impl std::fmt::Display) {
+    eprintln!("seed {seed} failed: {failure}\n  replay it with: rbc-sim {seed} --log debug");
+}
+
+fn simulated_time(out: &mut Writer<'_>) -> std::fmt::Result {
+    let epoch = EPOCH.get().unwrap_or_else(tokio::time::Instant::now);
+    EPOCH.set(Some(epoch));
+    write!(out, "{:8.3}", epoch.elapsed().as_secs_f64())
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    if let Some(level) = cli.log {
+        let timer: fn(&mut Writer<'_>) -> std::fmt::Result = simulated_time;
+        tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_target(false)
+            .with_timer(timer)
+            .log_internal_errors(false)
+            .init();
+    }
+    std::panic::set_hook(Box::new(|panic| report(RUNNING.get(), panic)));
+
+    let (next, failures) = (AtomicU64::new(0), AtomicU64::new(0));
+    let summaries = Mutex::new(Vec::new());
+    let work = || {
+        while let nth = next.fetch_add(1, Ordering::Relaxed)
+            && nth < cli.count
+            && failures.load(Ordering::Relaxed) < cli.max_failures
+        {
+            RUNNING.set(cli.seed.wrapping_add(nth));
+            match run_seed(RUNNING.get()) {
+                Ok(summary) => summaries.lock().push(summary),
+                Err(failure) => {
+                    failures.fetch_add(1, Ordering::Relaxed);
+                    report(RUNNING.get(), failure);
+                }
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+
+    let (summaries, failures) = (summaries.into_inner(), failures.into_inner());
+    let total = |field: fn(&Summary) -> u64| summaries.iter().map(field).sum::<u64>();
+    println!("{} seeds passed, and {failures} failed", summaries.len());
+    println!(
+        "{} ballots, {} devices, {} consents; rounds under Resistance {}, under Outage {}, beyond both {}",
+        total(|run| run.ballots),
+        total(|run| run.devices),
+        total(|run| run.consents),
+        total(|run| run.resisted),
+        total(|run| run.outages),
+        total(|run| run.overwhelmed),
+    );
+    if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,222 @@
+//! A network that drops, delays, replays and partitions. A call runs in the process that it reaches.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use fastrand::Rng;
+use futures::stream::{self, BoxStream, StreamExt};
+use parking_lot::Mutex;
+use rbc_node::{
+    Ack, CatchUp, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure, WireBatch,
+};
+use rbc_recovery::{NodeEntry, Report};
+use rbc_store::PageRequest;
+use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, Runtime, WriteIndex};
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+
+use crate::SimRuntime;
+
+/// The longest that a message is held up, or that its loss goes unnoticed.
+const MAX_DELAY_MS: u64 = 1000;
+
+type Listener = (Arc<SimRuntime>, Arc<dyn Peer>);
+
+pub(crate) struct Wires {
+    rng: Rng,
+    listeners: BTreeMap<String, Vec<Listener>>,
+    /// Nothing from the first host reaches the second.
+    pub(crate) cuts: BTreeSet<(String, String)>,
+    /// One message in this many is dropped, as many are delayed, and as many replayed.
+    pub(crate) fault_odds: Option<u32>,
+}
+
+/// The way from one process to one host.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub(crate) wires: Arc<Mutex<Wires>>,
+    pub(crate) process: Arc<SimRuntime>,
+    pub(crate) from: String,
+    pub(crate) to: String,
+}
+
+impl Wires {
+    pub(crate) fn new(seed: u64) -> Self {
+        let rng = Rng::with_seed(seed);
+        Self { rng, listeners: BTreeMap::new(), cuts: BTreeSet::new(), fault_odds: None }
+    }
+
+    pub(crate) fn listen(&mut self, name: &str, listener: Listener) {
+        self.listeners.entry(name.to_owned()).or_default().push(listener);
+    }
+
+    /// Lets go of the nodes, which hold this in turn.
+    pub(crate) fn close(&mut self) {
+        self.listeners.clear();
+    }
+
+    /// Of duplicates, the host picks which one gets each call.
+    fn find(&mut self, name: &str) -> Option<Listener> {
+        let listeners = self.listeners.get_mut(name)?;
+        listeners.retain(|(process, _)| !process.is_dead());
+        self.rng.choice(listeners.iter()).cloned()
+    }
+
+    /// Whether a fault strikes, and for how long.
+    pub(crate) fn fault(&mut self) -> Option<Duration> {
+        (self.rng.u32(..self.fault_odds?) == 0).then(|| self.delay())
+    }
+
+    fn delay(&mut self) -> Duration {
+        Duration::from_millis(self.rng.u64(..MAX_DELAY_MS) >> self.rng.u8(..6))
+    }
+}
+
+impl Route {
+    /// Carries one message there, or with `back`, a reply.
+    pub(crate) async fn carry(&self, back: bool) -> Result<(), PeerError> {
+        let (lost, delay) = {
+            let mut wires = self.wires.lock();
+            let ends = if back { (&self.to, &self.from) } else { (&self.from, &self.to) };
+            let is_cut = wires.cuts.iter().any(|(from, to)| (from, to) == ends);
+            (if is_cut { Some(wires.delay()) } else { wires.fault() }, wires.fault())
+        };
+        if let Some(delay) = lost.or(delay) {
+            sleep(delay).await;
+        }
+        lost.map_or(Ok(()), |_| Err(gone()))
+    }
+
+    async fn call<T, F>(
+        &self,
+        request: impl FnOnce(Arc<dyn Peer>) -> F + Clone + Send + 'static,
+    ) -> Result<T, PeerError>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, PeerError>> + Send + 'static,
+    {
+        if let Some(delay) = self.wires.lock().fault() {
+            let (route, request) = (self.clone(), request.clone());
+            tokio::spawn(async move {
+                sleep(delay).await;
+                route.deliver(|(_, peer)| request(peer)).await.ok();
+            });
+        }
+        self.round_trip(|(_, peer)| request(peer)).await
+    }
+
+    async fn round_trip<T, F>(&self, request: impl FnOnce(Listener) -> F) -> Result<T, PeerError>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, PeerError>> + Send + 'static,
+    {
+        self.process.step().await;
+        self.carry(false).await?;
+        let reply = self.deliver(request).await;
+        self.carry(true).await?;
+        reply
+    }
+
+    async fn deliver<T, F>(&self, request: impl FnOnce(Listener) -> F) -> Result<T, PeerError>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, PeerError>> + Send + 'static,
+    {
+        let listener = self.wires.lock().find(&self.to).ok_or_else(gone)?;
+        let (process, work) = (listener.0.clone(), request(listener));
+        let served = process.clone().run(async move {
+            let reply = work.await;
+            process.step().await;
+            reply
+        });
+        served.await.ok_or_else(gone)?
+    }
+
+    /// Polls `items` in the process of their `sender`, and delivers them until one is lost.
+    fn relay<T: Clone + Send + 'static>(
+        &self,
+        sender: &Arc<SimRuntime>,
+        back: bool,
+        mut items: BoxStream<'static, T>,
+    ) -> BoxStream<'static, T> {
+        let (queue, mut arrived) = mpsc::channel(4);
+        let (route, process) = (self.clone(), sender.clone());
+        sender.spawn(Box::pin(async move {
+            while let Some(item) = items.next().await {
+                process.step().await;
+                let copies = 1 + usize::from(route.wires.lock().fault().is_some());
+                for item in std::iter::repeat_n(item, copies) {
+                    if route.carry(back).await.is_err() || queue.send(item).await.is_err() {
+                        return;
+                    }
+                }
+            }
+        }));
+        stream::poll_fn(move |context| arrived.poll_recv(context)).boxed()
+    }
+}
+
+fn gone() -> PeerError {
+    PeerError::Unreachable("the connection failed".into())
+}
+
+impl Network for Route {
+    fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer> {
+        Arc::new(Self { to: node.name.clone(), ..self.clone() })
+    }
+}
+
+#[async_trait]
+impl Peer for Route {
+    async fn probe(&self) -> Result<Probed, PeerError> {
+        self.call(|peer| async move { peer.probe().await }).await
+    }
+
+    async fn promise(&self, ballot: Ballot) -> Result<Report, PeerError> {
+        self.call(move |peer| async move { peer.promise(ballot).await }).await
+    }
+
+    async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError> {
+        self.call(|peer| async move { peer.prepare(request).await }).await
+    }
+
+    async fn reconfigure(&self, request: Reconfigure) -> Result<(), PeerError> {
+        self.call(|peer| async move { peer.reconfigure(request).await }).await
+    }
+
+    async fn catch_up(&self, request: CatchUp) -> Result<(), PeerError> {
+        self.call(|peer| async move { peer.catch_up(request).await }).await
+    }
+
+    async fn replicate(
+        &self,
+        ballot: Ballot,
+        to: Identity,
+        frames: BoxStream<'static, Frame>,
+    ) -> Result<BoxStream<'static, Result<Ack, PeerError>>, PeerError> {
+        let (route, frames) = (self.clone(), self.relay(&self.process, false, frames));
+        self.round_trip(|(process, peer)| async move {
+            Ok(route.relay(&process, true, peer.replicate(ballot, to, frames).await?))
+        })
+        .await
+    }
+
+    async fn batches(&self, after: WriteIndex) -> Result<Vec<WireBatch>, PeerError> {
+        self.call(move |peer| async move { peer.batches(after).await }).await
+    }
+
+    async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, PeerError> {
+        self.call(move |peer| async move { peer.page(request).await }).await
+    }
+
+    async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, PeerError> {
+        self.call(|peer| async move { peer.blocks(runs).await }).await
+    }
+
+    async fn resize(&self) -> Result<u64, PeerError> {
+        self.call(|peer| async move { peer.resize().await }).await
+    }
+}

@@ -1,0 +1,42 @@
+//! Scripts for executions that random faults reach too rarely. Seeds vary the timing.
+
+use fastrand::Rng;
+use rbc_recovery::Commit;
+
+use crate::campaign::run;
+use crate::host::Fault::{self, *};
+use crate::world::Shape;
+
+const A: usize = 0;
+const B: usize = 1;
+const PAIR: Shape = Shape { nodes: 2, f: 1, commit: Commit::Disk, block_on_backup_loss: false };
+
+/// Each round is a list of pauses in milliseconds, faults and machines.
+#[track_caller]
+fn holds(shape: Shape, rounds: [&[(u64, Fault, usize)]; 2]) {
+    for seed in 0..100 {
+        let outcome = run(shape, Rng::with_seed(seed), |round, _| {
+            rounds[round].iter().map(|&(pause, fault, nth)| (pause, fault, [nth; 2])).collect()
+        });
+        assert!(outcome.is_ok(), "seed {seed}: {}", outcome.unwrap_err());
+    }
+}
+
+#[test]
+fn a_backup_keeps_the_pages_of_a_primary_that_lags() {
+    let round = [(500, SlowDisk, A), (2500, Blank, A), (300, Resume, A)];
+    holds(Shape { commit: Commit::Memory, ..PAIR }, [&round, &round]);
+}
+
+#[test]
+fn a_ballot_that_waits_for_a_lost_page_does_not_hold_up_a_stop() {
+    let round = [(2000, Crash, B), (0, Blank, A), (2000, Stop, A)];
+    holds(Shape { commit: Commit::Memory, ..PAIR }, [&round, &round]);
+}
+
+#[test]
+fn a_scrub_mends_the_journal_so_that_a_later_crash_loses_nothing() {
+    let crash = [(0, Crash, A), (0, Crash, B)];
+    holds(Shape { commit: Commit::Ledger, ..PAIR }, [&[(1000, Blank, A)], &crash]);
+    holds(Shape { commit: Commit::Ledger, ..PAIR }, [&[(1000, Blank, B)], &crash]);
+}
