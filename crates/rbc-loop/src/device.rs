@@ -1,6 +1,6 @@
 //! The mount and the loop device over it.
 //!
-//! `losetup` does the attaching. If this process held the FUSE file or the loop device open, then
+//! Other programs do the attaching. If this process held the FUSE file or the loop device open, then
 //! closing them as it died would wait for an answer from itself.
 
 use std::ffi::OsStr;
@@ -49,7 +49,7 @@ impl LoopDevice {
         std::thread::Builder::new().name("rbc-fuse".into()).spawn(move || session.run())?;
 
         let options = ["--find", "--show", "--direct-io=on", "--sector-size", "4096"];
-        match losetup(&options, mount_point) {
+        match refresh_size(mount_point).and_then(|()| run("losetup", &options, mount_point)) {
             Ok(path) => {
                 Ok(Self { path: path.trim_end().into(), mount_point: mount_point.to_owned() })
             }
@@ -63,7 +63,8 @@ impl LoopDevice {
 
     /// Makes the kernel see that the volume has grown.
     pub fn resize(&self) -> io::Result<()> {
-        losetup(&["--set-capacity"], &self.path).map(drop)
+        refresh_size(&self.mount_point)?;
+        run("losetup", &["--set-capacity"], &self.path).map(drop)
     }
 
     /// Removes the device, at once or when its last user lets go.
@@ -80,7 +81,7 @@ pub fn remove_leftovers(mount_point: &Path) -> io::Result<Vec<PathBuf>> {
         let backing = fs::read(entry.path().join("loop/backing_file")).unwrap_or_default();
         if backing.strip_suffix(b"\n") == Some(mount_point.as_os_str().as_bytes()) {
             let device = Path::new("/dev").join(entry.file_name());
-            losetup(&["--detach"], &device)?;
+            run("losetup", &["--detach"], &device)?;
             removed.push(device);
         }
     }
@@ -89,10 +90,15 @@ pub fn remove_leftovers(mount_point: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(removed)
 }
 
-fn losetup(options: &[&str], path: impl AsRef<OsStr>) -> io::Result<String> {
-    let output = Command::new("losetup").args(options).arg(path).stdin(Stdio::null()).output();
+/// In Linux 6.12, for one, the loop driver takes the size that the kernel last saw for the file.
+fn refresh_size(mount_point: &Path) -> io::Result<()> {
+    run("stat", &[], mount_point).map(drop)
+}
+
+fn run(program: &str, options: &[&str], path: impl AsRef<OsStr>) -> io::Result<String> {
+    let output = Command::new(program).args(options).arg(path).stdin(Stdio::null()).output();
     let output = output.map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot run losetup, from util-linux: {error}"))
+        io::Error::new(error.kind(), format!("cannot run {program}: {error}; install it"))
     })?;
     if output.status.success() {
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
