@@ -3,7 +3,7 @@ export PATH := $(HOME)/.cargo/bin:$(CURDIR)/target/tools/usr/bin:$(PATH):/usr/sb
 # The newest PostgreSQL's programs are not on the path, and may not be there until the set-up has run.
 WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
 
-.PHONY: demo build test lint bench microbench
+.PHONY: demo build test lint bench microbench soak simulate model-check workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -29,3 +29,36 @@ bench: build
 microbench:
 	scripts/setup build
 	cargo bench --locked --bench core
+
+# The long campaigns. docs/testing.md describes them.
+soak: simulate model-check workloads fuzz mutants
+
+FIRST_SEED = 0
+SEEDS = 100000
+simulate:
+	scripts/setup build
+	cargo run --locked --profile soak -p rbc-sim -- $(FIRST_SEED) --count $(SEEDS)
+
+model-check:
+	scripts/setup build
+	RBC_SOAK=1 cargo test --locked --profile soak -p rbc-recovery --test model -- --nocapture
+
+workloads:
+	scripts/setup test
+	for tests in databases:: sequences:: low_memory::; do \
+		$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $$tests || exit; \
+	done
+
+FUZZ_SECONDS = 300
+FUZZ_TARGETS = $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
+fuzz:
+	scripts/setup fuzz
+	for target in $(FUZZ_TARGETS); do \
+		cargo fuzz run --sanitizer none --debug-assertions --features libfuzzer $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1 || exit; \
+	done
+
+MUTANTS =
+mutants:
+	scripts/setup build
+	tests/mutants/run $(MUTANTS)

@@ -50,15 +50,47 @@ fn recover(image: Image) -> (Standing, bool) {
     })
 }
 
+/// Whether the edits come after the MACs, as the host's do.
+fn is_forgery(input: &[u8]) -> bool {
+    input.first() == Some(&2)
+}
+
 pub fn superblock(input: &[u8]) -> bool {
+    if is_forgery(input) {
+        let mut block = edited(&NEW_SUPERBLOCK, input);
+        block.resize(BLOCK, 0);
+        let is_intact = block == *NEW_SUPERBLOCK;
+        assert_eq!(!recover([(0, block.into())].into()).1, is_intact);
+        return is_intact;
+    }
     let mut block = edited(&NEW_SUPERBLOCK[..USED_BYTES], input);
     block.resize(BLOCK - size_of::<Digest>(), 0);
     KEYS.superblock.sign(&block).put(&mut block);
     !recover([(0, block.into())].into()).1
 }
 
-/// The input is cut at each `0xFE` into edits for one record after another.
 pub fn journal(input: &[u8]) -> bool {
+    let replays = |disk: &[u8]| {
+        let image = (0..).zip(disk.chunks(BLOCK).map(|block| block.to_vec().into())).collect();
+        recover(image).0 != Standing::default()
+    };
+    if !is_forgery(input) {
+        return replays(&journaled(input));
+    }
+    let mut disk = journaled(&[]);
+    let length =
+        disk[BLOCK..2 * BLOCK].iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+    let record = &mut disk[BLOCK..][..length];
+    let mut forged = edited(record, input);
+    forged.resize(length, 0);
+    let is_intact = forged == record;
+    record.copy_from_slice(&forged);
+    assert_eq!(replays(&disk), is_intact);
+    is_intact
+}
+
+/// A new superblock and a journal. The input is cut at each `0xFE` into the edits of each record.
+fn journaled(input: &[u8]) -> Vec<u8> {
     let cipher = Cipher::new(KEYS.clone(), SimRuntime::new(2));
     let mut disk = NEW_SUPERBLOCK.clone();
     let (mut link, mut previous) = (disk[LINK_AT..][..32].to_vec(), Position::default());
@@ -83,6 +115,5 @@ pub fn journal(input: &[u8]) -> bool {
         disk.extend(data.iter().filter(|_| sequence % 2 == 0));
         previous = Position { index: WriteIndex(previous.index.0 + 2), hmac, ..previous };
     }
-    let image = (0..).zip(disk.chunks(BLOCK).map(|block| block.to_vec().into())).collect();
-    recover(image).0 != Standing::default()
+    disk
 }

@@ -6,6 +6,7 @@ fn survives(target: fn(&[u8]) -> bool) {
     let accepted = (0..3000).filter(|_| {
         let mut input = vec![0; 1 + 4 * rng.usize(1..4)];
         rng.fill(&mut input[1..]);
+        input[0] = [0, 0, 2][rng.usize(..3)];
         target(&input)
     });
     assert!((1..3000).contains(&accepted.count()));

@@ -2,6 +2,7 @@
 //!
 //! The model asks for what fsync promises. A name points at what it did when its folder was last
 //! synced, or at something later. A file has its synced bytes, unless they were changed since.
+//! On ext4 and xfs, syncing a file also keeps the name that it was created with.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -30,6 +31,8 @@ struct Inode {
     synced: Vec<Option<u8>>,
     current: Vec<u8>,
     is_dirty: bool,
+    /// How many names it has ever had.
+    names: usize,
 }
 
 struct Sequence {
@@ -68,6 +71,7 @@ impl Sequence {
     }
 
     fn bind(&mut self, name: &str, inode: Option<usize>) {
+        inode.inspect(|nth| self.inodes[*nth].names += 1);
         self.names.get_mut(name).unwrap().push(inode);
     }
 
@@ -136,6 +140,10 @@ impl Sequence {
         let (file, inode) = self.open(name, format!("fsync {name}"));
         file.sync_all().unwrap();
         (inode.synced, inode.is_dirty) = (inode.current.iter().copied().map(Some).collect(), false);
+        if inode.names == 1 {
+            let inodes = self.names.get_mut(name).unwrap();
+            inodes.drain(..inodes.len() - 1);
+        }
     }
 
     fn sync_folder(&mut self, folder: &str) {
@@ -174,6 +182,7 @@ fn crash_after_each(kind: &str, seeds: std::ops::Range<u64>) {
     let mount = |cluster: &Cluster| Mount::new(cluster.device("a"), cluster.path("mnt"));
     for seed in seeds.clone() {
         let before = mount(&cluster);
+        fs::remove_dir_all(before.0.join(seed.wrapping_sub(1).to_string())).ok();
         let sequence = Sequence::play(before.0.join(seed.to_string()), seed);
         cluster.kill(&["a"]);
         drop(before);
@@ -184,7 +193,6 @@ fn crash_after_each(kind: &str, seeds: std::ops::Range<u64>) {
 
         let after = mount(&cluster);
         sequence.check();
-        fs::remove_dir_all(&sequence.root).unwrap();
         drop(after);
         check_file_system(kind, &cluster.device("a"));
     }

@@ -134,7 +134,10 @@ impl Node {
                 backups.extend(caught_up);
             }
         }
-        let patience = Patience { needed: self.patience(), spare: SPARE_PATIENCE };
+        let patience = Patience {
+            needed: self.patience(),
+            spare: SPARE_PATIENCE.max(self.settings.timeout / 12),
+        };
         volume.resume(self.install(ballot, &record, designated, backups, patience).await?);
         self.link_backups(volume);
         self.changed.notify();
@@ -207,6 +210,12 @@ impl Node {
         let service = self.service();
         let (own, ()) = futures::join!(service.reconfigure(request(&self.me)), others);
         own.map_err(|error| self.own(error))?;
+        if !joins.is_empty() {
+            tracing::warn!(
+                "{} slow node(s) sit out ballot {ballot}; a longer `timeout` gives them more time",
+                joins.len()
+            );
+        }
         tracing::debug!(step = "reconfigured");
 
         let configuration = Configuration {

@@ -110,7 +110,7 @@ impl Following {
         let state = node.state.lock();
         check(&state, self.ballot, self.stream)?;
         node.window.lock().release(frame.released);
-        node.store.keep_checkpoint(frame.checkpoint);
+        node.store.keep_checkpoint(Some(frame.checkpoint));
         let Some(batch) = batch else { return Ok(()) };
         if batch.header().ballot != self.ballot {
             return Err(PeerError::Refused("a batch of another ballot came on this stream".into()));

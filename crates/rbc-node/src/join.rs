@@ -91,6 +91,10 @@ impl Node {
             }
             self.check(ballot)?;
             self.store.can_follow()?;
+            // The journal may be full, and no news of the primary's checkpoints comes in a ballot.
+            if self.store.health().is_full {
+                self.store.keep_checkpoint(None);
+            }
         }
     }
 

@@ -127,7 +127,7 @@ impl Node {
         }
         if !self.store.journal_is_intact().await {
             match self.volume() {
-                Some(volume) => volume.force_checkpoint(),
+                Some(volume) => volume.force_checkpoint()?,
                 None => self.store.begin_checkpoint(),
             }
             self.store.checkpoints_done().await?;

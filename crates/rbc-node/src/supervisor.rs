@@ -151,11 +151,17 @@ impl Node {
             if !(health.awaits_page && health.is_full) {
                 flowed = now;
             } else if now > flowed + self.settings.timeout * 2 {
-                let has_backup = {
-                    let state = volume.state.lock();
-                    let works = |number| state.quorum.loss(number, now, self.patience()).is_none();
-                    (0..state.configuration.backups.len()).any(works)
-                };
+                let record = self.register.record();
+                let probed = self.probe_all(&record, self.patience()).await;
+                let has_backup = probed.iter().flatten().any(|Probed { report, .. }| {
+                    let is_whole = report.offer.is_some() && !report.lacks_page;
+                    is_whole
+                        && report.node != self.me
+                        && report.is_live_member(record.active.as_ref())
+                });
+                if volume.failure().is_some() || !self.store.health().awaits_page {
+                    continue;
+                }
                 if has_backup {
                     return volume
                         .fail("its disk has lost a tree page, so it reopens from a backup");

@@ -219,15 +219,19 @@ impl Volume {
 
     /// Has every member checkpoint, unless nothing has been written since the last time.
     pub(crate) fn checkpoint(&self) {
-        let mut state = self.state.lock();
-        if state.failure.is_none() && !state.paused && state.dirty_since.is_some() {
-            self.cut(&mut state, Reason::Checkpoint);
+        if self.state.lock().dirty_since.is_some() {
+            self.force_checkpoint().ok();
         }
     }
 
-    pub(crate) fn force_checkpoint(&self) {
-        self.state.lock().dirty_since.get_or_insert_default();
-        self.checkpoint();
+    /// The same without that exception. It fails while writes are held back.
+    pub(crate) fn force_checkpoint(&self) -> Result<(), StoreError> {
+        let mut state = self.state.lock();
+        if state.failure.is_some() || state.paused {
+            return Err(StoreError::Recovering);
+        }
+        self.cut(&mut state, Reason::Checkpoint);
+        Ok(())
     }
 
     /// The chores of one tick.

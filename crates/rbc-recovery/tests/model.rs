@@ -419,6 +419,7 @@ fn f_0() {
 #[test]
 fn f_1_with_two_nodes() {
     check(2, 1, Commit::Disk, [2, 1, 2], [3, 1, 2]);
+    check(2, 1, Commit::Disk, [1, 2, 2], [2, 2, 2]);
 }
 
 #[test]

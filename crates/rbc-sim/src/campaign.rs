@@ -44,6 +44,8 @@ pub enum Failure {
     Lost(&'static str),
     #[error("the volume did not become whole after {0}")]
     Stuck(String),
+    #[error("a flush neither completes nor fails while some nodes are down")]
+    Hung,
 }
 
 /// What the promises demand after a round.
@@ -100,6 +102,7 @@ impl Campaign {
             let harm = self.world.attack(blows).await;
             tracing::info!("calm after {harm:?}");
             self.end_faults();
+            self.flush_without_the_dead().await?;
             if !self.mend(&harm, entries).await? {
                 break;
             }
@@ -133,6 +136,20 @@ impl Campaign {
             process.disk.slow_by(Duration::ZERO);
             process.set_takeover(false);
         }
+    }
+
+    fn working_device(&self) -> Option<Client> {
+        let works =
+            |client: &&Client| !client.process.is_dead() && client.volume.failure().is_none();
+        self.world.seen.lock().devices.iter().rfind(works).cloned()
+    }
+
+    /// A primary that still serves must not need any other node to come back.
+    async fn flush_without_the_dead(&mut self) -> Result<(), Failure> {
+        let may_check = !self.world.block_on_backup_loss && self.world.rng.bool();
+        let Some(client) = self.working_device().filter(|_| may_check) else { return Ok(()) };
+        let flush = client.process.clone().run(async move { client.flush().await });
+        timeout(PATIENCE, flush).await.map(drop).map_err(|_| Failure::Hung)
     }
 
     /// The round began when the ledger had this many `entries`.
@@ -214,10 +231,7 @@ impl Campaign {
 
     /// Reads everything, and has every node scrub. False if the device went away meanwhile.
     async fn verify(&mut self, harm: &Harm, entries: usize, again: bool) -> Result<bool, Failure> {
-        let works =
-            |client: &&Client| !client.process.is_dead() && client.volume.failure().is_none();
-        let device = self.world.seen.lock().devices.iter().rfind(works).cloned();
-        let Some(client) = device else { return Ok(false) };
+        let Some(client) = self.working_device() else { return Ok(false) };
         let own = client.clone();
         let read = client.process.run(async move { own.read_all().await.and(own.flush().await) });
         let mut is_damaged = match read.await {

@@ -16,8 +16,10 @@ use crate::history::{Era, Value};
 
 /// The volume's blocks.
 pub(crate) const SIZE: u64 = 16_400;
-/// The blocks in use. They straddle the edge of a leaf page and the edge of a group.
-pub(crate) const AREAS: [Blocks; 3] = [0..3, 126..130, 16_382..16_386];
+/// The blocks in use. The first three areas are busy, and straddle the edges of a leaf page and of
+/// a group. The others are written only after they were read, so that no write hides their loss.
+pub(crate) const AREAS: [Blocks; 5] = [0..3, 126..130, 16_382..16_386, 5..7, 16_390..16_392];
+const BUSY: usize = 3;
 const CLIENTS: usize = 3;
 /// What a block that no client wrote is recorded as.
 const GARBLED: Value = Value::MAX;
@@ -74,8 +76,10 @@ impl Client {
     async fn start(self) {
         let mut rng = Rng::with_seed(u64::from_le_bytes(random(&*self.process)));
         // Looking at everything pins the recovery down. Not looking tests what it does unseen.
-        if rng.u8(..4) > 0 {
-            self.read_all().await.ok();
+        if rng.u8(..4) > 0 && self.read_all().await.is_ok() {
+            for area in &AREAS[BUSY..] {
+                self.write(area.clone(), false).await.ok();
+            }
         }
         for _ in 0..CLIENTS {
             self.process.spawn(Box::pin(self.clone().work(rng.fork())));
@@ -86,11 +90,11 @@ impl Client {
         loop {
             let pause = if rng.u8(..5) == 0 { rng.u64(..600) } else { rng.u64(..3) };
             self.process.sleep(Duration::from_millis(pause)).await;
-            let area = &AREAS[rng.usize(..AREAS.len())];
+            let area = &AREAS[rng.usize(..BUSY)];
             let start = rng.u64(area.clone());
             let (blocks, fua) = (start..rng.u64(start..area.end) + 1, rng.u8(..6) == 0);
             let outcome = match rng.u8(..40) {
-                0 => self.zero(start..rng.u64(start..SIZE) + 1, fua).await,
+                0 => self.zero(rng.u64(126..130)..rng.u64(16_382..16_386), fua).await,
                 1..3 => self.zero(blocks, fua).await,
                 3..9 => self.flush().await,
                 9..20 => self.read(blocks).await,

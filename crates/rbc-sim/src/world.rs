@@ -37,7 +37,7 @@ pub(crate) struct World {
     pub(crate) ledger: SimLedger,
     pub(crate) seen: Arc<Mutex<Observations>>,
     keys: Arc<Keys>,
-    block_on_backup_loss: bool,
+    pub(crate) block_on_backup_loss: bool,
 }
 
 pub(crate) struct Machine {

@@ -74,8 +74,9 @@ impl Store {
 
     /// Keeps the pages of the checkpoint at `index`, which is the primary's committed one, by
     /// staying at most one checkpoint ahead. A primary that loses a page can use no other version.
-    pub fn keep_checkpoint(&self, index: WriteIndex) {
-        if self.state.lock().kept.replace(index) != Some(index) {
+    /// With `None`, checkpoints go on freely.
+    pub fn keep_checkpoint(&self, index: Option<WriteIndex>) {
+        if std::mem::replace(&mut self.state.lock().kept, index) != index {
             self.signals.checkpoint.notify();
         }
     }
@@ -83,10 +84,9 @@ impl Store {
     /// Waits for the checkpoints that have begun, unless one finds a page missing. They no longer
     /// wait for the primary's.
     pub async fn checkpoints_done(&self) -> Result<(), StoreError> {
+        self.keep_checkpoint(None);
         let (target, failures) = {
-            let mut state = self.state.lock();
-            state.kept = None;
-            self.signals.checkpoint.notify();
+            let state = self.state.lock();
             // An attempt that is under way began with older rules and sources, so its failure
             // does not count.
             (

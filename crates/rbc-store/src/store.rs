@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rbc_crypto::{Batch, BatchHeader, Cipher, Extent, Keys};
+use rbc_crypto::{Batch, Cipher, Extent, Keys};
 use rbc_types::{
     Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Offer, Position, Runtime, Signal,
     Standing, WriteIndex, random,
@@ -338,7 +338,7 @@ impl Store {
         batch: Arc<Batch>,
         urgent: bool,
     ) -> Sequence {
-        let BatchHeader { checkpoint: flagged, opens_from, .. } = *batch.header();
+        let flagged = batch.header().checkpoint;
         state.buffered_bytes += batch.cost();
         let record = Record::new(&self.keys, self.layout, state.head, state.durable, batch, urgent);
         (state.standing, state.head) = (standing, record.end);
@@ -349,10 +349,6 @@ impl Store {
             state.journal_wanted = record.end.sequence;
         }
         state.unjournaled.push_back(record);
-        if opens_from.is_some() && self.overflows_journal(state) {
-            // No news of the primary's checkpoints will come until this batch is on the disk.
-            state.kept = None;
-        }
         // A record takes at most a quarter, so the primary's flag comes first unless its journal
         // is larger. A cut of its own would give this copy pages that no other has.
         if flagged || state.head.offset - state.last_cut >= self.layout.journal_blocks * 2 / 3 {
