@@ -56,6 +56,7 @@ impl Store {
                 state.rewrite(replay.copies);
                 state.cut();
                 self.signals.place.notify();
+                self.signals.checkpoint.notify();
             }
         }
         self.begin_checkpoint();
