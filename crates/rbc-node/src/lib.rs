@@ -14,6 +14,7 @@ mod peer;
 mod register;
 mod scrubber;
 mod service;
+mod stall;
 mod status;
 mod supervisor;
 mod volume;

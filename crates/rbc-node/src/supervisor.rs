@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rbc_recovery::{Member, Record, designate};
 use rbc_replication::Loss;
-use rbc_store::{Losses, StoreError};
+use rbc_store::StoreError;
 use rbc_types::{Backoff, timeout};
 
 use crate::ballot::BallotError;
@@ -140,42 +140,6 @@ impl Node {
         let reconfigured = self.reconfigure(volume, kept, caught_up.clone()).await;
         self.conclude_catch_ups(&caught_up);
         reconfigured
-    }
-
-    /// Acts when a lost tree page has kept the journal full for twice the timeout. If a backup has
-    /// the volume, it reopens from there. Otherwise the page's blocks go, so that the rest works.
-    pub(crate) async fn end_stalls(self: Arc<Self>, volume: Arc<Volume>) {
-        let mut flowed = self.runtime.now();
-        while volume.failure().is_none() {
-            let (health, now) = (self.store.health(), self.runtime.now());
-            if !(health.awaits_page && health.is_full) {
-                flowed = now;
-            } else if now > flowed + self.settings.timeout * 2 {
-                let record = self.register.record();
-                let probed = self.probe_all(&record, self.patience()).await;
-                let has_backup = probed.iter().flatten().any(|Probed { report, .. }| {
-                    let is_whole = report.offer.is_some() && !report.lacks_page;
-                    is_whole
-                        && report.node != self.me
-                        && report.is_live_member(record.active.as_ref())
-                });
-                if volume.failure().is_some() || !self.store.health().awaits_page {
-                    continue;
-                }
-                if has_backup {
-                    return volume
-                        .fail("its disk has lost a tree page, so it reopens from a backup");
-                }
-                tracing::error!(
-                    "the blocks under a lost tree page are given up, because no running node has it"
-                );
-                self.store.set_losses(Losses::AcceptIfUnanswered);
-                self.store.checkpoints_done().await.ok();
-                let is_open = volume.failure().is_none();
-                self.store.set_losses(if is_open { Losses::AcceptIfFinal } else { Losses::Refuse });
-            }
-            self.runtime.sleep(self.settings.timeout / 4).await;
-        }
     }
 
     fn wanted_change(&self, volume: &Volume) -> Option<Change> {

@@ -9,12 +9,13 @@ use crate::world::Shape;
 
 const A: usize = 0;
 const B: usize = 1;
+const C: usize = 2;
 const PAIR: Shape = Shape { nodes: 2, f: 1, commit: Commit::Disk, block_on_backup_loss: false };
 
 /// Each round is a list of pauses in milliseconds, faults and machines.
 #[track_caller]
 fn holds(shape: Shape, rounds: [&[(u64, Fault, usize)]; 2]) {
-    for seed in 0..100 {
+    for seed in 0..200 {
         let outcome = run(shape, Rng::with_seed(seed), |round, _| {
             rounds[round].iter().map(|&(pause, fault, nth)| (pause, fault, [nth; 2])).collect()
         });
@@ -30,13 +31,26 @@ fn a_backup_keeps_the_pages_of_a_primary_that_lags() {
 
 #[test]
 fn a_ballot_that_waits_for_a_lost_page_does_not_hold_up_a_stop() {
-    let round = [(2000, Crash, B), (0, Blank, A), (2000, Stop, A)];
+    let round =
+        [(500, SlowDisk, A), (2500, Crash, B), (0, Blank, A), (0, Blank, B), (1500, Stop, A)];
     holds(Shape { commit: Commit::Memory, ..PAIR }, [&round, &round]);
 }
 
 #[test]
 fn a_scrub_mends_the_journal_so_that_a_later_crash_loses_nothing() {
-    let crash = [(0, Crash, A), (0, Crash, B)];
-    holds(Shape { commit: Commit::Ledger, ..PAIR }, [&[(1000, Blank, A)], &crash]);
-    holds(Shape { commit: Commit::Ledger, ..PAIR }, [&[(1000, Blank, B)], &crash]);
+    holds(Shape { nodes: 1, f: 0, ..PAIR }, [&[(300, RollBackRegions, A)], &[(0, Crash, A)]]);
+}
+
+#[test]
+fn a_lost_page_is_not_awaited_for_ever_while_flushes_are_held() {
+    let shape = Shape { nodes: 3, f: 2, block_on_backup_loss: true, ..PAIR };
+    let round = [
+        (500, SlowDisk, A),
+        (1500, Blank, A),
+        (0, Blank, B),
+        (0, Stop, C),
+        (0, Blank, C),
+        (300, Takeover, B),
+    ];
+    holds(shape, [&round, &round]);
 }
