@@ -54,7 +54,7 @@ FUZZ_TARGETS = $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
 fuzz:
 	scripts/setup fuzz
 	for target in $(FUZZ_TARGETS); do \
-		cargo fuzz run --sanitizer none --debug-assertions --features libfuzzer $$target -- \
+		CARGO_PROFILE_RELEASE_LTO=off cargo fuzz run --sanitizer none --debug-assertions --features libfuzzer $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1 || exit; \
 	done
 

@@ -154,6 +154,8 @@ impl Record {
                 "node {:?} is the primary; take over on another node before removing it",
                 self.primary_name()
             )
+        } else if self.highest_ballot() == Ballot(u64::MAX) {
+            "the record has used up its ballots".to_owned()
         } else if self.rollbacks.len() > MAX_ROLLBACKS {
             format!(
                 "the record already lists {MAX_ROLLBACKS} accepted rollbacks, which is its limit"

@@ -44,13 +44,6 @@ fn a_scrub_mends_the_journal_so_that_a_later_crash_loses_nothing() {
 #[test]
 fn a_lost_page_is_not_awaited_for_ever_while_flushes_are_held() {
     let shape = Shape { nodes: 3, f: 2, block_on_backup_loss: true, ..PAIR };
-    let round = [
-        (500, SlowDisk, A),
-        (1500, Blank, A),
-        (0, Blank, B),
-        (0, Stop, C),
-        (0, Blank, C),
-        (300, Takeover, B),
-    ];
-    holds(shape, [&round, &round]);
+    let round = |pause| [(500, SlowDisk, A), (1500, Stop, C), (pause, Blank, A), (0, Blank, B)];
+    holds(shape, [&round(150), &round(400)]);
 }

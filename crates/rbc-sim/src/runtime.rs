@@ -150,8 +150,10 @@ impl Runtime for SimRuntime {
                 return Poll::Pending;
             }
             let _span = process.lock().span.clone().entered();
-            catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context)))
-                .unwrap_or_else(|_| Poll::Ready(HAS_PANICKED.set(true)))
+            catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context))).unwrap_or_else(|_| {
+                HAS_PANICKED.set(true);
+                Poll::Ready(())
+            })
         }));
         let tasks = &mut self.process.lock().tasks;
         tasks.retain(|task| !task.is_finished());

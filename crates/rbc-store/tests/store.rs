@@ -340,6 +340,23 @@ fn after_one_failed_write_the_disk_never_again_holds_anything() {
 }
 
 #[test]
+fn a_failed_sync_is_not_made_good_by_the_next() {
+    simulate(async {
+        let disk = blank_disk();
+        let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
+        driver.checkpoint().await;
+        driver.write(0..1, 1);
+        let sequence = driver.cut(false);
+        // By now it is in place, in the disk's cache.
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        for odds in [1, 0] {
+            disk.fail_one_in(odds);
+            assert!(matches!(driver.store.hold(sequence).await, Err(StoreError::Disk(_))));
+        }
+    });
+}
+
+#[test]
 fn a_tree_comparison_copies_only_what_differs_and_a_scrub_repairs_from_the_other() {
     simulate(async {
         let (disk, other_disk) = (blank_disk(), blank_disk());
