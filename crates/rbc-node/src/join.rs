@@ -91,8 +91,13 @@ impl Node {
             }
             self.check(ballot)?;
             self.store.can_follow()?;
-            // The journal may be full, and no news of the primary's checkpoints comes in a ballot.
-            if self.store.health().is_full {
+            let health = self.store.health();
+            // Only a serving primary has a way to end such a stall.
+            if health.is_full && health.awaits_page && self.volume().is_none() {
+                return Err(StoreError::PageMissing.into());
+            }
+            // No news of the primary's checkpoints comes during a ballot.
+            if health.is_full {
                 self.store.keep_checkpoint(None);
             }
         }

@@ -418,7 +418,7 @@ fn f_0() {
 
 #[test]
 fn f_1_with_two_nodes() {
-    check(2, 1, Commit::Disk, [2, 1, 2], [3, 1, 2]);
+    check(2, 1, Commit::Disk, [2, 1, 2], [3, 1, 1]);
     check(2, 1, Commit::Disk, [1, 2, 2], [2, 2, 2]);
 }
 
@@ -429,5 +429,5 @@ fn f_1_with_two_nodes_and_anchored_flushes() {
 
 #[test]
 fn f_1_with_three_nodes() {
-    check(3, 1, Commit::Disk, [1, 1, 2], [2, 1, 2]);
+    check(3, 1, Commit::Disk, [1, 1, 2], [2, 1, 1]);
 }

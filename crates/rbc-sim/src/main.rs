@@ -25,6 +25,9 @@ struct Cli {
     log: Option<tracing::Level>,
 }
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 thread_local! {
     static RUNNING: Cell<u64> = const { Cell::new(0) };
     static EPOCH: Cell<Option<tokio::time::Instant>> = const { Cell::new(None) };
