@@ -11,9 +11,10 @@ use libublk::{UblkError, UblkIORes, sys};
 use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// Requests in progress on one queue, and the largest read or write.
+/// Requests in progress on one queue, and the largest read or write. Each has a buffer, first
+/// touched when write-back reaches it, which is when memory is short. So a queue has only 8 MiB.
 pub(crate) const DEPTH: u16 = 64;
-pub(crate) const MAX_IO_BYTES: u32 = 512 << 10;
+pub(crate) const MAX_IO_BYTES: u32 = 128 << 10;
 const SECTOR_BYTES: u64 = 512;
 
 /// Runs until the device is stopped.

@@ -25,7 +25,7 @@ pub(crate) enum Need {
 pub(crate) const SMALL_VM_MEBIBYTES: u64 = 192;
 
 #[derive(Default)]
-pub(crate) struct Suite(Vec<Trial>);
+pub(crate) struct Suite(Vec<(bool, Trial)>);
 
 static MACHINE: RwLock<()> = RwLock::new(());
 
@@ -84,14 +84,13 @@ impl Suite {
     ) {
         let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
         let unmet = needs.iter().copied().find(|need| !need.is_met());
-        let (needs, own_name) = (needs.to_vec(), name.clone());
+        let (is_small, own_name) = (needs.contains(&Need::SmallVm), name.clone());
+        let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
+        let is_alone = needs.contains(&Need::Quiet) || wants_vm;
         let trial = Trial::test(name, move || {
             if let Some(need) = unmet {
                 return Err(format!("this machine does not meet the need {need:?}").into());
             }
-            let is_small = needs.contains(&Need::SmallVm);
-            let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
-            let is_alone = needs.contains(&Need::Quiet) || wants_vm;
             let _alone = is_alone.then(|| MACHINE.write());
             let _shared = (!is_alone).then(|| MACHINE.read());
             if wants_vm {
@@ -102,16 +101,18 @@ impl Suite {
             Ok(())
         });
         let skipped = unmet.filter(|_| std::env::var_os("RBC_REQUIRE_ALL").is_none());
-        self.0.push(trial.with_ignored_flag(skipped.is_some()).with_kind(
-            skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}")),
-        ));
+        let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));
+        self.0.push((is_alone, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));
     }
 
-    pub(crate) fn run(self) -> ExitCode {
+    pub(crate) fn run(mut self) -> ExitCode {
         let mut arguments = Arguments::from_args();
         // Each test runs several busy processes, whatever the number of cores.
-        arguments.test_threads.get_or_insert(2);
-        libtest_mimic::run(&arguments, self.0).exit_code()
+        arguments.test_threads.get_or_insert(3);
+        // Those that run alone come last, so that the others never wait for them.
+        self.0.sort_by_key(|(is_alone, _)| *is_alone);
+        libtest_mimic::run(&arguments, self.0.into_iter().map(|(_, trial)| trial).collect())
+            .exit_code()
     }
 }
 
