@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Cluster, Mount, Need, SMALL_VM_MEBIBYTES, Spec, Suite, sh};
+use crate::harness::{Cluster, Mount, Need, Spec, Suite, sh, small_vm_mebibytes};
 
 /// `PF_MEMALLOC_NOIO` and `PF_LOCAL_THROTTLE`, which `PR_SET_IO_FLUSHER` sets.
 const IO_FLUSHER: u64 = 0x8_0000 | 0x10_0000;
@@ -15,7 +15,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn writes_finish(via: &str) {
-    let mebibytes = 4 * SMALL_VM_MEBIBYTES;
+    let mebibytes = 4 * small_vm_mebibytes();
     let nodes = &["a", "b"][..crate::harness::scale(1, 2) as usize];
     let mut cluster = Cluster::create(Spec {
         nodes,

@@ -47,3 +47,11 @@ fn a_lost_page_is_not_awaited_for_ever_while_flushes_are_held() {
     let round = |pause| [(500, SlowDisk, A), (1500, Stop, C), (pause, Blank, A), (0, Blank, B)];
     holds(shape, [&round(150), &round(400)]);
 }
+
+/// Two seeds of the campaign. The mutant of the same bug shows whether they still reach it.
+#[test]
+fn a_node_that_sits_out_a_ballot_stops_waiting_for_a_lost_page() {
+    for seed in [34_994, 36_693] {
+        crate::run_seed(seed).unwrap();
+    }
+}

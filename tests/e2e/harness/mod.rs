@@ -17,7 +17,7 @@ pub(crate) use etcd::Etcd;
 pub(crate) use faulty_disk::{Fault, FaultyDisk};
 pub(crate) use mount::{Mount, check_file_system};
 pub(crate) use rustix::process::Signal;
-pub(crate) use suite::{Need, SMALL_VM_MEBIBYTES, Suite, in_vm};
+pub(crate) use suite::{Need, Suite, in_vm, small_vm_mebibytes};
 pub(crate) use writer::{Model, Writer};
 
 /// How long anything may take that should simply happen. Emulation is slow.

@@ -13,7 +13,7 @@ pub(crate) enum Need {
     Loop,
     /// This kernel has ublk, or the test runs in a VM whose kernel has.
     Ublk,
-    /// It runs in a VM with [`SMALL_VM_MEBIBYTES`] of memory and two blank disks.
+    /// It runs in a VM with [`small_vm_mebibytes`] of memory and two blank disks.
     SmallVm,
     Program(&'static str),
     /// No other test runs meanwhile, because this one measures time.
@@ -22,7 +22,10 @@ pub(crate) enum Need {
     DebugBuild,
 }
 
-pub(crate) const SMALL_VM_MEBIBYTES: u64 = 192;
+/// The full campaign has a backup in the VM too.
+pub(crate) fn small_vm_mebibytes() -> u64 {
+    super::scale(192, 256)
+}
 
 #[derive(Default)]
 pub(crate) struct Suite(Vec<(bool, Trial)>);
@@ -121,9 +124,9 @@ fn run_in_vm(test: &str, is_small: bool) {
     vm.args(["900", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/run-in-vm")]);
     let disks = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
     if is_small {
-        vm.args(["--mem", &SMALL_VM_MEBIBYTES.to_string()]);
+        vm.args(["--mem", &small_vm_mebibytes().to_string()]);
         for disk in &disks {
-            disk.as_file().set_len((6 * SMALL_VM_MEBIBYTES) << 20).unwrap();
+            disk.as_file().set_len((6 * small_vm_mebibytes()) << 20).unwrap();
             vm.arg("--disk").arg(disk.path());
         }
     }
