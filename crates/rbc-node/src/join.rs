@@ -51,6 +51,10 @@ impl Node {
     pub(crate) async fn join(self: &Arc<Self>, request: Reconfigure) -> Result<(), PeerError> {
         let _job = self.job.lock().await;
         self.check(request.ballot)?;
+        // A repeated request would take this copy back to the start of the ballot.
+        if self.state.lock().acceptor.follows(request.ballot).is_ok() {
+            return Err(PeerError::Refused("it has already joined this ballot".into()));
+        }
         if self.store.capacity() < request.size {
             return Err(PeerError::Refused("its disk is too small".into()));
         }

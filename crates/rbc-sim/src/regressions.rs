@@ -55,3 +55,8 @@ fn a_node_that_sits_out_a_ballot_stops_waiting_for_a_lost_page() {
         crate::run_seed(seed).unwrap();
     }
 }
+
+#[test]
+fn a_replayed_request_to_join_does_not_take_a_member_back() {
+    crate::run_seed(93_351).unwrap();
+}
