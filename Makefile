@@ -2,6 +2,8 @@
 export PATH := $(HOME)/.cargo/bin:$(CURDIR)/target/tools/usr/bin:$(PATH):/usr/sbin:/sbin
 # The newest PostgreSQL's programs are not on the path, and may not be there until the set-up has run.
 WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
+PYTHON = target/tools/python/bin/python
+export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 
 .PHONY: demo build test lint bench microbench soak simulate model-check workloads fuzz mutants
 
@@ -21,10 +23,15 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
+	$(PYTHON) -m ruff format --check benches
+	$(PYTHON) -m ruff check benches
+	$(PYTHON) -m mypy --strict --cache-dir target/mypy benches/suite
 
+# `make bench ARGS=--help` lists the sections and options.
+ARGS =
 bench: build
 	scripts/setup bench
-	benches/against-luks
+	PYTHONPATH=benches $(PYTHON) -m suite $(ARGS)
 
 microbench:
 	scripts/setup build

@@ -1,0 +1,1 @@
+"""Compares rbc with its peers. docs/performance.md has the method."""

@@ -1,0 +1,99 @@
+"""Runs sections of the benchmark, and writes their figures into the performance page."""
+
+import argparse
+import os
+import platform
+import re
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from . import applications, blocks, curves, device_mapper, recovery, settings
+from .report import publish
+from .rig import MIB, ROOT, BenchError, Options, Rig, run
+
+SECTIONS: dict[str, Callable[[Rig], str]] = {
+    "throughput": blocks.throughput,
+    "curves": curves.curves,
+    "latency": blocks.latency,
+    "amplification": blocks.amplification,
+    "applications": applications.applications,
+    "crash": recovery.crash,
+    "repair": recovery.repair,
+    "settings": settings.settings,
+    "caches": settings.caches,
+    "device-mapper": device_mapper.device_mapper,
+}
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def blank_disk(text: str) -> Path:
+    device = Path(text).resolve()
+    if not device.is_block_device():
+        raise argparse.ArgumentTypeError(f"{text} is not a block device; for files, use --dir")
+    if run("wipefs", device) or run("lsblk", "--noheadings", device).count("\n") > 1:
+        raise argparse.ArgumentTypeError(f"{text} is not blank; to destroy it, run `wipefs -a`")
+    return device
+
+
+def parse() -> tuple[list[str], Options]:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
+    add("--rounds", type=positive, default=3, help="turns for each server (default: 3)")
+    add("--seconds", type=positive, default=5, help="the length of a fio run (default: 5)")
+    add("--mib", type=positive, default=1024, help="the size of a volume (default: 1024)")
+    add("--via", choices=["ublk", "loop"], help="serve rbc as this kernel device throughout")
+    add("--dir", type=Path, default="/var/tmp", help="where files go (default: /var/tmp)")
+    add("--disk", type=blank_disk, help="a blank disk for primaries and peers; it is overwritten")
+    add("--backup-disk", type=blank_disk, help="the same for backups (default: tmpfs)")
+    add("--output", type=Path, default=ROOT / "docs/performance.md", help="the page to update")
+    given = parser.parse_args()
+    if unknown := set(given.sections) - set(SECTIONS):
+        parser.error(f"there is no section {min(unknown)}; choose from {', '.join(SECTIONS)}")
+    if given.disk and given.disk == given.backup_disk:
+        parser.error("--disk and --backup-disk must differ")
+    return given.sections or list(SECTIONS), Options(
+        given.rounds, given.seconds, given.mib * MIB, given.via, given.dir.resolve(), given.disk,
+        given.backup_disk, given.output,
+    )  # fmt: skip
+
+
+def conditions(options: Options) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    disks = "a block device" if options.disk else "files"
+    backups = "a block device" if options.backup_disk else "tmpfs"
+    return (
+        f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), "
+        f"Linux {platform.release().split('-')[0]}; disks on {disks}, backups on {backups}; "
+        f"volumes of {options.size // MIB} MiB; {options.rounds} rounds of {options.seconds} s"
+        + (f"; rbc through {options.via}." if options.via else ".")
+    )
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sections, options = parse()
+    for name in sections:
+        print(f"\n{name}", file=sys.stderr)
+        if name == "applications" and os.geteuid() != 0:
+            print("skipped: it mounts file systems, so it needs root", file=sys.stderr)
+            continue
+        with Rig(options) as rig:
+            text = SECTIONS[name](rig)
+        publish(options.output, name, text)
+        publish(options.output, "conditions", conditions(options))
+
+
+try:
+    main()
+except (BenchError, OSError) as error:
+    sys.exit(f"bench: {error}")
+except KeyboardInterrupt:
+    sys.exit("bench: interrupted")

@@ -1,0 +1,119 @@
+"""fio on rbc and on its peers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import median
+
+from . import fio, servers
+from .fio import Result, Workload
+from .report import Table, at_least, in_turns, ratios, spread, under, whole
+from .rig import GIB, Rig, process_figure
+from .servers import Export, Setup, Volume
+
+MEMORY = 'rbc, `commit = "memory"`'
+TARGETS = {
+    fio.READ_1: 0.8,
+    fio.READ_32: 1.0,
+    fio.WRITE_1: 1.0,
+    fio.WRITE_32: 1.0,
+    fio.FLUSH: 1.0,
+    fio.BULK_READ: 1.0,
+    fio.BULK_WRITE: 0.7,
+}
+
+
+def contenders(rig: Rig, volume: Volume) -> dict[str, Export]:
+    """Each with every block written."""
+    exports = {
+        "rbc": volume.open(),
+        "nbdkit": servers.nbdkit(rig, volume.size),
+        "qemu-nbd": servers.qemu_nbd(rig, volume.size),
+        "LUKS": servers.luks(rig, volume.size),
+    }
+    for export in exports.values():
+        fio.fill(export)
+    return exports
+
+
+def compete(rig: Rig, exports: Mapping[str, Export], workload: Workload) -> dict[str, list[Result]]:
+    seconds = rig.options.seconds
+    return in_turns(rig.options.rounds, exports, lambda at: fio.measure(at, workload, seconds))
+
+
+def rates(results: list[Result]) -> list[float]:
+    return [result.per_second for result in results]
+
+
+def throughput(rig: Rig) -> str:
+    size, via = rig.options.size, rig.options.via
+    volume, in_memory = Volume(rig, size, via), Volume(rig, size, via, Setup(commit="memory"))
+    exports, memory = contenders(rig, volume), in_memory.open()
+    fio.fill(memory)
+    speed = Table("Requests per second", *exports, "× unprotected", "Target", "× LUKS")
+    cost = Table("CPU seconds per GiB", *exports, "Cores busy with rbc")
+    for workload, target in TARGETS.items():
+        extra = {MEMORY: memory} if workload == fio.FLUSH else {}
+        results = compete(rig, exports | extra, workload)
+        peers = ["qemu-nbd"] if workload.block > 4096 else ["qemu-nbd", "nbdkit"]
+        unprotected = max((rates(results[peer]) for peer in peers), key=median)
+        for ours in ["rbc", *extra]:
+            name = workload.name + ours.removeprefix("rbc")
+            row = [results[ours], *(results[peer] for peer in list(exports)[1:])]
+            ratio = ratios(rates(row[0]), unprotected)
+            speed.add(
+                name,
+                *(whole(rates(each)) for each in row),
+                spread(ratio),
+                at_least(ratio, 1.5 if ours == MEMORY else target),
+                spread(ratios(rates(row[0]), rates(results["LUKS"]))),
+            )
+            cost.add(
+                name,
+                *(f"{median(run.cpu_seconds_per_gib for run in each):.1f}" for each in row),
+                f"{median(run.busy_cores for run in row[0]):.1f}",
+            )
+    volume.check()
+    in_memory.check()
+    return f"{speed}\n\n{cost}"
+
+
+def latency(rig: Rig) -> str:
+    """Random 4k writes that arrive at random times, at half of each server's own peak."""
+    options = rig.options
+    volume = Volume(rig, options.size, options.via)
+    exports = {"rbc": volume.open(), "nbdkit": servers.nbdkit(rig, options.size)}
+    for export in exports.values():
+        fio.fill(export)
+
+    def at_half_load(export: Export) -> Result:
+        half = fio.measure(export, fio.WRITE_32, options.seconds).per_second / 2
+        paced = (f"--rate_iops={half:.0f}", "--rate_process=poisson")
+        return fio.measure(export, replace(fio.WRITE_32, extra=paced), 2 * options.seconds)
+
+    table = Table("", "Writes per second", "Median, µs", "p99.9, µs", "p99.9 ÷ median", "Target")
+    for name, runs in in_turns(options.rounds, exports, at_half_load).items():
+        tails, medians = [run.p999_us for run in runs], [run.median_us for run in runs]
+        ratio = ratios(tails, medians)
+        target = under(ratio, 10) if name == "rbc" else ""
+        table.add(name, whole(rates(runs)), whole(medians), whole(tails), spread(ratio, 1), target)
+    volume.check()
+    return str(table)
+
+
+def amplification(rig: Rig) -> str:
+    """The kernel's count of what the primary wrote. Each run passes several checkpoints."""
+    volume = Volume(rig, rig.options.size, rig.options.via)
+    export, total = volume.open(), 4 * GIB
+    fio.fill(export)
+    factors = []
+    for _ in range(rig.options.rounds):
+        before = process_figure(volume.processes[0], "io", "write_bytes")
+        result = fio.measure(export, replace(fio.BULK_WRITE, extra=(f"--io_size={total}",)), None)
+        written = process_figure(volume.processes[0], "io", "write_bytes") - before
+        factors.append(written / (result.requests * fio.BULK_WRITE.block))
+    volume.check()
+    table = Table("", "Measured", "Target")
+    table.add(
+        "Bytes written to disk per byte of bulk data", spread(factors, 3), under(factors, 1.05)
+    )
+    return str(table)
