@@ -18,13 +18,16 @@ mod units;
 use std::process::ExitCode;
 
 use clap::Parser;
+use mimalloc::MiMalloc;
+use zeroizing_alloc::ZeroAlloc;
 
 use crate::cli::{Cli, Command};
 use crate::target::Target;
 
 /// glibc's allocator hands large buffers back to the kernel, and pays a page fault for each reuse.
+/// Freed memory is wiped, because the libraries for ciphers and TLS do not wipe their keys.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: ZeroAlloc<MiMalloc> = ZeroAlloc(MiMalloc);
 
 fn main() -> ExitCode {
     match run(Cli::parse()) {

@@ -8,8 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use lru::LruCache;
-use parking_lot::Mutex;
-use rbc_types::{BLOCK, Runtime, random};
+use rbc_types::{BLOCK, Mutex, Runtime, random};
 use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
 
 use crate::Keys;

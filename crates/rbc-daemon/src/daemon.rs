@@ -4,9 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rbc_node::{Node, State, Status};
-use rbc_types::{Backoff, Signal};
+use rbc_types::{Backoff, Mutex, Signal};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};

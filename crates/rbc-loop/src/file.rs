@@ -30,9 +30,10 @@ impl VolumeFile {
         &self.workers[self.next_worker.fetch_add(1, Ordering::Relaxed) % self.workers.len()]
     }
 
-    /// Begins work that does not touch the disk on this thread, where it usually ends too.
+    /// Begins work on this thread, where a write usually ends too. What has to wait goes on at the
+    /// first worker, which also drives this thread's requests to the disk.
     fn begin(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let (mut work, worker) = (Box::pin(work), self.worker());
+        let (mut work, worker) = (Box::pin(work), &self.workers[0]);
         let _entered = worker.enter();
         if (&mut work).now_or_never().is_none() {
             worker.spawn(work);

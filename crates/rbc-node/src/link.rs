@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use parking_lot::Mutex;
 use rbc_recovery::Member;
 use rbc_replication::Loss;
-use rbc_types::{Backoff, Ballot, WriteIndex, timeout};
+use rbc_types::{Backoff, Ballot, Mutex, WriteIndex, timeout};
 
 use crate::{Frame, Node, PeerError, Volume, WireBatch};
 

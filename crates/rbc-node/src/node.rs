@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use parking_lot::Mutex;
 use rbc_crypto::Keys;
 use rbc_recovery::{Acceptor, Member, NodeEntry, Record, Refusal, Report, Rollback};
 use rbc_replication::Window;
 use rbc_store::{MAX_MARKS, Store, StoreError};
-use rbc_types::{Ballot, FinalMark, Identity, Runtime, Signal, Throttle, timeout};
+use rbc_types::{Ballot, FinalMark, Identity, Mutex, Runtime, Signal, Throttle, timeout};
 
 use crate::catch_up::Straggler;
 use crate::scrubber::Scrubs;

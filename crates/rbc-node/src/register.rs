@@ -6,11 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rbc_crypto::{Codec, Keys};
 use rbc_ledger::{Ledger, LedgerError};
 use rbc_recovery::{Record, RecordError};
-use rbc_types::{Backoff, Runtime, random};
+use rbc_types::{Backoff, Mutex, Runtime, random};
 
 const VERSION: u64 = 1;
 const CREATE_ATTEMPTS: usize = 5;

@@ -13,13 +13,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use rbc_crypto::{Extent, Keys, LEAF_BYTES};
 use rbc_recovery::{Commit, Configuration};
 use rbc_replication::{MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
 use rbc_store::{Losses, Sequence, Store, StoreError};
 use rbc_types::{
-    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, MAX_REQUEST_BYTES,
+    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, MAX_REQUEST_BYTES, Mutex,
     Position, Runtime, Signal, Throttle, WriteIndex, timeout,
 };
 

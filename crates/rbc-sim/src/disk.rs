@@ -8,8 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use fastrand::Rng;
-use parking_lot::Mutex;
-use rbc_types::{BLOCK, Buffer, Disk, Durability};
+use rbc_types::{BLOCK, Buffer, Disk, Durability, Mutex};
 
 use crate::SimRuntime;
 

@@ -19,9 +19,8 @@ pub(crate) struct Harm {
     pub(crate) tampered: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
-    // These make no node faulty, unless it is left out of a configuration for them.
     Restart,
     Pause,
     Resume,
@@ -55,43 +54,42 @@ pub(crate) enum Fault {
 /// After this many milliseconds, a fault strikes the first machine. Some involve the second.
 pub(crate) type Blow = (u64, Fault, [usize; 2]);
 
-/// Each round draws from a beginning of this list. Repeats make a fault more likely.
-const FAULTS: [Fault; 29] = {
-    use Fault::*;
-    [
-        Restart,
-        Restart,
-        Restart,
-        Restart,
-        Pause,
-        Resume,
-        Partition,
-        Noise,
-        Reconnect,
-        Takeover,
-        Snapshot,
-        SlowDisk,
-        Stop,
-        Stop,
-        Crash,
-        Crash,
-        CrashSoon,
-        CrashSoon,
-        RollBack,
-        RollBack,
-        RollBackInPart,
-        RollBackRegions,
-        Blank,
-        Rot,
-        FailDisk,
-        CloneDisk,
-        SwapDisks,
-        Duplicate,
-        Consent,
-    ]
-};
-const ORDERLY: usize = 14;
-const HONEST: usize = 18;
+/// How bad a fault is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    /// It makes no node faulty, unless one is left out of a configuration for it.
+    Harmless,
+    Orderly,
+    Honest,
+    Tampering,
+    Consent,
+}
+
+/// Each fault, with its class and how likely it is.
+const FAULTS: [(Fault, Class, usize); 22] = [
+    (Fault::Restart, Class::Harmless, 4),
+    (Fault::Pause, Class::Harmless, 1),
+    (Fault::Resume, Class::Harmless, 1),
+    (Fault::Partition, Class::Harmless, 1),
+    (Fault::Noise, Class::Harmless, 1),
+    (Fault::Reconnect, Class::Harmless, 1),
+    (Fault::Takeover, Class::Harmless, 1),
+    (Fault::Snapshot, Class::Harmless, 1),
+    (Fault::SlowDisk, Class::Harmless, 1),
+    (Fault::Stop, Class::Orderly, 2),
+    (Fault::Crash, Class::Honest, 2),
+    (Fault::CrashSoon, Class::Honest, 2),
+    (Fault::RollBack, Class::Tampering, 2),
+    (Fault::RollBackInPart, Class::Tampering, 1),
+    (Fault::RollBackRegions, Class::Tampering, 1),
+    (Fault::Blank, Class::Tampering, 1),
+    (Fault::Rot, Class::Tampering, 1),
+    (Fault::FailDisk, Class::Tampering, 1),
+    (Fault::CloneDisk, Class::Tampering, 1),
+    (Fault::SwapDisks, Class::Tampering, 1),
+    (Fault::Duplicate, Class::Tampering, 1),
+    (Fault::Consent, Class::Consent, 1),
+];
 
 /// 0 for a superblock, 1 for the journal, 2 for data and 3 for the tree.
 fn region(address: u64) -> usize {
@@ -107,16 +105,17 @@ impl World {
     /// A round of faults: orderly, honest, on at most `f` machines, or without limits.
     pub(crate) fn plan(&mut self) -> Vec<Blow> {
         let mut victims: Vec<_> = (0..self.machines.len()).collect();
-        let (kinds, most) = match self.rng.u8(..7) {
-            0 => (ORDERLY, victims.len()),
-            1 | 2 => (HONEST, victims.len()),
-            3 | 4 => (FAULTS.len() - 1, self.ledger.record().f.max(1)),
-            _ => (FAULTS.len(), victims.len()),
+        let (worst, most) = match self.rng.u8(..7) {
+            0 => (Class::Orderly, victims.len()),
+            1 | 2 => (Class::Honest, victims.len()),
+            3 | 4 => (Class::Tampering, self.ledger.record().f.max(1)),
+            _ => (Class::Consent, victims.len()),
         };
         self.rng.shuffle(&mut victims);
         victims.truncate(most);
+        let allowed = FAULTS.into_iter().filter(|(_, class, _)| *class <= worst);
+        let mut faults: Vec<_> = allowed.flat_map(|(fault, _, odds)| vec![fault; odds]).collect();
         // Leaving some kinds out lets the others pile up.
-        let mut faults = FAULTS[..kinds].to_vec();
         faults.retain(|fault| matches!(fault, Fault::Restart) || self.rng.u8(..3) > 0);
 
         let mut blows = Vec::new();
@@ -231,25 +230,17 @@ impl World {
 
 impl Harm {
     fn note(&mut self, fault: Fault, nth: usize, other: usize) {
-        use Fault::*;
-        match fault {
-            Restart | Pause | Resume | Partition | Noise | Reconnect | Takeover | Snapshot
-            | SlowDisk => return,
-            Stop => {}
-            Crash | CrashSoon => self.crashed = true,
-            RollBack | RollBackInPart | RollBackRegions | Blank | Rot | FailDisk | CloneDisk
-            | Duplicate => {
-                self.tampered = true;
-            }
-            SwapDisks => {
-                self.tampered = true;
-                self.struck.insert(other);
-            }
-            Consent => {
-                self.tampered = true;
-                self.struck.extend(0..rbc_recovery::MAX_NODES);
-            }
+        let (_, class, _) = FAULTS.iter().find(|row| row.0 == fault).expect("each fault is listed");
+        match class {
+            Class::Harmless => return,
+            Class::Orderly => {}
+            Class::Honest => self.crashed = true,
+            Class::Tampering | Class::Consent => self.tampered = true,
         }
-        self.struck.insert(nth);
+        match fault {
+            Fault::SwapDisks => self.struck.extend([nth, other]),
+            Fault::Consent => self.struck.extend(0..rbc_recovery::MAX_NODES),
+            _ => self.struck.extend([nth]),
+        }
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use rbc_ledger::{Ledger, LedgerError};
 use rbc_recovery::Record;
+use rbc_types::Mutex;
 
 use crate::network::Route;
 

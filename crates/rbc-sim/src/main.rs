@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use clap::Parser;
-use parking_lot::Mutex;
 use rbc_sim::{Summary, run_seed};
+use rbc_types::Mutex;
 use tracing_subscriber::fmt::format::Writer;
 
 /// Runs rbc's nodes under simulated faults, and checks its promises.

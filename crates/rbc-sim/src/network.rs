@@ -8,13 +8,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::stream::{self, BoxStream, StreamExt};
-use parking_lot::Mutex;
 use rbc_node::{
     Ack, CatchUp, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure, WireBatch,
 };
 use rbc_recovery::{NodeEntry, Report};
 use rbc_store::PageRequest;
-use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, Runtime, WriteIndex};
+use rbc_types::{Ballot, Blocks, Digest, Identity, Mutex, Reach, Runtime, WriteIndex};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 

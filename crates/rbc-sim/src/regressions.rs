@@ -1,15 +1,21 @@
 //! Scripts for executions that random faults reach too rarely. Seeds vary the timing.
 
+use std::time::Duration;
+
 use fastrand::Rng;
+use rbc_node::Reconfigure;
 use rbc_recovery::Commit;
+use rbc_types::{Ballot, Digest, Reach, WriteIndex};
 
 use crate::campaign::run;
 use crate::host::Fault::{self, *};
-use crate::world::Shape;
+use crate::workload::SIZE;
+use crate::world::{Shape, World};
 
 const A: usize = 0;
 const B: usize = 1;
 const C: usize = 2;
+const D: usize = 3;
 const PAIR: Shape = Shape { nodes: 2, f: 1, commit: Commit::Disk, block_on_backup_loss: false };
 
 /// Each round is a list of pauses in milliseconds, faults and machines.
@@ -48,15 +54,35 @@ fn a_lost_page_is_not_awaited_for_ever_while_flushes_are_held() {
     holds(shape, [&round(150), &round(400)]);
 }
 
-/// Two seeds of the campaign. The mutant of the same bug shows whether they still reach it.
 #[test]
 fn a_node_that_sits_out_a_ballot_stops_waiting_for_a_lost_page() {
-    for seed in [34_994, 36_693] {
-        crate::run_seed(seed).unwrap();
-    }
+    let round = |pause| [(0, SlowDisk, B), (1500, Stop, D), (pause, Blank, B)];
+    holds(Shape { nodes: 4, f: 2, ..PAIR }, [&round(0), &round(30)]);
 }
 
 #[test]
 fn a_replayed_request_to_join_does_not_take_a_member_back() {
-    crate::run_seed(93_351).unwrap();
+    crate::simulate(async {
+        let world = World::new(PAIR, Rng::with_seed(1)).await;
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let record = world.ledger.record();
+        let active = record.active.unwrap();
+        assert_eq!(active.ballot(), Ballot(1));
+        let first_request = Reconfigure {
+            ballot: active.ballot(),
+            to: active.backups[0].identity,
+            active: None,
+            size: SIZE,
+            source: record.nodes[A].clone(),
+            parent: Reach::default(),
+            root: Some(Digest::default()),
+        };
+        let replay = world.machines[B].process.ask(|node| async move {
+            let before = node.status().await.write_index;
+            node.service().reconfigure(first_request).await.ok();
+            (before, node.service().probe().await.unwrap().report.live.unwrap().head.position.index)
+        });
+        let (before, after) = replay.await.unwrap();
+        assert!(before > WriteIndex(1) && after >= before, "from write {before} to {after}");
+    });
 }

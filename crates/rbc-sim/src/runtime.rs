@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
-use rbc_types::Runtime;
+use rbc_types::{Mutex, Runtime};
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use parking_lot::Mutex;
 use rbc_node::{Node, Volume};
 use rbc_types::{
-    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, Runtime, random,
+    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, Mutex, Runtime, random,
 };
 
 use crate::SimRuntime;

@@ -4,12 +4,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fastrand::Rng;
-use parking_lot::Mutex;
 use rbc_crypto::{Keys, VolumeKey};
 use rbc_node::{Node, Register, Settings};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
-use rbc_types::{BLOCK_BYTES, Identity, Position, Runtime, VolumeId, random};
+use rbc_types::{BLOCK_BYTES, Identity, Mutex, Position, Runtime, VolumeId, random};
 
 use crate::ledger::Remote;
 use crate::network::{Route, Wires};

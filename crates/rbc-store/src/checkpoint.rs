@@ -12,6 +12,9 @@ use crate::superblock::Superblock;
 use crate::tree::{Losses, MergeError, Root};
 use crate::{PageId, Store, StoreError};
 
+/// A checkpoint is due once this many separate runs have changed, which bounds how many pages it
+/// writes and so how long a recovery takes.
+const RUNS_PER_CHECKPOINT: usize = 1 << 15;
 /// How long a checkpoint waits before it asks again for a page that it lacks.
 const PAGE_RETRY: Duration = Duration::from_millis(500);
 
@@ -29,6 +32,12 @@ impl State {
         self.last_cut = self.head.offset;
     }
 
+    /// Whether writers are outrunning the merges, which leaves ever more for a recovery to redo.
+    pub(crate) fn merges_lag(&self) -> bool {
+        let has_backlog = self.cuts.len() > 1 || self.overlay.runs() > RUNS_PER_CHECKPOINT / 4;
+        has_backlog && self.may_merge() && self.missing_page.is_none()
+    }
+
     /// A merge overwrites the pages of the checkpoint before the committed one.
     fn may_merge(&self) -> bool {
         !self.cuts.is_empty() && self.kept.is_none_or(|kept| self.root.position.index <= kept)
@@ -36,6 +45,18 @@ impl State {
 }
 
 impl Store {
+    /// Whether the primary should flag its next batch as a checkpoint.
+    pub fn checkpoint_is_due(&self) -> bool {
+        let state = self.state.lock();
+        state.head.offset - state.last_cut >= self.layout.journal_blocks / 3
+            || state.overlay.runs() >= RUNS_PER_CHECKPOINT
+    }
+
+    /// Whether some records have to wait for the space that a checkpoint will free.
+    pub(crate) fn overflows_journal(&self, state: &State) -> bool {
+        state.head.offset - state.tail > self.layout.journal_blocks
+    }
+
     /// Checkpoints everything taken so far, and returns the root. No write may be staged.
     ///
     /// The first call also carries out the replay: writes after `floor` whose data never reached

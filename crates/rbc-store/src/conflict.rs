@@ -34,6 +34,10 @@ impl<T> Default for ConflictTree<T> {
 }
 
 impl<T> ConflictTree<T> {
+    pub fn unfinished(&self) -> usize {
+        self.operations.len()
+    }
+
     /// Returns `work` if it may run now. Otherwise a later [`ConflictTree::finish`] does.
     pub fn admit(&mut self, blocks: Blocks, work: T) -> Option<(Ticket, T)> {
         let ticket = Ticket(self.next);

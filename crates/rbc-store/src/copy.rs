@@ -2,10 +2,9 @@
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
-use parking_lot::Mutex;
 use rbc_crypto::Leaf;
 use rbc_types::{
-    BLOCK, Blocks, Buffer, Digest, MAX_BLOCKS, Reach, Standing, WriteIndex, overlap, random,
+    BLOCK, Blocks, Buffer, Digest, MAX_BLOCKS, Mutex, Reach, Standing, WriteIndex, overlap, random,
 };
 
 use crate::journal::Cursor;

@@ -11,6 +11,7 @@ mod copy;
 mod journal;
 mod layout;
 mod overlay;
+mod page_cache;
 mod range_map;
 mod read;
 mod replay;

@@ -1,6 +1,7 @@
 //! A map from runs of blocks to values, in which a later insert covers earlier ones.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use rbc_types::{Blocks, overlap};
 
@@ -56,6 +57,15 @@ impl<V: Clone> RangeMap<V> {
 
     /// Removes the parts of `blocks` whose value satisfies `matches`.
     pub(crate) fn remove_if(&mut self, blocks: &Blocks, matches: impl Fn(&V) -> bool) {
+        // Mostly the run is still as it was inserted, which one search shows.
+        if let Entry::Occupied(run) = self.runs.entry(blocks.start)
+            && run.get().end == blocks.end
+        {
+            if matches(&run.get().value) {
+                run.remove();
+            }
+            return;
+        }
         let doomed = self.within(blocks.clone()).filter(|piece| matches(piece.value));
         for blocks in doomed.map(|piece| piece.blocks).collect::<Vec<_>>() {
             self.remove(&blocks);
@@ -64,14 +74,14 @@ impl<V: Clone> RangeMap<V> {
 
     /// The pieces inside `blocks`, in ascending order.
     pub(crate) fn within(&self, blocks: Blocks) -> impl Iterator<Item = Piece<'_, V>> {
-        let before = self.runs.range(..blocks.start).next_back();
-        before.into_iter().chain(self.runs.range(blocks.clone())).filter_map(
-            move |(&start, run)| {
-                let blocks = overlap(&(start..run.end), &blocks);
-                let skipped = (blocks.start - run.origin) as usize;
-                (!blocks.is_empty()).then_some(Piece { blocks, skipped, value: &run.value })
-            },
-        )
+        let first = self.runs.range(..=blocks.start).next_back();
+        let rest =
+            (blocks.start + 1 < blocks.end).then(|| self.runs.range(blocks.start + 1..blocks.end));
+        first.into_iter().chain(rest.into_iter().flatten()).filter_map(move |(&start, run)| {
+            let blocks = overlap(&(start..run.end), &blocks);
+            let skipped = (blocks.start - run.origin) as usize;
+            (!blocks.is_empty()).then_some(Piece { blocks, skipped, value: &run.value })
+        })
     }
 
     pub(crate) fn touches(&self, blocks: Blocks) -> bool {
@@ -94,14 +104,24 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn matches_an_array(steps in prop::collection::vec((0..40u64, 1..20u64, any::<bool>()), 0..40)) {
+        fn matches_an_array(steps in prop::collection::vec((0..40u64, 1..20u64, 0..4u8), 0..40)) {
             let mut map = RangeMap::default();
             let mut array = [None; 60];
-            for (step, (start, count, insert)) in steps.into_iter().enumerate() {
+            for (step, (start, count, action)) in steps.into_iter().enumerate() {
                 let blocks = start..start + count;
-                if insert { map.insert(blocks.clone(), step) } else { map.remove(&blocks) }
+                let is_even = |step: &usize| step.is_multiple_of(2);
+                match action {
+                    0 => map.remove(&blocks),
+                    1 => map.remove_if(&blocks, is_even),
+                    _ => map.insert(blocks.clone(), step),
+                }
                 for (offset, block) in blocks.enumerate() {
-                    array[block as usize] = insert.then_some((step, offset));
+                    let old = array[block as usize];
+                    array[block as usize] = match action {
+                        0 => None,
+                        1 => old.filter(|(step, _)| !is_even(step)),
+                        _ => Some((step, offset)),
+                    };
                 }
                 for block in 0..60 {
                     let found = map.within(block..block + 1).next().map(|piece| (*piece.value, piece.skipped));

@@ -14,11 +14,11 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use futures::FutureExt;
 use rbc_crypto::{Batch, Cipher, Extent, Keys};
 use rbc_types::{
-    Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Offer, Position, Runtime, Signal,
-    Standing, WriteIndex, random,
+    Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Mutex, Offer, Position, Runtime,
+    Signal, Standing, WriteIndex, random,
 };
 
 use crate::checkpoint::Cut;
@@ -32,10 +32,6 @@ use crate::tree::{Losses, Missing, Root, Tree, ZERO};
 use crate::watched::WatchedDisk;
 use crate::write_back::Placement;
 use crate::{Layout, Source};
-
-/// A checkpoint is due once this many separate runs have changed, which bounds how many pages it
-/// writes and so how long a recovery takes.
-const RUNS_PER_CHECKPOINT: usize = 1 << 15;
 
 /// One node's copy of a volume.
 pub struct Store {
@@ -148,6 +144,8 @@ pub(crate) struct State {
     pub(crate) last_cut: u64,
     pub(crate) tail: u64,
     pub(crate) unjournaled: VecDeque<Record>,
+    /// Records are on their way to the disk. The next ones wait for them.
+    pub(crate) journaling: bool,
     pub(crate) unplaced: Vec<Placement>,
     /// Bytes that have ever entered the write-back buffer, less those still in it.
     pub(crate) retired_bytes: u64,
@@ -157,6 +155,7 @@ pub(crate) struct State {
     pub(crate) placed: Sequence,
     pub(crate) durable: Sequence,
     pub(crate) journal_wanted: Sequence,
+    pub(crate) place_wanted: Sequence,
     pub(crate) sync_wanted: Sequence,
 
     pub(crate) failure: Option<Arc<str>>,
@@ -205,7 +204,7 @@ impl Store {
             cipher,
             layout,
         });
-        store.runtime.spawn(Box::pin(store.clone().write_journal()));
+        store.runtime.spawn(Box::pin(store.clone().write_journal().map(drop)));
         store.runtime.spawn(Box::pin(store.clone().write_in_place()));
         store.runtime.spawn(Box::pin(store.clone().sync_on_demand()));
         store.runtime.spawn(Box::pin(store.clone().write_checkpoints()));
@@ -345,9 +344,6 @@ impl Store {
         if !record.inline && record.batch.data_blocks() > 0 {
             state.bulk.push_back(record.end.sequence);
         }
-        if urgent {
-            state.journal_wanted = record.end.sequence;
-        }
         state.unjournaled.push_back(record);
         // A record takes at most a quarter, so the primary's flag comes first unless its journal
         // is larger. A cut of its own would give this copy pages that no other has.
@@ -355,20 +351,10 @@ impl Store {
             state.cut();
             self.signals.checkpoint.notify();
         }
-        self.signals.journal.notify();
+        if state.unjournaled.len() == 1 || self.is_crowded(state) {
+            self.signals.journal.notify();
+        }
         state.head.sequence
-    }
-
-    /// Whether the primary should flag its next batch as a checkpoint.
-    pub fn checkpoint_is_due(&self) -> bool {
-        let state = self.state.lock();
-        state.head.offset - state.last_cut >= self.layout.journal_blocks / 3
-            || state.overlay.runs() >= RUNS_PER_CHECKPOINT
-    }
-
-    /// Whether some records have to wait for the space that a checkpoint will free.
-    pub(crate) fn overflows_journal(&self, state: &State) -> bool {
-        state.head.offset - state.tail > self.layout.journal_blocks
     }
 
     /// Waits on `signal` until `ready`, unless the disk fails first.
@@ -420,6 +406,7 @@ impl State {
             last_cut: offset,
             tail: offset,
             unjournaled: VecDeque::new(),
+            journaling: false,
             unplaced: Vec::new(),
             retired_bytes: 0,
             bulk: VecDeque::new(),
@@ -427,6 +414,7 @@ impl State {
             placed: sequence,
             durable: sequence,
             journal_wanted: sequence,
+            place_wanted: sequence,
             sync_wanted: sequence,
             failure: None,
             damaged: RangeMap::default(),

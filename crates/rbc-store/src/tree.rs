@@ -7,18 +7,16 @@
 //! - The cache holds only pages that a checkpoint has written or will write, so evicting is free.
 
 use std::io;
-use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
-use lru::LruCache;
-use parking_lot::Mutex;
 use rbc_crypto::{Leaf, sha256};
-use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, Position};
+use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, Mutex, Position};
 
 use crate::overlay::Overlay;
+use crate::page_cache::PageCache;
 use crate::read::salvage;
 use crate::{Layout, PageId, PageRequest, Source};
 
@@ -35,7 +33,7 @@ pub(crate) struct Tree {
 }
 
 struct Cache {
-    pages: LruCache<(PageId, Digest), Page>,
+    pages: PageCache<Page>,
     /// Versions that the next commit makes obsolete.
     replaced: Vec<(PageId, Digest)>,
     commits: u64,
@@ -125,10 +123,7 @@ pub(crate) fn parallelism(level: u8) -> usize {
 
 impl Tree {
     pub(crate) fn new(disk: Arc<dyn Disk>, layout: Layout, cache_bytes: u64) -> Self {
-        let budget = NonZeroUsize::new(cache_bytes as usize / BLOCK).unwrap_or(NonZeroUsize::MIN);
-        // Sized afterwards, so that the table grows with use instead of up front.
-        let mut pages = LruCache::unbounded();
-        pages.resize(budget);
+        let pages = PageCache::new(cache_bytes as usize / BLOCK);
         let cache = Cache { pages, replaced: Vec::new(), commits: 0, missed: false };
         Self { disk, layout, cache: Mutex::new(cache), sources: Mutex::default() }
     }
@@ -218,8 +213,8 @@ impl Tree {
     /// Caches a page that a reader found, unless a writer may know its slot better.
     fn remember(&self, id: PageId, page: &Page, commits: u64) {
         let mut cache = self.cache.lock();
-        if cache.commits == commits {
-            cache.pages.get_or_insert((id, page.hash), || page.clone());
+        if cache.commits == commits && cache.pages.get(&(id, page.hash)).is_none() {
+            cache.pages.put((id, page.hash), page.clone());
         }
     }
 
@@ -250,7 +245,7 @@ impl Tree {
         let mut cache = self.cache.lock();
         cache.commits += 1;
         for key in std::mem::take(&mut cache.replaced).into_iter().filter(|_| committed) {
-            cache.pages.pop(&key);
+            cache.pages.remove(&key);
         }
     }
 

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use parking_lot::Mutex;
-use rbc_types::{Buffer, Disk, Durability};
+use rbc_types::{Buffer, Disk, Durability, Mutex};
 
 pub(crate) struct WatchedDisk {
     disk: Arc<dyn Disk>,

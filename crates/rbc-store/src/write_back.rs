@@ -1,13 +1,14 @@
 //! Moves committed batches to the disk: first the journal, then in place, then a sync.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use rbc_types::{BLOCK, BLOCK_BYTES, Disk, Durability, timeout};
+use futures::stream::{self, FuturesUnordered};
+use rbc_types::{BLOCK, BLOCK_BYTES, Disk, Durability, run_here, timeout};
 
 use crate::journal::{Record, addresses};
 use crate::layout::{GROUP_DATA, split};
@@ -18,8 +19,12 @@ use crate::{ConflictTree, Sequence, Store, StoreError};
 const JOURNAL_LINGER: Duration = Duration::from_millis(4);
 /// The most blocks in one journal write (2 MiB).
 const MAX_JOURNAL_WRITE: u64 = 512;
-/// The most writes in place at once.
-const MAX_IN_FLIGHT: usize = 64;
+/// Data that is safe in the journal gathers for this long, and stays out of the next flushes' way.
+const PLACE_LINGER: Duration = Duration::from_millis(20);
+/// The most writes in place that are under way, or waiting for one that they overlap.
+const MAX_PLACING: usize = 128;
+/// The same while merges lag. They then get most of the disk, and writers slow down without a stop.
+const MAX_PLACING_BEHIND_MERGES: usize = 8;
 /// A sync follows this many bytes in place, which bounds what a replay has to verify.
 const SYNC_INTERVAL_BYTES: u64 = 64 << 20;
 
@@ -55,12 +60,20 @@ impl State {
 impl Store {
     /// Waits until the disk holds every batch up to `sequence`: each has a durable record, and
     /// durable data in the journal or in place.
-    pub async fn hold(&self, sequence: Sequence) -> Result<(), StoreError> {
-        let last_bulk = {
-            let state = self.state.lock();
+    pub async fn hold(self: &Arc<Self>, sequence: Sequence) -> Result<(), StoreError> {
+        let (last_bulk, records) = {
+            let mut state = self.state.lock();
             let earlier = state.bulk.partition_point(|bulk| *bulk <= sequence);
-            earlier.checked_sub(1).map(|last| state.bulk[last])
+            let last_bulk = earlier.checked_sub(1).map(|last| state.bulk[last]);
+            let lacks_only_record = last_bulk.is_none() && state.journaled < sequence;
+            (last_bulk, lacks_only_record.then(|| self.take_records(&mut state)).flatten())
         };
+        // When one write is all that is missing, this thread makes it.
+        if let Some(records) = records {
+            let store = self.clone();
+            let write = async move { drop(store.write_records(records).await) };
+            run_here(&*self.runtime, Box::pin(write)).await;
+        }
         self.want_journaled(sequence);
         if let Some(bulk) = last_bulk {
             self.make_durable(bulk).await?;
@@ -77,6 +90,7 @@ impl Store {
 
     pub(crate) async fn wait_until_placed(&self, sequence: Sequence) -> Result<(), StoreError> {
         self.want_journaled(sequence);
+        self.want_placed(sequence);
         self.wait(&self.signals.progress, |state| state.placed >= sequence).await
     }
 
@@ -105,10 +119,21 @@ impl Store {
 
     fn want_journaled(&self, sequence: Sequence) {
         let mut state = self.state.lock();
-        if state.journal_wanted < sequence {
+        if state.journal_wanted.max(state.journaled) < sequence {
             state.journal_wanted = sequence;
             self.signals.journal.notify();
         }
+    }
+
+    fn want_placed(&self, sequence: Sequence) {
+        let mut state = self.state.lock();
+        state.place_wanted = state.place_wanted.max(sequence);
+        self.signals.place.notify();
+    }
+
+    /// Whether the buffer is so full that nothing may linger in it.
+    pub(crate) fn is_crowded(&self, state: &State) -> bool {
+        state.buffered_bytes >= self.buffer_limit / 4
     }
 
     fn want_synced(&self, sequence: Sequence) {
@@ -124,34 +149,36 @@ impl Store {
         {}
     }
 
-    pub(crate) async fn write_journal(self: Arc<Self>) {
-        while self.write_records().await.is_ok() {}
+    pub(crate) async fn write_journal(self: Arc<Self>) -> Result<(), StoreError> {
+        let urgent =
+            |state: &mut State| state.journal_wanted > state.journaled || self.is_crowded(state);
+        let signal = &self.signals.journal;
+        loop {
+            self.wait(signal, |state| self.writable_records(state) > 0).await?;
+            timeout(&*self.runtime, JOURNAL_LINGER, self.wait(signal, urgent)).await.transpose()?;
+            let records = self.take_records(&mut self.state.lock());
+            if let Some(records) = records {
+                self.write_records(records).await?;
+            }
+        }
     }
 
-    async fn write_records(&self) -> Result<(), StoreError> {
-        let fits = |state: &State, record: &Record| {
-            record.end.offset - state.tail <= self.layout.journal_blocks
-        };
-        let urgent = |state: &mut State| {
-            state.journal_wanted > state.journaled || state.buffered_bytes >= self.buffer_limit / 4
-        };
-        let signal = &self.signals.journal;
-        self.wait(signal, |state| {
-            state.unjournaled.front().is_some_and(|first| fits(state, first))
-        })
-        .await?;
-        if !urgent(&mut self.state.lock()) {
-            timeout(&*self.runtime, JOURNAL_LINGER, self.wait(signal, urgent)).await.transpose()?;
-        }
+    /// How many records could go into the next write to the journal, if it were made now.
+    fn writable_records(&self, state: &State) -> usize {
+        let is_free = !state.journaling && state.failure.is_none();
+        let Some(first) = state.unjournaled.front().filter(|_| is_free) else { return 0 };
+        let limit = (first.start + MAX_JOURNAL_WRITE).min(state.tail + self.layout.journal_blocks);
+        state.unjournaled.partition_point(|record| record.end.offset <= limit)
+    }
 
-        let records: Vec<_> = {
-            let mut state = self.state.lock();
-            let limit = state.unjournaled[0].start + MAX_JOURNAL_WRITE;
-            let count = state
-                .unjournaled
-                .partition_point(|record| fits(&state, record) && record.end.offset <= limit);
-            state.unjournaled.drain(..count).collect()
-        };
+    /// The caller must see them through [`Store::write_records`].
+    fn take_records(&self, state: &mut State) -> Option<Vec<Record>> {
+        let count = Some(self.writable_records(state)).filter(|count| *count > 0)?;
+        state.journaling = true;
+        Some(state.unjournaled.drain(..count).collect())
+    }
+
+    async fn write_records(&self, records: Vec<Record>) -> Result<(), StoreError> {
         let (start, end) = (records[0].start, records[records.len() - 1].end);
         let mut bytes = Record::encode(&records);
         for piece in addresses(self.layout, start..end.offset) {
@@ -163,49 +190,75 @@ impl Store {
         }
 
         let mut state = self.state.lock();
-        state.journaled = end.sequence;
+        (state.journaled, state.journaling) = (end.sequence, false);
+        let is_first = state.unplaced.is_empty();
         state.unplaced.extend(records.iter().map(|Record { batch, end, .. }| {
             let sealed = batch.extents().iter().filter(|extent| !extent.data.is_empty());
             let writes = sealed.map(|extent| (extent.blocks.start, extent.data.clone())).collect();
             Placement { sequence: end.sequence, cost: batch.cost(), writes }
         }));
+        if let Some(bare) = records.iter().rfind(|record| !record.inline) {
+            state.place_wanted = state.place_wanted.max(bare.end.sequence);
+        }
+        // Waking another thread for nothing would hold up the flush that runs this.
+        if is_first || self.placing_is_urgent(&state) {
+            self.signals.place.notify();
+        }
+        if !state.unjournaled.is_empty() {
+            self.signals.journal.notify();
+        }
         self.signals.progress.notify();
-        self.signals.place.notify();
         Ok(())
     }
 
+    fn placing_is_urgent(&self, state: &State) -> bool {
+        state.place_wanted > state.placed || self.is_crowded(state)
+    }
+
+    async fn next_placements(&self) -> Result<Vec<Placement>, StoreError> {
+        let urgent = |state: &mut State| self.placing_is_urgent(state);
+        let signal = &self.signals.place;
+        self.wait(signal, |state| !state.unplaced.is_empty()).await?;
+        timeout(&*self.runtime, PLACE_LINGER, self.wait(signal, urgent)).await.transpose()?;
+        Ok(std::mem::take(&mut self.state.lock().unplaced))
+    }
+
     pub(crate) async fn write_in_place(self: Arc<Self>) {
-        let mut conflicts = ConflictTree::default();
-        let mut ready = VecDeque::new();
+        let mut arrivals = pin!(stream::repeat(()).then(|()| self.next_placements()));
+        // A write goes from `waiting` into `conflicts`, and from there through `ready` to the disk.
+        let mut waiting: VecDeque<(usize, u64, Bytes)> = VecDeque::new();
+        let (mut conflicts, mut ready) = (ConflictTree::default(), Vec::new());
         let mut in_flight = FuturesUnordered::new();
         // Placements in order of arrival. The first is number `retired`.
         let mut pending: VecDeque<Pending> = VecDeque::new();
         let mut retired = 0;
         let mut unsynced_bytes = 0;
         loop {
-            while in_flight.len() < MAX_IN_FLIGHT
-                && let Some((ticket, (number, start, data))) = ready.pop_front()
+            let lag = !waiting.is_empty() && self.state.lock().merges_lag();
+            let most = if lag { MAX_PLACING_BEHIND_MERGES } else { MAX_PLACING };
+            while conflicts.unfinished() < most
+                && let Some((number, start, data)) = waiting.pop_front()
             {
+                let blocks = start..start + data.len() as u64 / BLOCK_BYTES;
+                ready.extend(conflicts.admit(blocks, (number, start, data)));
+            }
+            for (ticket, (number, start, data)) in ready.drain(..) {
                 let store = &self;
                 in_flight.push(async move { (ticket, number, store.place(start, data).await) });
             }
             tokio::select! {
                 biased;
                 Some((ticket, number, placed)) = in_flight.next() => {
-                    let (Ok(()), number): (_, usize) = (placed, number) else { return };
+                    let Ok(()) = placed else { return };
                     conflicts.finish(ticket, &mut ready);
                     pending[number - retired].unfinished -= 1;
                 }
-                arrived = self.wait(&self.signals.place, |state| !state.unplaced.is_empty()) => {
-                    let Ok(()) = arrived else { return };
-                    let placements = std::mem::take(&mut self.state.lock().unplaced);
+                arrived = arrivals.next() => {
+                    let Some(Ok(placements)) = arrived else { return };
                     for Placement { sequence, cost, writes } in placements {
                         let number = retired + pending.len();
                         pending.push_back(Pending { sequence, cost, unfinished: writes.len() });
-                        for (start, data) in writes {
-                            let blocks = start..start + data.len() as u64 / BLOCK_BYTES;
-                            ready.extend(conflicts.admit(blocks, (number, start, data)));
-                        }
+                        waiting.extend(writes.into_iter().map(|(start, data)| (number, start, data)));
                     }
                 }
             }

@@ -24,7 +24,9 @@ use tonic::transport::{Channel, Endpoint};
 use crate::proto::node_client::NodeClient;
 use crate::tls::server_name;
 use crate::wire::{Wire, decode, from_status};
-use crate::{Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, WINDOW_BYTES, proto};
+use crate::{
+    Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, TLS_BUFFER, WINDOW_BYTES, proto,
+};
 
 pub struct GrpcNetwork {
     credentials: Credentials,
@@ -64,7 +66,7 @@ impl Network for GrpcNetwork {
                 let connect = async {
                     let socket = TcpStream::connect(&address).await?;
                     socket.set_nodelay(true)?;
-                    tls.connect(name, socket).await
+                    tls.connect_with(name, socket, |tls| tls.set_buffer_limit(TLS_BUFFER)).await
                 };
                 let connected = tokio::time::timeout(limit, connect)
                     .await

@@ -20,5 +20,7 @@ const MAX_MESSAGE_BYTES: usize = 8 << 20;
 /// HTTP/2's defaults of 64 KiB and 16 KiB would halve the stream's throughput.
 const WINDOW_BYTES: u32 = 4 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
+/// The bytes that TLS gathers for one system call. Its default is a quarter of a frame.
+const TLS_BUFFER: Option<usize> = Some(2 * FRAME_BYTES as usize);
 /// How often an idle connection is checked.
 const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(1);

@@ -13,7 +13,9 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::proto::node_server::{Node, NodeServer};
 use crate::wire::{Wire, decode, to_status};
-use crate::{Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, WINDOW_BYTES, proto};
+use crate::{
+    Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, TLS_BUFFER, WINDOW_BYTES, proto,
+};
 
 /// Connections that have not authenticated. Further ones wait in the kernel's queue.
 const MAX_HANDSHAKES: usize = 128;
@@ -45,7 +47,10 @@ pub async fn serve(
             // Without this an acknowledgement waits 40 ms. The builder's setting is not applied
             // to connections that are handed to it.
             socket.set_nodelay(true).ok();
-            tokio::time::timeout(timeout, tls.accept(socket))
+            tokio::time::timeout(
+                timeout,
+                tls.accept_with(socket, |tls| tls.set_buffer_limit(TLS_BUFFER)),
+            )
         })
         .buffer_unordered(MAX_HANDSHAKES)
         .filter_map(|handshake| future::ready(handshake.ok().filter(Result::is_ok)));

@@ -3,9 +3,8 @@
 use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 
-use crate::BLOCK;
+use crate::{BLOCK, Mutex};
 
 /// Whole blocks of aligned memory. They return to a process-wide pool on drop.
 pub struct Buffer {

@@ -5,6 +5,7 @@ mod device;
 mod disk;
 mod history;
 mod identity;
+mod mutex;
 mod runtime;
 
 pub use buffer::Buffer;
@@ -12,7 +13,8 @@ pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES};
 pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};
 pub use identity::{Digest, Identity, VolumeId};
-pub use runtime::{Backoff, Runtime, Signal, Throttle, random, timeout};
+pub use mutex::Mutex;
+pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, timeout};
 
 /// The size in bytes of every block, tree page and disk transfer unit.
 pub const BLOCK: usize = 4096;

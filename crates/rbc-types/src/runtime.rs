@@ -4,8 +4,9 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, Either, select};
-use parking_lot::Mutex;
 use tokio::sync::Notify;
+
+use crate::Mutex;
 
 /// Everything that the store, replication and recovery would otherwise take from the system.
 pub trait Runtime: Send + Sync + 'static {
@@ -37,6 +38,24 @@ pub async fn timeout<F: Future>(
         Either::Left((output, _)) => Some(output),
         Either::Right(_) => None,
     }
+}
+
+/// Runs `task` on the caller's thread, which saves two wake-ups. If the caller gives up, the
+/// runtime finishes it.
+pub async fn run_here(runtime: &dyn Runtime, task: BoxFuture<'static, ()>) {
+    struct Unfinished<'a>(&'a dyn Runtime, Option<BoxFuture<'static, ()>>);
+
+    impl Drop for Unfinished<'_> {
+        fn drop(&mut self) {
+            if let Some(task) = self.1.take() {
+                self.0.spawn(task);
+            }
+        }
+    }
+
+    let mut unfinished = Unfinished(runtime, None);
+    unfinished.1.insert(task).await;
+    unfinished.1 = None;
 }
 
 /// A condition variable for futures on any thread and any executor.

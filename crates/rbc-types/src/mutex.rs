@@ -1,0 +1,23 @@
+//! The standard library's mutex, without poisoning: a panic ends the process anyway.
+//!
+//! It sleeps on a futex when it is contended. A lock that yields instead, as `parking_lot`'s does,
+//! gives a busy machine's core away for a whole time slice, in the middle of a flush.
+
+use std::sync::{MutexGuard, PoisonError};
+
+#[derive(Default)]
+pub struct Mutex<T>(std::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub const fn new(value: T) -> Self {
+        Self(std::sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn into_inner(self) -> T {
+        self.0.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+}
