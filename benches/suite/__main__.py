@@ -19,11 +19,11 @@ SECTIONS: dict[str, Callable[[Rig], str]] = {
     "latency": blocks.latency,
     "amplification": blocks.amplification,
     "applications": applications.applications,
-    "crash": recovery.crash,
     "repair": recovery.repair,
     "settings": settings.settings,
     "caches": settings.caches,
     "device-mapper": device_mapper.device_mapper,
+    "crash": recovery.crash,
 }
 
 
@@ -47,7 +47,7 @@ def parse() -> tuple[list[str], Options]:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
     add("--rounds", type=positive, default=3, help="turns for each server (default: 3)")
-    add("--seconds", type=positive, default=5, help="the length of a fio run (default: 5)")
+    add("--seconds", type=positive, default=4, help="the length of a fio run (default: 4)")
     add("--mib", type=positive, default=1024, help="the size of a volume (default: 1024)")
     add("--via", choices=["ublk", "loop"], help="serve rbc as this kernel device throughout")
     add("--dir", type=Path, default="/var/tmp", help="where files go (default: /var/tmp)")
@@ -86,8 +86,7 @@ def main() -> None:
             print("skipped: it mounts file systems, so it needs root", file=sys.stderr)
             continue
         with Rig(options) as rig:
-            text = SECTIONS[name](rig)
-        publish(options.output, name, text)
+            publish(options.output, name, SECTIONS[name](rig))
         publish(options.output, "conditions", conditions(options))
 
 

@@ -13,7 +13,7 @@ from .rig import ROOT, BenchError, Rig, Word, run, wait_until
 from .servers import Export, Volume
 
 HDFS_CLASS_PATH = f"{ROOT}/benches/hdfs:{ROOT}/target/tools/hdfs/*"
-HDFS_FILES = 30_000
+HDFS_FILES = 20_000
 PGBENCH_SCALE = 10
 PGBENCH_CLIENTS = 8
 

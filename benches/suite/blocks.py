@@ -1,6 +1,7 @@
 """fio on rbc and on its peers."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import median
 
@@ -29,6 +30,7 @@ def contenders(rig: Rig, volume: Volume) -> dict[str, Export]:
         "nbdkit": servers.nbdkit(rig, volume.size),
         "qemu-nbd": servers.qemu_nbd(rig, volume.size),
         "LUKS": servers.luks(rig, volume.size),
+        "Bare disk": servers.bare(rig, volume.size),
     }
     for export in exports.values():
         fio.fill(export)
@@ -81,23 +83,41 @@ def latency(rig: Rig) -> str:
     """Random 4k writes that arrive at random times, at half of each server's own peak."""
     options = rig.options
     volume = Volume(rig, options.size, options.via)
-    exports = {"rbc": volume.open(), "nbdkit": servers.nbdkit(rig, options.size)}
-    for export in exports.values():
+    rbc, nbdkit = volume.open(), servers.nbdkit(rig, options.size)
+    disk = servers.bare(rig, options.size)
+    for export in (rbc, nbdkit, disk):
         fio.fill(export)
 
-    def at_half_load(export: Export) -> Result:
-        half = fio.measure(export, fio.WRITE_32, options.seconds).per_second / 2
-        paced = (f"--rate_iops={half:.0f}", "--rate_process=poisson")
-        return fio.measure(export, replace(fio.WRITE_32, extra=paced), 2 * options.seconds)
+    def at_half_load(export: Export, neighbour: Export | None = None) -> Result:
+        half = round(fio.measure(export, fio.WRITE_32, options.seconds).per_second / 2)
+        paced = replace(fio.WRITE_32, extra=(f"--rate_iops={half}", "--rate_process=poisson"))
+        with ThreadPoolExecutor() as beside:
+            noise = beside.submit(_write_back, neighbour, half, 2 * options.seconds)
+            result = fio.measure(export, paced, 2 * options.seconds)
+            noise.result()
+        return result
 
+    # nbdkit leaves the disk idle until the final flush. The last row shows what a busy one costs.
+    cases = {
+        "rbc": (rbc, None),
+        "nbdkit": (nbdkit, None),
+        "nbdkit, while another process writes to the disk": (nbdkit, disk),
+    }
     table = Table("", "Writes per second", "Median, µs", "p99.9, µs", "p99.9 ÷ median", "Target")
-    for name, runs in in_turns(options.rounds, exports, at_half_load).items():
+    for name, runs in in_turns(options.rounds, cases, lambda case: at_half_load(*case)).items():
         tails, medians = [run.p999_us for run in runs], [run.median_us for run in runs]
         ratio = ratios(tails, medians)
         target = under(ratio, 10) if name == "rbc" else ""
         table.add(name, whole(rates(runs)), whole(medians), whole(tails), spread(ratio, 1), target)
     volume.check()
     return str(table)
+
+
+def _write_back(disk: Export | None, per_second: int, seconds: float) -> None:
+    """Loads a disk as rbc would: with random writes, and now and then a flush."""
+    paced = (f"--rate_iops={per_second}", "--fdatasync=128")
+    if disk:
+        fio.measure(disk, replace(fio.WRITE_32, extra=paced), seconds)
 
 
 def amplification(rig: Rig) -> str:

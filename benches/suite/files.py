@@ -5,6 +5,8 @@ import os
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from .rig import KIB
@@ -75,8 +77,8 @@ def _operations_per_second(folder: Path, seconds: float, step: Step) -> float:
         for path in files:
             _append(path, sync=False)
     os.sync()
-    with multiprocessing.get_context("fork").Pool(CLIENTS) as pool:
+    with ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("fork")) as pool:
         began = time.monotonic()
-        counts = pool.starmap(_client, [(files, began + seconds, step) for files in owned], 1)
+        operations = sum(pool.map(partial(_client, until=began + seconds, step=step), owned))
         os.sync()
-        return sum(counts) / (time.monotonic() - began)
+        return operations / (time.monotonic() - began)

@@ -46,12 +46,14 @@ def fill(export: Export) -> None:
 def measure(export: Export, workload: Workload, seconds: float | None) -> Result:
     """Runs for `seconds`, or else once through. A run that writes includes a final flush."""
     if export.is_nbd:
-        engine = ["--ioengine=nbd", f"--uri={export.uri}"]
+        fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={export.uri}"]
     else:
-        engine = ["--ioengine=libaio", "--direct=1", f"--filename={export.path}"]
+        # rbc's buffers are in huge pages, from which a virtual disk can be much faster.
+        fio = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "fio", "--name=job"]
+        fio += ["--ioengine=libaio", "--direct=1", f"--filename={export.path}"]
     busy, began = busy_seconds(), time.monotonic()
     output = run(
-        "fio", "--name=job", *engine, f"--size={export.size}", f"--rw={workload.pattern}",
+        *fio, f"--size={export.size}", f"--rw={workload.pattern}",
         f"--bs={workload.block}", f"--iodepth={workload.depth}", "--randrepeat=0",
         "--end_fsync=1", "--lat_percentiles=1", "--output-format=json",
         *(["--time_based", f"--runtime={round(seconds * 1000)}ms"] if seconds else []),

@@ -25,7 +25,10 @@ class Crash:
 def crash(rig: Rig) -> str:
     def once(size: int) -> Crash:
         with Rig(rig.options) as own:
-            return _crash(Volume(own, size, None, Setup(sparse=True)))
+            volume = Volume(own, size, None, Setup(sparse=True))
+            # Deleting so scattered a file keeps the disk busy for minutes, so that comes last.
+            (rig.folder / rig.name("kept")).hardlink_to(volume.disks[0])
+            return _crash(volume)
 
     runs = in_turns(rig.options.rounds, {"small": 100 * GIB, "large": TIB}, once)
     small, large = ([run.seconds for run in each] for each in runs.values())
