@@ -19,7 +19,7 @@ test:
 	$(WITH_POSTGRES) cargo test --locked --workspace --no-fail-fast
 
 lint:
-	scripts/setup test
+	scripts/setup lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import applications, blocks, curves, device_mapper, recovery, settings
-from .report import publish
-from .rig import MIB, ROOT, BenchError, Options, Rig, run
+from .report import publish, published
+from .rig import MIB, ROOT, BenchError, Options, Rig, Skipped, run
 
 SECTIONS: dict[str, Callable[[Rig], str]] = {
     "throughput": blocks.throughput,
@@ -37,8 +37,12 @@ def blank_disk(text: str) -> Path:
     device = Path(text).resolve()
     if not device.is_block_device():
         raise argparse.ArgumentTypeError(f"{text} is not a block device; for files, use --dir")
-    if run("wipefs", device) or run("lsblk", "--noheadings", device).count("\n") > 1:
-        raise argparse.ArgumentTypeError(f"{text} is not blank; to destroy it, run `wipefs -a`")
+    # Partition tables, file systems and rbc all mark one end. The benchmark leaves both alone.
+    with device.open("rb") as disk:
+        for whence, offset in ((os.SEEK_SET, 0), (os.SEEK_END, -MIB)):
+            disk.seek(offset, whence)
+            if any(disk.read(MIB)):
+                raise argparse.ArgumentTypeError(f"{text} is not blank; zero a MiB at each end")
     return device
 
 
@@ -51,8 +55,9 @@ def parse() -> tuple[list[str], Options]:
     add("--mib", type=positive, default=1024, help="the size of a volume (default: 1024)")
     add("--via", choices=["ublk", "loop"], help="serve rbc as this kernel device throughout")
     add("--dir", type=Path, default="/var/tmp", help="where files go (default: /var/tmp)")
+    add("--backup-dir", type=Path, default="/dev/shm", help="the same for backups (/dev/shm)")
     add("--disk", type=blank_disk, help="a blank disk for primaries and peers; it is overwritten")
-    add("--backup-disk", type=blank_disk, help="the same for backups (default: tmpfs)")
+    add("--backup-disk", type=blank_disk, help="the same for backups")
     add("--output", type=Path, default=ROOT / "docs/performance.md", help="the page to update")
     given = parser.parse_args()
     if unknown := set(given.sections) - set(SECTIONS):
@@ -60,15 +65,16 @@ def parse() -> tuple[list[str], Options]:
     if given.disk and given.disk == given.backup_disk:
         parser.error("--disk and --backup-disk must differ")
     return given.sections or list(SECTIONS), Options(
-        given.rounds, given.seconds, given.mib * MIB, given.via, given.dir.resolve(), given.disk,
-        given.backup_disk, given.output,
+        given.rounds, given.seconds, given.mib * MIB, given.via, given.dir.resolve(),
+        given.backup_dir.resolve(), given.disk, given.backup_disk, given.output,
     )  # fmt: skip
 
 
 def conditions(options: Options) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     disks = "a block device" if options.disk else "files"
-    backups = "a block device" if options.backup_disk else "tmpfs"
+    file_system = run("stat", "--file-system", "--format=%T", options.backup_folder).strip()
+    backups = "a block device" if options.backup_disk else file_system
     return (
         f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), "
         f"Linux {platform.release().split('-')[0]}; disks on {disks}, backups on {backups}; "
@@ -78,16 +84,21 @@ def conditions(options: Options) -> str:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
     sections, options = parse()
+    page, these = options.output, conditions(options)
+    if sections == list(SECTIONS) or not published(page, "conditions"):
+        publish(page, "conditions", these)
+    note = "" if published(page, "conditions") == these else f"\n\nMeasured with {these}"
     for name in sections:
         print(f"\n{name}", file=sys.stderr)
-        if name == "applications" and os.geteuid() != 0:
-            print("skipped: it mounts file systems, so it needs root", file=sys.stderr)
-            continue
         with Rig(options) as rig:
-            publish(options.output, name, SECTIONS[name](rig))
-        publish(options.output, "conditions", conditions(options))
+            try:
+                publish(page, name, SECTIONS[name](rig) + note)
+            except Skipped as reason:
+                print(f"skipped: {reason}", file=sys.stderr)
+                publish(page, name, f"Skipped: {reason}.")
 
 
 try:

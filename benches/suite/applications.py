@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import files, fio, servers
 from .report import Table, at_least, in_turns, ratios, spread, whole
-from .rig import ROOT, BenchError, Rig, Word, run, wait_until
+from .rig import ROOT, BenchError, Rig, Word, need_root, run, wait_until
 from .servers import Export, Volume
 
 HDFS_CLASS_PATH = f"{ROOT}/benches/hdfs:{ROOT}/target/tools/hdfs/*"
@@ -22,6 +22,7 @@ Program = Callable[[Path, float], float]
 
 
 def applications(rig: Rig) -> str:
+    need_root("it mounts file systems")
     options = rig.options
     volume = Volume(rig, options.size, options.via or "loop")
     devices = {
@@ -102,8 +103,8 @@ def _pgbench(folder: Path, seconds: float) -> float:
     shutil.chown(folder, "postgres")
     control = ("-D", folder / "data", "-l", folder / "log", "-o", f"-h '' -k '{folder}'")
     postgres("initdb", "--no-sync", folder / "data")
-    postgres("pg_ctl", "start", *control)
     try:
+        postgres("pg_ctl", "start", *control)
         postgres("pgbench", "-h", folder, "--initialize", "--scale", PGBENCH_SCALE)
         postgres("psql", "-h", folder, "-c", "checkpoint")
         run("sync", "--file-system", folder)

@@ -8,7 +8,7 @@ from statistics import median
 from . import fio, servers
 from .fio import Result, Workload
 from .report import Table, at_least, in_turns, ratios, spread, under, whole
-from .rig import GIB, Rig, process_figure
+from .rig import GIB, Rig, need_root, process_figure
 from .servers import Export, Setup, Volume
 
 MEMORY = 'rbc, `commit = "memory"`'
@@ -57,7 +57,9 @@ def throughput(rig: Rig) -> str:
         extra = {MEMORY: memory} if workload == fio.FLUSH else {}
         results = compete(rig, exports | extra, workload)
         peers = ["qemu-nbd"] if workload.block > 4096 else ["qemu-nbd", "nbdkit"]
-        unprotected = max((rates(results[peer]) for peer in peers), key=median)
+        # A kernel device has no socket to pay for, so it is held to the disk itself.
+        rivals = ["Bare disk"] if via else peers
+        unprotected = max((rates(results[rival]) for rival in rivals), key=median)
         for ours in ["rbc", *extra]:
             name = workload.name + ours.removeprefix("rbc")
             row = [results[ours], *(results[peer] for peer in list(exports)[1:])]
@@ -122,6 +124,7 @@ def _write_back(disk: Export | None, per_second: int, seconds: float) -> None:
 
 def amplification(rig: Rig) -> str:
     """The kernel's count of what the primary wrote. Each run passes several checkpoints."""
+    need_root("it reads a node's counters")
     volume = Volume(rig, rig.options.size, rig.options.via)
     export, total = volume.open(), 4 * GIB
     fio.fill(export)

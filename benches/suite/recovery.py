@@ -85,12 +85,13 @@ def repair(rig: Rig) -> str:
         "Copy to a blank backup": lambda: _copy(volume),
     }
     speeds = in_turns(options.rounds, parts, lambda measure: measure() / MIB)
-    limits = {"Scrub": ["disk"], "Copy to a blank backup": ["disk", "link"]}
-    table = Table("", "MiB/s", "Limits, MiB/s", "× the lower", "Target")
-    for name, names in limits.items():
-        ratio = ratios(speeds[name], min((speeds[limit] for limit in names), key=median))
-        shown = ", ".join(f"{limit} {whole(speeds[limit])}" for limit in names)
-        table.add(name, whole(speeds[name]), shown, spread(ratio), at_least(ratio, 0.8))
+    limits = [speeds.pop("disk"), speeds.pop("link")]
+    table = Table("", "MiB/s", "× the slower of disk and link", "Target")
+    table.add("Reading the bare disk", whole(limits[0]), "", "")
+    table.add("A TLS stream on loopback", whole(limits[1]), "", "")
+    for name, speed in speeds.items():
+        ratio = ratios(speed, min(limits, key=median))
+        table.add(name, whole(speed), spread(ratio), at_least(ratio, 0.8))
     return str(table)
 
 

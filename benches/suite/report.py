@@ -63,6 +63,11 @@ def _line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def published(page: Path, section: str) -> str:
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    return text.partition(f"<!-- {section} -->")[2].partition(f"<!-- /{section} -->")[0].strip()
+
+
 def publish(page: Path, section: str, text: str) -> None:
     """Replaces what stands between the section's markers, or else appends it."""
     begin, end = f"<!-- {section} -->", f"<!-- /{section} -->"

@@ -24,6 +24,10 @@ class BenchError(Exception):
     """Something went wrong, so no figure may be reported."""
 
 
+class Skipped(Exception):
+    """This machine cannot run the section."""
+
+
 @dataclass(frozen=True)
 class Options:
     rounds: int
@@ -31,6 +35,7 @@ class Options:
     size: int
     via: str | None
     folder: Path
+    backup_folder: Path
     disk: Path | None
     backup_disk: Path | None
     output: Path
@@ -56,6 +61,11 @@ def wait_until(what: str, is_ready: Callable[[], bool], pause: float = 0.05) -> 
         time.sleep(pause)
 
 
+def need_root(why: str) -> None:
+    if os.geteuid() != 0:
+        raise Skipped(f"{why}, which needs root")
+
+
 def busy_seconds() -> float:
     """The time that all cores have spent on anything but idling."""
     ticks = [int(field) for field in Path("/proc/stat").read_text().split()[1:8]]
@@ -75,7 +85,7 @@ class Rig(ExitStack):
         super().__init__()
         self.options = options
         self.folder = self._temporary_folder(options.folder)
-        self.memory = self._temporary_folder(Path("/dev/shm"))
+        self.backups = self._temporary_folder(options.backup_folder)
         self._numbers = itertools.count(1)
         self._used_sectors: dict[Path, int] = {}
 
@@ -102,7 +112,7 @@ class Rig(ExitStack):
 
     def backup_disk(self, size: int) -> Path:
         device = self.options.backup_disk
-        return self._partition(device, size) if device else self.file(self.memory, size)
+        return self._partition(device, size) if device else self.file(self.backups, size)
 
     def file(self, folder: Path, size: int) -> Path:
         path = folder / self.name("disk")
@@ -121,6 +131,8 @@ class Rig(ExitStack):
         number, sectors = next(self._numbers), -(-size // MIB) * MIB // SECTOR
         start = self._used_sectors.get(device, MIB // SECTOR)
         self._used_sectors[device] = start + sectors
+        if (start + sectors) * SECTOR + MIB > int(run("blockdev", "--getsize64", device)):
+            raise BenchError(f"{device} is too small; use a larger disk, or a lower --mib")
         run("addpart", device, number, start, sectors)
         self.callback(run, "delpart", device, number)
         path = Path(f"{device}p{number}" if device.name[-1].isdigit() else f"{device}{number}")

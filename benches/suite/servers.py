@@ -49,7 +49,7 @@ class Volume:
         self.hosts = [rig.address() for _ in range(setup.f + 1)]
         self.disk_size = (size * 103 // 100 // MIB + 65) * MIB
         if setup.sparse:
-            folders = [rig.folder] + [rig.memory] * setup.f
+            folders = [rig.folder] + [rig.backups] * setup.f
             self.disks = [rig.file(folder, self.disk_size) for folder in folders]
         else:
             self.disks = [rig.disk(self.disk_size)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from signal import SIGTERM
 
 from . import fio, link
 from .blocks import compete, rates
@@ -52,8 +53,11 @@ def caches(rig: Rig) -> str:
     for export in exports.values():
         fio.measure(export, stride, None)
     aligned = (f"--blockalign={LEAF_PAGE_SPAN}", "--norandommap")
-    # The writes come first: they leave the leaves in the tree, where reads have to find them.
-    workloads = [replace(each, extra=aligned) for each in (fio.WRITE_32, fio.READ_1, fio.READ_32)]
+    # A restart checkpoints, and the reads come first, so that they find every leaf in the tree.
+    for name, volume in volumes.items():
+        volume.end(0, SIGTERM)
+        exports[name] = volume.open()
+    workloads = [replace(each, extra=aligned) for each in (fio.READ_1, fio.READ_32, fio.WRITE_32)]
     table = _compare(rig, exports, workloads)
     for volume in volumes.values():
         volume.check()
