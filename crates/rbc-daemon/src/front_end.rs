@@ -15,6 +15,7 @@ use rbc_ublk::UblkDevice;
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
+use crate::disk::leave_thread;
 use crate::run_dir::{check_socket_path, listen};
 use crate::{RunDir, holders};
 
@@ -135,7 +136,7 @@ impl Site {
         let (site, via) = (self.clone(), via.resolve().map_err(io::Error::other)?);
         spawn_blocking(move || {
             let front_end = match via {
-                Via::Ublk => FrontEnd::Ublk(UblkDevice::start(device, site.owner)?),
+                Via::Ublk => FrontEnd::Ublk(UblkDevice::start(device, site.owner, || Box::pin(leave_thread()))?),
                 _ => FrontEnd::Loop(LoopDevice::start(
                     device,
                     &site.mount_point,

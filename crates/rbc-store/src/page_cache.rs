@@ -1,7 +1,8 @@
 //! Recently used tree pages, within a budget.
 //!
 //! A page of hashes serves at least 128 times as many blocks as a page of leaves. So leaves are
-//! evicted first, or random reads would push out the upper levels and then need them again.
+//! evicted first, or random reads would push out the upper levels and then need them again. The
+//! upper levels can take three quarters of the budget, if the volume has that many such pages.
 
 use lru::LruCache;
 use rbc_types::Digest;

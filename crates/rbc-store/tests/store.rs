@@ -440,3 +440,24 @@ fn a_disk_is_known_by_either_superblock() {
         assert_eq!(look(1).await, Contents::NewerFormat(2));
     });
 }
+
+#[test]
+fn a_flush_that_is_abandoned_in_its_journal_write_holds_up_no_other() {
+    simulate(async {
+        let disk = blank_disk();
+        let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
+        let mut abandoned = 0;
+        for byte in 1..=20 {
+            driver.write(0..1, byte);
+            let sequence = driver.cut(true);
+            abandoned += u32::from(futures::FutureExt::now_or_never(driver.store.hold(sequence)).is_none());
+            driver.write(1..2, byte);
+            driver.flush().await;
+        }
+        assert!(abandoned > 0);
+        driver.process.kill();
+        disk.cut_power(&mut Rng::with_seed(1));
+        let driver = Driver::start(&disk, 2, WriteIndex(0)).await;
+        assert_eq!((driver.read(0).await, driver.read(1).await), (Ok(20), Ok(20)));
+    });
+}

@@ -9,6 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::UblkDev;
 use libublk::{UblkError, UblkFlags, sys};
@@ -35,8 +36,9 @@ pub fn is_available() -> bool {
 }
 
 impl UblkDevice {
-    /// `owner` marks the device as this node's, for [`remove_leftovers`].
-    pub fn start(device: Arc<dyn BlockDevice>, owner: u64) -> io::Result<Self> {
+    /// `owner` marks the device as this node's, for [`remove_leftovers`]. Each queue's thread
+    /// awaits `farewell` before it ends.
+    pub fn start(device: Arc<dyn BlockDevice>, owner: u64, farewell: fn() -> BoxFuture<'static, ()>) -> io::Result<Self> {
         let (started, result) = mpsc::channel();
         // libublk keeps its control ring in the thread that added the device.
         let thread = thread::Builder::new().name("rbc-ublk".into()).spawn(move || {
@@ -44,7 +46,7 @@ impl UblkDevice {
             let on_start = move |control: &UblkCtrl| {
                 drop(up.send(Ok((control.dev_info().dev_id, control.get_bdev_path()))))
             };
-            if let Err(error) = run(device, owner, on_start) {
+            if let Err(error) = run(device, owner, farewell, on_start) {
                 started.send(Err(describe(error))).ok();
             }
         })?;
@@ -67,6 +69,7 @@ impl UblkDevice {
 fn run(
     device: Arc<dyn BlockDevice>,
     owner: u64,
+    farewell: fn() -> BoxFuture<'static, ()>,
     on_start: impl FnOnce(&UblkCtrl) + Send + Sync + 'static,
 ) -> Result<i32, UblkError> {
     let queues = thread::available_parallelism()?.get();
@@ -95,7 +98,7 @@ fn run(
         Ok(())
     };
     let serve = move |queue, target: &UblkDev| {
-        if let Err(error) = serve_queue(queue, target, &*device) {
+        if let Err(error) = serve_queue(queue, target, &*device, farewell) {
             // Only the death of the process makes the kernel fail a queue that nobody serves.
             tracing::error!(
                 "ublk queue {queue} has failed, so this process ends: {}",

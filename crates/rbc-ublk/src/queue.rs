@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use libublk::helpers::IoBuf;
@@ -22,6 +23,7 @@ pub(crate) fn serve_queue(
     id: u16,
     target: &UblkDev,
     device: &dyn BlockDevice,
+    farewell: fn() -> BoxFuture<'static, ()>,
 ) -> Result<(), UblkError> {
     let mut buffers = target.alloc_queue_io_bufs();
     let queue = UblkQueue::new(id, target)?
@@ -51,7 +53,10 @@ pub(crate) fn serve_queue(
                 0,
             );
             match arrived {
-                Err(UblkError::QueueIsDown) if running.is_empty() => return Ok(()),
+                Err(UblkError::QueueIsDown) if running.is_empty() => {
+                    farewell().await;
+                    return Ok(());
+                }
                 Ok(_) | Err(UblkError::QueueIsDown) => {}
                 // A signal, such as SIGCONT, is not the end of the queue.
                 Err(UblkError::IOError(error)) if error.kind() == ErrorKind::Interrupted => {

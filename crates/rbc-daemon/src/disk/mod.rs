@@ -15,6 +15,7 @@ use rbc_types::{BLOCK_BYTES, Buffer, Disk, Durability};
 use serde::Deserialize;
 
 use crate::StartError;
+pub(crate) use uring::leave_thread;
 
 /// How requests reach the kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -142,6 +143,24 @@ mod tests {
     use rbc_types::BLOCK;
 
     use super::*;
+
+    #[test]
+    fn a_write_outlives_the_thread_that_began_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let disk = FileDisk::open(file.path(), Engine::Auto).unwrap();
+        let mut write = disk.write(0, Buffer::zeroed(1).freeze(), Durability::Synchronous);
+        let (hand_over, handed) = tokio::sync::oneshot::channel();
+        let begin = async move {
+            assert!(futures::poll!(&mut write).is_pending());
+            hand_over.send(write).ok();
+            leave_thread().await;
+        };
+        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| runtime().block_on(begin));
+            scope.spawn(|| runtime().block_on(async { handed.await.unwrap().await.unwrap() }));
+        });
+    }
 
     #[tokio::test]
     async fn both_engines_move_many_requests_and_refuse_short_reads() {

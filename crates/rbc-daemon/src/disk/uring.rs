@@ -12,6 +12,7 @@ use io_uring::{IoUring, opcode, squeue};
 use rbc_types::Durability;
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
 
 use super::Operation;
 
@@ -31,7 +32,7 @@ struct Ring {
 }
 
 thread_local! {
-    static QUEUE: RefCell<Option<mpsc::Sender<Request>>> = const { RefCell::new(None) };
+    static QUEUE: RefCell<Option<(mpsc::Sender<Request>, JoinHandle<()>)>> = const { RefCell::new(None) };
 }
 
 /// Whether the kernel lets this process make a ring.
@@ -41,8 +42,8 @@ pub(super) fn check() -> io::Result<()> {
 
 pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<(usize, Operation)> {
     let queue =
-        QUEUE.with_borrow_mut(|queue| match queue.as_ref().filter(|queue| !queue.is_closed()) {
-            Some(queue) => Ok::<_, io::Error>(queue.clone()),
+        QUEUE.with_borrow_mut(|queue| match queue.as_ref().filter(|(queue, _)| !queue.is_closed()) {
+            Some((queue, _)) => Ok::<_, io::Error>(queue.clone()),
             None => {
                 let (sender, requests) = mpsc::channel(DEPTH);
                 let ring = Ring {
@@ -50,17 +51,27 @@ pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<(us
                     in_flight: HashMap::new(),
                     next_id: 0,
                 };
-                tokio::spawn(async move {
-                    ring.drive(requests)
-                        .await
-                        .map_err(|error| tracing::error!("io_uring has failed: {error}"))
+                let driver = tokio::spawn(async move {
+                    if let Err(error) = ring.drive(requests).await {
+                        tracing::error!("io_uring has failed: {error}");
+                    }
                 });
-                Ok(queue.insert(sender).clone())
+                Ok(queue.insert((sender, driver)).0.clone())
             }
         })?;
     let (done, result) = oneshot::channel();
+    // `queue` lives until the result has come, and keeps the ring going meanwhile.
     queue.send(Request { file, operation, done }).await.ok();
     result.await.map_err(|_| io::Error::other("this thread's io_uring has closed"))?
+}
+
+/// Waits for the requests that began on this thread and are now awaited on another. A thread must
+/// call it before it ends, or they would fail as if the disk had.
+pub(crate) async fn leave_thread() {
+    if let Some((queue, driver)) = QUEUE.take() {
+        drop(queue);
+        driver.await.ok();
+    }
 }
 
 impl Ring {
