@@ -33,7 +33,8 @@ pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {
                 .unwrap_or(&Via::Auto)
                 .resolve()
                 .map_err(|error| anyhow!(error))?;
-        } else {
+        } else if target.config.key_command.is_none() {
+            // This needs the key, and a key command may work only once.
             check_primary(target)?;
         }
         Some(spawn(target, &args.disk).with_context(|| {
@@ -69,6 +70,7 @@ fn spawn(target: &Target, args: &DiskArgs) -> anyhow::Result<Child> {
     serve
         .args(args.via.iter().flat_map(|via| ["--via".to_owned(), via.to_string()]))
         .args(args.overwrite.then_some("--overwrite"));
+    serve.envs(target.config.key_command.iter().map(|command| ("RBC_KEY_COMMAND", command)));
     // In a process group of its own, it outlives this command and its terminal.
     Ok(serve
         .current_dir("/")

@@ -7,7 +7,9 @@ use rbc_daemon::Via;
 use rbc_recovery::Commit;
 
 use crate::ledger::LedgerUrl;
-use crate::units::{parse_commit, parse_name, parse_node, parse_seconds, parse_volume_size};
+use crate::units::{
+    parse_commit, parse_hex, parse_name, parse_node, parse_seconds, parse_volume_size,
+};
 
 /// A block device for confidential VMs that the host cannot roll back.
 #[derive(Parser)]
@@ -37,6 +39,15 @@ pub(crate) struct Common {
         default_value = "/run/rbc"
     )]
     pub(crate) run_dir: PathBuf,
+    /// A shell command that prints the volume key in hex, to use instead of the key file
+    #[arg(
+        long,
+        global = true,
+        env = "RBC_KEY_COMMAND",
+        hide_env_values = true,
+        value_name = "COMMAND"
+    )]
+    pub(crate) key_command: Option<String>,
 }
 
 #[derive(Args, Clone)]
@@ -105,6 +116,19 @@ pub(crate) enum Command {
         after_help = "Examples:\n  rbc reconfigure --add c=10.0.0.3:7400\n  rbc reconfigure --remove b --add d=10.0.0.4:7400\n  rbc reconfigure --f 2"
     )]
     Reconfigure(ReconfigureArgs),
+    /// Give the volume key to a node that is waiting for it, if its report passes the policy
+    #[command(
+        after_help = "Example, on the machine that keeps the key:\n  rbc provision a --config pg.toml"
+    )]
+    Provision(ProvisionArgs),
+    /// Print the certificate of the volume's authority, for etcd to trust
+    Authority {
+        #[command(flatten)]
+        _node: NodeArg,
+    },
+    /// Get or verify an SEV-SNP attestation report
+    #[command(subcommand)]
+    Attest(AttestCommand),
     /// Play a rollback attack on a plain disk and on rbc, in a temporary folder
     Demo {
         /// auto, ublk, loop or nbd:SOCKET_PATH
@@ -191,4 +215,58 @@ pub(crate) struct ReconfigureArgs {
     pub(crate) f: Option<usize>,
     #[command(flatten)]
     pub(crate) node: NodeArg,
+}
+
+#[derive(Args)]
+pub(crate) struct ProvisionArgs {
+    /// The node that is to get the key
+    #[arg(value_name = "NODE", value_parser = parse_name)]
+    pub(crate) recipient: String,
+    /// Keep trying this long to reach it
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, default_value = "10")]
+    pub(crate) wait: std::time::Duration,
+    #[command(flatten)]
+    _node: NodeArg,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum AttestCommand {
+    /// Check a report against AMD's roots, and show what it says
+    #[command(
+        after_help = "Example:\n  rbc attest verify --report evidence/report.bin --certs evidence"
+    )]
+    Verify(VerifyArgs),
+    /// Save this machine's report, and the certificates at hand
+    #[command(after_help = "Example:\n  rbc attest report --out evidence")]
+    Report(ReportArgs),
+}
+
+#[derive(Args)]
+pub(crate) struct VerifyArgs {
+    /// The raw report, of 1184 bytes
+    #[arg(long, value_name = "FILE")]
+    pub(crate) report: PathBuf,
+    /// A folder with the VCEK, or the VLEK and its ASVK, in PEM or DER
+    #[arg(long, value_name = "DIR")]
+    pub(crate) certs: PathBuf,
+    /// A measurement to allow [default: any]
+    #[arg(long, value_name = "HEX", value_parser = parse_hex::<48>)]
+    pub(crate) measurement: Vec<[u8; 48]>,
+    /// Judge the certificates' dates at this time [default: now]
+    #[arg(long, value_name = "UNIX_TIME")]
+    pub(crate) at: Option<u64>,
+    #[command(flatten)]
+    _node: NodeArg,
+}
+
+#[derive(Args)]
+pub(crate) struct ReportArgs {
+    /// The folder for report.bin and certs.pem
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    pub(crate) out: PathBuf,
+    /// A verifier's 32 bytes, for the second half of the report's data [default: zeros]
+    #[arg(long, value_name = "HEX", value_parser = parse_hex::<32>)]
+    pub(crate) challenge: Option<[u8; 32]>,
+    #[command(flatten)]
+    _node: NodeArg,
 }

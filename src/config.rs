@@ -1,23 +1,25 @@
-//! A volume's configuration file and its key.
+//! A volume's configuration file.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rbc_crypto::{Keys, VolumeKey};
 use rbc_daemon::{Engine, SystemRuntime};
 use rbc_node::{Register, Settings};
 use rbc_store::Options;
+use rbc_transport::KeyPin;
 use rbc_types::{Digest, VolumeId};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
-use zeroize::Zeroizing;
 
+use crate::cli::Common;
 use crate::exit::usage;
+use crate::key;
 use crate::ledger::{self, LedgerUrl};
+use crate::policy::AttestationConfig;
 use crate::units::{check_distinct, parse_address, parse_name, parse_seconds, parse_size};
 
 pub(crate) const DEFAULT_DIR: &str = "/etc/rbc";
@@ -32,10 +34,14 @@ pub(crate) struct Config {
     pub(crate) name: String,
     id: VolumeId,
     authority: Digest,
-    key_file: PathBuf,
+    pub(crate) key_file: Option<PathBuf>,
+    #[serde(skip)]
+    pub(crate) key_command: Option<String>,
     #[serde(deserialize_with = "ledger_url")]
     pub(crate) ledger: LedgerUrl,
     pub(crate) etcd_ca: Option<PathBuf>,
+    #[serde(skip)]
+    pub(crate) etcd_ca_text: OnceLock<String>,
     pub(crate) etcd_cert: Option<PathBuf>,
     pub(crate) etcd_key: Option<PathBuf>,
     pub(crate) etcd_compact: Option<bool>,
@@ -55,6 +61,7 @@ pub(crate) struct Config {
     catch_up_rate: Option<u64>,
     #[serde(default, deserialize_with = "any_case")]
     pub(crate) io: Engine,
+    pub(crate) attestation: Option<AttestationConfig>,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -71,16 +78,20 @@ const DEFAULT_RATE: u64 = 200 << 20;
 const MAX_SIZE_SETTING: u64 = 1 << 40;
 
 impl Config {
-    /// Reads `path`, or else the only configuration in the default folder.
-    pub(crate) fn find(path: Option<&Path>) -> anyhow::Result<Self> {
-        let path = match path {
+    /// Reads the one that was named, or else the only one in the default folder.
+    pub(crate) fn find(common: &Common) -> anyhow::Result<Self> {
+        let path = match &common.config {
             Some(path) => std::path::absolute(path).map_err(usage)?,
             None => only_configuration()?,
         };
         let text = fs::read_to_string(&path).map_err(|error| {
             usage(format!("cannot read the configuration {}: {error}", path.display()))
         })?;
-        Self::parse(path, &text)
+        // The parser's error would quote it.
+        if key::parse(text.as_bytes()).is_some() {
+            return Err(usage(format!("{} is a key, not a configuration", path.display())));
+        }
+        Ok(Self { key_command: common.key_command.clone(), ..Self::parse(path, &text)? })
     }
 
     pub(crate) fn parse(path: PathBuf, text: &str) -> anyhow::Result<Self> {
@@ -104,32 +115,18 @@ impl Config {
         self.path.with_file_name("").join(path)
     }
 
-    /// Reads the key, and accepts only the one that the configuration pins.
-    pub(crate) fn keys(&self) -> anyhow::Result<Arc<Keys>> {
-        let path = self.resolve(&self.key_file);
-        let refuse = |problem: &str| {
-            usage(format!(
-                "the key {} {problem}; copy it from where `rbc init` wrote it",
-                path.display()
-            ))
-        };
-        let text = Zeroizing::new(
-            fs::read_to_string(&path)
-                .map_err(|error| refuse(&format!("cannot be read ({error})")))?,
-        );
-        let mut bytes = Zeroizing::new([0; 32]);
-        let digits = text.trim_start_matches('\u{feff}').trim();
-        hex::decode_to_slice(digits, &mut *bytes).map_err(|_| refuse("is not 64 hex digits"))?;
-        let keys = VolumeKey::new(bytes).derive(self.id);
-        if rbc_transport::authority_public_key(&keys)? != self.authority {
-            return Err(refuse(&format!("is the wrong key for volume {:?}", self.name)));
-        }
-        Ok(Arc::new(keys))
+    pub(crate) fn pin(&self) -> KeyPin {
+        KeyPin { volume: self.id, authority: self.authority }
+    }
+
+    pub(crate) fn blocks_on_backup_loss(&self) -> bool {
+        self.on_backup_loss == OnBackupLoss::Block
     }
 
     /// Reads the volume's record.
     pub(crate) async fn register(&self) -> anyhow::Result<Register> {
-        Ok(Register::open(ledger::open(self)?, &self.name, self.keys()?, SystemRuntime::current())
+        let keys = Arc::new(key::require(self)?.derive(self.id));
+        Ok(Register::open(ledger::open(self, &keys)?, &self.name, keys, SystemRuntime::current())
             .await?)
     }
 
@@ -148,7 +145,7 @@ impl Config {
         Settings {
             name: node.to_owned(),
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
-            block_on_backup_loss: self.on_backup_loss == OnBackupLoss::Block,
+            block_on_backup_loss: self.blocks_on_backup_loss(),
             backlog_bytes: self.store_options().buffer_bytes,
             scrub_bytes_per_second: rate(self.scrub_rate),
             catch_up_bytes_per_second: rate(self.catch_up_rate),

@@ -42,6 +42,8 @@ const SETTINGS: &str = r#"
 
 # How to reach the disk: "auto", "io_uring" or "threads".
 # io = "auto"
+
+# To keep the key off the nodes' disks, end this file with an attestation table: see docs/attestation.md.
 "#;
 
 /// Files that are removed again unless the volume is created.
@@ -72,7 +74,7 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
     created.add(&key_path, 0o600, &key_text)?;
     File::open(&args.dir)?.sync_all()?;
     let outcome = block_on(async {
-        let (ledger, runtime) = (ledger::open(&config)?, SystemRuntime::current());
+        let (ledger, runtime) = (ledger::open(&config, &keys)?, SystemRuntime::current());
         Ok(Register::create(&*ledger, &args.name, &keys, &*runtime, &record).await)
     })?;
     if let Err(error @ RegisterError::Undecided(_)) = outcome {
@@ -122,7 +124,7 @@ fn render(args: &InitArgs, keys: &Keys) -> anyhow::Result<String> {
          ledger = {ledger}\n",
         name = quote(&args.name),
         id = keys.volume,
-        authority = rbc_transport::authority_public_key(keys)?,
+        authority = rbc_transport::KeyPin::of(keys)?.authority,
         key_file = quote(&format!("{}.key", args.name)),
         ledger = quote(&ledger),
     );

@@ -1,14 +1,19 @@
 //! The `rbc` command: configuration and wiring.
 
 mod attach;
+mod attest;
 mod cli;
 mod config;
 mod demo;
 mod exit;
 mod init;
+mod key;
 mod ledger;
 mod logging;
+mod memory;
 mod operate;
+mod policy;
+mod provision;
 mod reconfigure;
 mod serve;
 mod status;
@@ -18,16 +23,10 @@ mod units;
 use std::process::ExitCode;
 
 use clap::Parser;
-use mimalloc::MiMalloc;
-use zeroizing_alloc::ZeroAlloc;
 
-use crate::cli::{Cli, Command};
+use crate::cli::{AttestCommand, Cli, Command};
+use crate::config::Config;
 use crate::target::Target;
-
-/// glibc's allocator hands large buffers back to the kernel, and pays a page fault for each reuse.
-/// Freed memory is wiped, because the libraries for ciphers and TLS do not wipe their keys.
-#[global_allocator]
-static ALLOCATOR: ZeroAlloc<MiMalloc> = ZeroAlloc(MiMalloc);
 
 fn main() -> ExitCode {
     match run(Cli::parse()) {
@@ -37,10 +36,13 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
+    memory::forbid_dumps()?;
+    // Only a node says so if this fails, because other commands have the key for a moment at most.
+    let locked = memory::lock();
     let target = |node| Target::find(&common, node);
     match command {
         Command::Init(args) => init::run(args),
-        Command::Serve { disk, node } => serve::run(target(node)?, disk),
+        Command::Serve { disk, node } => serve::run(target(node)?, disk, locked),
         Command::Attach(args) => attach::run(&target(args.node.clone())?, &args),
         Command::Detach { node } => operate::detach(&target(node)?),
         Command::Status { json, node } => status::run(&target(node)?, json),
@@ -49,9 +51,11 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
             operate::recover(&target(node)?, json, accept_rollback)
         }
         Command::Grow { size, node } => operate::grow(&target(node)?, size),
-        Command::Reconfigure(args) => {
-            reconfigure::run(&config::Config::find(common.config.as_deref())?, &args)
-        }
+        Command::Reconfigure(args) => reconfigure::run(&Config::find(&common)?, &args),
+        Command::Provision(args) => provision::run(&Config::find(&common)?, &args),
+        Command::Authority { .. } => provision::show_authority(&Config::find(&common)?),
+        Command::Attest(AttestCommand::Verify(args)) => attest::verify(&args),
+        Command::Attest(AttestCommand::Report(args)) => attest::report(&common, &args),
         Command::Demo { via, keep, .. } => demo::run(&via, keep),
     }
 }

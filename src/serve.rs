@@ -3,40 +3,55 @@
 use anyhow::anyhow;
 use rbc_daemon::{Options, StartError, Via};
 use rbc_node::RegisterError;
-use rustix::mm::{MlockAllFlags, mlockall};
 
 use crate::cli::DiskArgs;
 use crate::exit::usage;
 use crate::target::Target;
-use crate::{block_on, ledger, logging};
+use crate::{block_on, key, ledger, logging, policy};
 
 pub(crate) fn run(
     Target { config, node, run_dir, .. }: Target,
     args: DiskArgs,
+    locked: std::io::Result<()>,
 ) -> anyhow::Result<()> {
     logging::start();
     let via = args.via.unwrap_or(Via::Auto);
+    if let Err(error) = locked {
+        tracing::warn!(
+            "cannot lock all of its memory ({error}), so keys could be swapped out, and low memory could hang a kernel device; grant CAP_IPC_LOCK"
+        );
+    }
     // Even a node that was started for NBD can be given a kernel device later.
     if rustix::process::geteuid().is_root() {
         stay_out_of_reclaim(matches!(via, Via::Nbd(_)));
     }
     block_on(async {
         let options = Options {
-            keys: config.keys()?,
-            ledger: ledger::open(&config)?,
+            pin: config.pin(),
+            key: if config.attestation.is_some() {
+                key::find(&config)?
+            } else {
+                Some(key::require(&config)?)
+            },
+            attester: policy::attester(&config)?,
             settings: config.settings(&node),
             store: config.store_options(),
             engine: config.io,
-            volume: config.name,
-            addresses: config.nodes,
-            listen: config.listen,
+            volume: config.name.clone(),
+            addresses: config.nodes.clone(),
+            listen: config.listen.clone(),
             disk: std::path::absolute(&args.disk).map_err(usage)?,
             overwrite: args.overwrite,
             via,
             run_dir,
+            ledger: Box::new(move |keys| {
+                ledger::open(&config, keys).map_err(|error| error.to_string())
+            }),
         };
         rbc_daemon::run(options).await.map_err(|error| match error {
             StartError::UnknownNode(..)
+            | StartError::NoAddress(_)
+            | StartError::LedgerSettings(_)
             | StartError::Ledger(RegisterError::NotFound | RegisterError::Forged) => usage(error),
             error => anyhow!("{error}"),
         })
@@ -51,14 +66,6 @@ fn stay_out_of_reclaim(quietly: bool) {
     {
         tracing::warn!(
             "cannot set PR_SET_IO_FLUSHER ({error}), so low memory could hang the device; grant CAP_SYS_RESOURCE"
-        );
-    }
-    // Otherwise its own code is evicted first, and there is no room to read it back.
-    if let Err(error) = mlockall(MlockAllFlags::CURRENT | MlockAllFlags::ONFAULT)
-        && !quietly
-    {
-        tracing::warn!(
-            "cannot lock its code in memory ({error}), so low memory could hang the device; grant CAP_IPC_LOCK"
         );
     }
 }

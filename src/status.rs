@@ -1,6 +1,6 @@
 //! `rbc status`.
 
-use rbc_daemon::DaemonStatus;
+use rbc_daemon::{Attestation, DaemonStatus};
 use rbc_types::BLOCK_BYTES;
 use serde::Serialize;
 
@@ -26,7 +26,7 @@ pub(crate) fn word(value: impl Serialize) -> String {
 }
 
 fn describe(
-    DaemonStatus { volume, pid, disk, device, node: status, .. }: &DaemonStatus,
+    DaemonStatus { volume, pid, disk, device, attestation, node: status, .. }: &DaemonStatus,
 ) -> Vec<(&'static str, String)> {
     let mut rules = vec![volume.clone()];
     rules.extend(status.size.map(|bytes| show_size(bytes / BLOCK_BYTES)));
@@ -34,6 +34,12 @@ fn describe(
     rules.extend(status.commit.map(|commit| format!("commit = {}", word(commit))));
     let reason = status.reason.as_ref().map_or_else(String::new, |reason| format!(" ({reason})"));
     let flushes = if status.anchored { ", flushes anchored in the ledger" } else { "" };
+    let attestation = match attestation {
+        Attestation::None => "none: whoever has the key is a node",
+        Attestation::Pending => "not attested yet",
+        Attestation::TestRoot => "not hardware-attested: the policy trusts a test root",
+        Attestation::Hardware => "SEV-SNP",
+    };
     let mut lines = vec![
         ("volume", rules.join(", ")),
         ("state", format!("{}{reason}", word(status.state))),
@@ -57,6 +63,7 @@ fn describe(
             "blocks",
             format!("{} repaired, {} damaged", status.repaired_blocks, status.damaged_blocks),
         ),
+        ("attestation", attestation.to_owned()),
         ("rollbacks", format!("{} accepted", status.rollbacks_accepted)),
     ];
     lines.extend(status.ledger_error.iter().map(|error| ("ledger", error.clone())));

@@ -25,7 +25,7 @@ pub(crate) struct Target {
 
 impl Target {
     pub(crate) fn find(common: &Common, NodeArg { node }: NodeArg) -> anyhow::Result<Self> {
-        let config = Config::find(common.config.as_deref())?;
+        let config = Config::find(common)?;
         let given = node
             .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         // A node that was added later is known only to the ledger.

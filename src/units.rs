@@ -34,6 +34,13 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| format!("{text:?} is not a number of seconds"))
 }
 
+pub(crate) fn parse_hex<const N: usize>(text: &str) -> Result<[u8; N], String> {
+    let (mut bytes, digits) = ([0; N], text.trim().to_ascii_lowercase());
+    hex::decode_to_slice(digits.strip_prefix("0x").unwrap_or(&digits), &mut bytes)
+        .map_err(|_| format!("{text:?} is not {} hex digits", 2 * N))?;
+    Ok(bytes)
+}
+
 pub(crate) fn parse_commit(text: &str) -> Result<Commit, String> {
     serde_json::from_value(text.to_lowercase().into())
         .map_err(|_| "expected memory, disk or ledger".into())

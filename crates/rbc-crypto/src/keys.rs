@@ -6,9 +6,9 @@ use rbc_types::{Digest, VolumeId};
 use ring::{aead, digest, hkdf, hmac};
 use zeroize::Zeroizing;
 
-/// The one secret of a volume.
+/// The one secret of a volume. It is boxed, so that moving it leaves no copies.
 #[derive(Clone)]
-pub struct VolumeKey(Zeroizing<[u8; 32]>);
+pub struct VolumeKey(Box<Zeroizing<[u8; 32]>>);
 
 /// The keys derived from a [`VolumeKey`].
 pub struct Keys {
@@ -25,11 +25,24 @@ pub struct MacKey(hmac::Key);
 
 impl VolumeKey {
     pub fn new(bytes: Zeroizing<[u8; 32]>) -> Self {
-        Self(bytes)
+        Self(Box::new(bytes))
+    }
+
+    /// Zeros, to be filled in place through [`VolumeKey::expose_mut`].
+    pub fn blank() -> Self {
+        Self(Box::default())
+    }
+
+    pub fn expose(&self) -> &[u8; 32] {
+        &self.0
+    }
+
+    pub fn expose_mut(&mut self) -> &mut [u8; 32] {
+        &mut self.0
     }
 
     pub fn derive(&self, volume: VolumeId) -> Keys {
-        let root = hkdf::Salt::new(hkdf::HKDF_SHA256, &volume.0).extract(&*self.0);
+        let root = hkdf::Salt::new(hkdf::HKDF_SHA256, &volume.0).extract(self.expose());
         let mac = |purpose: &[u8]| MacKey(expand(&root, &[purpose], hmac::HMAC_SHA256).into());
         Keys {
             volume,

@@ -49,8 +49,24 @@ pub struct DaemonStatus {
     pub device: Option<PathBuf>,
     /// Why a primary has no device.
     pub device_error: Option<String>,
+    #[serde(default)]
+    pub attestation: Attestation,
     #[serde(flatten)]
     pub node: rbc_node::Status,
+}
+
+/// What vouches for a node and the peers that it accepts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Attestation {
+    /// There is no policy.
+    #[default]
+    None,
+    /// It has yet to get a report that passes its policy.
+    Pending,
+    /// Its policy trusts a root that is not AMD's.
+    TestRoot,
+    Hardware,
 }
 
 /// Asks a running node. The outer error means that it did not answer within `limit`.

@@ -12,10 +12,11 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use crate::front_end::{FrontEnd, Site};
+use crate::keys::attest;
 use crate::run_dir::{listen, remove_dead_socket};
 use crate::runtime::start_workers;
-use crate::startup::start_node;
-use crate::{DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control};
+use crate::startup::{open_disk, start_node};
+use crate::{Attestation, DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control};
 
 /// How long a stop waits for the kernel to write back to the device and let go of it.
 const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
@@ -42,6 +43,7 @@ struct DaemonState {
     device_error: Option<String>,
     /// Why the node has not started.
     waiting: String,
+    has_attested: bool,
     stopping: bool,
     stopped: bool,
 }
@@ -69,6 +71,7 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         device: None,
         device_error: None,
         waiting: "this node is starting".into(),
+        has_attested: false,
         stopping: false,
         stopped: false,
     };
@@ -111,7 +114,13 @@ impl Daemon {
                 tracing::warn!("waiting: {reason}");
             }
         };
-        let node = match start_node(&self.options, waiting).await {
+        let start = async {
+            let disk = open_disk(&self.options)?;
+            let process = attest(&self.options, &waiting).await?;
+            self.state.lock().has_attested = true;
+            start_node(&self.options, disk, &process, &waiting).await
+        };
+        let node = match start.await {
             Ok(node) => self.node.get_or_init(|| node),
             Err(error) => return error,
         };
@@ -313,6 +322,12 @@ impl Daemon {
             disk: self.options.disk.clone(),
             device: state.device.clone().filter(|_| is_primary),
             device_error,
+            attestation: match &self.options.attester {
+                None => Attestation::None,
+                Some(_) if !state.has_attested => Attestation::Pending,
+                Some(attester) if attester.policy.test_roots.is_empty() => Attestation::Hardware,
+                Some(_) => Attestation::TestRoot,
+            },
             node,
         }
     }

@@ -136,7 +136,9 @@ impl Site {
         let (site, via) = (self.clone(), via.resolve().map_err(io::Error::other)?);
         spawn_blocking(move || {
             let front_end = match via {
-                Via::Ublk => FrontEnd::Ublk(UblkDevice::start(device, site.owner, || Box::pin(leave_thread()))?),
+                Via::Ublk => FrontEnd::Ublk(UblkDevice::start(device, site.owner, || {
+                    Box::pin(leave_thread())
+                })?),
                 _ => FrontEnd::Loop(LoopDevice::start(
                     device,
                     &site.mount_point,

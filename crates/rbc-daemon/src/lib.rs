@@ -5,11 +5,12 @@ mod daemon;
 mod disk;
 mod front_end;
 mod holders;
+mod keys;
 mod run_dir;
 mod runtime;
 mod startup;
 
-pub use control::{DaemonStatus, Request, call};
+pub use control::{Attestation, DaemonStatus, Request, call};
 pub use daemon::run;
 pub use disk::Engine;
 pub use front_end::Via;

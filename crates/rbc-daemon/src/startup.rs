@@ -5,22 +5,30 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_crypto::Keys;
+use rbc_attest::Attester;
+use rbc_crypto::{Keys, VolumeKey};
 use rbc_ledger::Ledger;
 use rbc_node::{Node, Register, RegisterError, Settings};
 use rbc_recovery::Record;
 use rbc_store::{Contents, Layout, Store};
-use rbc_transport::{Credentials, GrpcNetwork, TlsError};
+use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, KeyPin, ProcessKey, TlsError};
 use rbc_types::{BLOCK_BYTES, Backoff, Disk, Runtime};
 use tokio::net::TcpListener;
 
 use crate::disk::FileDisk;
+use crate::keys::{await_key, offer_key};
 use crate::{Engine, RunDir, SystemRuntime, Via};
+
+/// The ledger is opened once there are keys, because they may be what admits the node to it.
+type OpenLedger = dyn Fn(&Keys) -> Result<Arc<dyn Ledger>, String> + Send + Sync;
 
 pub struct Options {
     pub volume: String,
-    pub keys: Arc<Keys>,
-    pub ledger: Arc<dyn Ledger>,
+    pub pin: KeyPin,
+    /// Without one, the node waits until it is given the key, which takes an `attester`.
+    pub key: Option<VolumeKey>,
+    pub attester: Option<Arc<Attester>>,
+    pub ledger: Box<OpenLedger>,
     /// `HOST:PORT` by node name, from the configuration.
     pub addresses: BTreeMap<String, String>,
     /// Where to listen, if not at this node's own address.
@@ -49,8 +57,16 @@ pub enum StartError {
         "cannot listen on {0}: {1}; free the port, or change the node's address in the configuration"
     )]
     Listen(String, std::io::Error),
+    #[error(
+        "a node without the key cannot look up its address in the ledger; add {0:?} to `nodes`, or set `listen`"
+    )]
+    NoAddress(String),
+    #[error("the key is not the one that the configuration pins")]
+    WrongKey,
     #[error("{0}")]
     FrontEnd(String),
+    #[error("{0}")]
+    LedgerSettings(String),
     #[error(transparent)]
     Ledger(#[from] RegisterError),
     #[error(transparent)]
@@ -61,44 +77,57 @@ pub enum StartError {
     Stop(String),
 }
 
-/// Starts the node and its server. While the ledger is down it waits, and tells `waiting` why.
-pub(crate) async fn start_node(
-    options: &Options,
-    waiting: impl Fn(String),
-) -> Result<Arc<Node>, StartError> {
-    let (runtime, name): (Arc<dyn Runtime>, _) = (SystemRuntime::current(), &options.settings.name);
-    let disk = Arc::new(FileDisk::open(&options.disk, options.engine)?);
-    let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
-    let layout = Layout { journal_blocks: options.store.journal_blocks };
+/// Claims the disk, and refuses what can be refused before any wait.
+pub(crate) fn open_disk(options: &Options) -> Result<Arc<FileDisk>, StartError> {
+    let disk = FileDisk::open(&options.disk, options.engine)?;
     // `auto` may never need a device, and is settled when it does.
     if options.via != Via::Auto {
         options.via.resolve().map_err(StartError::FrontEnd)?;
     }
+    Ok(Arc::new(disk))
+}
 
-    let register = Arc::new(open_register(options, &runtime, waiting).await?);
+/// Starts the node and its server. Without the key or the ledger it waits, and tells `waiting` why.
+pub(crate) async fn start_node(
+    options: &Options,
+    disk: Arc<FileDisk>,
+    process: &ProcessKey,
+    waiting: impl Fn(String),
+) -> Result<Arc<Node>, StartError> {
+    let (runtime, name): (Arc<dyn Runtime>, _) = (SystemRuntime::current(), &options.settings.name);
+    let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
+    let layout = Layout { journal_blocks: options.store.journal_blocks };
+    let key = match &options.key {
+        Some(key) => key.clone(),
+        None => await_key(options, process, &waiting).await?,
+    };
+    let keys = options.pin.open(&key).ok_or(StartError::WrongKey)?;
+
+    let register = Arc::new(open_register(options, &keys, &runtime, waiting).await?);
     let record = register.record();
     let address = own_address(options, &record)?;
     check_size(&*disk, layout, record.blocks.unwrap_or(1)).map_err(refuse)?;
-    let contents = rbc_store::inspect(&*disk, &options.keys)
-        .await
-        .map_err(|error| refuse(error.to_string()))?;
+    let contents =
+        rbc_store::inspect(&*disk, &keys).await.map_err(|error| refuse(error.to_string()))?;
     check_contents(contents, options.overwrite).map_err(refuse)?;
     if record.primary_name() == name {
         options.via.resolve().map_err(StartError::FrontEnd)?;
     }
-    let listener =
-        TcpListener::bind(&address).await.map_err(|error| StartError::Listen(address, error))?;
-    let credentials = Credentials::new(&options.keys, name)?;
+    let listener = bind(&address).await?;
+    let credentials = Credentials::new(&keys, name, process)?;
 
-    let store = Store::open(disk, options.keys.clone(), runtime.clone(), options.store).await;
+    let store = Store::open(disk, keys.clone(), runtime.clone(), options.store).await;
     let store = store.map_err(|error| refuse(error.to_string()))?;
     let timeout = options.settings.timeout;
     let network =
         Arc::new(GrpcNetwork::new(credentials.clone(), options.addresses.clone(), timeout));
+    if let Some(attester) = &options.attester {
+        tokio::spawn(offer_key(KeyGiver::new(key, attester.clone()), options, register.clone()));
+    }
     let node = Node::start(
         options.settings.clone(),
         credentials.identity,
-        options.keys.clone(),
+        keys.clone(),
         runtime,
         store,
         register,
@@ -108,23 +137,22 @@ pub(crate) async fn start_node(
     Ok(node)
 }
 
+pub(crate) async fn bind(address: &str) -> Result<TcpListener, StartError> {
+    TcpListener::bind(address).await.map_err(|error| StartError::Listen(address.to_owned(), error))
+}
+
 async fn open_register(
     options: &Options,
+    keys: &Arc<Keys>,
     runtime: &Arc<dyn Runtime>,
     waiting: impl Fn(String),
-) -> Result<Register, RegisterError> {
+) -> Result<Register, StartError> {
+    let ledger = (options.ledger)(keys).map_err(StartError::LedgerSettings)?;
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
     loop {
-        match Register::open(
-            options.ledger.clone(),
-            &options.volume,
-            options.keys.clone(),
-            runtime.clone(),
-        )
-        .await
-        {
+        match Register::open(ledger.clone(), &options.volume, keys.clone(), runtime.clone()).await {
             Err(error @ RegisterError::Unavailable(_)) => waiting(error.to_string()),
-            opened => return opened,
+            opened => return Ok(opened?),
         }
         backoff.wait(&**runtime).await;
     }

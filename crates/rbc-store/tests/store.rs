@@ -450,7 +450,8 @@ fn a_flush_that_is_abandoned_in_its_journal_write_holds_up_no_other() {
         for byte in 1..=20 {
             driver.write(0..1, byte);
             let sequence = driver.cut(true);
-            abandoned += u32::from(futures::FutureExt::now_or_never(driver.store.hold(sequence)).is_none());
+            abandoned +=
+                u32::from(futures::FutureExt::now_or_never(driver.store.hold(sequence)).is_none());
             driver.write(1..2, byte);
             driver.flush().await;
         }

@@ -17,16 +17,13 @@ use rbc_node::{
 use rbc_recovery::{NodeEntry, Report};
 use rbc_store::PageRequest;
 use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::proto::node_client::NodeClient;
+use crate::socket::connect;
 use crate::tls::server_name;
 use crate::wire::{Wire, decode, from_status};
-use crate::{
-    Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, TLS_BUFFER, WINDOW_BYTES, proto,
-};
+use crate::{Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, WINDOW_BYTES, proto};
 
 pub struct GrpcNetwork {
     credentials: Credentials,
@@ -53,25 +50,14 @@ impl GrpcNetwork {
 impl Network for GrpcNetwork {
     fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer> {
         let address = node.address.as_ref().or(self.addresses.get(&node.name)).cloned();
-        let (tls, name, limit) = (
-            TlsConnector::from(self.credentials.client.clone()),
-            server_name(&node.name),
-            self.timeout / 4,
-        );
+        let (tls, name, limit) =
+            (self.credentials.client.clone(), server_name(&node.name), self.timeout / 4);
         let connector = tower::service_fn(move |_| {
             let (address, tls, name) = (address.clone(), tls.clone(), name.clone());
             async move {
                 let address = address
                     .ok_or_else(|| io::Error::other("the configuration has no address for it"))?;
-                let connect = async {
-                    let socket = TcpStream::connect(&address).await?;
-                    socket.set_nodelay(true)?;
-                    tls.connect_with(name, socket, |tls| tls.set_buffer_limit(TLS_BUFFER)).await
-                };
-                let connected = tokio::time::timeout(limit, connect)
-                    .await
-                    .map_err(|_| io::ErrorKind::TimedOut.into())
-                    .flatten();
+                let connected = connect(tls, name, &address, limit).await;
                 connected.map(TokioIo::new).map_err(|error| {
                     io::Error::other(format!("cannot connect to {address}: {error}"))
                 })

@@ -1,13 +1,21 @@
-//! [`rbc_node::Peer`] over gRPC and mutual TLS 1.3.
+//! [`rbc_node::Peer`] over gRPC and mutual TLS 1.3, and the release of the volume key.
 
+mod authority;
 mod client;
+mod release;
 mod server;
+mod socket;
+#[cfg(test)]
+mod tests;
 mod tls;
+mod verifier;
 mod wire;
 
+pub use authority::{KeyPin, authority_pem, ledger_identity};
 pub use client::GrpcNetwork;
+pub use release::{GiveError, KeyGiver, receive_key};
 pub use server::serve;
-pub use tls::{Credentials, TlsError, authority_public_key};
+pub use tls::{Credentials, ProcessKey, TlsError};
 
 #[allow(unreachable_pub)]
 mod proto {
@@ -20,7 +28,5 @@ const MAX_MESSAGE_BYTES: usize = 8 << 20;
 /// HTTP/2's defaults of 64 KiB and 16 KiB would halve the stream's throughput.
 const WINDOW_BYTES: u32 = 4 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
-/// The bytes that TLS gathers for one system call. Its default is a quarter of a frame.
-const TLS_BUFFER: Option<usize> = Some(2 * FRAME_BYTES as usize);
 /// How often an idle connection is checked.
 const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(1);

@@ -1,24 +1,21 @@
 //! The serving side.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::BoxStream;
-use futures::{StreamExt, future, stream};
+use futures::{StreamExt, future};
 use rbc_node::{Frame, Peer, PeerError};
 use rbc_types::{Ballot, WriteIndex};
 use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::proto::node_server::{Node, NodeServer};
+use crate::socket::accept;
 use crate::wire::{Wire, decode, to_status};
-use crate::{
-    Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, TLS_BUFFER, WINDOW_BYTES, proto,
-};
+use crate::{Credentials, FRAME_BYTES, KEEPALIVE, MAX_MESSAGE_BYTES, WINDOW_BYTES, proto};
 
-/// Connections that have not authenticated. Further ones wait in the kernel's queue.
-const MAX_HANDSHAKES: usize = 128;
 /// Calls in progress on one connection. A tree comparison has up to 128.
 const MAX_CALLS: u32 = 512;
 
@@ -32,28 +29,7 @@ pub async fn serve(
     node: Arc<dyn Peer>,
     timeout: Duration,
 ) {
-    let tls = TlsAcceptor::from(credentials.server);
-    let sockets = stream::unfold(listener, |listener| async move {
-        loop {
-            match listener.accept().await {
-                Ok((socket, _)) => return Some((socket, listener)),
-                // Out of descriptors, most likely. The nodes that are connected carry on.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
-    });
-    let connections = sockets
-        .map(move |socket| {
-            // Without this an acknowledgement waits 40 ms. The builder's setting is not applied
-            // to connections that are handed to it.
-            socket.set_nodelay(true).ok();
-            tokio::time::timeout(
-                timeout,
-                tls.accept_with(socket, |tls| tls.set_buffer_limit(TLS_BUFFER)),
-            )
-        })
-        .buffer_unordered(MAX_HANDSHAKES)
-        .filter_map(|handshake| future::ready(handshake.ok().filter(Result::is_ok)));
+    let connections = accept(listener, credentials.server, timeout).map(Ok::<_, Infallible>);
     let served = tonic::transport::Server::builder()
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(4 * WINDOW_BYTES)

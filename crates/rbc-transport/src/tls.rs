@@ -1,25 +1,37 @@
-//! Certificates. The authority is derived from the volume key, so there is no PKI to run.
+//! A process's certificate, and its settings for TLS.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use rbc_attest::{AttestError, Attester, EXTENSION_OID};
 use rbc_crypto::{Keys, sha256};
-use rbc_types::{Digest, Identity};
-use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ED25519,
-};
+use rbc_types::Identity;
+use rcgen::{CertificateParams, CustomExtension, KeyPair, PKCS_ED25519};
+use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, ring};
-use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::time_provider::TimeProvider;
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use zeroize::Zeroizing;
+use rustls::version::TLS13;
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier};
 
-/// The DER of a PKCS#8 Ed25519 key up to its 32-byte seed (RFC 8410).
-const PKCS8_PREFIX: [u8; 16] =
-    [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
+use crate::authority::{issuer, public_key};
+use crate::verifier::Member;
 
-/// One process's key pair, made when it starts and never stored, and its certificate.
+/// aws-lc has the post-quantum key exchange, and ring the faster AES-GCM.
+pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let cipher_suites = vec![ring::cipher_suite::TLS13_AES_256_GCM_SHA384];
+    Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() })
+});
+
+/// One process's key pair, made when it starts and never stored, and the report that binds it.
+pub struct ProcessKey {
+    pub(crate) key: KeyPair,
+    pub(crate) attester: Option<Arc<Attester>>,
+    pub(crate) evidence: Option<Vec<u8>>,
+}
+
+/// A process's certificate from the volume's authority, and what it demands of its peers'.
 #[derive(Clone)]
 pub struct Credentials {
     pub identity: Identity,
@@ -29,6 +41,8 @@ pub struct Credentials {
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
+    #[error("this node cannot attest: {0}")]
+    Attest(#[from] AttestError),
     #[error("cannot make a certificate: {0}")]
     Certificate(#[from] rcgen::Error),
     #[error("cannot set up TLS: {0}")]
@@ -47,58 +61,71 @@ impl TimeProvider for FixedTime {
     }
 }
 
+impl ProcessKey {
+    /// With an `attester`, it blocks, and fails unless this machine passes the policy.
+    pub fn new(attester: Option<Arc<Attester>>) -> Result<Self, TlsError> {
+        let key = KeyPair::generate_for(&PKCS_ED25519)?;
+        let evidence = attester.as_ref().map(|attester| attester.prove(key.public_key_raw()));
+        Ok(Self { key, attester, evidence: evidence.transpose()? })
+    }
+
+    pub(crate) fn self_signed(
+        &self,
+    ) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), TlsError> {
+        Ok((vec![self.params(Vec::new())?.self_signed(&self.key)?.into()], self.private()))
+    }
+
+    fn params(&self, names: Vec<String>) -> Result<CertificateParams, TlsError> {
+        let mut params = CertificateParams::new(names)?;
+        let extension = |evidence| CustomExtension::from_oid_content(EXTENSION_OID, evidence);
+        params.custom_extensions.extend(self.evidence.clone().map(extension));
+        Ok(params)
+    }
+
+    fn private(&self) -> PrivateKeyDer<'static> {
+        PrivateKeyDer::Pkcs8(self.key.serialize_der().into())
+    }
+}
+
 impl Credentials {
-    pub fn new(keys: &Keys, node: &str) -> Result<Self, TlsError> {
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, format!("rbc volume {}", keys.volume));
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        let authority = CertifiedIssuer::self_signed(params, authority_key(keys)?)?;
+    pub fn new(keys: &Keys, node: &str, process: &ProcessKey) -> Result<Self, TlsError> {
+        let authority = issuer(keys)?;
         let mut roots = RootCertStore::empty();
         roots.add(authority.der().clone())?;
+        let own = process.params(vec![host_name(node)])?.signed_by(&process.key, &authority)?;
+        let (roots, chain) = (Arc::new(roots), vec![own.der().clone()]);
 
-        let key = KeyPair::generate_for(&PKCS_ED25519)?;
-        let chain = vec![
-            CertificateParams::new([host_name(node)])?.signed_by(&key, &authority)?.der().clone(),
-        ];
-        let private = || PrivateKeyDer::Pkcs8(key.serialize_der().into());
-
-        // aws-lc has the post-quantum key exchange, and ring the faster AES-GCM.
-        let cipher_suites = vec![ring::cipher_suite::TLS13_AES_256_GCM_SHA384];
-        let provider = Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() });
-        let verifier =
-            WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider.clone())
-                .build()?;
-        let mut server = ServerConfig::builder_with_details(provider.clone(), Arc::new(FixedTime))
-            .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(chain.clone(), private())?;
-        let mut client = ClientConfig::builder_with_details(provider, Arc::new(FixedTime))
-            .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_root_certificates(roots)
-            .with_client_auth_cert(chain, private())?;
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), PROVIDER.clone());
+        let clients = Member { authority: clients.build()?, attester: process.attester.clone() };
+        let mut server = server_builder()
+            .with_client_cert_verifier(Arc::new(clients))
+            .with_single_cert(chain.clone(), process.private())?;
+        let servers = WebPkiServerVerifier::builder_with_provider(roots, PROVIDER.clone());
+        let servers = Member { authority: servers.build()?, attester: process.attester.clone() };
+        let mut client = client_builder()
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(servers))
+            .with_client_auth_cert(chain, process.private())?;
         server.alpn_protocols = vec![b"h2".to_vec()];
         client.alpn_protocols = vec![b"h2".to_vec()];
-        server.send_tls13_tickets = 0;
+        // A resumed session would skip the certificates.
+        (server.send_tls13_tickets, client.resumption) = (0, Resumption::disabled());
         Ok(Self {
-            identity: Identity(public_key(&key)),
+            identity: Identity(public_key(&process.key)),
             client: client.into(),
             server: server.into(),
         })
     }
 }
 
-/// What a configuration pins, to tell the volume's key from any other.
-pub fn authority_public_key(keys: &Keys) -> Result<Digest, TlsError> {
-    Ok(Digest(public_key(&authority_key(keys)?)))
+pub(crate) fn client_builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    let builder = ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(FixedTime));
+    builder.with_protocol_versions(&[&TLS13]).expect("the provider has a suite for TLS 1.3")
 }
 
-fn authority_key(keys: &Keys) -> Result<KeyPair, rcgen::Error> {
-    let der = Zeroizing::new([&PKCS8_PREFIX[..], &*keys.authority_seed()].concat());
-    KeyPair::from_pkcs8_der_and_sign_algo(&PrivatePkcs8KeyDer::from(&der[..]), &PKCS_ED25519)
-}
-
-fn public_key(key: &KeyPair) -> [u8; 32] {
-    key.public_key_raw().try_into().expect("an Ed25519 public key has 32 bytes")
+pub(crate) fn server_builder() -> ConfigBuilder<ServerConfig, WantsVerifier> {
+    let builder = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(FixedTime));
+    builder.with_protocol_versions(&[&TLS13]).expect("the provider has a suite for TLS 1.3")
 }
 
 /// A node's name as a DNS name, which not every node name is.

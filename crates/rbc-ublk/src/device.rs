@@ -38,7 +38,11 @@ pub fn is_available() -> bool {
 impl UblkDevice {
     /// `owner` marks the device as this node's, for [`remove_leftovers`]. Each queue's thread
     /// awaits `farewell` before it ends.
-    pub fn start(device: Arc<dyn BlockDevice>, owner: u64, farewell: fn() -> BoxFuture<'static, ()>) -> io::Result<Self> {
+    pub fn start(
+        device: Arc<dyn BlockDevice>,
+        owner: u64,
+        farewell: fn() -> BoxFuture<'static, ()>,
+    ) -> io::Result<Self> {
         let (started, result) = mpsc::channel();
         // libublk keeps its control ring in the thread that added the device.
         let thread = thread::Builder::new().name("rbc-ublk".into()).spawn(move || {

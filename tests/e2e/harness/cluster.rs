@@ -1,6 +1,7 @@
 //! A volume's nodes as real processes in a temporary folder, driven through the command line.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
@@ -45,6 +46,8 @@ pub(crate) struct Cluster {
     pub(crate) volume: String,
     pub(crate) addresses: BTreeMap<String, String>,
     pub(crate) disk_bytes: u64,
+    /// Variables for one node's commands. They override the defaults.
+    pub(crate) environment: BTreeMap<(&'static str, &'static str), OsString>,
     via: Option<String>,
     namespaces: BTreeMap<String, String>,
     children: BTreeMap<String, Child>,
@@ -108,6 +111,7 @@ impl Cluster {
                 .zip(spec.hosts)
                 .map(|(node, host)| (node.to_string(), host.0.to_owned()))
                 .collect(),
+            environment: BTreeMap::new(),
             children: BTreeMap::new(),
             folder: tempfile::Builder::new().prefix("rbc-test-").tempdir().unwrap(),
         };
@@ -167,6 +171,8 @@ impl Cluster {
             .env("RBC_CONFIG", self.config())
             .env("RBC_RUN_DIR", self.path("run"))
             .env("RBC_NODE", node);
+        let own = self.environment.iter().filter(|((name, _), _)| *name == node);
+        command.envs(own.map(|((_, variable), value)| (variable, value)));
         command
     }
 

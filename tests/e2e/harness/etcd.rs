@@ -29,14 +29,30 @@ impl Etcd {
         if tls {
             etcd.make_certificates(&ip);
         }
+        etcd.launch();
+        etcd
+    }
+
+    /// Restarts every member, to accept the clients of one more authority.
+    pub(crate) fn trust(&mut self, pem: &str) {
+        (0..self.members.len()).for_each(|member| self.kill(member));
+        let known = std::fs::read_to_string(self.file("ca.pem")).unwrap();
+        std::fs::write(self.file("ca.pem"), known + pem).unwrap();
+        self.launch();
+    }
+
+    fn launch(&mut self) {
+        let (size, tls) = (self.endpoints.len(), self.tls);
+        let ip = self.endpoints[0].split(':').next().unwrap().to_owned();
+        self.members.clear();
         let peer = |nth: usize| format!("http://{ip}:{}", 2500 + nth);
         let peers: Vec<_> = (0..size).map(|nth| format!("m{nth}={}", peer(nth))).collect();
         for nth in 0..size {
-            let mut command = command_in(etcd.namespace.as_deref(), "etcd");
-            let client = etcd.client_url(nth);
+            let mut command = command_in(self.namespace.as_deref(), "etcd");
+            let client = self.client_url(nth);
             command
-                .current_dir(etcd.folder.path())
-                .stderr(File::create(etcd.file(&format!("m{nth}.log"))).unwrap());
+                .current_dir(self.folder.path())
+                .stderr(File::create(self.file(&format!("m{nth}.log"))).unwrap());
             command.args(["--name", &format!("m{nth}"), "--initial-cluster", &peers.join(",")]);
             command.args([
                 "--listen-peer-urls",
@@ -53,10 +69,10 @@ impl Etcd {
                     "--client-cert-auth",
                 ]);
             }
-            etcd.members.push(Some(command.spawn().unwrap()));
+            self.members.push(Some(command.spawn().unwrap()));
         }
         eventually("etcd is up", || {
-            etcd.control()
+            self.control()
                 .args(["endpoint", "health"])
                 .output()
                 .unwrap()
@@ -64,7 +80,6 @@ impl Etcd {
                 .success()
                 .then_some(())
         });
-        etcd
     }
 
     pub(crate) fn url(&self) -> String {

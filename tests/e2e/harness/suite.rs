@@ -5,6 +5,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::sync::{LazyLock, RwLock};
 
 use libtest_mimic::{Arguments, Trial};
+use rustix::process::{Resource, getrlimit};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Need {
@@ -20,6 +21,10 @@ pub(crate) enum Need {
     Quiet,
     /// The binary has the fault injection that release builds lack.
     DebugBuild,
+    /// The kernel writes core dumps into a process's own folder.
+    CoreDumps,
+    /// `RBC_SNP_REPORTS` names a folder of them. They are not ours to ship, so no run requires it.
+    GenuineReports,
 }
 
 /// The full campaign has a backup in the VM too.
@@ -73,6 +78,13 @@ impl Need {
             Self::Program(name) => has_program(name),
             Self::Quiet => true,
             Self::DebugBuild => cfg!(debug_assertions),
+            Self::CoreDumps => {
+                std::fs::read("/proc/sys/kernel/core_pattern")
+                    .is_ok_and(|pattern| pattern.starts_with(b"core"))
+                    && getrlimit(Resource::Core).maximum.is_none()
+            }
+            Self::GenuineReports => std::env::var_os("RBC_SNP_REPORTS")
+                .is_some_and(|folder| Path::new(&folder).exists()),
         }
     }
 }
@@ -103,7 +115,9 @@ impl Suite {
             }
             Ok(())
         });
-        let skipped = unmet.filter(|_| std::env::var_os("RBC_REQUIRE_ALL").is_none());
+        let skipped = unmet.filter(|need| {
+            *need == Need::GenuineReports || std::env::var_os("RBC_REQUIRE_ALL").is_none()
+        });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));
         self.0.push((is_alone, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));
     }

@@ -155,7 +155,8 @@ mod tests {
             hand_over.send(write).ok();
             leave_thread().await;
         };
-        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| runtime().block_on(begin));
             scope.spawn(|| runtime().block_on(async { handed.await.unwrap().await.unwrap() }));

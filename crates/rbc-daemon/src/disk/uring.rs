@@ -41,8 +41,8 @@ pub(super) fn check() -> io::Result<()> {
 }
 
 pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<(usize, Operation)> {
-    let queue =
-        QUEUE.with_borrow_mut(|queue| match queue.as_ref().filter(|(queue, _)| !queue.is_closed()) {
+    let queue = QUEUE.with_borrow_mut(|queue| {
+        match queue.as_ref().filter(|(queue, _)| !queue.is_closed()) {
             Some((queue, _)) => Ok::<_, io::Error>(queue.clone()),
             None => {
                 let (sender, requests) = mpsc::channel(DEPTH);
@@ -58,7 +58,8 @@ pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<(us
                 });
                 Ok(queue.insert((sender, driver)).0.clone())
             }
-        })?;
+        }
+    })?;
     let (done, result) = oneshot::channel();
     // `queue` lives until the result has come, and keeps the ring going meanwhile.
     queue.send(Request { file, operation, done }).await.ok();

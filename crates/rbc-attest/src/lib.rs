@@ -1,0 +1,19 @@
+//! AMD SEV-SNP attestation: getting a report, verifying it, and binding it to a TLS key.
+//!
+//! Nothing here uses the network. `docs/attestation.md` lists the checks.
+
+mod attester;
+mod certificates;
+mod error;
+mod policy;
+mod report;
+mod source;
+mod verify;
+
+pub use attester::{Attester, EXTENSION_OID};
+pub use certificates::Certificates;
+pub use error::{AttestError, Check};
+pub use policy::{Generation, Policy};
+pub use report::{Report, Tcb};
+pub use source::Source;
+pub use verify::{Verified, verify};

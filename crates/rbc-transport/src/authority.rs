@@ -1,0 +1,66 @@
+//! The volume's certificate authority. It is derived from the key, so there is no PKI to run.
+
+use std::sync::Arc;
+
+use rbc_crypto::{Keys, VolumeKey};
+use rbc_types::{Digest, VolumeId};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ED25519,
+};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use zeroize::Zeroizing;
+
+use crate::TlsError;
+
+/// The DER of a PKCS#8 Ed25519 key up to its 32-byte seed (RFC 8410).
+const PKCS8_PREFIX: [u8; 16] =
+    [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
+
+/// What a configuration pins, to tell the volume's key from any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyPin {
+    pub volume: VolumeId,
+    /// The public key of the volume's certificate authority.
+    pub authority: Digest,
+}
+
+impl KeyPin {
+    pub fn of(keys: &Keys) -> Result<Self, TlsError> {
+        Ok(Self { volume: keys.volume, authority: Digest(public_key(&authority_key(keys)?)) })
+    }
+
+    /// The derived keys, if `key` is the pinned one.
+    pub fn open(&self, key: &VolumeKey) -> Option<Arc<Keys>> {
+        let keys = Arc::new(key.derive(self.volume));
+        Self::of(&keys).is_ok_and(|pin| pin == *self).then_some(keys)
+    }
+}
+
+/// The authority's certificate, for a ledger to trust.
+pub fn authority_pem(keys: &Keys) -> Result<String, TlsError> {
+    Ok(issuer(keys)?.pem())
+}
+
+/// A certificate and its private key, in PEM, that show a ledger that the caller has the volume key.
+pub fn ledger_identity(keys: &Keys, user: &str) -> Result<(Vec<u8>, Vec<u8>), TlsError> {
+    let (mut params, key) = (CertificateParams::default(), KeyPair::generate_for(&PKCS_ED25519)?);
+    params.distinguished_name.push(DnType::CommonName, user);
+    let authority = issuer(keys)?;
+    Ok((params.signed_by(&key, &authority)?.pem().into(), key.serialize_pem().into()))
+}
+
+pub(crate) fn issuer(keys: &Keys) -> Result<CertifiedIssuer<'static, KeyPair>, rcgen::Error> {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, format!("rbc volume {}", keys.volume));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    CertifiedIssuer::self_signed(params, authority_key(keys)?)
+}
+
+fn authority_key(keys: &Keys) -> Result<KeyPair, rcgen::Error> {
+    let der = Zeroizing::new([&PKCS8_PREFIX[..], &*keys.authority_seed()].concat());
+    KeyPair::from_pkcs8_der_and_sign_algo(&PrivatePkcs8KeyDer::from(&der[..]), &PKCS_ED25519)
+}
+
+pub(crate) fn public_key(key: &KeyPair) -> [u8; 32] {
+    key.public_key_raw().try_into().expect("an Ed25519 public key has 32 bytes")
+}

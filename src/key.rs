@@ -1,0 +1,86 @@
+//! Finds the volume key on this machine, and accepts only the one that the configuration pins.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, bail};
+use rbc_crypto::VolumeKey;
+use zeroize::Zeroizing;
+
+use crate::config::Config;
+use crate::exit::usage;
+
+/// No more is read of a key's file or of a command's output.
+const MAX_TEXT_BYTES: usize = 4096;
+const REMEDY: &str = "copy it from where `rbc init` wrote it";
+
+/// From the key command if there is one, or else the systemd credential or the key file. A source
+/// that is there but fails is an error, and never a reason to try the next.
+pub(crate) fn find(config: &Config) -> anyhow::Result<Option<VolumeKey>> {
+    if let Some(command) = &config.key_command {
+        return check(config, "from the key command", &output_of(command)?).map(Some);
+    }
+    let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from);
+    let credential = credentials.map(|folder| folder.join(format!("{}.key", config.name)));
+    for path in credential.into_iter().chain(key_file(config)) {
+        let place = path.display().to_string();
+        match File::open(&path).and_then(read) {
+            Ok(text) => return check(config, &place, &text).map(Some),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => {
+                return Err(usage(format!("the key {place} cannot be read ({error}); {REMEDY}")));
+            }
+        }
+    }
+    Ok(None)
+}
+
+pub(crate) fn require(config: &Config) -> anyhow::Result<VolumeKey> {
+    find(config)?.ok_or_else(|| match key_file(config) {
+        Some(path) => usage(format!(
+            "the key {} cannot be read (it does not exist); {REMEDY}",
+            path.display()
+        )),
+        None => usage("there is no key; set key_file in the configuration, or use --key-command"),
+    })
+}
+
+pub(crate) fn parse(text: &[u8]) -> Option<VolumeKey> {
+    let mut key = VolumeKey::blank();
+    let digits = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+    hex::decode_to_slice(digits, key.expose_mut()).ok().map(|()| key)
+}
+
+fn key_file(config: &Config) -> Option<PathBuf> {
+    config.key_file.as_deref().map(|path| config.resolve(path))
+}
+
+fn check(config: &Config, place: &str, text: &[u8]) -> anyhow::Result<VolumeKey> {
+    let refuse = |problem: &str| usage(format!("the key {place} {problem}; {REMEDY}"));
+    let key = parse(text).ok_or_else(|| refuse("is not 64 hex digits"))?;
+    match config.pin().open(&key) {
+        Some(_) => Ok(key),
+        None => Err(refuse(&format!("is the wrong key for volume {:?}", config.name))),
+    }
+}
+
+fn read(source: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
+    let mut text = Zeroizing::new(Vec::with_capacity(MAX_TEXT_BYTES));
+    source.take(MAX_TEXT_BYTES as u64).read_to_end(&mut text)?;
+    Ok(text)
+}
+
+/// Errors quote neither the command nor its output, in case either holds a secret.
+fn output_of(command: &str) -> anyhow::Result<Zeroizing<Vec<u8>>> {
+    let mut shell = Command::new("sh");
+    let shell = shell.args(["-c", command]).stdout(Stdio::piped());
+    let mut child = shell.spawn().context("cannot run the key command")?;
+    let text = read(child.stdout.take().expect("its output is piped"));
+    let status = child.wait()?;
+    if !status.success() {
+        bail!("the key command failed ({status}); run it by hand to see why");
+    }
+    text.context("cannot read the key command's output")
+}

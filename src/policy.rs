@@ -1,0 +1,204 @@
+//! The configuration's `[attestation]` table. `docs/attestation.md` describes each key.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rbc_attest::{Attester, Certificates, Generation, Policy, Source, Tcb};
+use rbc_crypto::sha256;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use crate::config::Config;
+use crate::exit::usage;
+use crate::ledger;
+use crate::units::parse_hex;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct AttestationConfig {
+    #[serde(deserialize_with = "hex_set")]
+    measurements: BTreeSet<[u8; 48]>,
+    #[serde(default, deserialize_with = "minimums")]
+    min_tcb: BTreeMap<Generation, Tcb>,
+    #[serde(default, deserialize_with = "vmpl")]
+    pub(crate) vmpl: u32,
+    #[serde(default, deserialize_with = "hex_set")]
+    host_data: BTreeSet<[u8; 32]>,
+    certs: Option<PathBuf>,
+    test_root: Option<PathBuf>,
+    test_signer: Option<PathBuf>,
+}
+
+impl AttestationConfig {
+    pub(crate) fn source(&self, config: &Config) -> Source {
+        let resolve = |path: &Option<PathBuf>| path.as_deref().map(|path| config.resolve(path));
+        Source { test_signer: resolve(&self.test_signer), certificates: resolve(&self.certs) }
+    }
+}
+
+/// `None` if the configuration has no policy.
+pub(crate) fn attester(config: &Config) -> anyhow::Result<Option<Arc<Attester>>> {
+    let Some(table) = &config.attestation else { return Ok(None) };
+    let root =
+        table.test_root.as_deref().map(|path| Certificates::from_file(&config.resolve(path)));
+    let policy = Policy {
+        measurements: Some(table.measurements.clone()),
+        minimum_tcb: Some(table.min_tcb.clone()).filter(|given| !given.is_empty()),
+        vmpl: Some(table.vmpl),
+        host_data: Some(table.host_data.clone()).filter(|given| !given.is_empty()),
+        test_roots: root.transpose().map_err(usage)?.unwrap_or_default(),
+    };
+    Ok(Some(Arc::new(Attester {
+        configuration: fingerprint(config, table, &policy.test_roots)?,
+        subject: config.pin().volume.0,
+        source: table.source(config),
+        policy,
+    })))
+}
+
+/// Covers each setting that a host could change to steal the key or to weaken a promise. Nodes of
+/// different releases compare it, so it follows `docs/format.md` for good.
+fn fingerprint(
+    config: &Config,
+    table: &AttestationConfig,
+    test_roots: &Certificates,
+) -> anyhow::Result<[u8; 32]> {
+    let minimums = table.min_tcb.iter().map(|(generation, tcb)| {
+        (generation.to_string(), [tcb.fmc, tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode])
+    });
+    let settings = serde_json::json!([
+        "rbc/1 configuration",
+        config.name,
+        config.pin().authority,
+        config.ledger.to_string(),
+        ledger::authority(config)?.unwrap_or_default(),
+        config.blocks_on_backup_loss(),
+        Vec::from_iter(table.measurements.iter().map(hex::encode)),
+        Vec::from_iter(minimums),
+        table.vmpl,
+        Vec::from_iter(table.host_data.iter().map(hex::encode)),
+        hex::encode(test_roots.to_der()),
+    ]);
+    Ok(sha256(settings.to_string().as_bytes()).0)
+}
+
+/// One value, or a list of at least one.
+fn hex_set<'de, const N: usize, D: Deserializer<'de>>(
+    input: D,
+) -> Result<BTreeSet<[u8; N]>, D::Error> {
+    let values = match toml::Value::deserialize(input)? {
+        toml::Value::Array(values) if values.is_empty() => {
+            return Err(D::Error::custom(
+                "an empty list allows no node; `rbc attest report` shows this machine's value",
+            ));
+        }
+        toml::Value::Array(values) => values,
+        one => vec![one],
+    };
+    let parse =
+        |value: &toml::Value| parse_hex(value.as_str().ok_or("expected hex digits in quotes")?);
+    values.iter().map(parse).collect::<Result<_, String>>().map_err(D::Error::custom)
+}
+
+fn minimums<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<Generation, Tcb>, D::Error> {
+    let mut minimums = BTreeMap::new();
+    for (name, tcb) in BTreeMap::<String, Tcb>::deserialize(input)? {
+        if minimums.insert(name.parse().map_err(D::Error::custom)?, tcb).is_some() {
+            return Err(D::Error::custom(format!("{name:?} is given twice")));
+        }
+    }
+    Ok(minimums)
+}
+
+fn vmpl<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    let vmpl = u32::deserialize(input)?;
+    if vmpl <= 3 { Ok(vmpl) } else { Err(D::Error::custom("it must be from 0 to 3")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn text() -> String {
+        let [id, authority, one, two] = [("01", 16), ("02", 32), ("aa", 48), ("bb", 48)]
+            .map(|(byte, count)| byte.repeat(count));
+        format!(
+            "name = 'v'\nid = '{id}'\nauthority = '{authority}'\nledger = 'etcd://l:1'\nnodes.a = 'a:1'\n\
+             [attestation]\nmeasurements = ['{one}', '{two}']\nmin_tcb.milan = {{ snp = 24 }}\n"
+        )
+    }
+
+    fn fingerprint(text: &str) -> [u8; 32] {
+        attester(&Config::parse("/v.toml".into(), text).unwrap()).unwrap().unwrap().configuration
+    }
+
+    #[test]
+    fn the_fingerprint_is_as_documented() {
+        let [authority, one, two] =
+            [("02", 32), ("aa", 48), ("bb", 48)].map(|(byte, count)| byte.repeat(count));
+        let documented = format!(
+            r#"["rbc/1 configuration","v","{authority}","etcd://l:1","",false,["{one}","{two}"],[["Milan",[0,0,0,24,0]]],0,[],""]"#
+        );
+        assert_eq!(fingerprint(&text()), sha256(documented.as_bytes()).0);
+    }
+
+    #[test]
+    fn the_fingerprint_follows_what_guards_the_key_and_not_how_it_is_written() {
+        let (text, nodes) = (text(), "nodes.a");
+        for same in [
+            format!("\u{feff}{}", text.replace('\n', "\r\n\r\n")),
+            text.replace("aaaa", "BBBB").replace("bbbb", "aaaa").replace("milan", "Milan"),
+            text.replace(nodes, "cache = '1G'\nkey_file = 'k'\nnodes.b"),
+            format!("{text}vmpl = 0\ncerts = 'here'"),
+        ] {
+            assert_eq!(fingerprint(&same), fingerprint(&text), "{same}");
+        }
+        for other in [
+            text.replace("'v'", "'w'"),
+            text.replace("0202", "0303"),
+            text.replace("l:1", "m:1"),
+            text.replace("bbbb", "cccc"),
+            text.replace("24", "23"),
+            text.replace(nodes, "on_backup_loss = 'block'\nnodes.a"),
+            format!("{text}vmpl = 1"),
+            format!("{text}host_data = '{}'", "00".repeat(32)),
+        ] {
+            assert_ne!(fingerprint(&other), fingerprint(&text), "{other}");
+        }
+    }
+
+    #[test]
+    fn the_fingerprint_covers_all_of_etcds_authorities_as_they_were_first_read() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = format!("etcd_ca = {:?}\n{}", file.path(), text());
+        let with = |authorities: &str| {
+            std::fs::write(file.path(), authorities).unwrap();
+            fingerprint(&text)
+        };
+        assert_eq!(with("one\nline\n"), with("\u{feff}one \r\n\r\nline"));
+        assert_ne!(with("one"), with(&format!("one{}two", "\n".repeat(2 << 20))));
+
+        let config = Config::parse("/v.toml".into(), &text).unwrap();
+        attester(&config).unwrap();
+        with("swapped");
+        assert_eq!(ledger::authority(&config).unwrap(), Some("one\ntwo\n"));
+    }
+
+    #[test]
+    fn a_mistake_in_the_policy_is_named() {
+        for (from, to, message) in [
+            ("measurements", "measurement", "unknown field `measurement`"),
+            ("measurements = [", "host_data = [", "is not 64 hex digits"),
+            ("measurements = [", "measurements = []\n#", "allows no node"),
+            ("measurements", "#", "missing field `measurements`"),
+            ("milan", "rome", "is not milan, genoa or turin"),
+            ("snp", "ucode", "unknown field `ucode`"),
+            ("min_tcb", "min_tcb.MILAN = {}\nmin_tcb", "given twice"),
+            ("min_tcb", "vmpl = 4\nmin_tcb", "from 0 to 3"),
+        ] {
+            let error = Config::parse("/v.toml".into(), &text().replace(from, to)).err().unwrap();
+            assert!(error.to_string().contains(message), "{error}");
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Attested nodes and the release of the key, with a test signer in place of the hardware.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::harness::{Cluster, Etcd, Model, Need, Ran, Spec, Suite, eventually, sh, succeed};
+
+pub(crate) fn add(suite: &mut Suite) {
+    crate::tests!(suite, &[Need::Program("openssl")];
+        keyless_nodes_get_the_key_from_the_operator_and_then_from_each_other,
+        a_node_that_cannot_attest_says_so_and_disturbs_nobody,
+        a_guest_outside_the_policy_gets_no_key_and_no_place,
+        a_laxer_configuration_gets_no_key_until_the_operator_gives_it,
+        a_test_signers_report_is_saved_and_is_not_genuine,
+    );
+    crate::tests!(suite, &[Need::Program("openssl"), Need::Program("etcd")]; the_released_key_admits_a_node_to_etcd);
+    crate::tests!(suite, &[Need::GenuineReports]; genuine_reports_are_judged_on_the_command_line);
+}
+
+const MEASUREMENT_OFFSET: u64 = 0x90;
+const WAITS_FOR_KEY: &str = "this node lacks the volume key";
+
+/// A volume with a policy. Only `operator/` has its key. Returns the measurement too.
+pub(crate) fn attested(spec: Spec) -> (Cluster, String) {
+    let mut cluster = Cluster::create(spec);
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/make-test-signer");
+    let measurement = succeed(Command::new(script).arg(cluster.path("signer"))).trim().to_owned();
+    cluster.configure(&format!(
+        "[attestation]\nmeasurements = ['{}', '{measurement}']\nmin_tcb.milan = {{ snp = 24 }}\n\
+         test_root = 'signer/ark.pem'\ntest_signer = 'signer'",
+        "00".repeat(48)
+    ));
+    let (key, kept) = (cluster.config().with_extension("key"), cluster.path("operator"));
+    fs::create_dir(&kept).unwrap();
+    fs::rename(&key, kept.join(key.file_name().unwrap())).unwrap();
+    hand_key(&mut cluster, "operator");
+    (cluster, measurement)
+}
+
+fn hand_key(cluster: &mut Cluster, node: &'static str) {
+    cluster.environment.insert((node, "CREDENTIALS_DIRECTORY"), cluster.path("operator").into());
+}
+
+/// Gives `node` a configuration of its own.
+fn configure(cluster: &mut Cluster, node: &'static str, change: impl Fn(String) -> String) {
+    let own = cluster.path(&format!("{node}.toml"));
+    fs::write(&own, change(fs::read_to_string(cluster.config()).unwrap())).unwrap();
+    cluster.environment.insert((node, "RBC_CONFIG"), own.into());
+}
+
+#[track_caller]
+fn waits(cluster: &Cluster, node: &str, reason: &str) -> serde_json::Value {
+    cluster.wait(node, &format!("it waits because {reason}"), |status| {
+        status["state"] == "waiting"
+            && status["reason"].as_str().is_some_and(|said| said.contains(reason))
+    })
+}
+
+#[track_caller]
+fn logs(cluster: &Cluster, node: &str, text: &str) {
+    eventually(&format!("{node} logs {text:?}"), || cluster.log(node).contains(text).then_some(()));
+}
+
+/// Nodes a and b with the key, and c not yet started.
+fn pair_in_service() -> (Cluster, String, Model) {
+    let (mut cluster, measurement) =
+        attested(Spec { nodes: &["a", "b", "c"], init: &["--f=1"], ..Spec::default() });
+    for node in ["b", "a"] {
+        hand_key(&mut cluster, node);
+        cluster.serve(node);
+    }
+    cluster.wait("a", "b is a member", |status| status["nodes"][1]["complete"] == true);
+    let mut model = Model::new();
+    model.fill(&mut cluster.client("a"));
+    (cluster, measurement, model)
+}
+
+fn is_blank(cluster: &Cluster, node: &str) -> bool {
+    std::os::unix::fs::MetadataExt::blocks(&cluster.disk(node).metadata().unwrap()) == 0
+}
+
+fn keyless_nodes_get_the_key_from_the_operator_and_then_from_each_other() {
+    let (mut cluster, _) = attested(Spec::default());
+    let mut model = Model::new();
+    cluster.rbc("operator", &["provision", "a", "--wait=0"]).fails(1, "start node \"a\"");
+    cluster.rbc("operator", &["provision", "z"]).fails(2, "has no node \"z\"");
+    for (round, first) in ["a", "B"].into_iter().enumerate() {
+        for node in ["a", "b"] {
+            cluster.serve_until(node, None);
+            waits(&cluster, node, WAITS_FOR_KEY);
+        }
+        cluster.rbc("a", &["provision", "b"]).fails(2, "does not exist");
+        assert!(cluster.rbc("operator", &["provision", first]).ok().contains("has the key"));
+        assert_eq!(cluster.protected("a")["attestation"], "test-root");
+        assert!(cluster.rbc("b", &["status"]).ok().contains("not hardware-attested"));
+        assert!(cluster.rbc("operator", &["provision", "b"]).ok().contains("none was sent"));
+        if round > 0 {
+            model.check(&mut cluster.client("a"));
+        }
+        cluster.snapshot("a", "old");
+        model.fill(&mut cluster.client("a"));
+
+        cluster.kill(&["a"]);
+        cluster.restore("a", "old");
+        cluster.serve("a");
+        cluster.protected("a");
+        model.check(&mut cluster.client("a"));
+        ["a", "b"].iter().for_each(|node| cluster.stop(node));
+    }
+}
+
+fn a_node_that_cannot_attest_says_so_and_disturbs_nobody() {
+    let (mut cluster, _, model) = pair_in_service();
+    let ballot = cluster.status("a")["ballot"].clone();
+    hand_key(&mut cluster, "c");
+    sh(&format!("cp -r {} {}", cluster.path("signer").display(), cluster.path("bare").display()));
+    fs::remove_file(cluster.path("bare/vcek.pem")).unwrap();
+    for (from, to, reason) in [
+        // Real hardware would have another measurement.
+        ("test_signer", "#", "this node cannot attest"),
+        ("test_root", "#", "the chain check"),
+        ("snp = 24", "snp = 25", "the minimum TCB check"),
+        ("signer = 'signer'", "signer = 'bare'\ncerts = 'later'", "cannot read certificates"),
+    ] {
+        configure(&mut cluster, "c", |text| text.replace(from, to));
+        cluster.serve_until("c", None);
+        assert_eq!(waits(&cluster, "c", reason)["attestation"], "pending");
+        cluster.attach("c", &["--takeover", "--wait=0.3"]).fails(1, reason);
+        cluster.stop("c");
+    }
+    cluster.serve_until("c", None);
+    fs::create_dir(cluster.path("later")).unwrap();
+    waits(&cluster, "c", "a certificate is missing");
+    assert!(is_blank(&cluster, "c"));
+    assert_eq!(cluster.status("a")["ballot"], ballot);
+    model.check(&mut cluster.client("a"));
+
+    fs::hard_link(cluster.path("signer/vcek.pem"), cluster.path("later/vcek.pem")).unwrap();
+    cluster.protected("a");
+}
+
+fn a_guest_outside_the_policy_gets_no_key_and_no_place() {
+    let (mut cluster, measurement, model) = pair_in_service();
+    let ballot = cluster.status("a")["ballot"].clone();
+    sh(&format!("cp -r {} {}", cluster.path("signer").display(), cluster.path("other").display()));
+    let report = fs::File::options().write(true).open(cluster.path("other/report.bin")).unwrap();
+    report.write_all_at(&[0xEE; 48], MEASUREMENT_OFFSET).unwrap();
+    let allow_both = format!("'{measurement}', '{}'", "ee".repeat(48));
+    configure(&mut cluster, "c", |text| {
+        text.replace(&format!("'{measurement}'"), &allow_both)
+            .replace("signer = 'signer'", "signer = 'other'")
+    });
+    let refusal = "the report fails the measurement check: it has eeee";
+    cluster.serve_until("c", None);
+    logs(&cluster, "a", &format!("node \"c\" does not get the volume key: {refusal}"));
+    cluster.rbc("operator", &["provision", "c"]).fails(1, refusal);
+    waits(&cluster, "c", WAITS_FOR_KEY);
+    assert!(is_blank(&cluster, "c"));
+    cluster.stop("c");
+
+    // Even with the key, and then also with no policy at all.
+    hand_key(&mut cluster, "c");
+    for why in [refusal, "the peer sent none"] {
+        cluster.serve("c");
+        cluster.wait("a", &format!("c is refused: {why}"), |status| {
+            status["nodes"][2]["problem"].as_str().is_some_and(|problem| problem.contains(why))
+        });
+        assert_eq!(cluster.status("c")["copied_blocks"], 0);
+        cluster.stop("c");
+        configure(&mut cluster, "c", |text| text.split("[attestation]").next().unwrap().to_owned());
+    }
+    logs(&cluster, "a", &format!("refused a connection: {refusal}"));
+    cluster.rbc("c", &["provision", "a"]).fails(2, "has no [attestation] table");
+    assert_eq!(cluster.status("a")["ballot"], ballot);
+    model.check(&mut cluster.client("a"));
+}
+
+/// A host's trick, and equally the first step of changing a policy.
+fn a_laxer_configuration_gets_no_key_until_the_operator_gives_it() {
+    let (mut cluster, ..) = pair_in_service();
+    let lower = |text: String| text.replace("snp = 24", "snp = 1");
+    configure(&mut cluster, "c", lower);
+    cluster.serve_until("c", None);
+    logs(&cluster, "b", "does not get the volume key: the report fails the configuration check");
+    cluster.rbc("operator", &["provision", "c"]).fails(1, "the configuration check");
+    configure(&mut cluster, "operator", lower);
+    cluster.rbc("operator", &["provision", "c"]).ok();
+    cluster.protected("a");
+}
+
+fn the_released_key_admits_a_node_to_etcd() {
+    let mut etcd = Etcd::start(1, true, None);
+    let options = [("ca", "ca.pem"), ("cert", "client.pem"), ("key", "client.key")]
+        .map(|(flag, name)| format!("--etcd-{flag}={}", etcd.file(name).display()));
+    let init = options.each_ref().map(String::as_str);
+    let (mut cluster, _) =
+        attested(Spec { nodes: &["a"], ledger: Some(&etcd.url()), init: &init, ..Spec::default() });
+    configure(&mut cluster, "a", |text| text.replace("etcd_cert", "#").replace("etcd_key", "#"));
+    cluster.serve_until("a", None);
+    cluster.rbc("operator", &["provision", "a", "--wait=90"]).ok();
+    waits(&cluster, "a", "the ledger is unavailable");
+    etcd.trust(&cluster.rbc("operator", &["authority"]).ok());
+    cluster.protected("a");
+}
+
+fn a_test_signers_report_is_saved_and_is_not_genuine() {
+    let (cluster, measurement) = attested(Spec::default());
+    let challenge = "5a".repeat(32);
+    let data = "00".repeat(32) + &challenge;
+    let shown =
+        cluster.rbc("a", &["attest", "report", "--out", "out", "--challenge", &challenge]).ok();
+    assert!(
+        [&measurement, &data, "not from hardware"].iter().all(|text| shown.contains(text)),
+        "{shown}"
+    );
+    // The folder has the test root, and so has the configuration.
+    let verify = ["attest", "verify", "--report", "out/report.bin", "--certs", "out"];
+    cluster.rbc("a", &verify).fails(1, "the chain check");
+}
+
+fn genuine_reports_are_judged_on_the_command_line() {
+    let samples = PathBuf::from(std::env::var_os("RBC_SNP_REPORTS").unwrap());
+    let verify_with = |report: &Path, certs: &Path, options: &[&str]| {
+        let mut rbc = Command::new(env!("CARGO_BIN_EXE_rbc"));
+        rbc.args(["attest", "verify", "--report"]).arg(report).arg("--certs").arg(certs);
+        Ran::of(rbc.args(options))
+    };
+    let verify = |sample: &str, options: &[&str]| {
+        verify_with(&samples.join(sample).join("report.bin"), &samples.join(sample), options)
+    };
+    let (turin, at) = (samples.join("turin-v5"), "--at=1780000000");
+    let report = fs::read(turin.join("report.bin")).unwrap();
+    let measurement = hex::encode(&report[MEASUREMENT_OFFSET as usize..][..48]);
+    assert!(verify("turin-v5", &[at]).ok().contains(&measurement));
+    verify("turin-v5", &[at, "--measurement", &measurement.to_uppercase()]).ok();
+    verify("genoa-v3", &[at, "--measurement", &measurement]).fails(1, "the measurement check");
+    verify("genoa-v3", &[at, "--measurement", "abc"]).fails(2, "is not 96 hex digits");
+    verify("milan-v2-debug", &[at]).fails(1, "the debug check");
+    verify("milan-v3-vlek", &[]).fails(1, "expired at 2025-12-10");
+    verify("milan-v3-vlek", &["--at=1750000000"]).ok();
+    verify_with(&turin.join("vcek.pem"), &turin, &[at]).fails(1, "the format check");
+    let empty = tempfile::tempdir().unwrap();
+    verify_with(&turin.join("report.bin"), empty.path(), &[at])
+        .fails(1, "a certificate is missing");
+}
