@@ -57,7 +57,7 @@ fn conflict_tree(criterion: &mut Criterion) {
 const SIZE: u64 = 1 << 22;
 
 /// Stages a write of one block at each of `blocks`, and waits until all are in place.
-async fn write(store: &Store, sequencer: &mut Sequencer, blocks: impl Iterator<Item = u64>) {
+async fn write(store: &Arc<Store>, sequencer: &mut Sequencer, blocks: impl Iterator<Item = u64>) {
     for block in blocks {
         let mut data = Buffer::zeroed(1);
         let extent = Extent {
@@ -98,12 +98,12 @@ fn merkle_tree(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("merkle tree");
     group.throughput(Throughput::Elements(256)).sample_size(20);
     for (name, cache_bytes) in [("cached", 64 << 20), ("uncached", 4 * BLOCK as u64)] {
-        let checkpoint = async |store: &Store, _: &[u64]| {
+        let checkpoint = async |store: &Arc<Store>, _: &[u64]| {
             let began = Instant::now();
             black_box(store.settle(WriteIndex(0)).await.unwrap());
             began.elapsed()
         };
-        let read = async |store: &Store, blocks: &[u64]| {
+        let read = async |store: &Arc<Store>, blocks: &[u64]| {
             store.settle(WriteIndex(0)).await.unwrap();
             let began = Instant::now();
             for &block in blocks {

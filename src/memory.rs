@@ -34,3 +34,24 @@ pub(crate) fn lock() -> io::Result<()> {
     mlockall(flags).ok();
     Err(io::Error::other("RLIMIT_MEMLOCK is set"))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    #[test]
+    fn freed_memory_is_wiped() {
+        let memory = std::fs::File::open("/proc/self/mem").unwrap();
+        let secret = std::hint::black_box(vec![0x5A_u8; 200]);
+        // Past the bytes in which the allocator links its free blocks.
+        let address = secret.as_ptr() as u64 + 64;
+        let look = || {
+            let mut bytes = [0; 32];
+            memory.read_exact_at(&mut bytes, address).unwrap();
+            bytes
+        };
+        assert_eq!(look(), [0x5A; 32]);
+        drop(secret);
+        assert_eq!(look(), [0; 32]);
+    }
+}

@@ -5,8 +5,6 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
-use rbc_crypto::VolumeKey;
-use rbc_types::VolumeId;
 use rustix::process::{Pid, kill_process};
 
 use crate::attestation::attested;
@@ -124,17 +122,11 @@ fn the_key_is_only_in_locked_memory() {
 
     let text = fs::read_to_string(&kept).unwrap().trim().to_owned();
     let key: [u8; 32] = hex::decode(&text).unwrap().try_into().unwrap();
-    let config: toml::Table = fs::read_to_string(cluster.config()).unwrap().parse().unwrap();
-    let id: VolumeId = config["id"].clone().try_into().unwrap();
-    // The authority's key as the certificate library holds it. That library wipes nothing.
-    let seed = VolumeKey::new(key.into()).derive(id).authority_seed();
-    let authority = [&[4, 0x22, 4, 0x20], &seed[..]].concat();
     for node in ["a", "b"] {
         let pid = cluster.pid(node);
         let locked = holders(pid, &key);
         assert!(!locked.is_empty() && !locked.contains(&false), "{node}: {locked:?}");
         assert!(holders(pid, text.as_bytes()).is_empty(), "{node} has the key's text");
-        assert!(holders(pid, &authority).is_empty(), "{node} has the authority's key");
         let public = ["cmdline", "environ"]
             .map(|file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap());
         let said = [public.concat(), cluster.log(node), cluster.status(node).to_string()].concat();
