@@ -75,7 +75,7 @@ async fn write(store: &Arc<Store>, sequencer: &mut Sequencer, blocks: impl Itera
 fn on_store(
     cache_bytes: u64,
     rounds: u64,
-    measured: impl AsyncFn(&Store, &[u64]) -> Duration,
+    measured: impl AsyncFn(&Arc<Store>, &[u64]) -> Duration,
 ) -> Duration {
     simulate(async {
         let (options, process) =

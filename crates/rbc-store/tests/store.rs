@@ -423,13 +423,17 @@ fn a_disk_is_known_by_either_superblock() {
         let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
         driver.write(0..1, 5);
         driver.checkpoint().await;
+        driver.process.kill();
         let intact = disk.image();
         assert_eq!(look(2).await, Contents::OtherVolume(VolumeId([1; 16])));
         for copy in [0, last] {
             disk.restore(intact.clone());
             corrupt(&disk, [copy]);
             assert_eq!(look(1).await, Contents::ThisVolume);
-            assert_eq!(Driver::start(&disk, 2, WriteIndex(0)).await.read(0).await, Ok(5));
+            let driver = Driver::start(&disk, 2, WriteIndex(0)).await;
+            assert_eq!(driver.read(0).await, Ok(5));
+            // Its next checkpoint would write the superblocks again.
+            driver.process.kill();
         }
         corrupt(&disk, [0, last]);
         assert_eq!(look(1).await, Contents::Foreign);
