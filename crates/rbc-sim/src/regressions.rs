@@ -50,8 +50,11 @@ fn a_scrub_mends_the_journal_so_that_a_later_crash_loses_nothing() {
 #[test]
 fn a_lost_page_is_not_awaited_for_ever_while_flushes_are_held() {
     let shape = Shape { nodes: 3, f: 2, block_on_backup_loss: true, ..PAIR };
-    let round = |pause| [(500, SlowDisk, A), (1500, Stop, C), (pause, Blank, A), (0, Blank, B)];
-    holds(shape, [&round(150), &round(400)]);
+    // Few seeds get there, so look at its mutant after any change to the store's timing.
+    for (slow, stop, blank) in [(500, 400, 20), (1500, 100, 60)] {
+        let round = [(slow, SlowDisk, A), (stop, Stop, C), (blank, Blank, A), (0, Blank, B)];
+        holds(shape, [&round, &round]);
+    }
 }
 
 #[test]
