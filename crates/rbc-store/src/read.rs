@@ -181,9 +181,10 @@ impl Store {
             if wanted.iter().any(|&block| leaf(&before, block) != leaf(&after, block)) {
                 continue;
             }
-            let is_news = |&block: &u64| {
-                (before.partial || leaf(&before, block) != Leaf::LOST)
-                    && !self.state.lock().damaged.touches(block..block + 1)
+            // A page that some node may yet supply is worth the wait, whatever a scrub has found.
+            let is_news = |&block: &u64| match leaf(&before, block) {
+                Leaf::LOST => before.partial,
+                _ => !self.state.lock().damaged.touches(block..block + 1),
             };
             match retries.next() {
                 Some(delay) if !sources.is_empty() && wanted.iter().any(is_news) => {
