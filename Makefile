@@ -1,11 +1,12 @@
 # Each target installs what it needs on Debian or Ubuntu.
-export PATH := $(HOME)/.cargo/bin:$(CURDIR)/target/tools/usr/bin:$(PATH):/usr/sbin:/sbin
+TOOLS = $(CURDIR)/target/tools
+export PATH := $(HOME)/.cargo/bin:$(TOOLS)/usr/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/kubernetes/bin:$(TOOLS)/deny/bin
 # The newest PostgreSQL's programs are not on the path, and may not be there until the set-up has run.
 WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
 PYTHON = target/tools/python/bin/python
 export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 
-.PHONY: demo build test lint bench microbench soak simulate model-check workloads fuzz mutants
+.PHONY: demo build package test test-install lint bench microbench soak simulate model-check workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -14,14 +15,24 @@ build:
 	scripts/setup build
 	cargo build --locked --release
 
+package: build
+	scripts/package target/release/rbc target/debian
+
 test:
 	scripts/setup test
 	$(WITH_POSTGRES) cargo test --locked --workspace --no-fail-fast
+
+# Installs the last commit as a user would, and runs the demo away from the checkout.
+test-install:
+	scripts/setup build
+	cargo install --locked --force --git file://$(CURDIR) --root target/install --target-dir target rbc
+	cd / && $(CURDIR)/target/install/bin/rbc demo
 
 lint:
 	scripts/setup lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo deny --locked check --deny warnings licenses bans sources
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	$(PYTHON) -m ruff format --check benches
 	$(PYTHON) -m ruff check benches

@@ -13,8 +13,9 @@ use rbc_daemon::{DaemonStatus, Request, Via};
 use rbc_node::State;
 
 use crate::block_on;
-use crate::cli::{AttachArgs, DiskArgs};
+use crate::cli::{AttachArgs, DiskArgs, LogFormat};
 use crate::exit::{Exit, PREFIX};
+use crate::progress::Progress;
 use crate::target::Target;
 use crate::units::same_name;
 
@@ -23,6 +24,7 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
 pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {
+    let disk = target.disk(args.disk.disk.as_deref())?;
     let child = if target.run_dir.is_locked() {
         None
     } else {
@@ -37,11 +39,11 @@ pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {
             // This needs the key, and a key command may work only once.
             check_primary(target)?;
         }
-        Some(spawn(target, &args.disk).with_context(|| {
+        Some(spawn(target, &disk, &args.disk).with_context(|| {
             format!("cannot start the node in {}", target.run_dir.path().display())
         })?)
     };
-    let device = wait_for_device(target, args, child);
+    let device = wait_for_device(target, &disk, args, child);
     if device.is_err() && args.takeover {
         target.ask::<()>(&Request::Takeover { wanted: false }, Some(Duration::from_secs(2))).ok();
     }
@@ -61,15 +63,17 @@ fn check_primary(target: &Target) -> anyhow::Result<()> {
     }
 }
 
-fn spawn(target: &Target, args: &DiskArgs) -> anyhow::Result<Child> {
+fn spawn(target: &Target, disk: &Path, args: &DiskArgs) -> anyhow::Result<Child> {
     let log = target.run_dir.create()?.log();
     fs::rename(&log, log.with_extension("old")).ok();
     let mut serve = Command::new(std::env::current_exe()?);
-    serve.arg("serve").arg(absolute(&args.disk)?).arg("--config").arg(&target.config.path);
+    serve.arg("serve").arg(disk).arg("--config").arg(&target.config.path);
     serve.arg("--run-dir").arg(&target.run_root).args(["--node", &target.node]);
     serve
         .args(args.via.iter().flat_map(|via| ["--via".to_owned(), via.to_string()]))
         .args(args.overwrite.then_some("--overwrite"));
+    serve.arg("--log-level").arg(args.log.log_level.as_str());
+    serve.args((args.log.log_format == LogFormat::Json).then_some("--log-format=json"));
     serve.envs(target.config.key_command.iter().map(|command| ("RBC_KEY_COMMAND", command)));
     // In a process group of its own, it outlives this command and its terminal.
     Ok(serve
@@ -83,11 +87,12 @@ fn spawn(target: &Target, args: &DiskArgs) -> anyhow::Result<Child> {
 
 fn wait_for_device(
     target: &Target,
+    disk: &Path,
     args: &AttachArgs,
     mut child: Option<Child>,
 ) -> anyhow::Result<PathBuf> {
     let (started, mut progress) = (Instant::now(), (0, Instant::now()));
-    let mut has_asked = false;
+    let (mut has_asked, mut bar) = (false, Progress::start());
     loop {
         if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
             // Another `attach` may have started the node at the same moment.
@@ -101,7 +106,11 @@ fn wait_for_device(
             status => status,
         };
         if let Ok(status) = &status {
-            check_disk(status, &args.disk.disk)?;
+            check_disk(status, disk)?;
+            match status.node.is_copying() {
+                true => bar.advance("copying", status.node.progress),
+                false => bar.wait(status.node.reason.as_deref().unwrap_or("starting")),
+            }
             if let Some(device) = &status.device {
                 return Ok(device.clone());
             }

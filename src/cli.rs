@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use rbc_daemon::Via;
 use rbc_recovery::Commit;
 
@@ -15,7 +15,15 @@ use crate::units::{
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 done, 1 failed, 2 bad usage or configuration, \
+    after_help = "Examples:
+  rbc demo                   Watch a rollback attack fail
+  rbc doctor                 Check this machine
+  rbc init pg --ledger etcd://ledger:2379 --node a=10.0.0.1:7400 --node b=10.0.0.2:7400
+  rbc serve /dev/nvme1n1     On b
+  rbc attach /dev/nvme1n1    On a; prints the device
+  rbc status                 Is my data protected, and can I reboot?
+
+Exit status: 0 done, 1 failed, 2 bad usage or configuration, \
     3 freshness cannot be proved, 4 another node is the primary."
 )]
 pub(crate) struct Cli {
@@ -65,6 +73,9 @@ pub(crate) enum Command {
     )]
     Init(InitArgs),
     /// Run this node in the foreground, as the primary or as a backup
+    #[command(
+        after_help = "Examples:\n  rbc serve /dev/nvme1n1\n  rbc serve disk.img --via nbd:/run/pg.sock"
+    )]
     Serve {
         #[command(flatten)]
         disk: DiskArgs,
@@ -75,11 +86,15 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  mount \"$(rbc attach /dev/nvme1n1)\" /var/lib/postgresql")]
     Attach(AttachArgs),
     /// Stop this node in order
+    #[command(after_help = "Example:\n  umount /var/lib/postgresql && rbc detach")]
     Detach {
         #[command(flatten)]
         node: NodeArg,
     },
     /// Show whether the volume is protected
+    #[command(
+        after_help = "Examples:\n  rbc status\n  rbc status --json | jq -e .safe_to_stop && reboot"
+    )]
     Status {
         /// Print one JSON object
         #[arg(long)]
@@ -88,11 +103,13 @@ pub(crate) enum Command {
         node: NodeArg,
     },
     /// Verify and repair this node's disk now
+    #[command(after_help = "Example:\n  rbc scrub --config /etc/rbc/pg.toml")]
     Scrub {
         #[command(flatten)]
         node: NodeArg,
     },
     /// After all members have crashed, show what each disk holds, or consent to reopening
+    #[command(after_help = "Examples:\n  rbc recover\n  rbc recover --accept-rollback TOKEN")]
     Recover {
         /// Print one JSON object
         #[arg(long)]
@@ -104,6 +121,7 @@ pub(crate) enum Command {
         node: NodeArg,
     },
     /// Grow the volume, on the primary, after every node's disk has been enlarged
+    #[command(after_help = "Example:\n  rbc grow --size 200G && resize2fs /dev/rbc/pg")]
     Grow {
         /// The new size [default: what the smallest disk holds]
         #[arg(long, value_parser = parse_volume_size)]
@@ -122,6 +140,7 @@ pub(crate) enum Command {
     )]
     Provision(ProvisionArgs),
     /// Print the certificate of the volume's authority, for etcd to trust
+    #[command(after_help = "Example:\n  rbc authority >> trusted-clients.pem")]
     Authority {
         #[command(flatten)]
         _node: NodeArg,
@@ -129,7 +148,25 @@ pub(crate) enum Command {
     /// Get or verify an SEV-SNP attestation report
     #[command(subcommand)]
     Attest(AttestCommand),
+    /// Check this machine, its disk, the key, the ledger and the other nodes
+    #[command(after_help = "Examples:\n  rbc doctor\n  rbc doctor /dev/nvme1n1")]
+    Doctor {
+        /// The disk to check [default: this node's]
+        disk: Option<PathBuf>,
+        /// Print one JSON list
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Print completions for a shell
+    #[command(after_help = "Example:\n  source <(rbc completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(after_help = "Example:\n  rbc man /usr/local/share/man/man1")]
+    Man { dir: PathBuf },
     /// Play a rollback attack on a plain disk and on rbc, in a temporary folder
+    #[command(after_help = "Examples:\n  rbc demo\n  rbc demo --via loop --keep")]
     Demo {
         /// auto, ublk, loop or nbd:SOCKET_PATH
         #[arg(long, default_value = "auto")]
@@ -161,6 +198,9 @@ pub(crate) struct InitArgs {
     /// What a flush waits for: memory, disk or ledger
     #[arg(long, default_value = "disk", value_parser = parse_commit)]
     pub(crate) commit: Commit,
+    /// The disk of every node, for `systemctl start rbc@NAME`
+    #[arg(long)]
+    pub(crate) disk: Option<PathBuf>,
     /// Where to write NAME.toml and NAME.key
     #[arg(long, default_value = crate::config::DEFAULT_DIR)]
     pub(crate) dir: PathBuf,
@@ -177,14 +217,32 @@ pub(crate) struct InitArgs {
 
 #[derive(Args)]
 pub(crate) struct DiskArgs {
-    /// A block device or an existing file
-    pub(crate) disk: PathBuf,
+    /// A block device or an existing file [default: this node's entry in `disks`]
+    pub(crate) disk: Option<PathBuf>,
     /// auto, ublk, loop or nbd:SOCKET_PATH [default: auto]
-    #[arg(long)]
+    #[arg(long, env = "RBC_VIA")]
     pub(crate) via: Option<Via>,
     /// Claim a disk that holds something else, and destroy that
     #[arg(long)]
     pub(crate) overwrite: bool,
+    #[command(flatten)]
+    pub(crate) log: LogArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct LogArgs {
+    /// How to write the log
+    #[arg(long, env = "RBC_LOG_FORMAT", ignore_case = true, default_value = "text")]
+    pub(crate) log_format: LogFormat,
+    /// error, warn, info or debug
+    #[arg(long, env = "RBC_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub(crate) log_level: tracing::Level,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Args)]

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rbc_daemon::{Engine, SystemRuntime};
+use rbc_daemon::Engine;
 use rbc_node::{Register, Settings};
 use rbc_store::Options;
 use rbc_transport::KeyPin;
@@ -18,9 +17,11 @@ use serde::{Deserialize, Deserializer};
 use crate::cli::Common;
 use crate::exit::usage;
 use crate::key;
-use crate::ledger::{self, LedgerUrl};
+use crate::ledger::{Access, LedgerUrl};
 use crate::policy::AttestationConfig;
-use crate::units::{check_distinct, parse_address, parse_name, parse_seconds, parse_size};
+use crate::units::{
+    check_distinct, parse_address, parse_name, parse_seconds, parse_size, same_name,
+};
 
 pub(crate) const DEFAULT_DIR: &str = "/etc/rbc";
 
@@ -40,13 +41,14 @@ pub(crate) struct Config {
     #[serde(deserialize_with = "ledger_url")]
     pub(crate) ledger: LedgerUrl,
     pub(crate) etcd_ca: Option<PathBuf>,
-    #[serde(skip)]
-    pub(crate) etcd_ca_text: OnceLock<String>,
     pub(crate) etcd_cert: Option<PathBuf>,
     pub(crate) etcd_key: Option<PathBuf>,
     pub(crate) etcd_compact: Option<bool>,
     pub(crate) nodes: BTreeMap<String, String>,
+    #[serde(default)]
+    disks: BTreeMap<String, PathBuf>,
     pub(crate) listen: Option<String>,
+    pub(crate) metrics: Option<String>,
     #[serde(default, deserialize_with = "any_case")]
     on_backup_loss: OnBackupLoss,
     #[serde(default, deserialize_with = "timeout")]
@@ -105,7 +107,14 @@ impl Config {
             .map(|(name, address)| Ok((parse_name(name)?, parse_address(address)?)));
         let nodes: Vec<_> = nodes.collect::<Result<_, String>>().map_err(invalid)?;
         check_distinct(&nodes).map_err(invalid)?;
-        config.listen = config.listen.as_deref().map(parse_address).transpose().map_err(invalid)?;
+        for address in [&mut config.listen, &mut config.metrics].into_iter().flatten() {
+            *address = parse_address(address).map_err(invalid)?;
+        }
+        for name in config.disks.keys() {
+            if config.disks.keys().filter(|other| same_name(name, other)).count() > 1 {
+                return Err(invalid(format!("`disks` has node {name:?} twice")));
+            }
+        }
         (config.nodes, config.path) = (nodes.into_iter().collect(), path);
         Ok(config)
     }
@@ -113,6 +122,15 @@ impl Config {
     /// A path in the file is relative to the file's folder.
     pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
         self.path.with_file_name("").join(path)
+    }
+
+    pub(crate) fn disk(&self, node: &str) -> Option<PathBuf> {
+        let entry = self.disks.iter().find(|(name, _)| same_name(name, node));
+        entry.map(|(_, path)| self.resolve(path))
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
     }
 
     pub(crate) fn pin(&self) -> KeyPin {
@@ -125,9 +143,7 @@ impl Config {
 
     /// Reads the volume's record.
     pub(crate) async fn register(&self) -> anyhow::Result<Register> {
-        let keys = Arc::new(key::require(self)?.derive(self.id));
-        Ok(Register::open(ledger::open(self, &keys)?, &self.name, keys, SystemRuntime::current())
-            .await?)
+        Access::read(self)?.register(key::require(self)?.keys).await
     }
 
     pub(crate) fn store_options(&self) -> Options {
@@ -144,7 +160,7 @@ impl Config {
             |setting: Option<u64>| Some(setting.unwrap_or(DEFAULT_RATE)).filter(|rate| *rate > 0);
         Settings {
             name: node.to_owned(),
-            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            timeout: self.timeout(),
             block_on_backup_loss: self.blocks_on_backup_loss(),
             backlog_bytes: self.store_options().buffer_bytes,
             scrub_bytes_per_second: rate(self.scrub_rate),
@@ -153,13 +169,19 @@ impl Config {
     }
 }
 
-fn only_configuration() -> anyhow::Result<PathBuf> {
+/// The configurations in the default folder.
+pub(crate) fn installed() -> Vec<PathBuf> {
     let entries =
         fs::read_dir(DEFAULT_DIR).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut found: Vec<_> = entries
         .filter(|path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")))
         .collect();
     found.sort();
+    found
+}
+
+fn only_configuration() -> anyhow::Result<PathBuf> {
+    let found = installed();
     match &found[..] {
         [only] => Ok(only.clone()),
         [] => Err(usage(format!(

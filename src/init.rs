@@ -14,9 +14,9 @@ use rbc_types::VolumeId;
 use zeroize::Zeroizing;
 
 use crate::cli::InitArgs;
-use crate::config::Config;
+use crate::config::{Config, DEFAULT_DIR};
 use crate::exit::usage;
-use crate::ledger::{self, LedgerUrl};
+use crate::ledger::{Access, LedgerUrl};
 use crate::units::{check_distinct, show_size};
 use crate::{block_on, say};
 
@@ -42,6 +42,9 @@ const SETTINGS: &str = r#"
 
 # How to reach the disk: "auto", "io_uring" or "threads".
 # io = "auto"
+
+# Where to serve /metrics, /livez and /readyz over HTTP. The default is nowhere.
+# metrics = "127.0.0.1:9740"
 
 # To keep the key off the nodes' disks, end this file with an attestation table: see docs/attestation.md.
 "#;
@@ -74,7 +77,7 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
     created.add(&key_path, 0o600, &key_text)?;
     File::open(&args.dir)?.sync_all()?;
     let outcome = block_on(async {
-        let (ledger, runtime) = (ledger::open(&config, &keys)?, SystemRuntime::current());
+        let (ledger, runtime) = (Access::read(&config)?.open(&keys)?, SystemRuntime::current());
         Ok(Register::create(&*ledger, &args.name, &keys, &*runtime, &record).await)
     })?;
     if let Err(error @ RegisterError::Undecided(_)) = outcome {
@@ -96,7 +99,15 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
         config_path.display(),
         key_path.display()
     );
-    say!("Then run `rbc serve DISK` on each backup, and `rbc attach DISK` on {}.", args.nodes[0].0);
+    let first = &args.nodes[0].0;
+    if args.disk.is_some() && args.dir == Path::new(DEFAULT_DIR) {
+        say!(
+            "Then run `systemctl enable --now rbc@{}` on each. {first} gets the device.",
+            args.name
+        );
+    } else {
+        say!("Then run `rbc serve DISK` on each backup, and `rbc attach DISK` on {first}.");
+    }
     Ok(())
 }
 
@@ -138,6 +149,13 @@ fn render(args: &InitArgs, keys: &Keys) -> anyhow::Result<String> {
     text += "\n# Where each node listens. `rbc reconfigure` adds and removes nodes.\n";
     for (name, address) in &args.nodes {
         text += &format!("nodes.{} = {}\n", quote(name), quote(address));
+    }
+    text += "\n# Each node's disk, for systemd and for commands that are given none.\n";
+    for (name, _) in &args.nodes {
+        text += &match &args.disk {
+            Some(disk) => format!("disks.{} = {}\n", quote(name), quote(&whole_path(disk)?)),
+            None => format!("# disks.{} = \"/dev/disk/by-id/...\"\n", quote(name)),
+        };
     }
     Ok(text + SETTINGS)
 }

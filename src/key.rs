@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail};
 use rbc_crypto::VolumeKey;
+use rbc_transport::PinnedKey;
 use zeroize::Zeroizing;
 
 use crate::config::Config;
@@ -18,13 +19,11 @@ const REMEDY: &str = "copy it from where `rbc init` wrote it";
 
 /// From the key command if there is one, or else the systemd credential or the key file. A source
 /// that is there but fails is an error, and never a reason to try the next.
-pub(crate) fn find(config: &Config) -> anyhow::Result<Option<VolumeKey>> {
+fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
     if let Some(command) = &config.key_command {
         return check(config, "from the key command", &output_of(command)?).map(Some);
     }
-    let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from);
-    let credential = credentials.map(|folder| folder.join(format!("{}.key", config.name)));
-    for path in credential.into_iter().chain(key_file(config)) {
+    for path in files(config) {
         let place = path.display().to_string();
         match File::open(&path).and_then(read) {
             Ok(text) => return check(config, &place, &text).map(Some),
@@ -37,7 +36,7 @@ pub(crate) fn find(config: &Config) -> anyhow::Result<Option<VolumeKey>> {
     Ok(None)
 }
 
-pub(crate) fn require(config: &Config) -> anyhow::Result<VolumeKey> {
+pub(crate) fn require(config: &Config) -> anyhow::Result<PinnedKey> {
     find(config)?.ok_or_else(|| match key_file(config) {
         Some(path) => usage(format!(
             "the key {} cannot be read (it does not exist); {REMEDY}",
@@ -47,23 +46,33 @@ pub(crate) fn require(config: &Config) -> anyhow::Result<VolumeKey> {
     })
 }
 
+/// Under an attestation policy, a node can start without the key.
+pub(crate) fn for_node(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
+    if config.attestation.is_some() { find(config) } else { require(config).map(Some) }
+}
+
 pub(crate) fn parse(text: &[u8]) -> Option<VolumeKey> {
     let mut key = VolumeKey::blank();
     let digits = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
     hex::decode_to_slice(digits, key.expose_mut()).ok().map(|()| key)
 }
 
+/// Where a key is looked for, in order.
+pub(crate) fn files(config: &Config) -> impl Iterator<Item = PathBuf> {
+    let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from);
+    let credential = credentials.map(|folder| folder.join(format!("{}.key", config.name)));
+    credential.into_iter().chain(key_file(config))
+}
+
 fn key_file(config: &Config) -> Option<PathBuf> {
     config.key_file.as_deref().map(|path| config.resolve(path))
 }
 
-fn check(config: &Config, place: &str, text: &[u8]) -> anyhow::Result<VolumeKey> {
+fn check(config: &Config, place: &str, text: &[u8]) -> anyhow::Result<PinnedKey> {
     let refuse = |problem: &str| usage(format!("the key {place} {problem}; {REMEDY}"));
     let key = parse(text).ok_or_else(|| refuse("is not 64 hex digits"))?;
-    match config.pin().open(&key) {
-        Some(_) => Ok(key),
-        None => Err(refuse(&format!("is the wrong key for volume {:?}", config.name))),
-    }
+    let wrong = || refuse(&format!("is the wrong key for volume {:?}", config.name));
+    config.pin().open(key).ok_or_else(wrong)
 }
 
 fn read(source: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {

@@ -6,7 +6,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use rbc_crypto::Keys;
+use rbc_daemon::SystemRuntime;
 use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger};
+use rbc_node::Register;
 use rbc_transport::ledger_identity;
 
 use crate::config::Config;
@@ -49,38 +51,62 @@ impl fmt::Display for LedgerUrl {
     }
 }
 
-/// Call it inside a tokio runtime.
-pub(crate) fn open(config: &Config, keys: &Keys) -> anyhow::Result<Arc<dyn Ledger>> {
-    let endpoints = match &config.ledger {
-        LedgerUrl::File(path) => return Ok(Arc::new(FileLedger::new(config.resolve(path)))),
-        LedgerUrl::Etcd(endpoints) => endpoints.clone(),
-    };
-    let authority = authority(config)?.map(|text| text.as_bytes().to_vec());
-    let client = match (&config.etcd_cert, &config.etcd_key, &authority) {
-        (Some(certificate), Some(key), Some(_)) => {
-            Some((read(config, certificate)?.into(), read(config, key)?.into()))
-        }
-        // A node that keeps no secret on its disk has no other way to show who it is.
-        (None, None, Some(_)) => Some(ledger_identity(keys, &format!("rbc-{}", config.name))?),
-        (None, None, None) => None,
-        _ => {
-            return Err(usage(
-                "a client certificate for etcd needs etcd_ca, etcd_cert and etcd_key",
-            ));
-        }
-    };
-    let tls = authority.map(|authority| EtcdTls { authority, client });
-    let options = EtcdOptions { endpoints, tls, compact: config.etcd_compact.unwrap_or(true) };
-    Ok(Arc::new(EtcdLedger::new(options).map_err(usage)?))
+/// The way to a volume's ledger. Its files are read once, so that what a report states is what is
+/// trusted.
+pub(crate) struct Access {
+    url: LedgerUrl,
+    /// The text of `etcd_ca`.
+    pub(crate) etcd_authority: Option<String>,
+    etcd_client: Option<(Vec<u8>, Vec<u8>)>,
+    etcd_compact: bool,
+    volume: String,
 }
 
-/// The text of `etcd_ca`. It is read only once, so that what a report states is what is trusted.
-pub(crate) fn authority(config: &Config) -> anyhow::Result<Option<&str>> {
-    let Some(path) = &config.etcd_ca else { return Ok(None) };
-    if config.etcd_ca_text.get().is_none() {
-        config.etcd_ca_text.set(read(config, path)?).ok();
+impl Access {
+    pub(crate) fn read(config: &Config) -> anyhow::Result<Self> {
+        let etcd_client = match (&config.etcd_cert, &config.etcd_key, &config.etcd_ca) {
+            (Some(certificate), Some(key), Some(_)) => {
+                Some((read(config, certificate)?.into(), read(config, key)?.into()))
+            }
+            (None, None, _) => None,
+            _ => {
+                return Err(usage(
+                    "a client certificate for etcd needs etcd_ca, etcd_cert and etcd_key",
+                ));
+            }
+        };
+        Ok(Self {
+            url: match &config.ledger {
+                LedgerUrl::File(path) => LedgerUrl::File(config.resolve(path)),
+                url => url.clone(),
+            },
+            etcd_authority: config.etcd_ca.as_ref().map(|path| read(config, path)).transpose()?,
+            etcd_client,
+            etcd_compact: config.etcd_compact.unwrap_or(true),
+            volume: config.name.clone(),
+        })
     }
-    Ok(config.etcd_ca_text.get().map(String::as_str))
+
+    /// Call it inside a tokio runtime.
+    pub(crate) fn open(&self, keys: &Keys) -> anyhow::Result<Arc<dyn Ledger>> {
+        let endpoints = match &self.url {
+            LedgerUrl::File(path) => return Ok(Arc::new(FileLedger::new(path.clone()))),
+            LedgerUrl::Etcd(endpoints) => endpoints.clone(),
+        };
+        let tls = self.etcd_authority.as_ref().map(|authority| {
+            // A node that keeps no secret on its disk has no other way to show who it is.
+            let own = || ledger_identity(keys, &format!("rbc-{}", self.volume));
+            let client = Some(self.etcd_client.clone().map_or_else(own, Ok)?);
+            anyhow::Ok(EtcdTls { authority: authority.clone().into(), client })
+        });
+        let options = EtcdOptions { endpoints, tls: tls.transpose()?, compact: self.etcd_compact };
+        Ok(Arc::new(EtcdLedger::new(options).map_err(usage)?))
+    }
+
+    /// Reads the volume's record.
+    pub(crate) async fn register(&self, keys: Arc<Keys>) -> anyhow::Result<Register> {
+        Ok(Register::open(self.open(&keys)?, &self.volume, keys, SystemRuntime::current()).await?)
+    }
 }
 
 /// PEM text, without a BOM, blank lines, or space around its lines.

@@ -1,15 +1,20 @@
 //! Logs go to standard error.
 
-use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-pub(crate) fn start() {
-    let own = Targets::new().with_target("rbc", LevelFilter::INFO);
+use crate::cli::{LogArgs, LogFormat};
+
+pub(crate) fn start(args: &LogArgs) {
+    let own = Targets::new().with_target("rbc", args.log_level);
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false);
+    let lines = match args.log_format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
     let subscriber = tracing_subscriber::registry().with(lines.with_filter(own));
     #[cfg(debug_assertions)]
     let subscriber = subscriber.with(stop_at::layer());

@@ -5,14 +5,17 @@ mod attest;
 mod cli;
 mod config;
 mod demo;
+mod doctor;
 mod exit;
 mod init;
 mod key;
 mod ledger;
 mod logging;
+mod manual;
 mod memory;
 mod operate;
 mod policy;
+mod progress;
 mod provision;
 mod reconfigure;
 mod serve;
@@ -56,6 +59,9 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Authority { .. } => provision::show_authority(&Config::find(&common)?),
         Command::Attest(AttestCommand::Verify(args)) => attest::verify(&args),
         Command::Attest(AttestCommand::Report(args)) => attest::report(&common, &args),
+        Command::Doctor { disk, json, node } => doctor::run(&common, node, disk.as_deref(), json),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { dir } => manual::pages(&dir),
         Command::Demo { via, keep, .. } => demo::run(&via, keep),
     }
 }
@@ -78,5 +84,14 @@ macro_rules! say {
     ($($text:tt)*) => {{
         use std::io::Write;
         writeln!(std::io::stdout(), $($text)*).ok();
+    }};
+}
+
+/// Prints a warning on standard error.
+#[macro_export]
+macro_rules! warn {
+    ($($text:tt)*) => {{
+        use std::io::Write;
+        writeln!(std::io::stderr(), "warning: {}", format_args!($($text)*)).ok();
     }};
 }

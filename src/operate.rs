@@ -4,20 +4,26 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use indicatif::{ProgressBar, ProgressStyle};
 use rbc_daemon::Request;
 use rbc_node::Outage;
 
-use crate::say;
+use crate::progress::Progress;
 use crate::target::Target;
 use crate::units::show_size;
+use crate::{say, warn};
 
 const POLL: Duration = Duration::from_millis(20);
 /// The longest that a node takes over a request that needs its disk, its peers or the ledger.
 const PATIENCE: Duration = Duration::from_secs(90);
 
 pub(crate) fn detach(target: &Target) -> anyhow::Result<()> {
+    let status = target.status()?.node;
     target.ask::<()>(&Request::Detach, Some(PATIENCE))?;
+    if !status.safe_to_stop && status.own().is_some_and(|own| own.member) {
+        warn!(
+            "this node had the last live, complete copy. Keep its disk: the volume may not reopen without it"
+        );
+    }
     // The disk and the port are free once the process has gone.
     let deadline = Instant::now() + PATIENCE;
     while target.run_dir.is_locked() {
@@ -32,19 +38,16 @@ pub(crate) fn detach(target: &Target) -> anyhow::Result<()> {
 }
 
 pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {
-    const STEPS: u64 = 1000;
     let before = target.status()?.node.repaired_blocks;
-    let bar = ProgressBar::new(STEPS)
-        .with_style(ProgressStyle::with_template("scrubbing {wide_bar} {percent}%, {eta} left")?);
     let damaged: u64 = scope(|scope| {
-        let scrub = scope.spawn(|| target.ask(&Request::Scrub, None));
+        let (scrub, mut bar) =
+            (scope.spawn(|| target.ask(&Request::Scrub, None)), Progress::start());
         while !scrub.is_finished() {
             sleep(10 * POLL);
             if let Some(Ok(status)) = (!bar.is_hidden()).then(|| target.status()) {
-                bar.set_position((status.node.progress * STEPS as f64) as u64);
+                bar.advance("scrubbing", status.node.progress);
             }
         }
-        bar.finish_and_clear();
         scrub.join().expect("asking does not panic")
     })?;
     let repaired = target.status()?.node.repaired_blocks.saturating_sub(before);

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::config::Config;
 use crate::exit::usage;
-use crate::ledger;
+use crate::ledger::Access;
 use crate::units::parse_hex;
 
 #[derive(Deserialize)]
@@ -38,7 +38,7 @@ impl AttestationConfig {
 }
 
 /// `None` if the configuration has no policy.
-pub(crate) fn attester(config: &Config) -> anyhow::Result<Option<Arc<Attester>>> {
+pub(crate) fn attester(config: &Config, ledger: &Access) -> anyhow::Result<Option<Arc<Attester>>> {
     let Some(table) = &config.attestation else { return Ok(None) };
     let root =
         table.test_root.as_deref().map(|path| Certificates::from_file(&config.resolve(path)));
@@ -50,7 +50,7 @@ pub(crate) fn attester(config: &Config) -> anyhow::Result<Option<Arc<Attester>>>
         test_roots: root.transpose().map_err(usage)?.unwrap_or_default(),
     };
     Ok(Some(Arc::new(Attester {
-        configuration: fingerprint(config, table, &policy.test_roots)?,
+        configuration: fingerprint(config, ledger, table, &policy.test_roots),
         subject: config.pin().volume.0,
         source: table.source(config),
         policy,
@@ -61,9 +61,10 @@ pub(crate) fn attester(config: &Config) -> anyhow::Result<Option<Arc<Attester>>>
 /// different releases compare it, so it follows `docs/format.md` for good.
 fn fingerprint(
     config: &Config,
+    ledger: &Access,
     table: &AttestationConfig,
     test_roots: &Certificates,
-) -> anyhow::Result<[u8; 32]> {
+) -> [u8; 32] {
     let minimums = table.min_tcb.iter().map(|(generation, tcb)| {
         (generation.to_string(), [tcb.fmc, tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode])
     });
@@ -72,7 +73,7 @@ fn fingerprint(
         config.name,
         config.pin().authority,
         config.ledger.to_string(),
-        ledger::authority(config)?.unwrap_or_default(),
+        ledger.etcd_authority.as_deref().unwrap_or_default(),
         config.blocks_on_backup_loss(),
         Vec::from_iter(table.measurements.iter().map(hex::encode)),
         Vec::from_iter(minimums),
@@ -80,7 +81,7 @@ fn fingerprint(
         Vec::from_iter(table.host_data.iter().map(hex::encode)),
         hex::encode(test_roots.to_der()),
     ]);
-    Ok(sha256(settings.to_string().as_bytes()).0)
+    sha256(settings.to_string().as_bytes()).0
 }
 
 /// One value, or a list of at least one.
@@ -130,7 +131,8 @@ mod tests {
     }
 
     fn fingerprint(text: &str) -> [u8; 32] {
-        attester(&Config::parse("/v.toml".into(), text).unwrap()).unwrap().unwrap().configuration
+        let config = Config::parse("/v.toml".into(), text).unwrap();
+        attester(&config, &Access::read(&config).unwrap()).unwrap().unwrap().configuration
     }
 
     #[test]
@@ -169,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn the_fingerprint_covers_all_of_etcds_authorities_as_they_were_first_read() {
+    fn the_fingerprint_covers_all_of_etcds_authorities() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let text = format!("etcd_ca = {:?}\n{}", file.path(), text());
         let with = |authorities: &str| {
@@ -178,11 +180,6 @@ mod tests {
         };
         assert_eq!(with("one\nline\n"), with("\u{feff}one \r\n\r\nline"));
         assert_ne!(with("one"), with(&format!("one{}two", "\n".repeat(2 << 20))));
-
-        let config = Config::parse("/v.toml".into(), &text).unwrap();
-        attester(&config).unwrap();
-        with("swapped");
-        assert_eq!(ledger::authority(&config).unwrap(), Some("one\ntwo\n"));
     }
 
     #[test]

@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use rbc_transport::{GiveError, KeyGiver};
+use rbc_node::Register;
+use rbc_transport::{GiveError, KeyGiver, PinnedKey};
 
 use crate::cli::ProvisionArgs;
 use crate::config::Config;
 use crate::exit::usage;
+use crate::ledger::Access;
 use crate::units::same_name;
 use crate::{block_on, key, policy, say};
 
@@ -17,7 +19,8 @@ const RETRY: Duration = Duration::from_millis(200);
 
 pub(crate) fn run(config: &Config, args: &ProvisionArgs) -> anyhow::Result<()> {
     let node = &args.recipient;
-    let attester = policy::attester(config)?.ok_or_else(|| {
+    let ledger = Access::read(config)?;
+    let attester = policy::attester(config, &ledger)?.ok_or_else(|| {
         usage(format!(
             "{} has no [attestation] table, so nothing says who may have the key; add one",
             config.path.display()
@@ -28,8 +31,9 @@ pub(crate) fn run(config: &Config, args: &ProvisionArgs) -> anyhow::Result<()> {
     } else {
         " It is not hardware-attested: the policy trusts a test root."
     };
-    let giver = KeyGiver::new(key::require(config)?, attester);
-    let (address, began) = (address(config, node)?, Instant::now());
+    let PinnedKey { key, keys } = key::require(config)?;
+    let address = address(config, block_on(ledger.register(keys)), node)?;
+    let (giver, began) = (KeyGiver::new(key, attester), Instant::now());
     loop {
         match block_on(async { Ok(giver.give(node, &address, PATIENCE).await) })? {
             Ok(()) => break say!("Node {node:?} has passed the policy, and has the key.{caveat}"),
@@ -48,19 +52,26 @@ pub(crate) fn run(config: &Config, args: &ProvisionArgs) -> anyhow::Result<()> {
 }
 
 pub(crate) fn show_authority(config: &Config) -> anyhow::Result<()> {
-    let keys = key::require(config)?.derive(config.pin().volume);
+    let keys = key::require(config)?.keys;
     say!("{}", rbc_transport::authority_pem(&keys)?.trim_end());
     Ok(())
 }
 
-/// From the configuration or, for a node that was added later, from the ledger.
-fn address(config: &Config, node: &str) -> anyhow::Result<String> {
-    if let Some((_, address)) = config.nodes.iter().find(|(name, _)| same_name(name, node)) {
-        return Ok(address.clone());
-    }
-    let record = block_on(config.register())?.record();
+/// This machine may have no way to the ledger, which is needed only for a node that was added.
+fn address(
+    config: &Config,
+    register: anyhow::Result<Register>,
+    node: &str,
+) -> anyhow::Result<String> {
+    let record = match register {
+        Ok(register) => register.record(),
+        Err(error) => {
+            let configured = config.nodes.iter().find(|(name, _)| same_name(name, node));
+            return configured.map(|(_, address)| address.clone()).ok_or(error);
+        }
+    };
     let entry = record.nodes.iter().find(|entry| same_name(&entry.name, node));
-    entry.and_then(|entry| entry.address.clone()).ok_or_else(|| {
+    entry.and_then(|entry| entry.locate(&config.nodes).cloned()).ok_or_else(|| {
         let names: Vec<_> = record.nodes.iter().map(|entry| &entry.name).collect();
         usage(format!("the volume has no node {node:?}, only {names:?}"))
     })

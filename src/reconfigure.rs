@@ -68,9 +68,7 @@ fn new_nodes(
             address: Some(address.clone()),
         }),
     );
-    let address = |node: &NodeEntry| {
-        node.address.as_ref().or(config.nodes.get(&node.name)).unwrap_or(&node.name).clone()
-    };
+    let address = |node: &NodeEntry| node.locate(&config.nodes).unwrap_or(&node.name).clone();
     check_distinct(
         &nodes.iter().map(|node| (node.name.clone(), address(node))).collect::<Vec<_>>(),
     )?;

@@ -6,15 +6,19 @@ use rbc_node::RegisterError;
 
 use crate::cli::DiskArgs;
 use crate::exit::usage;
+use crate::ledger::Access;
 use crate::target::Target;
-use crate::{block_on, key, ledger, logging, policy};
+use crate::{block_on, key, logging, policy};
 
 pub(crate) fn run(
-    Target { config, node, run_dir, .. }: Target,
+    target: Target,
     args: DiskArgs,
     locked: std::io::Result<()>,
 ) -> anyhow::Result<()> {
-    logging::start();
+    logging::start(&args.log);
+    let disk = target.disk(args.disk.as_deref())?;
+    let Target { config, node, run_dir, .. } = target;
+    let ledger = Access::read(&config)?;
     let via = args.via.unwrap_or(Via::Auto);
     if let Err(error) = locked {
         tracing::warn!(
@@ -28,25 +32,20 @@ pub(crate) fn run(
     block_on(async {
         let options = Options {
             pin: config.pin(),
-            key: if config.attestation.is_some() {
-                key::find(&config)?
-            } else {
-                Some(key::require(&config)?)
-            },
-            attester: policy::attester(&config)?,
+            key: key::for_node(&config)?,
+            attester: policy::attester(&config, &ledger)?,
             settings: config.settings(&node),
             store: config.store_options(),
             engine: config.io,
             volume: config.name.clone(),
             addresses: config.nodes.clone(),
             listen: config.listen.clone(),
-            disk: std::path::absolute(&args.disk).map_err(usage)?,
+            metrics: config.metrics.clone(),
+            disk,
             overwrite: args.overwrite,
             via,
             run_dir,
-            ledger: Box::new(move |keys| {
-                ledger::open(&config, keys).map_err(|error| error.to_string())
-            }),
+            ledger: Box::new(move |keys| ledger.open(keys).map_err(|error| error.to_string())),
         };
         rbc_daemon::run(options).await.map_err(|error| match error {
             StartError::UnknownNode(..)

@@ -1,8 +1,8 @@
 //! `rbc status`.
 
-use rbc_daemon::{Attestation, DaemonStatus};
+use rbc_daemon::{Attestation, DaemonStatus, word};
+use rbc_node::State;
 use rbc_types::BLOCK_BYTES;
-use serde::Serialize;
 
 use crate::say;
 use crate::target::Target;
@@ -13,6 +13,7 @@ pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     if json {
         say!("{}", serde_json::to_string_pretty(&status)?);
     } else {
+        say!("{}\n{}\n", is_it_protected(&status), can_it_reboot(&status));
         for (label, text) in describe(&status) {
             say!("{label:<13} {text}");
         }
@@ -20,9 +21,32 @@ pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A value's name in JSON, which is also its name for people.
-pub(crate) fn word(value: impl Serialize) -> String {
-    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+fn is_it_protected(DaemonStatus { volume, node: status, .. }: &DaemonStatus) -> String {
+    let copies = format!("{} of {}", status.live_copies(), status.nodes.len());
+    match status.state {
+        State::Protected if status.nodes.len() == 1 => format!(
+            "{volume} is protected, by its only copy: a rollback is detected, but cannot be repaired."
+        ),
+        State::Protected => {
+            format!("{volume} is protected: {copies} copies are live and complete.")
+        }
+        State::Degraded | State::Syncing => {
+            format!("{volume} is NOT fully protected: {copies} copies are live and complete.")
+        }
+        State::Waiting | State::NeedsConsent => format!("{volume} is CLOSED, and is waiting."),
+        State::Failed => format!("This node of {volume} has FAILED."),
+    }
+}
+
+fn can_it_reboot(DaemonStatus { device, node: status, .. }: &DaemonStatus) -> &'static str {
+    match (status.safe_to_stop, device) {
+        (true, None) => "You can reboot this node now.",
+        (true, Some(_)) => "You can reboot this node now. The device is away until it is back.",
+        (false, _) if status.nodes.len() == 1 => {
+            "A reboot takes the only copy offline. The volume reopens from this disk."
+        }
+        (false, _) => "Do NOT reboot this node now: no other has a live, complete copy.",
+    }
 }
 
 fn describe(
@@ -43,11 +67,7 @@ fn describe(
     let mut lines = vec![
         ("volume", rules.join(", ")),
         ("state", format!("{}{reason}", word(status.state))),
-        (
-            "safe to stop",
-            if status.safe_to_stop { "yes" } else { "no: no other node has a live, complete copy" }
-                .to_owned(),
-        ),
+        ("safe to stop", if status.safe_to_stop { "yes" } else { "no" }.to_owned()),
         (
             "this node",
             format!("{}, {}, process {pid}, on {}", status.node, word(status.role), disk.display()),
@@ -61,11 +81,17 @@ fn describe(
         ("position", format!("ballot {}, write {}{flushes}", status.ballot, status.write_index)),
         (
             "blocks",
-            format!("{} repaired, {} damaged", status.repaired_blocks, status.damaged_blocks),
+            format!(
+                "{} repaired, {} damaged, {} integrity failures",
+                status.repaired_blocks, status.damaged_blocks, status.integrity_failures
+            ),
         ),
         ("attestation", attestation.to_owned()),
         ("rollbacks", format!("{} accepted", status.rollbacks_accepted)),
     ];
+    if status.own().is_some_and(|own| own.member) && status.progress < 1.0 {
+        lines.push(("scrub", format!("{:.0}%", status.progress * 100.0)));
+    }
     lines.extend(status.ledger_error.iter().map(|error| ("ledger", error.clone())));
     lines.extend(status.nodes.iter().map(|node| {
         ("node", format!("{}: {}", node.name, node.problem.as_deref().unwrap_or("complete")))

@@ -1,7 +1,7 @@
 //! The node that a command is about, and talking to it while it runs.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -33,6 +33,19 @@ impl Target {
         let node = listed.map_or_else(|| parse_name(&given).map_err(usage), Ok)?;
         let run_root = std::path::absolute(&common.run_dir).map_err(usage)?;
         Ok(Self { run_dir: RunDir::new(&run_root, &config.name, &node), config, node, run_root })
+    }
+
+    /// The whole path of the disk that was `given`, or else of the configured one.
+    pub(crate) fn disk(&self, given: Option<&Path>) -> anyhow::Result<PathBuf> {
+        let Some(given) = given else {
+            return self.config.disk(&self.node).ok_or_else(|| {
+                let (node, file) = (&self.node, self.config.path.display());
+                usage(format!(
+                    "node {node:?} has no disk; name one, add `disks.{node:?} = \"PATH\"` to {file}, or choose another node with --node"
+                ))
+            });
+        };
+        std::path::absolute(given).map_err(usage)
     }
 
     pub(crate) fn ask<T: DeserializeOwned>(

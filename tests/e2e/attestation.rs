@@ -43,13 +43,6 @@ fn hand_key(cluster: &mut Cluster, node: &'static str) {
     cluster.environment.insert((node, "CREDENTIALS_DIRECTORY"), cluster.path("operator").into());
 }
 
-/// Gives `node` a configuration of its own.
-fn configure(cluster: &mut Cluster, node: &'static str, change: impl Fn(String) -> String) {
-    let own = cluster.path(&format!("{node}.toml"));
-    fs::write(&own, change(fs::read_to_string(cluster.config()).unwrap())).unwrap();
-    cluster.environment.insert((node, "RBC_CONFIG"), own.into());
-}
-
 #[track_caller]
 fn waits(cluster: &Cluster, node: &str, reason: &str) -> serde_json::Value {
     cluster.wait(node, &format!("it waits because {reason}"), |status| {
@@ -124,7 +117,7 @@ fn a_node_that_cannot_attest_says_so_and_disturbs_nobody() {
         ("snp = 24", "snp = 25", "the minimum TCB check"),
         ("signer = 'signer'", "signer = 'bare'\ncerts = 'later'", "cannot read certificates"),
     ] {
-        configure(&mut cluster, "c", |text| text.replace(from, to));
+        cluster.configure_node("c", |text| text.replace(from, to));
         cluster.serve_until("c", None);
         assert_eq!(waits(&cluster, "c", reason)["attestation"], "pending");
         cluster.attach("c", &["--takeover", "--wait=0.3"]).fails(1, reason);
@@ -148,7 +141,7 @@ fn a_guest_outside_the_policy_gets_no_key_and_no_place() {
     let report = fs::File::options().write(true).open(cluster.path("other/report.bin")).unwrap();
     report.write_all_at(&[0xEE; 48], MEASUREMENT_OFFSET).unwrap();
     let allow_both = format!("'{measurement}', '{}'", "ee".repeat(48));
-    configure(&mut cluster, "c", |text| {
+    cluster.configure_node("c", |text| {
         text.replace(&format!("'{measurement}'"), &allow_both)
             .replace("signer = 'signer'", "signer = 'other'")
     });
@@ -169,7 +162,7 @@ fn a_guest_outside_the_policy_gets_no_key_and_no_place() {
         });
         assert_eq!(cluster.status("c")["copied_blocks"], 0);
         cluster.stop("c");
-        configure(&mut cluster, "c", |text| text.split("[attestation]").next().unwrap().to_owned());
+        cluster.configure_node("c", |text| text.split("[attestation]").next().unwrap().to_owned());
     }
     logs(&cluster, "a", &format!("refused a connection: {refusal}"));
     cluster.rbc("c", &["provision", "a"]).fails(2, "has no [attestation] table");
@@ -181,11 +174,11 @@ fn a_guest_outside_the_policy_gets_no_key_and_no_place() {
 fn a_laxer_configuration_gets_no_key_until_the_operator_gives_it() {
     let (mut cluster, ..) = pair_in_service();
     let lower = |text: String| text.replace("snp = 24", "snp = 1");
-    configure(&mut cluster, "c", lower);
+    cluster.configure_node("c", lower);
     cluster.serve_until("c", None);
     logs(&cluster, "b", "does not get the volume key: the report fails the configuration check");
     cluster.rbc("operator", &["provision", "c"]).fails(1, "the configuration check");
-    configure(&mut cluster, "operator", lower);
+    cluster.configure_node("operator", lower);
     cluster.rbc("operator", &["provision", "c"]).ok();
     cluster.protected("a");
 }
@@ -197,7 +190,7 @@ fn the_released_key_admits_a_node_to_etcd() {
     let init = options.each_ref().map(String::as_str);
     let (mut cluster, _) =
         attested(Spec { nodes: &["a"], ledger: Some(&etcd.url()), init: &init, ..Spec::default() });
-    configure(&mut cluster, "a", |text| text.replace("etcd_cert", "#").replace("etcd_key", "#"));
+    cluster.configure_node("a", |text| text.replace("etcd_cert", "#").replace("etcd_key", "#"));
     cluster.serve_until("a", None);
     cluster.rbc("operator", &["provision", "a", "--wait=90"]).ok();
     waits(&cluster, "a", "the ledger is unavailable");

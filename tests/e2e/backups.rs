@@ -136,7 +136,7 @@ fn an_orderly_stop_costs_under_a_second() {
     writer.advances();
     cluster.serve("b");
     cluster.protected("a");
-    assert_eq!(writer.record().pauses(SECOND), []);
+    assert_eq!(writer.record().pauses(SECOND), [Duration::ZERO; 0]);
     is_complete(&mut cluster, "b", writer);
 }
 
@@ -171,7 +171,7 @@ fn a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed() {
         stream(&cluster, || joined.is_finished());
     });
     assert!(began.elapsed() > 2 * SECOND);
-    assert_eq!(writer.record().pauses(3 * SECOND), []);
+    assert_eq!(writer.record().pauses(3 * SECOND), [Duration::ZERO; 0]);
     is_complete(&mut cluster, "b", writer);
 }
 
@@ -235,7 +235,7 @@ fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
     cluster.wait("a", "dead c is dropped", |status| status["ballot"].as_u64() > ballot);
     writer.advances();
     assert_eq!(cluster.status("a")["anchored"], false);
-    assert_eq!(writer.record().pauses(SECOND), []);
+    assert_eq!(writer.record().pauses(SECOND), [Duration::ZERO; 0]);
     cluster.serve("c");
     is_complete(&mut cluster, "c", writer);
 }

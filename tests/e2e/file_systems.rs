@@ -4,9 +4,11 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use crate::harness::{
-    Cluster, Mount, Need, Signal, Spec, Suite, check_file_system, eventually, sh,
+    Cluster, LoopDisk, Mount, Need, Signal, Spec, Suite, block_on, check_file_system, eventually,
+    sh,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -128,7 +130,9 @@ fn behaves(via: &str) {
     own.kill(&["a"]);
     assert!(exists(&device));
     let is_own = |device: &str| {
-        exists(device) && (via == "ublk" || sh(&format!("losetup {device}")).contains(&own.volume))
+        exists(device)
+            && (via == "ublk"
+                || sh(&format!("losetup {device}")).contains(own.path("run").to_str().unwrap()))
     };
     own.snapshot("a", "true");
     own.blank("a");
@@ -141,20 +145,25 @@ fn behaves(via: &str) {
     let mut data = vec![9; 4 << 20];
     open(own.attach("a", &[]).ok().trim_end()).read_exact_at(&mut data, 0).unwrap();
     assert!(data == [[1; 1 << 20], [0; 1 << 20], [0; 1 << 20], [1; 1 << 20]].concat());
+    if via == "ublk" {
+        a_creation_that_hangs_leaves_nothing();
+    }
+}
+
+/// The kernel reads a new ublk device before it lets anyone else at it.
+fn a_creation_that_hangs_leaves_nothing() {
+    let devices = || fs::read_dir("/sys/class/ublk-char").unwrap().count();
+    let (before, began, folder) = (devices(), Instant::now(), tempfile::tempdir().unwrap());
+    let trial = rbc_daemon::try_device(&rbc_daemon::Via::Ublk, folder.path(), Duration::MAX);
+    assert_eq!(block_on(trial).unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    assert!(began.elapsed() < Duration::from_secs(30));
+    eventually("the device is gone", || (devices() <= before).then_some(()));
 }
 
 fn a_block_device_can_be_the_disk_unless_it_is_mounted() {
-    struct Attached(String);
-    impl Drop for Attached {
-        fn drop(&mut self) {
-            sh(&format!("losetup --detach {}", self.0));
-        }
-    }
-
     let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
     let image = cluster.snapshot("a", "image");
-    let disk =
-        Attached(sh(&format!("losetup --find --show {}", image.display())).trim().to_owned());
+    let disk = LoopDisk::over(&image);
     cluster.rbc("a", &["serve", "a.image"]).fails(1, "busy");
     fs::remove_file(cluster.disk("a")).unwrap();
     std::os::unix::fs::symlink(&disk.0, cluster.disk("a")).unwrap();

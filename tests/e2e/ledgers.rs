@@ -7,7 +7,7 @@ use futures::future::join_all;
 use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, LedgerError};
 
 use crate::harness::{
-    Cluster, Etcd, Model, Mount, Need, Spec, Suite, Writer, eventually, sh, succeed,
+    Cluster, Etcd, Model, Mount, Need, Spec, Suite, Writer, block_on, eventually, sh, succeed,
 };
 
 const NONCE: [u8; 16] = [0; 16];
@@ -17,10 +17,6 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; file_conforms);
     crate::tests!(suite, &[Need::Loop]; file_keeps_each_append_through_a_power_cut);
     crate::tests!(suite, &ETCD; etcd_conforms, etcd_over_tls_conforms_and_needs_the_certificate, a_volume_outlives_etcds_leader);
-}
-
-fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }
 
 /// `connect` makes a client that shares nothing with the others.

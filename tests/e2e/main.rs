@@ -8,12 +8,15 @@ mod backups;
 mod commands;
 mod databases;
 mod disk_faults;
+mod doctor;
 mod file_systems;
 mod harness;
 mod keys;
+mod kubernetes;
 mod ledgers;
 mod low_memory;
 mod membership;
+mod monitoring;
 mod nbd;
 mod outages;
 mod partitions;
@@ -21,7 +24,10 @@ mod refusals;
 mod rollback;
 mod sequences;
 mod steps;
+mod strangers;
+mod systemd;
 mod takeover;
+mod terminal;
 
 fn main() -> std::process::ExitCode {
     let mut suite = harness::Suite::default();
@@ -31,11 +37,14 @@ fn main() -> std::process::ExitCode {
         commands::add,
         databases::add,
         disk_faults::add,
+        doctor::add,
         file_systems::add,
         keys::add,
+        kubernetes::add,
         ledgers::add,
         low_memory::add,
         membership::add,
+        monitoring::add,
         nbd::add,
         outages::add,
         partitions::add,
@@ -43,6 +52,9 @@ fn main() -> std::process::ExitCode {
         rollback::add,
         sequences::add,
         steps::add,
+        strangers::add,
+        systemd::add,
+        terminal::add,
         takeover::add,
     ] {
         add(&mut suite);

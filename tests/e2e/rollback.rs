@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use rbc_store::{Layout, Options, PageId};
+use rbc_store::PageId;
 use rbc_types::{BLOCK, BLOCK_BYTES};
 
+use crate::harness::tamper::{LAYOUT, home, scribble};
 use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, Writer, eventually};
 
 #[derive(Clone, Copy, Debug)]
@@ -48,17 +49,6 @@ pub(crate) fn add(suite: &mut Suite) {
         a_full_queue_makes_writers_wait_and_never_lets_plaintext_through,
     );
     crate::tests!(suite, &[Need::Quiet]; unwritten_blocks_are_zeros_and_a_huge_volume_is_nearly_free);
-}
-
-const LAYOUT: Layout = Layout { journal_blocks: Options::DEFAULT.journal_blocks };
-
-fn home(block: u64) -> u64 {
-    LAYOUT.data(block) * BLOCK_BYTES
-}
-
-fn scribble(cluster: &Cluster, node: &str, offset: u64, length: usize) {
-    let disk = File::options().write(true).open(cluster.disk(node)).unwrap();
-    disk.write_all_at(&vec![0x66; length], offset).and_then(|()| disk.sync_all()).unwrap();
 }
 
 /// Writes twice over, lets the host strike, and returns the model.

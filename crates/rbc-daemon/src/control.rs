@@ -49,10 +49,32 @@ pub struct DaemonStatus {
     pub device: Option<PathBuf>,
     /// Why a primary has no device.
     pub device_error: Option<String>,
+    /// It is a member, and has had a complete copy. A rolling update may go on to the next node.
+    #[serde(default)]
+    pub ready: bool,
     #[serde(default)]
     pub attestation: Attestation,
     #[serde(flatten)]
     pub node: rbc_node::Status,
+}
+
+impl DaemonStatus {
+    /// One line for people.
+    pub fn summary(&self) -> String {
+        let status = &self.node;
+        let mut text = format!("{}, {}", word(status.role), word(status.state));
+        text.extend(self.device.iter().map(|device| format!(", serving {}", device.display())));
+        if status.is_copying() {
+            text += &format!(", {:.0}% copied", status.progress * 100.0);
+        }
+        text.extend(status.reason.iter().map(|reason| format!(": {reason}")));
+        text
+    }
+}
+
+/// A value's name in JSON, which is also its name for people.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
 }
 
 /// What vouches for a node and the peers that it accepts.

@@ -1,11 +1,12 @@
 //! The life of the process: start, serve a device whenever this node is the primary, and stop.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rbc_node::{Node, State, Status};
-use rbc_types::{Backoff, Mutex, Signal};
+use rbc_types::{Backoff, BlockDevice, Mutex, Signal};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -15,19 +16,27 @@ use crate::front_end::{FrontEnd, Site};
 use crate::keys::attest;
 use crate::run_dir::{listen, remove_dead_socket};
 use crate::runtime::start_workers;
-use crate::startup::{open_disk, start_node};
-use crate::{Attestation, DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control};
+use crate::startup::{bind, open_disk, start_node};
+use crate::timed::Timings;
+use crate::{
+    Attestation, DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control, http,
+    systemd,
+};
 
 /// How long a stop waits for the kernel to write back to the device and let go of it.
 const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a stop waits for the disk.
 const DISK_PATIENCE: Duration = Duration::from_secs(60);
+/// A device whose creation has hung is tried again after this long, or on `rbc attach`.
+const HANG_RETRY: Duration = Duration::from_secs(60);
 /// Longer than a status takes, because `rbc attach` renews a takeover after each.
 const TAKEOVER_LEASE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Daemon {
     options: Options,
     site: Arc<Site>,
+    /// Requests are measured only if someone can ask.
+    timings: Option<Timings>,
     node: OnceLock<Arc<Node>>,
     /// Held while a front end starts, stops or is looked at.
     front_end: Arc<tokio::sync::Mutex<Option<FrontEnd>>>,
@@ -44,6 +53,7 @@ struct DaemonState {
     /// Why the node has not started.
     waiting: String,
     has_attested: bool,
+    has_been_complete: bool,
     stopping: bool,
     stopped: bool,
 }
@@ -63,7 +73,7 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
     std::mem::forget(lock);
     let listener = listen(&run_dir.control_socket()).map_err(unusable)?;
 
-    let site = Arc::new(Site::new(&options.volume, &run_dir, start_workers()?));
+    let site = Arc::new(Site::new(Some(&options.volume), &run_dir, start_workers()?));
     options.run_dir = run_dir;
     let state = DaemonState {
         via: options.via.clone(),
@@ -72,10 +82,16 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         device_error: None,
         waiting: "this node is starting".into(),
         has_attested: false,
+        has_been_complete: false,
         stopping: false,
         stopped: false,
     };
+    let monitoring = match &options.metrics {
+        Some(address) => Some((bind(address).await?, Timings::new().map_err(io::Error::other)?)),
+        None => None,
+    };
     let daemon = Arc::new(Daemon {
+        timings: monitoring.as_ref().map(|(_, timings)| timings.clone()),
         options,
         site,
         node: OnceLock::new(),
@@ -84,6 +100,10 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         changed: Signal::default(),
     });
     tokio::spawn(control::serve(listener, daemon.clone()));
+    tokio::spawn(systemd::report(daemon.clone()));
+    if let Some((listener, timings)) = monitoring {
+        tokio::spawn(http::serve(listener, daemon.clone(), timings));
+    }
 
     let asked_to_stop = async {
         tokio::select! {
@@ -111,7 +131,7 @@ impl Daemon {
         spawn_blocking(move || site.remove_leftovers()).await.ok();
         let waiting = |reason: String| {
             if std::mem::replace(&mut self.state.lock().waiting, reason.clone()) != reason {
-                tracing::warn!("waiting: {reason}");
+                tracing::warn!(event = "waiting", "waiting: {reason}");
             }
         };
         let start = async {
@@ -148,14 +168,21 @@ impl Daemon {
                 return;
             }
             let via = self.state.lock().via.clone();
-            match self.site.start(&via, volume.clone()).await {
+            let device = self
+                .timings
+                .iter()
+                .fold(volume.clone() as Arc<dyn BlockDevice>, |device, timings| {
+                    timings.measure(device)
+                });
+            match self.site.start(&via, device).await {
                 Ok(started) => {
-                    tracing::info!("serving {}", started.path().display());
+                    tracing::info!(event = "serving", "serving {}", started.path().display());
                     let mut state = self.state.lock();
                     (state.device, state.device_error) = (Some(started.path().to_owned()), None);
                     *front_end = Some(started);
                 }
                 Err(error) => {
+                    let has_hung = error.kind() == io::ErrorKind::TimedOut;
                     let error = format!("cannot create the device ({via}): {error}");
                     if self.state.lock().device_error.replace(error.clone()).as_ref()
                         != Some(&error)
@@ -163,7 +190,11 @@ impl Daemon {
                         tracing::error!("{error}");
                     }
                     drop(front_end);
-                    backoff.wait(&*SystemRuntime::current()).await;
+                    tokio::select! {
+                        () = backoff.wait(&*SystemRuntime::current()), if !has_hung => {}
+                        () = sleep(HANG_RETRY) => {}
+                        () = self.changed.wait_until(|| self.state.lock().device_error.is_none()) => {}
+                    }
                     continue;
                 }
             }
@@ -185,6 +216,7 @@ impl Daemon {
 
     async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
         self.state.lock().stopping = true;
+        systemd::report_stopping();
         let Some(node) = self.node.get() else { return Ok(()) };
         tracing::info!("stopping");
         // Removing the device may flush. If that hangs, stopping the node fails the flush.
@@ -251,10 +283,11 @@ impl Daemon {
             let via: Via = via.parse()?;
             if via != self.state.lock().via {
                 via.resolve()?;
-                let mut state = self.state.lock();
-                (state.via, state.device_error) = (via, None);
+                self.state.lock().via = via;
             }
         }
+        self.state.lock().device_error = None;
+        self.changed.notify();
         if takeover {
             // Better to refuse now than to fence the old primary and then have no device.
             let via = self.state.lock().via.clone();
@@ -300,7 +333,7 @@ impl Daemon {
         spawn_blocking(move || front_end.as_ref().map(work)).await.ok()?
     }
 
-    async fn status(&self) -> DaemonStatus {
+    pub(crate) async fn status(&self) -> DaemonStatus {
         let mut node = match self.node.get() {
             Some(node) => node.status().await,
             None => Status::waiting(
@@ -309,7 +342,8 @@ impl Daemon {
             ),
         };
         let is_primary = self.node.get().is_some_and(|node| node.volume().is_some());
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        state.has_been_complete |= node.own().is_some_and(|own| own.complete);
         let device_error = state.device_error.clone().filter(|_| is_primary);
         if is_primary && state.device.is_none() && node.state != State::Failed {
             node.state = State::Waiting;
@@ -322,6 +356,7 @@ impl Daemon {
             disk: self.options.disk.clone(),
             device: state.device.clone().filter(|_| is_primary),
             device_error,
+            ready: state.has_been_complete && node.own().is_some_and(|own| own.member),
             attestation: match &self.options.attester {
                 None => Attestation::None,
                 Some(_) if !state.has_attested => Attestation::Pending,

@@ -1,40 +1,34 @@
-//! Chooses, starts and stops the front end, and keeps `/dev/rbc/NAME` pointing at it.
+//! Starts and stops the front end, and keeps `/dev/rbc/NAME` pointing at it.
 
-use std::fmt;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rbc_loop::LoopDevice;
 use rbc_nbd::NbdServer;
 use rbc_types::BlockDevice;
 use rbc_ublk::UblkDevice;
 use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::disk::leave_thread;
-use crate::run_dir::{check_socket_path, listen};
-use crate::{RunDir, holders};
+use crate::run_dir::listen;
+use crate::{RunDir, Via, holders};
 
 const LINKS: &str = "/dev/rbc";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Via {
-    /// ublk if the kernel has it, and otherwise loop.
-    Auto,
-    Ublk,
-    Loop,
-    Nbd(PathBuf),
-}
+/// Each front end gives up by itself well before this, unless it is stuck inside the kernel.
+const START_PATIENCE: Duration = Duration::from_secs(20);
+const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(4);
 
 /// What one node's front ends have in common.
 pub(crate) struct Site {
-    link: PathBuf,
+    link: Option<PathBuf>,
     mount_point: PathBuf,
-    /// Marks this node's ublk devices.
+    /// Marks this node's devices.
     owner: u64,
     workers: Vec<Handle>,
 }
@@ -45,66 +39,15 @@ pub(crate) enum FrontEnd {
     Nbd(NbdServer, PathBuf),
 }
 
-impl FromStr for Via {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (kind, path) = text.split_once(':').unwrap_or((text, ""));
-        match (kind.to_ascii_lowercase().as_str(), path) {
-            ("auto", "") => Ok(Self::Auto),
-            ("ublk", "") => Ok(Self::Ublk),
-            ("loop", "") => Ok(Self::Loop),
-            ("nbd", path) if !path.is_empty() => {
-                std::path::absolute(path).map(Self::Nbd).map_err(|error| error.to_string())
-            }
-            _ => Err("expected auto, ublk, loop or nbd:SOCKET_PATH".into()),
-        }
-    }
-}
-
-impl fmt::Display for Via {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.write_str("auto"),
-            Self::Ublk => f.write_str("ublk"),
-            Self::Loop => f.write_str("loop"),
-            Self::Nbd(path) => write!(f, "nbd:{}", path.display()),
-        }
-    }
-}
-
-impl Via {
-    /// Settles `Auto`, and checks what can be checked without making a device.
-    pub fn resolve(&self) -> Result<Self, String> {
-        let has_ublk = || {
-            let load =
-                || Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status().is_ok();
-            rbc_ublk::is_available() || (load() && rbc_ublk::is_available())
-        };
-        match self {
-            Self::Nbd(path) => match check_socket_path(path) {
-                Ok(()) => Ok(self.clone()),
-                Err(error) => Err(format!("cannot listen at {}: {error}; choose another path", path.display())),
-            },
-            _ if !rustix::process::geteuid().is_root() => Err("a kernel device needs root; run as root, or use --via nbd:SOCKET_PATH".into()),
-            Self::Auto | Self::Ublk if has_ublk() => Ok(Self::Ublk),
-            Self::Ublk => Err("this kernel has no ublk driver; use --via loop".into()),
-            _ if !Path::new("/dev/fuse").exists() || !Path::new("/dev/loop-control").exists() => {
-                Err("this system lacks /dev/fuse or /dev/loop-control; load the fuse and loop modules, or use --via nbd:SOCKET_PATH".into())
-            }
-            Self::Auto | Self::Loop => Ok(Self::Loop),
-        }
-    }
-}
-
 impl Site {
-    /// `run_dir` is canonical and locked, so nothing alive has this site.
-    pub(crate) fn new(volume: &str, run_dir: &RunDir, workers: Vec<Handle>) -> Self {
+    /// `run_dir` is canonical and locked, so nothing alive has this site. A device that is
+    /// no `volume` gets no link.
+    pub(crate) fn new(volume: Option<&str>, run_dir: &RunDir, workers: Vec<Handle>) -> Self {
         let digest = rbc_crypto::sha256(run_dir.path().as_os_str().as_bytes()).0;
         let owner = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"));
         Self {
-            link: Path::new(LINKS).join(volume),
-            mount_point: run_dir.path().join("volume"),
+            link: volume.map(|volume| Path::new(LINKS).join(volume)),
+            mount_point: run_dir.path().join("mount"),
             owner,
             workers,
         }
@@ -112,10 +55,11 @@ impl Site {
 
     /// Removes the devices that an earlier process of this node left behind, and no others.
     pub(crate) fn remove_leftovers(&self) {
-        let loops = rbc_loop::remove_leftovers(&self.mount_point).unwrap_or_else(|error| {
-            tracing::warn!("cannot remove a leftover loop device: {error}");
-            Vec::new()
-        });
+        let loops =
+            rbc_loop::remove_leftovers(&self.mount_point, self.owner).unwrap_or_else(|error| {
+                tracing::warn!("cannot remove a leftover loop device: {error}");
+                Vec::new()
+            });
         for device in loops.into_iter().chain(rbc_ublk::remove_leftovers(self.owner)) {
             tracing::info!("removed the leftover device {}", device.display());
             self.unlink(&device);
@@ -133,24 +77,32 @@ impl Site {
                 path.clone(),
             ));
         }
-        let (site, via) = (self.clone(), via.resolve().map_err(io::Error::other)?);
+        let (site, via, (done, started)) = (self.clone(), via.clone(), oneshot::channel());
         spawn_blocking(move || {
-            let front_end = match via {
-                Via::Ublk => FrontEnd::Ublk(UblkDevice::start(device, site.owner, || {
-                    Box::pin(leave_thread())
-                })?),
-                _ => FrontEnd::Loop(LoopDevice::start(
-                    device,
-                    &site.mount_point,
-                    site.workers.clone(),
-                )?),
-            };
-            if let Err(error) = site.link(front_end.path()) {
-                tracing::warn!("cannot create {}: {error}", site.link.display());
+            if let Err(Ok(too_late)) = done.send(site.create(&via, device)) {
+                too_late.stop().ok();
             }
-            Ok(front_end)
-        })
-        .await?
+        });
+        let Ok(started) = timeout(START_PATIENCE, started).await else {
+            let site = self.clone();
+            timeout(CLEAN_UP_PATIENCE, spawn_blocking(move || site.remove_leftovers())).await.ok();
+            let hung = format!("it hung for {START_PATIENCE:?}; see the kernel's log");
+            return Err(io::Error::new(io::ErrorKind::TimedOut, hung));
+        };
+        let front_end = started.map_err(io::Error::other)??;
+        if let Err(error) = self.link(front_end.path()) {
+            tracing::warn!("cannot create a link in {LINKS}: {error}");
+        }
+        Ok(front_end)
+    }
+
+    fn create(&self, via: &Via, device: Arc<dyn BlockDevice>) -> io::Result<FrontEnd> {
+        match via.resolve().map_err(io::Error::other)? {
+            Via::Ublk => UblkDevice::start(device, self.owner, || Box::pin(leave_thread()))
+                .map(FrontEnd::Ublk),
+            _ => LoopDevice::start(device, &self.mount_point, self.owner, self.workers.clone())
+                .map(FrontEnd::Loop),
+        }
     }
 
     /// Stops a front end. A kernel device first writes back what the kernel has cached for it.
@@ -158,30 +110,44 @@ impl Site {
         let site = self.clone();
         spawn_blocking(move || {
             site.unlink(front_end.path());
-            match front_end {
-                FrontEnd::Ublk(device) => device.stop(),
-                FrontEnd::Loop(device) => device.stop(),
-                FrontEnd::Nbd(_, path) => std::fs::remove_file(path),
-            }
+            front_end.stop()
         })
         .await?
     }
 
     fn link(&self, device: &Path) -> io::Result<()> {
+        let Some(link) = &self.link else { return Ok(()) };
         std::fs::create_dir_all(LINKS)?;
-        std::fs::remove_file(&self.link).ok();
-        std::os::unix::fs::symlink(device, &self.link)
+        std::fs::remove_file(link).ok();
+        std::os::unix::fs::symlink(device, link).map(|()| announce(device))
     }
 
     /// Another node on this machine may have taken the link over.
     fn unlink(&self, device: &Path) {
-        if self.link.read_link().is_ok_and(|target| target == device) {
-            std::fs::remove_file(&self.link).ok();
+        let own = |link: &&PathBuf| link.read_link().is_ok_and(|target| target == device);
+        if let Some(link) = self.link.as_ref().filter(own) {
+            std::fs::remove_file(link).ok();
+            announce(device);
         }
     }
 }
 
+/// Has udev look at the links again. Its rule tells systemd, which mounts no device unannounced.
+fn announce(device: &Path) {
+    let name = device.file_name().unwrap_or_default();
+    // The device may be gone, and a container may not write there.
+    std::fs::write(Path::new("/sys/block").join(name).join("uevent"), "change").ok();
+}
+
 impl FrontEnd {
+    fn stop(self) -> io::Result<()> {
+        match self {
+            Self::Ublk(device) => device.stop(),
+            Self::Loop(device) => device.stop(),
+            Self::Nbd(_, path) => std::fs::remove_file(path),
+        }
+    }
+
     pub(crate) fn path(&self) -> &Path {
         match self {
             Self::Ublk(device) => device.path(),

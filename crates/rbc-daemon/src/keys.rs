@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use rbc_crypto::VolumeKey;
 use rbc_node::Register;
-use rbc_transport::{GiveError, KeyGiver, ProcessKey, TlsError, receive_key};
+use rbc_transport::{GiveError, KeyGiver, PinnedKey, ProcessKey, TlsError, receive_key};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -38,7 +37,7 @@ pub(crate) async fn await_key(
     options: &Options,
     process: &ProcessKey,
     waiting: impl Fn(String),
-) -> Result<VolumeKey, StartError> {
+) -> Result<PinnedKey, StartError> {
     let name = &options.settings.name;
     let address = options.listen.as_ref().or(options.addresses.get(name));
     let listener = bind(address.ok_or_else(|| StartError::NoAddress(name.clone()))?).await?;
@@ -67,7 +66,7 @@ pub(crate) fn offer_key(
             let record = register.record();
             let others = record.nodes.iter().filter(|node| node.name != settings.name);
             let offers = others.filter_map(|node| {
-                let address = node.address.as_ref().or(addresses.get(&node.name))?;
+                let address = node.locate(&addresses)?;
                 let given = giver.give(&node.name, address, settings.timeout / 2);
                 Some(async move { (&node.name, given.await) })
             });

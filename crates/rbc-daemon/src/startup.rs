@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rbc_attest::Attester;
-use rbc_crypto::{Keys, VolumeKey};
+use rbc_crypto::Keys;
 use rbc_ledger::Ledger;
 use rbc_node::{Node, Register, RegisterError, Settings};
 use rbc_recovery::Record;
 use rbc_store::{Contents, Layout, Store};
-use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, KeyPin, ProcessKey, TlsError};
+use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, KeyPin, PinnedKey, ProcessKey, TlsError};
 use rbc_types::{BLOCK_BYTES, Backoff, Disk, Runtime};
 use tokio::net::TcpListener;
 
@@ -26,13 +26,15 @@ pub struct Options {
     pub volume: String,
     pub pin: KeyPin,
     /// Without one, the node waits until it is given the key, which takes an `attester`.
-    pub key: Option<VolumeKey>,
+    pub key: Option<PinnedKey>,
     pub attester: Option<Arc<Attester>>,
     pub ledger: Box<OpenLedger>,
     /// `HOST:PORT` by node name, from the configuration.
     pub addresses: BTreeMap<String, String>,
     /// Where to listen, if not at this node's own address.
     pub listen: Option<String>,
+    /// Where to serve metrics and health over HTTP.
+    pub metrics: Option<String>,
     pub settings: Settings,
     pub store: rbc_store::Options,
     pub disk: PathBuf,
@@ -54,15 +56,13 @@ pub enum StartError {
     #[error("the volume has no node {0:?}, only {1:?}; choose one with --node")]
     UnknownNode(String, Vec<String>),
     #[error(
-        "cannot listen on {0}: {1}; free the port, or change the node's address in the configuration"
+        "cannot listen on {0}: {1}; free the port, or change that address in the configuration"
     )]
     Listen(String, std::io::Error),
     #[error(
         "a node without the key cannot look up its address in the ledger; add {0:?} to `nodes`, or set `listen`"
     )]
     NoAddress(String),
-    #[error("the key is not the one that the configuration pins")]
-    WrongKey,
     #[error("{0}")]
     FrontEnd(String),
     #[error("{0}")]
@@ -97,19 +97,16 @@ pub(crate) async fn start_node(
     let (runtime, name): (Arc<dyn Runtime>, _) = (SystemRuntime::current(), &options.settings.name);
     let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
     let layout = Layout { journal_blocks: options.store.journal_blocks };
-    let key = match &options.key {
+    let PinnedKey { key, keys } = match &options.key {
         Some(key) => key.clone(),
         None => await_key(options, process, &waiting).await?,
     };
-    let keys = options.pin.open(&key).ok_or(StartError::WrongKey)?;
 
     let register = Arc::new(open_register(options, &keys, &runtime, waiting).await?);
     let record = register.record();
     let address = own_address(options, &record)?;
-    check_size(&*disk, layout, record.blocks.unwrap_or(1)).map_err(refuse)?;
-    let contents =
-        rbc_store::inspect(&*disk, &keys).await.map_err(|error| refuse(error.to_string()))?;
-    check_contents(contents, options.overwrite).map_err(refuse)?;
+    check_size(&*disk, layout, record.blocks).map_err(refuse)?;
+    check_contents(&*disk, &keys, options.overwrite).await.map_err(refuse)?;
     if record.primary_name() == name {
         options.via.resolve().map_err(StartError::FrontEnd)?;
     }
@@ -161,9 +158,8 @@ async fn open_register(
 fn own_address(options: &Options, record: &Record) -> Result<String, StartError> {
     let name = &options.settings.name;
     let entry = record.nodes.iter().find(|node| node.name == *name);
-    let address = entry.and_then(|entry| {
-        options.listen.as_ref().or(entry.address.as_ref()).or(options.addresses.get(name))
-    });
+    let address =
+        entry.and_then(|entry| options.listen.as_ref().or(entry.locate(&options.addresses)));
     address.cloned().ok_or_else(|| {
         StartError::UnknownNode(
             name.clone(),
@@ -172,9 +168,16 @@ fn own_address(options: &Options, record: &Record) -> Result<String, StartError>
     })
 }
 
-fn check_size(disk: &dyn Disk, layout: Layout, blocks: u64) -> Result<(), String> {
-    let (has, needs) =
-        (disk.blocks().map_err(|error| error.to_string())?, layout.disk_blocks(blocks));
+/// A volume has no size until its first primary has given it one.
+pub(crate) fn check_size(
+    disk: &dyn Disk,
+    layout: Layout,
+    blocks: Option<u64>,
+) -> Result<(), String> {
+    let (has, needs) = (
+        disk.blocks().map_err(|error| error.to_string())?,
+        layout.disk_blocks(blocks.unwrap_or(1)),
+    );
     if has < needs {
         return Err(format!(
             "it is too small: it has {} bytes, and the volume needs {}; enlarge it",
@@ -185,8 +188,12 @@ fn check_size(disk: &dyn Disk, layout: Layout, blocks: u64) -> Result<(), String
     Ok(())
 }
 
-fn check_contents(contents: Contents, overwrite: bool) -> Result<(), String> {
-    let holds = match contents {
+pub(crate) async fn check_contents(
+    disk: &dyn Disk,
+    keys: &Keys,
+    overwrite: bool,
+) -> Result<(), String> {
+    let holds = match rbc_store::inspect(disk, keys).await.map_err(|error| error.to_string())? {
         Contents::Blank | Contents::ThisVolume => return Ok(()),
         Contents::NewerFormat(version) => {
             return Err(format!("it has format version {version}, which needs a newer rbc"));

@@ -4,9 +4,8 @@
 //! closing them as it died would wait for an answer from itself.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -18,42 +17,43 @@ use tokio::runtime::Handle;
 
 use crate::file::VolumeFile;
 
+/// How long a program gets before it is killed.
+const PROGRAM_PATIENCE: &str = "10s";
+
 /// A working `/dev/loopN`. Every call blocks, and needs `workers` to keep running meanwhile.
 pub struct LoopDevice {
     path: PathBuf,
     mount_point: PathBuf,
+    owner: u64,
 }
 
 impl LoopDevice {
-    /// Mounts the volume on the file `mount_point`, a canonical path that only this node uses.
+    /// Mounts the volume in the folder `mount_point`, which only this node uses. `owner` marks the
+    /// device as this node's, for [`remove_leftovers`].
     pub fn start(
         device: Arc<dyn BlockDevice>,
         mount_point: &Path,
+        owner: u64,
         workers: Vec<Handle>,
     ) -> io::Result<Self> {
-        File::create(mount_point)?;
+        fs::create_dir_all(mount_point)?;
         let mut config = Config::default();
         config.mount_options = vec![MountOption::FSName("rbc".into())];
         config.n_threads = Some(workers.len());
-        let session = Session::new(
-            VolumeFile { device, workers, next_worker: 0.into() },
-            mount_point,
-            &config,
-        )
-        .map_err(|error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot mount a FUSE file at {}: {error}", mount_point.display()),
-            )
+        let volume = VolumeFile { name: file_name(owner), device, workers, next_worker: 0.into() };
+        let session = Session::new(volume, mount_point, &config).map_err(|error| {
+            let place = mount_point.display();
+            io::Error::new(error.kind(), format!("cannot mount FUSE at {place}: {error}"))
         })?;
         std::thread::Builder::new().name("rbc-fuse".into()).spawn(move || session.run())?;
 
+        let file = mount_point.join(file_name(owner));
         let options = ["--find", "--show", "--direct-io=on", "--sector-size", "4096"];
-        match refresh_size(mount_point).and_then(|()| run("losetup", &options, mount_point)) {
+        match run("losetup", &options, file) {
             Ok(path) => {
-                Ok(Self { path: path.trim_end().into(), mount_point: mount_point.to_owned() })
+                Ok(Self { path: path.trim_end().into(), mount_point: mount_point.into(), owner })
             }
-            Err(error) => remove_leftovers(mount_point).and(Err(error)),
+            Err(error) => remove_leftovers(mount_point, owner).and(Err(error)),
         }
     }
 
@@ -63,46 +63,52 @@ impl LoopDevice {
 
     /// Makes the kernel see that the volume has grown.
     pub fn resize(&self) -> io::Result<()> {
-        refresh_size(&self.mount_point)?;
+        // In Linux 6.12, for one, the loop driver takes the size that the kernel last saw.
+        run("stat", &[], self.mount_point.join(file_name(self.owner)))?;
         run("losetup", &["--set-capacity"], &self.path).map(drop)
     }
 
     /// Removes the device, at once or when its last user lets go.
     pub fn stop(self) -> io::Result<()> {
-        remove_leftovers(&self.mount_point).map(drop)
+        remove_leftovers(&self.mount_point, self.owner).map(drop)
     }
 }
 
-/// Removes the mount at `mount_point` and the loop devices over it, and returns their paths. The
+/// Removes the mount at `mount_point` and the loop devices of `owner`, and returns their paths. The
 /// kernel's own record of each device's file decides, so a reused number is never touched.
-pub fn remove_leftovers(mount_point: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut removed = Vec::new();
-    for entry in fs::read_dir("/sys/block").into_iter().flatten().flatten() {
-        let backing = fs::read(entry.path().join("loop/backing_file")).unwrap_or_default();
-        if backing.strip_suffix(b"\n") == Some(mount_point.as_os_str().as_bytes()) {
-            let device = Path::new("/dev").join(entry.file_name());
-            run("losetup", &["--detach"], &device)?;
-            removed.push(device);
-        }
-    }
+pub fn remove_leftovers(mount_point: &Path, owner: u64) -> io::Result<Vec<PathBuf>> {
+    let devices = fs::read_dir("/sys/block").into_iter().flatten().flatten();
+    let own = devices.filter(|device| {
+        let backing = fs::read(device.path().join("loop/backing_file")).unwrap_or_default();
+        String::from_utf8_lossy(&backing).contains(&file_name(owner))
+    });
+    let removed = own.map(|entry| {
+        let device = Path::new("/dev").join(entry.file_name());
+        run("losetup", &["--detach"], &device).map(|_| device)
+    });
+    let removed = removed.collect();
     // It fails if nothing is mounted, which is the goal.
     unmount(mount_point, UnmountFlags::DETACH).ok();
-    Ok(removed)
+    removed
 }
 
-/// In Linux 6.12, for one, the loop driver takes the size that the kernel last saw for the file.
-fn refresh_size(mount_point: &Path) -> io::Result<()> {
-    run("stat", &[], mount_point).map(drop)
+/// Only this much of the path is left once a service's or a container's mounts are gone.
+fn file_name(owner: u64) -> String {
+    format!("rbc-{owner:016x}")
 }
 
 fn run(program: &str, options: &[&str], path: impl AsRef<OsStr>) -> io::Result<String> {
-    let output = Command::new(program).args(options).arg(path).stdin(Stdio::null()).output();
-    let output = output.map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot run {program}: {error}; install it"))
+    let mut command = Command::new("timeout");
+    command.args(["--signal=KILL", PROGRAM_PATIENCE, program]).args(options).arg(path);
+    let output = command.stdin(Stdio::null()).output().map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot run timeout: {error}; install coreutils"))
     })?;
-    if output.status.success() {
-        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-    } else {
-        Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim_end().to_owned()))
+    match output.status.code() {
+        Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        None | Some(124 | 137) => Err(io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("{program} hung for {PROGRAM_PATIENCE}; see the kernel's log"),
+        )),
+        _ => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim_end().to_owned())),
     }
 }

@@ -1,14 +1,15 @@
-//! A FUSE file system whose root is one regular file: the volume.
+//! A FUSE file system with one regular file: the volume.
 
+use std::ffi::OsStr;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{
-    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite,
-    Request, WriteFlags,
+    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
+    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen,
+    ReplyWrite, Request, WriteFlags,
 };
 use futures::FutureExt;
 use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
@@ -19,13 +20,39 @@ const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// Requests that the kernel may have in progress. The loop device's own queue holds 128.
 const MAX_BACKGROUND: u16 = 128;
 
+const FILE: INodeNo = INodeNo(2);
+/// The name is never looked up again, or a dead process would make it vanish from the loop device.
+const NAME_LIFETIME: Duration = Duration::from_secs(u32::MAX as u64);
+
 pub(crate) struct VolumeFile {
+    pub(crate) name: String,
     pub(crate) device: Arc<dyn BlockDevice>,
     pub(crate) workers: Vec<Handle>,
     pub(crate) next_worker: AtomicUsize,
 }
 
 impl VolumeFile {
+    fn attributes(&self, ino: INodeNo) -> FileAttr {
+        let size = self.device.size();
+        FileAttr {
+            ino,
+            size,
+            blocks: size / 512,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
+            kind: if ino == FILE { FileType::RegularFile } else { FileType::Directory },
+            perm: 0o700,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: BLOCK as u32,
+            flags: 0,
+        }
+    }
+
     fn worker(&self) -> &Handle {
         &self.workers[self.next_worker.fetch_add(1, Ordering::Relaxed) % self.workers.len()]
     }
@@ -61,27 +88,18 @@ impl Filesystem for VolumeFile {
         Ok(())
     }
 
+    fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        if name == OsStr::new(&self.name) {
+            let attributes = self.attributes(FILE);
+            reply.entry_with_ttls(&Duration::ZERO, &NAME_LIFETIME, &attributes, Generation(0));
+        } else {
+            reply.error(Errno::ENOENT);
+        }
+    }
+
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let size = self.device.size();
-        let attributes = FileAttr {
-            ino,
-            size,
-            blocks: size / 512,
-            atime: UNIX_EPOCH,
-            mtime: UNIX_EPOCH,
-            ctime: UNIX_EPOCH,
-            crtime: UNIX_EPOCH,
-            kind: FileType::RegularFile,
-            perm: 0o600,
-            nlink: 1,
-            uid: 0,
-            gid: 0,
-            rdev: 0,
-            blksize: BLOCK as u32,
-            flags: 0,
-        };
         // Never cached, because the volume can grow.
-        reply.attr(&Duration::ZERO, &attributes);
+        reply.attr(&Duration::ZERO, &self.attributes(ino));
     }
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {

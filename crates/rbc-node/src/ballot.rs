@@ -229,6 +229,9 @@ impl Node {
         let names: Vec<_> = configuration.backups.iter().map(|backup| &backup.name).collect();
         let kind = if configuration.is_replicated() { "replicated" } else { "anchored" };
         tracing::info!(
+            event = "ballot_active",
+            ballot = ballot.0,
+            kind,
             "ballot {ballot} is active and {kind}, with this node as the primary and backups {names:?}"
         );
         Ok(configuration)

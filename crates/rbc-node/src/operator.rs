@@ -62,6 +62,7 @@ impl Node {
             .await
             .map_err(|error| error.to_string())?;
         tracing::warn!(
+            event = "rollback_accepted",
             "the operator accepted a rollback to write {} of ballot {}",
             rollback.held,
             rollback.position.ballot

@@ -174,7 +174,7 @@ impl Register {
 
     fn note(&self, error: Option<&RegisterError>) {
         match (std::mem::replace(&mut *self.trouble.lock(), error.cloned()), error) {
-            (None, Some(error)) => tracing::warn!("{error}"),
+            (None, Some(error)) => tracing::warn!(event = "ledger_lost", "{error}"),
             (Some(_), None) => tracing::info!("the ledger answers again"),
             _ => {}
         }

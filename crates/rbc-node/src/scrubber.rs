@@ -145,7 +145,11 @@ impl Node {
                 "the scrub repaired {repaired} blocks, and found {damaged} that no running node has; start any node that is down"
             );
         } else {
-            tracing::info!("the scrub is complete, and repaired {repaired} blocks");
+            tracing::info!(
+                event = "scrubbed",
+                repaired,
+                "the scrub is complete, and repaired {repaired} blocks"
+            );
         }
         Ok(damaged == 0 && health.read_error.is_none())
     }

@@ -31,6 +31,9 @@ pub struct Status {
     pub anchored: bool,
     /// Whether the volume is closed because no state can be proved fresh.
     pub unproved: bool,
+    /// How often a block or a page has failed verification.
+    #[serde(default)]
+    pub integrity_failures: u64,
     pub repaired_blocks: u64,
     pub damaged_blocks: u64,
     pub copied_blocks: u64,
@@ -72,6 +75,8 @@ pub struct NodeStatus {
     pub complete: bool,
     /// What keeps it from being complete.
     pub problem: Option<String>,
+    /// On the primary, the bytes that this backup has yet to acknowledge.
+    pub lag_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -82,10 +87,35 @@ pub struct CatchUpStatus {
     pub error: Option<String>,
 }
 
+impl State {
+    pub const ALL: [Self; 6] = [
+        Self::Protected,
+        Self::Degraded,
+        Self::Syncing,
+        Self::Waiting,
+        Self::NeedsConsent,
+        Self::Failed,
+    ];
+}
+
 impl Status {
     /// The status of a node that has not read the ledger or opened its disk yet.
     pub fn waiting(node: String, reason: String) -> Self {
         Self { node, reason: Some(reason), ..Self::default() }
+    }
+
+    /// The entry of the node that answered.
+    pub fn own(&self) -> Option<&NodeStatus> {
+        self.nodes.iter().find(|node| node.name == self.node)
+    }
+
+    /// Whether a tree comparison is overwriting its disk.
+    pub fn is_copying(&self) -> bool {
+        self.catch_up.iter().any(|copy| copy.node == self.node)
+    }
+
+    pub fn live_copies(&self) -> usize {
+        self.nodes.iter().filter(|node| node.complete).count()
     }
 }
 
@@ -99,7 +129,10 @@ impl Node {
             .nodes
             .iter()
             .zip(&probed)
-            .map(|(node, probed)| describe(&record, &node.name, probed))
+            .map(|(node, probed)| NodeStatus {
+                lag_bytes: self.volume().and_then(|volume| volume.lag_bytes(&node.name)),
+                ..describe(&record, &node.name, probed)
+            })
             .collect();
         let probed: Vec<_> = probed.into_iter().flatten().collect();
         let (volume, health) = (self.volume(), self.store.health());
@@ -132,6 +165,7 @@ impl Node {
             commit: Some(record.commit),
             anchored: record.active.as_ref().is_some_and(|active| !active.is_replicated()),
             unproved: blocked.is_some(),
+            integrity_failures: health.integrity_failures,
             repaired_blocks: health.repaired_blocks,
             damaged_blocks: health.damaged_blocks,
             copied_blocks: health.copied_blocks,
@@ -262,5 +296,11 @@ fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> 
         }
         Ok(node) => (true, (!node.condition.scrubbed).then(|| "it is scrubbing".into())),
     };
-    NodeStatus { name: name.to_owned(), member, complete: problem.is_none(), problem }
+    NodeStatus {
+        name: name.to_owned(),
+        member,
+        complete: problem.is_none(),
+        problem,
+        lag_bytes: None,
+    }
 }

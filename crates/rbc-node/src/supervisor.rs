@@ -47,7 +47,7 @@ impl Node {
             if let Some(obstacle) = obstacle
                 .filter(|obstacle| Some(obstacle) != previous.as_ref() && !self.is_stopped())
             {
-                tracing::warn!("waiting: {obstacle}");
+                tracing::warn!(event = "waiting", "waiting: {obstacle}");
             }
             match outcome {
                 Ok(()) if self.volume().is_some() => failures.reset(),
@@ -135,7 +135,12 @@ impl Node {
                 Loss::FellBehind => "it has fallen too far behind".into(),
                 Loss::Silent => "it has stopped acknowledging".into(),
             };
-            tracing::warn!("backup {:?} leaves the configuration: {why}", backup.name);
+            tracing::warn!(
+                event = "backup_lost",
+                backup = backup.name,
+                "backup {:?} leaves the configuration: {why}",
+                backup.name
+            );
         }
         let reconfigured = self.reconfigure(volume, kept, caught_up.clone()).await;
         self.conclude_catch_ups(&caught_up);

@@ -28,8 +28,6 @@ use crate::{Node, Settings};
 const LINGER: Duration = Duration::from_millis(3);
 /// A checkpoint follows a write within this time, however few the writes.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
-/// Damaged reads are logged at most this often.
-const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Volume {
     store: Arc<Store>,
@@ -65,7 +63,6 @@ pub(crate) struct VolumeState {
     pub(crate) written_bytes: u64,
     /// When the first write since the last checkpoint came.
     dirty_since: Option<Duration>,
-    last_logged: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -107,7 +104,6 @@ impl Volume {
             to_anchor: opening,
             written_bytes: 0,
             dirty_since: None,
-            last_logged: None,
         };
         node.store.set_losses(Losses::AcceptIfFinal);
         let volume = Arc::new(Self {
@@ -153,6 +149,13 @@ impl Volume {
         self.state.lock().sequencer.last()
     }
 
+    /// The bytes that the backup called `name` has yet to acknowledge, if it is a member.
+    pub(crate) fn lag_bytes(&self, name: &str) -> Option<u64> {
+        let state = self.state.lock();
+        let number = state.configuration.backups.iter().position(|backup| backup.name == name)?;
+        Some(self.window.lock().bytes_after(state.quorum.acknowledged(number)))
+    }
+
     pub(crate) fn blocks(&self) -> u64 {
         self.blocks.load(Ordering::Relaxed)
     }
@@ -166,7 +169,7 @@ impl Volume {
         if state.failure.is_some() {
             return;
         }
-        tracing::warn!("the device is closed: {reason}");
+        tracing::warn!(event = "device_closed", "the device is closed: {reason}");
         self.close_batch(&mut state);
         state.failure = Some(reason.to_owned());
         self.store.set_losses(Losses::Refuse);
@@ -427,20 +430,10 @@ impl BlockDevice for Volume {
     async fn read(&self, offset: u64, length: usize) -> Result<Buffer, DeviceError> {
         let read = self.store.read(self.transfer(offset, length)?).await;
         // Checked afterwards: once the device has failed, the store may be someone else's backup.
-        let mut state = self.state.lock();
-        if state.failure.is_some() {
+        if self.state.lock().failure.is_some() {
             return Err(DeviceError::Failed);
         }
-        read.map_err(|error| {
-            let now = self.runtime.now();
-            if state.last_logged.is_none_or(|last| now >= last + LOG_INTERVAL) {
-                state.last_logged = Some(now);
-                tracing::error!(
-                    "a read failed: {error}; start any node that is down, or overwrite the block"
-                );
-            }
-            DeviceError::Damaged
-        })
+        read.map_err(|_| DeviceError::Damaged)
     }
 
     async fn write(&self, offset: u64, mut data: Buffer, fua: bool) -> Result<(), DeviceError> {

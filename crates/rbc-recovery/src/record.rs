@@ -1,5 +1,7 @@
 //! The volume's record in the ledger, and the changes that ballots make to it.
 
+use std::collections::BTreeMap;
+
 use rbc_types::{Ballot, FinalMark, Identity, MAX_BLOCKS, Position, VolumeId, WriteIndex};
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +44,13 @@ pub struct NodeEntry {
     pub name: String,
     /// Set for a node added after `init`, which the configuration file does not know.
     pub address: Option<String>,
+}
+
+impl NodeEntry {
+    /// Where it listens. The ledger's address comes before the `configured` one, which is older.
+    pub fn locate<'a>(&'a self, configured: &'a BTreeMap<String, String>) -> Option<&'a String> {
+        self.address.as_ref().or(configured.get(&self.name))
+    }
 }
 
 /// One process of one node.

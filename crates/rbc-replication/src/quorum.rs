@@ -48,6 +48,10 @@ impl Quorum {
         }
     }
 
+    pub fn acknowledged(&self, backup: usize) -> WriteIndex {
+        self.backups[backup].acknowledged
+    }
+
     pub fn lose(&mut self, backup: usize, loss: Loss) {
         self.backups[backup].loss.get_or_insert(loss);
     }

@@ -8,6 +8,7 @@
 mod checkpoint;
 mod conflict;
 mod copy;
+mod integrity;
 mod journal;
 mod layout;
 mod overlay;

@@ -193,6 +193,9 @@ impl Store {
                 _ => break,
             }
         }
+        if let Some(block) = wanted.first() {
+            self.integrity.note(wanted.len(), format_args!("block {block}"), false);
+        }
         let mut state = self.state.lock();
         for run in runs(wanted.iter().copied()) {
             state.suspect |= state.damaged.covered(run.clone()) < run.end - run.start;
@@ -221,6 +224,7 @@ impl Store {
                     && !state.buffer.touches(*block..block + 1)
             });
             if writable && !fetched.is_empty() && !state.syncing {
+                self.integrity.note(fetched.len(), format_args!("block {}", fetched[0].0), true);
                 state.suspect = true;
                 state.repaired_blocks += fetched.len() as u64;
                 fetched.iter().for_each(|(block, ..)| state.damaged.remove(&(*block..block + 1)));

@@ -16,6 +16,7 @@ impl Store {
     /// Scrubs the first `size` blocks. What it could not repair shows in [`Store::health`].
     pub async fn scrub(&self, size: u64, throttle: &Throttle) -> Result<(), StoreError> {
         let (mut upper_pages, failed_reads) = (Vec::new(), self.disk.failed_reads());
+        self.state.lock().progress = 0.0;
         for group in split(0..size, GROUP_DATA) {
             let pages = self.restore_pages(&group, &mut upper_pages).await?;
             let checks = pages.into_iter().map(|blocks| self.scrub_blocks(blocks, throttle));
@@ -60,7 +61,7 @@ impl Store {
             state.root
         };
         let restore = |id, hash| async move {
-            match self.tree.restore(root, id, hash).await {
+            match self.tree.restore(root, id, hash, &self.integrity).await {
                 Ok(page) => Ok(page),
                 Err(MergeError::Missing(_)) => Ok(Page::lost()),
                 Err(MergeError::Disk(error)) => Err(self.fail(error)),

@@ -22,6 +22,7 @@ use rbc_types::{
 };
 
 use crate::checkpoint::Cut;
+use crate::integrity::Integrity;
 use crate::journal::{Cursor, JOURNAL_LIMITS, Record, addresses};
 use crate::layout::split;
 use crate::overlay::Overlay;
@@ -42,6 +43,7 @@ pub struct Store {
     pub(crate) layout: Layout,
     pub(crate) buffer_limit: u64,
     pub(crate) tree: Tree,
+    pub(crate) integrity: Integrity,
     pub(crate) state: Mutex<State>,
     pub(crate) signals: Signals,
     /// What the disk's superblocks say. Held while they are rewritten.
@@ -92,6 +94,8 @@ pub struct Health {
     pub failure: Option<Arc<str>>,
     /// Why a read failed, until a scrub has read the whole copy without that happening.
     pub read_error: Option<Arc<str>>,
+    /// How often a block or a page has failed verification.
+    pub integrity_failures: u64,
     pub repaired_blocks: u64,
     pub damaged_blocks: u64,
     /// A checkpoint is waiting for a tree page from another node.
@@ -192,6 +196,7 @@ impl Store {
         let replay = Replay::read(&*disk, &keys, &cipher, &superblock).await;
         let store = Arc::new(Self {
             tree: Tree::new(disk.clone(), layout, options.cache_bytes),
+            integrity: Integrity::new(runtime.clone()),
             state: Mutex::new(State::new(&superblock, replay, disk_blocks)),
             superblock: superblock.into(),
             buffer_limit: options.buffer_bytes,
@@ -249,6 +254,7 @@ impl Store {
         Health {
             failure: state.failure.clone(),
             read_error: self.disk.read_error(),
+            integrity_failures: self.integrity.failures(),
             repaired_blocks: state.repaired_blocks,
             damaged_blocks: state.damaged.covered(0..MAX_BLOCKS),
             awaits_page: state.missing_page.is_some(),

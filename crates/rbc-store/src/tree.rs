@@ -15,6 +15,7 @@ use futures::{FutureExt, StreamExt, stream};
 use rbc_crypto::{Leaf, sha256};
 use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, Mutex, Position};
 
+use crate::integrity::Integrity;
 use crate::overlay::Overlay;
 use crate::page_cache::PageCache;
 use crate::read::salvage;
@@ -255,6 +256,7 @@ impl Tree {
         root: Root,
         id: PageId,
         hash: Digest,
+        integrity: &Integrity,
     ) -> Result<Page, MergeError> {
         if let Some(page) = Page::uniform(hash) {
             return Ok(page);
@@ -263,7 +265,10 @@ impl Tree {
             self.cache.lock().pages.put((id, hash), page.clone());
             return Ok(page);
         }
-        let page = self.load(root, id, hash).await.map_err(MergeError::Missing)?;
+        let page = self.load(root, id, hash).await;
+        let first = id.span().start;
+        integrity.note(1, format_args!("a tree page over block {first}"), page.is_ok());
+        let page = page.map_err(MergeError::Missing)?;
         self.write(id, hash, &page.bytes, page.slot.unwrap_or(0))
             .await
             .map_err(MergeError::Disk)?;

@@ -24,15 +24,22 @@ pub struct KeyPin {
     pub authority: Digest,
 }
 
+/// A volume key that has matched its pin, and the keys that are derived from it.
+#[derive(Clone)]
+pub struct PinnedKey {
+    pub key: VolumeKey,
+    pub keys: Arc<Keys>,
+}
+
 impl KeyPin {
     pub fn of(keys: &Keys) -> Result<Self, TlsError> {
         Ok(Self { volume: keys.volume, authority: Digest(public_key(&authority_key(keys)?)) })
     }
 
-    /// The derived keys, if `key` is the pinned one.
-    pub fn open(&self, key: &VolumeKey) -> Option<Arc<Keys>> {
+    /// `None` unless `key` is the pinned one.
+    pub fn open(&self, key: VolumeKey) -> Option<PinnedKey> {
         let keys = Arc::new(key.derive(self.volume));
-        Self::of(&keys).is_ok_and(|pin| pin == *self).then_some(keys)
+        Self::of(&keys).is_ok_and(|pin| pin == *self).then_some(PinnedKey { key, keys })
     }
 }
 

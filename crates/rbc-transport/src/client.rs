@@ -49,7 +49,7 @@ impl GrpcNetwork {
 
 impl Network for GrpcNetwork {
     fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer> {
-        let address = node.address.as_ref().or(self.addresses.get(&node.name)).cloned();
+        let address = node.locate(&self.addresses).cloned();
         let (tls, name, limit) =
             (self.credentials.client.clone(), server_name(&node.name), self.timeout / 4);
         let connector = tower::service_fn(move |_| {

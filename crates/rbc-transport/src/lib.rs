@@ -11,7 +11,7 @@ mod tls;
 mod verifier;
 mod wire;
 
-pub use authority::{KeyPin, authority_pem, ledger_identity};
+pub use authority::{KeyPin, PinnedKey, authority_pem, ledger_identity};
 pub use client::GrpcNetwork;
 pub use release::{GiveError, KeyGiver, receive_key};
 pub use server::serve;

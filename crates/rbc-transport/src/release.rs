@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use crate::socket::{ConnectError, MAX_HANDSHAKES, accept, connect};
 use crate::tls::{client_builder, server_builder, server_name};
 use crate::verifier::Recipient;
-use crate::{KeyPin, ProcessKey, TlsError};
+use crate::{KeyPin, PinnedKey, ProcessKey, TlsError};
 
 const PROTOCOL: &[u8] = b"rbc-key/1";
 const TAKEN: u8 = 1;
@@ -84,27 +84,29 @@ pub async fn receive_key(
     pin: &KeyPin,
     limit: Duration,
     on_wrong_key: impl Fn(),
-) -> Result<VolumeKey, TlsError> {
+) -> Result<PinnedKey, TlsError> {
     let (chain, private) = process.self_signed()?;
     let mut config = server_builder().with_no_client_auth().with_single_cert(chain, private)?;
     config.alpn_protocols = vec![PROTOCOL.to_vec()];
     config.send_tls13_tickets = 0;
+    let on_wrong_key = &on_wrong_key;
     let offers = accept(listener, config.into(), limit).map(|mut stream| {
         timeout(limit, async move {
             let mut key = VolumeKey::blank();
             stream.read_exact(key.expose_mut()).await.ok()?;
-            let is_pinned = pin.open(&key).is_some();
-            stream.write_u8(if is_pinned { TAKEN } else { NOT_PINNED }).await.ok();
+            let pinned = pin.open(key);
+            if pinned.is_none() {
+                on_wrong_key();
+            }
+            stream.write_u8(if pinned.is_some() { TAKEN } else { NOT_PINNED }).await.ok();
             stream.shutdown().await.ok();
-            Some(is_pinned.then_some(key))
+            pinned
         })
     });
     let mut offers = pin!(offers.buffer_unordered(MAX_HANDSHAKES));
     loop {
-        match offers.next().await {
-            Some(Ok(Some(Some(key)))) => return Ok(key),
-            Some(Ok(Some(None))) => on_wrong_key(),
-            _ => {}
+        if let Some(Ok(Some(key))) = offers.next().await {
+            return Ok(key);
         }
     }
 }

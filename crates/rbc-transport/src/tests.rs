@@ -169,6 +169,6 @@ async fn a_peers_own_key_is_refused_and_the_pinned_one_is_then_taken() {
         given,
         [Err(GiveError::Refused("its configuration pins another key".into())), Ok(())]
     );
-    assert_eq!(received.unwrap().expose(), &[7; 32]);
+    assert_eq!(received.unwrap().key.expose(), &[7; 32]);
     assert_eq!(wrong_keys.into_inner(), 1);
 }

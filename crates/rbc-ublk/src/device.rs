@@ -5,9 +5,10 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
@@ -22,6 +23,10 @@ const CONTROL: &str = "/dev/ublk-control";
 const MAX_ZERO_SECTORS: u32 = 1 << 21;
 /// Deleting a device returns only when its last user has gone. That is not waited for past this.
 const DELETE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The kernel reads a device while it adds it, and nothing can delete it meanwhile. So those reads
+/// fail after this long.
+const START_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A working `/dev/ublkbN`. Every call blocks.
 pub struct UblkDevice {
@@ -43,19 +48,26 @@ impl UblkDevice {
         owner: u64,
         farewell: fn() -> BoxFuture<'static, ()>,
     ) -> io::Result<Self> {
-        let (started, result) = mpsc::channel();
+        let ((started, result), deadline) = (mpsc::channel(), Instant::now() + START_PATIENCE);
         // libublk keeps its control ring in the thread that added the device.
         let thread = thread::Builder::new().name("rbc-ublk".into()).spawn(move || {
             let up = started.clone();
             let on_start = move |control: &UblkCtrl| {
                 drop(up.send(Ok((control.dev_info().dev_id, control.get_bdev_path()))))
             };
-            if let Err(error) = run(device, owner, farewell, on_start) {
+            if let Err(error) = run(device, owner, deadline, farewell, on_start) {
                 started.send(Err(describe(error))).ok();
             }
         })?;
         let (id, path) = result.recv().map_err(io::Error::other)??;
-        Ok(Self { id, path: path.into(), thread })
+        let device = Self { id, path: path.into(), thread };
+        if Instant::now() < deadline {
+            return Ok(device);
+        }
+        device.stop()?;
+        let hung =
+            format!("it hung for {START_PATIENCE:?}; see the kernel's log, and check the disk");
+        Err(io::Error::new(io::ErrorKind::TimedOut, hung))
     }
 
     pub fn path(&self) -> &Path {
@@ -73,6 +85,7 @@ impl UblkDevice {
 fn run(
     device: Arc<dyn BlockDevice>,
     owner: u64,
+    deadline: Instant,
     farewell: fn() -> BoxFuture<'static, ()>,
     on_start: impl FnOnce(&UblkCtrl) + Send + Sync + 'static,
 ) -> Result<i32, UblkError> {
@@ -101,8 +114,11 @@ fn run(
         };
         Ok(())
     };
+    let is_up = Arc::new(AtomicBool::new(false));
+    let has_started = is_up.clone();
     let serve = move |queue, target: &UblkDev| {
-        if let Err(error) = serve_queue(queue, target, &*device, farewell) {
+        let deadline = || (!has_started.load(Ordering::Relaxed)).then_some(deadline);
+        if let Err(error) = serve_queue(queue, target, &*device, deadline, farewell) {
             // Only the death of the process makes the kernel fail a queue that nobody serves.
             tracing::error!(
                 "ublk queue {queue} has failed, so this process ends: {}",
@@ -111,7 +127,10 @@ fn run(
             std::process::abort();
         }
     };
-    control.run_target(configure, serve, on_start)
+    control.run_target(configure, serve, move |control| {
+        is_up.store(true, Ordering::Relaxed);
+        on_start(control);
+    })
 }
 
 /// Removes the devices that dead processes of `owner` have left, and returns their paths.

@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
+use std::time::Instant;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
@@ -11,6 +12,7 @@ use libublk::io::{BufDesc, BufDescList, UblkDev, UblkIOCtx, UblkQueue, with_task
 use libublk::{UblkError, UblkIORes, sys};
 use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
 use tokio::io::{Interest, unix::AsyncFd};
+use tokio::time::timeout_at;
 
 /// Requests in progress on one queue, and the largest read or write. Each has a buffer, first
 /// touched when write-back reaches it, which is when memory is short. So a queue has only 8 MiB.
@@ -18,11 +20,12 @@ pub(crate) const DEPTH: u16 = 64;
 pub(crate) const MAX_IO_BYTES: u32 = 128 << 10;
 const SECTOR_BYTES: u64 = 512;
 
-/// Runs until the device is stopped.
+/// Runs until the device is stopped. A request that arrives while there is a `deadline` fails at it.
 pub(crate) fn serve_queue(
     id: u16,
     target: &UblkDev,
     device: &dyn BlockDevice,
+    deadline: impl Fn() -> Option<Instant>,
     farewell: fn() -> BoxFuture<'static, ()>,
 ) -> Result<(), UblkError> {
     let mut buffers = target.alloc_queue_io_bufs();
@@ -47,7 +50,7 @@ pub(crate) fn serve_queue(
                     if completion.result() == sys::UBLK_IO_RES_OK.cast_signed() {
                         let tag = UblkIOCtx::user_data_to_tag(user_data) as u16;
                         let work = execute(device, *queue.get_iod(tag), &buffers[usize::from(tag)]);
-                        running.push(work.map(move |result| (tag, result)));
+                        running.push(until(deadline(), work).map(move |result| (tag, result)));
                     }
                 },
                 0,
@@ -99,6 +102,16 @@ pub(crate) fn serve_queue(
 enum Outcome {
     Read(Buffer),
     Moved(usize),
+}
+
+async fn until(
+    deadline: Option<Instant>,
+    work: impl Future<Output = Result<Outcome, DeviceError>>,
+) -> Result<Outcome, DeviceError> {
+    match deadline {
+        Some(at) => timeout_at(at.into(), work).await.unwrap_or(Err(DeviceError::Failed)),
+        None => work.await,
+    }
 }
 
 fn execute<'a>(

@@ -155,6 +155,13 @@ impl Cluster {
         writeln!(File::options().append(true).open(self.config()).unwrap(), "{lines}").unwrap();
     }
 
+    /// Gives `node` a configuration of its own.
+    pub(crate) fn configure_node(&mut self, node: &'static str, change: impl Fn(String) -> String) {
+        let own = self.path(&format!("{node}.toml"));
+        fs::write(&own, change(fs::read_to_string(self.config()).unwrap())).unwrap();
+        self.environment.insert((node, "RBC_CONFIG"), own.into());
+    }
+
     pub(crate) fn disk(&self, node: &str) -> PathBuf {
         self.path(&format!("{node}.img"))
     }
@@ -180,7 +187,7 @@ impl Cluster {
         Ran::of(self.command(node).args(arguments))
     }
 
-    fn on_disk(&self, verb: &str, node: &str) -> Command {
+    pub(crate) fn on_disk(&self, verb: &str, node: &str) -> Command {
         let via =
             self.via.clone().unwrap_or_else(|| format!("nbd:{}", self.socket(node).display()));
         let mut command = self.command(node);
@@ -305,7 +312,7 @@ impl Cluster {
     }
 
     #[track_caller]
-    fn reap(&mut self, node: &str) {
+    pub(crate) fn reap(&mut self, node: &str) {
         let status = eventually("the node has ended", || {
             self.children.get_mut(node).unwrap().try_wait().unwrap()
         });

@@ -3,11 +3,15 @@
 mod cluster;
 mod etcd;
 mod faulty_disk;
+pub(crate) mod kubernetes;
 mod mount;
+pub(crate) mod network;
 mod suite;
+pub(crate) mod tamper;
 mod writer;
 
 use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -15,7 +19,8 @@ use std::time::{Duration, Instant};
 pub(crate) use cluster::{Cluster, Ran, Spec};
 pub(crate) use etcd::Etcd;
 pub(crate) use faulty_disk::{Fault, FaultyDisk};
-pub(crate) use mount::{Mount, check_file_system};
+pub(crate) use mount::{LoopDisk, Mount, check_file_system};
+pub(crate) use network::Network;
 pub(crate) use rustix::process::Signal;
 pub(crate) use suite::{Need, Suite, in_vm, small_vm_mebibytes};
 pub(crate) use writer::{Model, Writer};
@@ -64,6 +69,15 @@ pub(crate) fn succeed(command: &mut Command) -> String {
 pub(crate) fn sh(line: &str) -> String {
     let mut words = line.split_whitespace();
     succeed(Command::new(words.next().unwrap()).args(words))
+}
+
+pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+}
+
+/// A path in the repository.
+pub(crate) fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
 /// A loopback address that no other test uses, so that ports never collide.

@@ -1,6 +1,6 @@
-//! A mounted file system that is unmounted whatever happens.
+//! Mounts and loop devices that are undone whatever happens.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::succeed;
@@ -25,6 +25,21 @@ impl Drop for Mount {
                 .is_ok_and(|output| output.status.success())
         };
         let _ = unmount(&[]) || unmount(&["--lazy"]);
+    }
+}
+
+/// A real block device.
+pub(crate) struct LoopDisk(pub(crate) String);
+
+impl LoopDisk {
+    pub(crate) fn over(file: &Path) -> Self {
+        Self(succeed(Command::new("losetup").args(["--find", "--show"]).arg(file)).trim().into())
+    }
+}
+
+impl Drop for LoopDisk {
+    fn drop(&mut self) {
+        Command::new("losetup").args(["--detach", &self.0]).status().ok();
     }
 }
 

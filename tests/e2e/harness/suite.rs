@@ -16,6 +16,8 @@ pub(crate) enum Need {
     Ublk,
     /// It runs in a VM with [`small_vm_mebibytes`] of memory and two blank disks.
     SmallVm,
+    /// It starts a VM itself.
+    Vm,
     Program(&'static str),
     /// No other test runs meanwhile, because this one measures time.
     Quiet,
@@ -75,6 +77,7 @@ impl Need {
             }
             Self::Ublk => has_ublk() || *HAS_VM,
             Self::SmallVm => in_vm() || *HAS_VM,
+            Self::Vm => *HAS_VM,
             Self::Program(name) => has_program(name),
             Self::Quiet => true,
             Self::DebugBuild => cfg!(debug_assertions),
@@ -101,7 +104,7 @@ impl Suite {
         let unmet = needs.iter().copied().find(|need| !need.is_met());
         let (is_small, own_name) = (needs.contains(&Need::SmallVm), name.clone());
         let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
-        let is_alone = needs.contains(&Need::Quiet) || wants_vm;
+        let is_alone = needs.contains(&Need::Quiet) || needs.contains(&Need::Vm) || wants_vm;
         let trial = Trial::test(name, move || {
             if let Some(need) = unmet {
                 return Err(format!("this machine does not meet the need {need:?}").into());

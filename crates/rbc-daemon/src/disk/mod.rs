@@ -15,6 +15,7 @@ use rbc_types::{BLOCK_BYTES, Buffer, Disk, Durability};
 use serde::Deserialize;
 
 use crate::StartError;
+pub use uring::check_io_uring;
 pub(crate) use uring::leave_thread;
 
 /// How requests reach the kernel.
@@ -77,7 +78,7 @@ impl FileDisk {
         if let Some(holder) = crate::holders::loop_device_over(path).filter(|_| kind.is_file()) {
             return Err(refuse(format!("it is busy: in use by {holder}")));
         }
-        let use_uring = match (engine, uring::check()) {
+        let use_uring = match (engine, check_io_uring()) {
             (Engine::Threads, _) | (Engine::Auto, Err(_)) => false,
             (_, Ok(())) => true,
             (Engine::IoUring, Err(error)) => {

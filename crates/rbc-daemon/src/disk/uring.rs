@@ -36,7 +36,8 @@ thread_local! {
 }
 
 /// Whether the kernel lets this process make a ring.
-pub(super) fn check() -> io::Result<()> {
+/// Fails if the kernel lacks io_uring, or forbids it.
+pub fn check_io_uring() -> io::Result<()> {
     IoUring::new(2).map(drop)
 }
 

@@ -1,0 +1,13 @@
+# podman build -t rbc:0.1.0 .
+FROM rust:1.95-slim-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN scripts/setup build \
+ && cargo build --locked --release \
+ && scripts/image-root target/release/rbc /image
+
+# rbc, three small programs and their libraries. There is no shell.
+FROM scratch
+COPY --from=build /image /
+ENV PATH=/usr/bin
+ENTRYPOINT ["/usr/bin/rbc"]

@@ -1,0 +1,98 @@
+//! Metrics and health over plain HTTP. Anyone may ask, so everything is limited.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use rbc_node::State;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use crate::daemon::Daemon;
+use crate::timed::Timings;
+use crate::{DaemonStatus, metrics};
+
+/// Further connections wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// For the request and its answer. A connection carries one.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+/// A status asks the ledger and every node, so requests share one for this long.
+const STATUS_LIFETIME: Duration = Duration::from_millis(500);
+
+struct Endpoint {
+    daemon: Arc<Daemon>,
+    timings: Timings,
+    started: SystemTime,
+    latest: Mutex<Option<(Instant, DaemonStatus)>>,
+}
+
+pub(crate) async fn serve(listener: TcpListener, daemon: Arc<Daemon>, timings: Timings) {
+    let started = SystemTime::now();
+    let endpoint = Arc::new(Endpoint { daemon, timings, started, latest: Mutex::default() });
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(slot) = slots.clone().acquire_owned().await {
+        let Ok((socket, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let endpoint = endpoint.clone();
+        tokio::spawn(async move {
+            timeout(CONNECTION_TIMEOUT, endpoint.converse(socket)).await.ok();
+            drop(slot);
+        });
+    }
+}
+
+impl Endpoint {
+    async fn converse(&self, socket: TcpStream) {
+        let service = service_fn(|request: hyper::Request<_>| async move {
+            let (code, text) = self.answer(request.uri().path()).await;
+            let mut response = Response::new(text);
+            *response.status_mut() = code;
+            let kind = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+            response.headers_mut().insert(CONTENT_TYPE, kind);
+            Ok::<_, Infallible>(response)
+        });
+        let mut server = http1::Builder::new();
+        server.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
+        server.serve_connection(TokioIo::new(socket), service).await.ok();
+    }
+
+    async fn answer(&self, path: &str) -> (StatusCode, String) {
+        let verdict = |holds| match holds {
+            true => (StatusCode::OK, "yes\n".to_owned()),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "no; see `rbc status`\n".to_owned()),
+        };
+        match path {
+            // A restart cures nothing else, and costs what only this process remembers.
+            "/livez" => verdict(true),
+            "/readyz" => verdict(self.status().await.ready),
+            "/healthz" => verdict(self.status().await.node.state == State::Protected),
+            "/metrics" => {
+                match metrics::render(&self.status().await, &self.timings, self.started) {
+                    Ok(text) => (StatusCode::OK, text),
+                    Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+                }
+            }
+            _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz or /livez\n".to_owned()),
+        }
+    }
+
+    async fn status(&self) -> DaemonStatus {
+        let mut latest = self.latest.lock().await;
+        match &*latest {
+            Some((at, status)) if at.elapsed() < STATUS_LIFETIME => status.clone(),
+            _ => {
+                let status = self.daemon.status().await;
+                latest.insert((Instant::now(), status)).1.clone()
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! A node's status in Prometheus's text format. `docs/monitoring.md` lists the series.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use prometheus::{Gauge, GaugeVec, IntCounter, Opts, Registry, Result, TextEncoder};
+use rbc_node::{Role, State};
+
+use crate::timed::Timings;
+use crate::{DaemonStatus, word};
+
+/// One scrape.
+struct Page(Registry);
+
+pub(crate) fn render(
+    daemon: &DaemonStatus,
+    timings: &Timings,
+    started: SystemTime,
+) -> Result<String> {
+    let status = &daemon.node;
+    let labels = [("volume".into(), daemon.volume.clone()), ("node".into(), status.node.clone())];
+    let page = Page(Registry::new_custom(Some("rbc".into()), Some(labels.into()))?);
+    timings.register(&page.0)?;
+
+    let started = started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+    page.gauge("start_time_seconds", "When this process started.", started)?;
+    let states = State::ALL.map(|state| (word(state), f64::from(state == status.state)));
+    page.gauges("state", "1 for the state that this node is in.", "state", states)?;
+    page.gauge("primary", "Whether this node is the primary.", status.role == Role::Primary)?;
+    page.gauge("device_up", "Whether this node serves the device.", daemon.device.is_some())?;
+    page.gauge("safe_to_stop", "Whether another node has a complete copy.", status.safe_to_stop)?;
+    let has_record = status.primary.is_some();
+    let ledger_up = has_record && status.ledger_error.is_none();
+    page.gauge("ledger_up", "Whether the ledger answers.", ledger_up)?;
+
+    let failures = status.integrity_failures;
+    page.counter("integrity_failures_total", "Failed verifications.", failures)?;
+    page.counter("repaired_blocks_total", "Blocks mended from a peer.", status.repaired_blocks)?;
+    page.counter("copied_blocks_total", "Blocks copied to catch up.", status.copied_blocks)?;
+    page.gauge("damaged_blocks", "Blocks that no node has.", status.damaged_blocks as f64)?;
+    let scrubbed = if status.is_copying() { 0.0 } else { status.progress };
+    page.gauge("scrub_progress_ratio", "How far the last scrub has got.", scrubbed)?;
+
+    // Until the record is read these are unknown, and zeros would set off alerts.
+    if has_record {
+        page.volume(status)?;
+    }
+    TextEncoder.encode_to_string(&page.0.gather())
+}
+
+impl Page {
+    fn volume(&self, status: &rbc_node::Status) -> Result<()> {
+        self.gauge("nodes", "The volume's nodes.", status.nodes.len() as f64)?;
+        self.gauge("live_copies", "Nodes with a complete copy.", status.live_copies() as f64)?;
+        self.gauge("anchored", "Whether the ledger vouches for flushes.", status.anchored)?;
+        self.gauge("ballot", "The active ballot.", status.ballot.0 as f64)?;
+        let rollbacks = status.rollbacks_accepted as f64;
+        self.gauge("rollbacks_accepted", "Consents over the volume's life.", rollbacks)?;
+
+        let nodes = status.nodes.iter();
+        let lags = nodes.filter_map(|node| Some((node.name.clone(), node.lag_bytes? as f64)));
+        self.gauges("lag_bytes", "What a backup has yet to acknowledge.", "peer", lags)?;
+        let done = status.catch_up.iter().map(|copy| (copy.node.clone(), copy.progress));
+        self.gauges("catch_up_progress_ratio", "How far a node's copy has got.", "peer", done)?;
+        let copies = status.catch_up.iter();
+        let idle = copies.map(|copy| (copy.node.clone(), copy.seconds_since_progress));
+        self.gauges("catch_up_idle_seconds", "Time since a node's copy moved.", "peer", idle)
+    }
+
+    fn gauge(&self, name: &str, help: &str, value: impl Into<f64>) -> Result<()> {
+        let gauge = Gauge::new(name, help)?;
+        gauge.set(value.into());
+        self.0.register(Box::new(gauge))
+    }
+
+    fn gauges(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: impl IntoIterator<Item = (String, f64)>,
+    ) -> Result<()> {
+        let gauges = GaugeVec::new(Opts::new(name, help), &[label])?;
+        values.into_iter().for_each(|(key, value)| gauges.with_label_values(&[key]).set(value));
+        self.0.register(Box::new(gauges))
+    }
+
+    fn counter(&self, name: &str, help: &str, value: u64) -> Result<()> {
+        let counter = IntCounter::new(name, help)?;
+        counter.inc_by(value);
+        self.0.register(Box::new(counter))
+    }
+}

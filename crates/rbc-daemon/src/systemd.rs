@@ -1,0 +1,47 @@
+//! Tells systemd how the node is doing. Outside a service of `Type=notify`, it does nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_node::Role;
+use sd_notify::{NotifyState, notify};
+use tokio::time::sleep;
+
+use crate::DaemonStatus;
+use crate::daemon::Daemon;
+
+const INTERVAL_WHILE_STARTING: Duration = Duration::from_millis(250);
+const INTERVAL: Duration = Duration::from_secs(3);
+/// Each report pushes the start's deadline this far, so only a process that hangs can miss it. A
+/// restart would help no other: it would throw away a copy in progress, and perhaps the key.
+const EXTENSION_MICROSECONDS: u32 = 60_000_000;
+
+pub(crate) async fn report(daemon: Arc<Daemon>) {
+    if std::env::var_os("NOTIFY_SOCKET").is_none() {
+        return;
+    }
+    let mut is_ready = false;
+    loop {
+        let status = daemon.status().await;
+        let text = status.summary().replace('\n', " ");
+        let mut news = vec![NotifyState::Status(&text)];
+        if !is_ready {
+            is_ready = has_started(&status);
+            news.push(match is_ready {
+                true => NotifyState::Ready,
+                false => NotifyState::ExtendTimeoutUsec(EXTENSION_MICROSECONDS),
+            });
+        }
+        notify(&news).ok();
+        sleep(if is_ready { INTERVAL } else { INTERVAL_WHILE_STARTING }).await;
+    }
+}
+
+pub(crate) fn report_stopping() {
+    notify(&[NotifyState::Stopping]).ok();
+}
+
+fn has_started(status: &DaemonStatus) -> bool {
+    let knows_its_role = status.node.primary.is_some();
+    status.device.is_some() || (knows_its_role && status.node.role == Role::Backup)
+}

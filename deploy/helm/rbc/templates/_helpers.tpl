@@ -1,0 +1,91 @@
+{{/* Each of these takes a dict of root, name and volume. */}}
+
+{{- define "rbc.name" -}}
+{{ .root.Release.Name }}-{{ .name }}
+{{- end }}
+
+{{- define "rbc.selector" -}}
+app.kubernetes.io/name: rbc
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+app.kubernetes.io/component: {{ .name | quote }}
+{{- end }}
+
+{{- define "rbc.metadata" -}}
+name: {{ include "rbc.name" . | quote }}
+labels:
+  {{- include "rbc.selector" . | nindent 2 }}
+{{- end }}
+
+{{/* The volume's configuration file. JSON's strings, numbers and lists are TOML's too. */}}
+{{- define "rbc.config" -}}
+name = {{ toJson .name }}
+{{- with .volume }}
+id = {{ toJson .id }}
+authority = {{ toJson .authority }}
+ledger = {{ toJson .ledger }}
+metrics = "0.0.0.0:{{ .metricsPort | default 9740 | int }}"
+{{- if .keySecret }}
+key_file = "key"
+{{- end }}
+{{- if .etcdCA }}
+etcd_ca = "etcd-ca.pem"
+{{- end }}
+{{- if .etcdClientSecret }}
+etcd_cert = "tls.crt"
+etcd_key = "tls.key"
+{{- end }}
+{{- range $name, $node := .nodes }}
+nodes.{{ toJson $name }} = {{ toJson $node.address }}
+disks.{{ toJson $name }} = {{ toJson $node.disk }}
+{{- end }}
+{{- range $key, $value := .settings }}
+{{ $key }} = {{ toJson $value }}
+{{- end }}
+{{- include "rbc.attestation" .attestation }}
+{{- end }}
+{{- end }}
+
+{{/* This one takes a policy, or nothing. */}}
+{{- define "rbc.attestation" -}}
+{{- with . }}
+[attestation]
+{{- range $key, $value := omit . "min_tcb" }}
+{{ $key }} = {{ toJson $value }}
+{{- end }}
+{{- range $generation, $parts := .min_tcb }}
+[attestation.min_tcb.{{ $generation }}]
+{{- range $part, $version := $parts }}
+{{ $part }} = {{ toJson $version }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What every pod has in common. It takes a dict of root and nodes, a list of names. */}}
+{{- define "rbc.placement" -}}
+# The nodes' own addresses are in the configuration, and a flush must not depend on a network plugin.
+hostNetwork: true
+dnsPolicy: ClusterFirstWithHostNet
+automountServiceAccountToken: false
+enableServiceLinks: false
+{{- with .root.Values }}
+priorityClassName: {{ .priorityClassName | quote }}
+imagePullSecrets: {{ toJson .imagePullSecrets }}
+nodeSelector: {{ toJson .nodeSelector }}
+tolerations: {{ toJson .tolerations }}
+{{- end }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        {{- range .nodes }}
+        - matchFields:
+            - {key: metadata.name, operator: In, values: [{{ quote . }}]}
+        {{- end }}
+{{- end }}
+
+{{/* This one takes the root. */}}
+{{- define "rbc.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}

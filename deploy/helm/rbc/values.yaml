@@ -1,0 +1,39 @@
+image:
+  # Build it from the Containerfile, and push it to a registry of your own.
+  repository: rbc
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The label and the taints of your confidential node pool.
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations: []
+# Evicting a node's pod is a power cut for the application on it.
+priorityClassName: system-node-critical
+
+# Set no memory limit: the pod writes other pods' memory back, so it must not be killed for it.
+resources:
+  requests:
+    cpu: 250m
+    memory: 512Mi
+
+# RollingUpdate replaces one pod at a time. With OnDelete, you choose when.
+updateStrategy: RollingUpdate
+
+# Volumes by name. Create each with `rbc init` first. docs/kubernetes.md describes the keys.
+volumes: {}
+#  pg:
+#    id: 0123456789abcdef0123456789abcdef
+#    authority: 0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef
+#    ledger: etcd://ledger.example:2379
+#    size: 100Gi
+#    primary: node-a
+#    nodes:
+#      node-a: {address: "10.0.0.1:7400", disk: /dev/nvme1n1}
+#      node-b: {address: "10.0.0.2:7400", disk: /dev/nvme1n1}
+#    attestation:
+#      measurements: [5feee30d...]
+#    # Or, although whoever can read Secrets can then read the volume:
+#    # keySecret: pg-key

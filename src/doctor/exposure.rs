@@ -1,0 +1,102 @@
+//! Whether the key or the ledger lies within the host's reach, as far as a node can tell.
+
+use std::fs;
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::fs::{major, minor, statfs};
+
+use super::{Finding, Verdict};
+use crate::config::Config;
+use crate::ledger::LedgerUrl;
+use crate::units::same_name;
+
+/// The numbers of tmpfs and ramfs.
+const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
+
+pub(super) fn key_permissions(file: &Path) -> Finding {
+    let place = file.display();
+    match file.metadata().map(|found| found.mode() & 0o777) {
+        Ok(mode) if mode & 0o077 == 0 => Verdict::Ok.on("key mode", "only its owner can read it"),
+        Ok(mode) => Verdict::Failed.on(
+            "key mode",
+            format!("{place} has mode {mode:o}, so others can get at it; run `chmod 600` on it"),
+        ),
+        Err(error) => Verdict::Failed.on("key mode", format!("cannot look at {place}: {error}")),
+    }
+}
+
+pub(super) fn key_place(file: &Path) -> Finding {
+    let is_in_memory =
+        statfs(file).is_ok_and(|at| MEMORY_FILE_SYSTEMS.contains(&(at.f_type as u32)));
+    let device = file.metadata().map(|found| found.dev()).unwrap_or_default();
+    let device = format!("/sys/dev/block/{}:{}", major(device), minor(device));
+    let danger = if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+        "may come from a Secret, which whoever runs the cluster can read"
+    } else if is_in_memory {
+        return Verdict::Ok.on("key place", "it is in memory; keep swap off, or encrypted");
+    } else if is_encrypted(Path::new(&device)) {
+        return Verdict::Ok.on("key place", "it is on dm-crypt");
+    } else {
+        "is on a disk that the host can read, unless something that rbc cannot see encrypts it"
+    };
+    let remedy = "use attestation or --key-command, or keep it on dm-crypt";
+    Verdict::Warning.on("key place", format!("{} {danger}; {remedy}", file.display()))
+}
+
+/// Whether the block device with this folder in sysfs is dm-crypt, or lies on nothing else.
+fn is_encrypted(device: &Path) -> bool {
+    let kind = fs::read_to_string(device.join("dm/uuid")).unwrap_or_default();
+    let beneath: Vec<_> =
+        fs::read_dir(device.join("slaves")).into_iter().flatten().flatten().collect();
+    ["CRYPT-LUKS", "CRYPT-PLAIN"].iter().any(|crypt| kind.starts_with(crypt))
+        || (!beneath.is_empty() && beneath.iter().all(|lower| is_encrypted(&lower.path())))
+}
+
+pub(super) fn ledger_place(config: &Config) -> Finding {
+    let is_near = |endpoint: &String| {
+        let is_loopback = host(endpoint).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
+        let mut own = config.nodes.values().map(|node| host(node)).chain(["localhost"]);
+        is_loopback || own.any(|node| same_name(node, host(endpoint)))
+    };
+    let danger = match &config.ledger {
+        LedgerUrl::File(_) => "the host can roll back a file, and the volume with it",
+        LedgerUrl::Etcd(endpoints) if endpoints.iter().any(is_near) => {
+            "etcd runs on one of the volume's nodes, where the host can roll it back"
+        }
+        LedgerUrl::Etcd(_) if config.etcd_ca.is_none() => {
+            "without TLS, the host can answer in etcd's place and roll the volume back"
+        }
+        LedgerUrl::Etcd(_) => {
+            return Verdict::Ok.on(
+                "ledger place",
+                "etcd is elsewhere, behind TLS; that the host cannot reach it is yours to ensure",
+            );
+        }
+    };
+    let remedy = "use an etcd out of the host's reach, with etcd_ca";
+    Verdict::Warning.on("ledger place", format!("{danger}; {remedy}"))
+}
+
+fn host(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host.trim_matches(['[', ']']))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_encrypted_only_if_every_way_down_is() {
+        let root = tempfile::tempdir().unwrap();
+        let add = |device: &str, kind: &str| {
+            fs::create_dir_all(root.path().join(device).join("dm")).unwrap();
+            fs::write(root.path().join(device).join("dm/uuid"), kind).unwrap();
+            is_encrypted(root.path())
+        };
+        assert!(!add(".", "LVM-1"));
+        assert!(add("slaves/dm-1", "CRYPT-LUKS2-1"));
+        assert!(!add("slaves/dm-2", "CRYPT-VERITY-1"));
+    }
+}

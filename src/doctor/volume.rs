@@ -1,0 +1,185 @@
+//! The key, the ledger, the disk and the other nodes of one volume.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use rbc_crypto::Keys;
+use rbc_daemon::{DaemonStatus, Engine, try_disk};
+use rbc_node::Network;
+use rbc_recovery::{NodeEntry, Record};
+use rbc_transport::{Credentials, GrpcNetwork, ProcessKey};
+
+use super::{Finding, Verdict, exposure};
+use crate::config::{Config, DEFAULT_DIR};
+use crate::ledger::Access;
+use crate::target::Target;
+use crate::{key, policy};
+
+const NO_KEY: &str = "this needs the key, or a running node that has it";
+
+/// What can be said before there is a volume.
+pub(super) async fn examine_without(disk: Option<&Path>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Some(disk) = disk {
+        findings.push(check_disk(disk, Engine::Auto, None, None).await);
+    }
+    let none = format!("there is none in {DEFAULT_DIR}; run `rbc init`, or use --config");
+    findings.push(Verdict::Skipped.on("volume", none));
+    findings
+}
+
+pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding> {
+    let (config, running) = (&target.config, target.status().ok());
+    let mut findings = Vec::new();
+    let keys = check_key(config, &mut findings);
+    let ledger = match Access::read(config) {
+        Ok(ledger) => ledger,
+        Err(error) => {
+            findings.push(Verdict::Failed.on("ledger", error));
+            return findings;
+        }
+    };
+    let process = check_attestation(config, &ledger, &mut findings);
+    let record = check_ledger(&ledger, keys.clone(), running.as_ref(), &mut findings).await;
+    findings.push(exposure::ledger_place(config));
+    if let Some(record) = record.as_ref().filter(|record| !record.has_node(&target.node)) {
+        let (node, names) =
+            (&target.node, Vec::from_iter(record.nodes.iter().map(|node| &node.name)));
+        let detail = format!("the volume has no node {node:?}, only {names:?}; use --node");
+        findings.push(Verdict::Failed.on("node", detail));
+    }
+
+    let in_use = running.as_ref().map(|status| status.disk.as_path());
+    let is_in_use = |disk: &Path| {
+        in_use.is_some_and(|own| {
+            own.canonicalize().is_ok_and(|own| disk.canonicalize().ok() == Some(own))
+        })
+    };
+    findings.push(match target.disk(disk.or(in_use)) {
+        Ok(disk) if is_in_use(&disk) => {
+            Verdict::Ok.on("disk", format!("this node runs on {}", disk.display()))
+        }
+        Ok(disk) => {
+            let blocks = record.as_ref().and_then(|record| record.blocks);
+            check_disk(&disk, config.io, blocks, keys.as_deref()).await
+        }
+        Err(error) => Verdict::Skipped.on("disk", error),
+    });
+
+    match (running.filter(|status| !status.node.nodes.is_empty()), keys.zip(process)) {
+        (Some(status), _) => findings.extend(reported_nodes(&status)),
+        (None, Some((keys, process))) => match Credentials::new(&keys, &target.node, &process) {
+            Ok(credentials) => findings.extend(probe_peers(target, credentials, record).await),
+            Err(error) => findings.push(Verdict::Failed.on("peers", error)),
+        },
+        (None, None) => findings.push(Verdict::Skipped.on("peers", NO_KEY)),
+    }
+    findings
+}
+
+fn check_key(config: &Config, findings: &mut Vec<Finding>) -> Option<Arc<Keys>> {
+    let key = key::for_node(config);
+    findings.push(match &key {
+        Ok(Some(_)) => Verdict::Ok.on("key", "it is the one that the configuration pins"),
+        Ok(None) => Verdict::Ok.on("key", "it is not on this machine, and comes by attestation"),
+        Err(error) => Verdict::Failed.on("key", error),
+    });
+    if let Some(file) = key::files(config).find(|file| file.exists()) {
+        findings.extend([exposure::key_permissions(&file), exposure::key_place(&file)]);
+    }
+    Some(key.ok()??.keys)
+}
+
+fn check_attestation(
+    config: &Config,
+    ledger: &Access,
+    findings: &mut Vec<Finding>,
+) -> Option<ProcessKey> {
+    let attested = policy::attester(config, ledger)
+        .and_then(|attester| Ok((attester.clone(), ProcessKey::new(attester)?)));
+    findings.extend(match &attested {
+        Ok((None, _)) => None,
+        Ok((Some(attester), _)) if attester.policy.test_roots.is_empty() => {
+            Some(Verdict::Ok.on("attestation", "this machine's report passes the policy"))
+        }
+        Ok(_) => Some(Verdict::Warning.on(
+            "attestation",
+            "the policy trusts a test root, so no hardware vouches for a node; remove test_root",
+        )),
+        Err(error) => Some(Verdict::Failed.on("attestation", error)),
+    });
+    Some(attested.ok()?.1)
+}
+
+async fn check_ledger(
+    ledger: &Access,
+    keys: Option<Arc<Keys>>,
+    running: Option<&DaemonStatus>,
+    findings: &mut Vec<Finding>,
+) -> Option<Arc<Record>> {
+    let seen = running.map(|status| &status.node).filter(|status| status.primary.is_some());
+    let read = match (keys, seen) {
+        (Some(keys), _) => ledger.register(keys).await.map(|register| Some(register.record())),
+        (None, Some(seen)) => {
+            seen.ledger_error.clone().map_or(Ok(None), |why| Err(anyhow::anyhow!(why)))
+        }
+        (None, None) => {
+            findings.push(Verdict::Skipped.on("ledger", NO_KEY));
+            return None;
+        }
+    };
+    findings.push(match &read {
+        Ok(_) => Verdict::Ok.on("ledger", "it answers with this volume's record"),
+        Err(error) => Verdict::Failed
+            .on("ledger", format!("{error:#}. Check that it runs, and the way to it")),
+    });
+    read.ok()?
+}
+
+async fn check_disk(
+    disk: &Path,
+    engine: Engine,
+    blocks: Option<u64>,
+    keys: Option<&Keys>,
+) -> Finding {
+    let contents = if keys.is_some() { ", and is blank or this volume's" } else { "" };
+    match try_disk(disk, engine, blocks, keys).await {
+        Ok(()) => {
+            Verdict::Ok.on("disk", format!("{} is free and large enough{contents}", disk.display()))
+        }
+        Err(error) => Verdict::Failed.on("disk", error),
+    }
+}
+
+fn reported_nodes(status: &DaemonStatus) -> impl Iterator<Item = Finding> {
+    let peers = status.node.nodes.iter().filter(|node| node.name != status.node.node);
+    peers.map(|node| match &node.problem {
+        None => Verdict::Ok.on("peer", format!("{} has a complete copy", node.name)),
+        Some(problem) => troubled_peer(&node.name, problem),
+    })
+}
+
+async fn probe_peers(
+    Target { config, node, .. }: &Target,
+    credentials: Credentials,
+    record: Option<Arc<Record>>,
+) -> Vec<Finding> {
+    let configured =
+        config.nodes.keys().map(|name| NodeEntry { name: name.clone(), address: None });
+    let nodes = record.map_or_else(|| configured.collect(), |record| record.nodes.clone());
+    let network = &GrpcNetwork::new(credentials, config.nodes.clone(), config.timeout());
+    let probes = nodes.iter().filter(|other| other.name != *node).map(|other| async move {
+        match network.peer(other).probe().await {
+            Ok(_) => Verdict::Ok.on("peer", format!("{} answers, and has the key", other.name)),
+            Err(error) => troubled_peer(&other.name, &error.to_string()),
+        }
+    });
+    join_all(probes).await
+}
+
+/// Only a warning, because one node is always the first to start.
+fn troubled_peer(name: &str, problem: &str) -> Finding {
+    let remedy = "start it and open its port, or see `rbc status` there";
+    Verdict::Warning.on("peer", format!("{name}: {problem}; {remedy}"))
+}
