@@ -63,7 +63,7 @@ model-check:
 
 workloads:
 	scripts/setup test
-	for tests in databases:: sequences:: low_memory::; do \
+	for tests in databases:: sequences:: low_memory:: systemd::; do \
 		$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $$tests || exit; \
 	done
 

@@ -61,7 +61,7 @@ impl Via {
             },
             _ if !rustix::process::geteuid().is_root() => Err("a kernel device needs root; run as root, or use --via nbd:SOCKET_PATH".into()),
             Self::Auto | Self::Ublk if has_ublk() => Ok(Self::Ublk),
-            Self::Ublk => Err("this kernel has no ublk driver, or forbids io_uring; use --via loop".into()),
+            Self::Ublk => Err("this kernel has no ublk driver, or forbids io_uring; use --via loop, as auto does".into()),
             _ if !Path::new("/dev/fuse").exists() || !Path::new("/dev/loop-control").exists() => {
                 Err("this system lacks /dev/fuse or /dev/loop-control; load the fuse and loop modules, or use --via nbd:SOCKET_PATH".into())
             }
