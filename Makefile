@@ -40,8 +40,9 @@ lint:
 
 # `make bench ARGS=--help` lists the sections and options.
 ARGS =
-bench: build
+bench:
 	scripts/setup bench
+	cargo build --locked --release -p rbc -p rbc-nimble --bin rbc --example load
 	PYTHONPATH=benches $(PYTHON) -m suite $(ARGS)
 
 microbench:
@@ -63,7 +64,7 @@ model-check:
 
 workloads:
 	scripts/setup test
-	for tests in databases:: sequences:: low_memory:: systemd::; do \
+	for tests in databases:: sequences:: low_memory:: systemd:: on_nimble::; do \
 		$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $$tests || exit; \
 	done
 

@@ -122,6 +122,9 @@ fn wait_for_device(
             {
                 return Err(Exit::NotPrimary(primary.clone()).into());
             }
+            if status.node.unproved && status.node.primary.is_none() {
+                return Err(give_up(status));
+            }
             if !has_asked && status.node.primary.is_some() {
                 let request = Request::Attach {
                     takeover: args.takeover,

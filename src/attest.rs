@@ -44,7 +44,7 @@ pub(crate) fn report(common: &Common, args: &ReportArgs) -> anyhow::Result<()> {
         None => Config::find(common).ok(),
     };
     let settings = config.as_ref().and_then(|config| {
-        config.attestation.as_ref().map(|table| (table.source(config), table.vmpl))
+        config.attestation.as_ref().map(|table| (table.source(&config.path), table.vmpl))
     });
     let (source, vmpl) = settings.unwrap_or_default();
     // If a challenge could choose the first half, this report could bind its author's TLS key.

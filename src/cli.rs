@@ -7,6 +7,7 @@ use rbc_daemon::Via;
 use rbc_recovery::Commit;
 
 use crate::ledger::LedgerUrl;
+use crate::nimble::{EndorserArgs, LedgerCommand};
 use crate::units::{
     parse_commit, parse_hex, parse_name, parse_node, parse_seconds, parse_volume_size,
 };
@@ -148,6 +149,14 @@ pub(crate) enum Command {
     /// Get or verify an SEV-SNP attestation report
     #[command(subcommand)]
     Attest(AttestCommand),
+    /// Run one of a Nimble ledger's endorsers. It keeps nothing on disk
+    #[command(
+        after_help = "Example:\n  rbc endorser --listen 10.0.0.1:7500 --policy /etc/rbc/endorser.policy"
+    )]
+    Endorser(EndorserArgs),
+    /// Create and look after a Nimble ledger, which the host cannot roll back
+    #[command(subcommand)]
+    Ledger(LedgerCommand),
     /// Check this machine, its disk, the key, the ledger and the other nodes
     #[command(after_help = "Examples:\n  rbc doctor\n  rbc doctor /dev/nvme1n1")]
     Doctor {
@@ -183,7 +192,7 @@ pub(crate) enum Command {
 pub(crate) struct InitArgs {
     #[arg(value_parser = parse_name)]
     pub(crate) name: String,
-    /// file:PATH or etcd://HOST:PORT[,HOST:PORT...]
+    /// file:PATH, etcd://HOST:PORT[,HOST:PORT...], or what `rbc ledger init` printed
     #[arg(long, value_name = "URL")]
     pub(crate) ledger: LedgerUrl,
     /// A node. The first is the first primary
@@ -204,6 +213,12 @@ pub(crate) struct InitArgs {
     /// Where to write NAME.toml and NAME.key
     #[arg(long, default_value = crate::config::DEFAULT_DIR)]
     pub(crate) dir: PathBuf,
+    #[command(flatten)]
+    pub(crate) etcd: EtcdArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct EtcdArgs {
     /// Use TLS to etcd, and trust this authority
     #[arg(long, value_name = "PEM_FILE")]
     pub(crate) etcd_ca: Option<PathBuf>,

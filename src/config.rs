@@ -86,13 +86,7 @@ impl Config {
             Some(path) => std::path::absolute(path).map_err(usage)?,
             None => only_configuration()?,
         };
-        let text = fs::read_to_string(&path).map_err(|error| {
-            usage(format!("cannot read the configuration {}: {error}", path.display()))
-        })?;
-        // The parser's error would quote it.
-        if key::parse(text.as_bytes()).is_some() {
-            return Err(usage(format!("{} is a key, not a configuration", path.display())));
-        }
+        let text = read_text(&path)?;
         Ok(Self { key_command: common.key_command.clone(), ..Self::parse(path, &text)? })
     }
 
@@ -119,9 +113,8 @@ impl Config {
         Ok(config)
     }
 
-    /// A path in the file is relative to the file's folder.
     pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
-        self.path.with_file_name("").join(path)
+        beside(&self.path, path)
     }
 
     pub(crate) fn disk(&self, node: &str) -> Option<PathBuf> {
@@ -167,6 +160,22 @@ impl Config {
             catch_up_bytes_per_second: rate(self.catch_up_rate),
         }
     }
+}
+
+/// A path in a file is relative to the file's folder.
+pub(crate) fn beside(file: &Path, path: &Path) -> PathBuf {
+    file.with_file_name("").join(path)
+}
+
+pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
+    let text = fs::read_to_string(path).map_err(|error| {
+        usage(format!("cannot read the configuration {}: {error}", path.display()))
+    })?;
+    // The parser's error would quote it.
+    if key::parse(text.as_bytes()).is_some() {
+        return Err(usage(format!("{} is a key, not a configuration", path.display())));
+    }
+    Ok(text)
 }
 
 /// The configurations in the default folder.

@@ -2,6 +2,9 @@
 
 use std::process::ExitCode;
 
+use rbc_ledger::LedgerError;
+use rbc_node::RegisterError;
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Exit {
     #[error("{0}")]
@@ -28,10 +31,16 @@ pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
     use std::io::Write;
     writeln!(std::io::stderr(), "{PREFIX}{error:#}").ok();
     ExitCode::from(match error.downcast_ref() {
+        None if is_unproved(error) => 3,
         None => 1,
         Some(Exit::Usage(_)) => 2,
         Some(Exit::Unproved(_)) => 3,
         Some(Exit::NotPrimary(_)) => 4,
         Some(Exit::Node(_, status)) => *status,
     })
+}
+
+fn is_unproved(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(LedgerError::Unproved(_)))
+        || matches!(error.downcast_ref(), Some(RegisterError::Unproved(_)))
 }

@@ -1,9 +1,7 @@
 //! `rbc init`.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf, absolute};
+use std::fs;
+use std::path::{Path, absolute};
 
 use anyhow::{Context, anyhow, bail};
 use rbc_crypto::{Keys, VolumeKey};
@@ -15,8 +13,9 @@ use zeroize::Zeroizing;
 
 use crate::cli::InitArgs;
 use crate::config::{Config, DEFAULT_DIR};
+use crate::created::Created;
 use crate::exit::usage;
-use crate::ledger::{Access, LedgerUrl};
+use crate::ledger::Access;
 use crate::units::{check_distinct, show_size};
 use crate::{block_on, say};
 
@@ -49,9 +48,6 @@ const SETTINGS: &str = r#"
 # To keep the key off the nodes' disks, end this file with an attestation table: see docs/attestation.md.
 "#;
 
-/// Files that are removed again unless the volume is created.
-struct Created(Vec<PathBuf>);
-
 pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
     check_distinct(&args.nodes).map_err(usage)?;
     let (mut id, mut secret) = (VolumeId::default(), Zeroizing::new([0; 32]));
@@ -72,16 +68,15 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
     // The files come first: a record whose key was lost would take the name for good.
     fs::create_dir_all(&args.dir)
         .with_context(|| format!("cannot create {}", args.dir.display()))?;
-    let mut created = Created(Vec::new());
+    let mut created = Created::default();
     created.add(&config_path, 0o644, &text)?;
     created.add(&key_path, 0o600, &key_text)?;
-    File::open(&args.dir)?.sync_all()?;
     let outcome = block_on(async {
         let (ledger, runtime) = (Access::read(&config)?.open(&keys)?, SystemRuntime::current());
         Ok(Register::create(&*ledger, &args.name, &keys, &*runtime, &record).await)
     })?;
     if let Err(error @ RegisterError::Undecided(_)) = outcome {
-        created.0.clear();
+        created.keep();
         bail!(
             "{error}. {} and its key are kept; if `rbc serve` finds no record, remove them and run this again",
             config_path.display()
@@ -89,7 +84,7 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
     }
     outcome
         .with_context(|| format!("cannot create volume {:?} in {}", args.name, config.ledger))?;
-    created.0.clear();
+    created.keep();
 
     let size =
         args.size.map_or_else(|| "the size of the first primary's disk".to_owned(), show_size);
@@ -119,10 +114,7 @@ fn render(args: &InitArgs, keys: &Keys) -> anyhow::Result<String> {
             .into_string()
             .map_err(|path| usage(format!("the path {path:?} is not UTF-8")))
     };
-    let ledger = match &args.ledger {
-        LedgerUrl::File(path) => format!("file:{}", whole_path(path)?),
-        url => url.to_string(),
-    };
+    let ledger = args.ledger.resolved(Path::new(&whole_path(Path::new("."))?)).to_string();
     let mut text = format!(
         "# An rbc volume. This file is the same on every node.\n\
          name = {name}\n\n\
@@ -139,9 +131,11 @@ fn render(args: &InitArgs, keys: &Keys) -> anyhow::Result<String> {
         key_file = quote(&format!("{}.key", args.name)),
         ledger = quote(&ledger),
     );
-    for (key, path) in
-        [("etcd_ca", &args.etcd_ca), ("etcd_cert", &args.etcd_cert), ("etcd_key", &args.etcd_key)]
-    {
+    for (key, path) in [
+        ("etcd_ca", &args.etcd.etcd_ca),
+        ("etcd_cert", &args.etcd.etcd_cert),
+        ("etcd_key", &args.etcd.etcd_key),
+    ] {
         if let Some(path) = path {
             text += &format!("{key} = {}\n", quote(&whole_path(path)?));
         }
@@ -158,30 +152,4 @@ fn render(args: &InitArgs, keys: &Keys) -> anyhow::Result<String> {
         };
     }
     Ok(text + SETTINGS)
-}
-
-impl Created {
-    fn add(&mut self, path: &Path, mode: u32, text: &str) -> anyhow::Result<()> {
-        let mut file = match OpenOptions::new().write(true).create_new(true).mode(mode).open(path) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                return Err(anyhow!(
-                    "{} already exists, and is never overwritten; choose another name or --dir",
-                    path.display()
-                ));
-            }
-            opened => opened.with_context(|| format!("cannot create {}", path.display()))?,
-        };
-        self.0.push(path.to_owned());
-        file.write_all(text.as_bytes())
-            .and_then(|()| file.sync_all())
-            .with_context(|| format!("cannot write {}", path.display()))
-    }
-}
-
-impl Drop for Created {
-    fn drop(&mut self) {
-        for path in &self.0 {
-            fs::remove_file(path).ok();
-        }
-    }
 }

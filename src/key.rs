@@ -19,7 +19,7 @@ const REMEDY: &str = "copy it from where `rbc init` wrote it";
 
 /// From the key command if there is one, or else the systemd credential or the key file. A source
 /// that is there but fails is an error, and never a reason to try the next.
-fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
+pub(crate) fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
     if let Some(command) = &config.key_command {
         return check(config, "from the key command", &output_of(command)?).map(Some);
     }
@@ -75,7 +75,7 @@ fn check(config: &Config, place: &str, text: &[u8]) -> anyhow::Result<PinnedKey>
     config.pin().open(key).ok_or_else(wrong)
 }
 
-fn read(source: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
+pub(crate) fn read(source: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
     let mut text = Zeroizing::new(Vec::with_capacity(MAX_TEXT_BYTES));
     source.take(MAX_TEXT_BYTES as u64).read_to_end(&mut text)?;
     Ok(text)

@@ -4,6 +4,7 @@ mod attach;
 mod attest;
 mod cli;
 mod config;
+mod created;
 mod demo;
 mod doctor;
 mod exit;
@@ -13,6 +14,7 @@ mod ledger;
 mod logging;
 mod manual;
 mod memory;
+mod nimble;
 mod operate;
 mod policy;
 mod progress;
@@ -59,6 +61,8 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Authority { .. } => provision::show_authority(&Config::find(&common)?),
         Command::Attest(AttestCommand::Verify(args)) => attest::verify(&args),
         Command::Attest(AttestCommand::Report(args)) => attest::report(&common, &args),
+        Command::Endorser(args) => nimble::endorse(&args, locked),
+        Command::Ledger(command) => nimble::run(&common, command),
         Command::Doctor { disk, json, node } => doctor::run(&common, node, disk.as_deref(), json),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { dir } => manual::pages(&dir),

@@ -1,7 +1,7 @@
 //! The configuration's `[attestation]` table. `docs/attestation.md` describes each key.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rbc_attest::{Attester, Certificates, Generation, Policy, Source, Tcb};
@@ -9,7 +9,7 @@ use rbc_crypto::sha256;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use crate::config::Config;
+use crate::config::{Config, beside, read_text};
 use crate::exit::usage;
 use crate::ledger::Access;
 use crate::units::parse_hex;
@@ -30,31 +30,56 @@ pub(crate) struct AttestationConfig {
     test_signer: Option<PathBuf>,
 }
 
+/// A file with nothing but the table, for endorsers.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PolicyFile {
+    attestation: AttestationConfig,
+}
+
+/// Paths in these are relative to the `file` that has the table.
 impl AttestationConfig {
-    pub(crate) fn source(&self, config: &Config) -> Source {
-        let resolve = |path: &Option<PathBuf>| path.as_deref().map(|path| config.resolve(path));
+    pub(crate) fn source(&self, file: &Path) -> Source {
+        let resolve = |path: &Option<PathBuf>| path.as_deref().map(|path| beside(file, path));
         Source { test_signer: resolve(&self.test_signer), certificates: resolve(&self.certs) }
+    }
+
+    fn policy(&self, file: &Path) -> anyhow::Result<Policy> {
+        let root =
+            self.test_root.as_deref().map(|path| Certificates::from_file(&beside(file, path)));
+        Ok(Policy {
+            measurements: Some(self.measurements.clone()),
+            minimum_tcb: Some(self.min_tcb.clone()).filter(|given| !given.is_empty()),
+            vmpl: Some(self.vmpl),
+            host_data: Some(self.host_data.clone()).filter(|given| !given.is_empty()),
+            test_roots: root.transpose().map_err(usage)?.unwrap_or_default(),
+        })
     }
 }
 
 /// `None` if the configuration has no policy.
 pub(crate) fn attester(config: &Config, ledger: &Access) -> anyhow::Result<Option<Arc<Attester>>> {
     let Some(table) = &config.attestation else { return Ok(None) };
-    let root =
-        table.test_root.as_deref().map(|path| Certificates::from_file(&config.resolve(path)));
-    let policy = Policy {
-        measurements: Some(table.measurements.clone()),
-        minimum_tcb: Some(table.min_tcb.clone()).filter(|given| !given.is_empty()),
-        vmpl: Some(table.vmpl),
-        host_data: Some(table.host_data.clone()).filter(|given| !given.is_empty()),
-        test_roots: root.transpose().map_err(usage)?.unwrap_or_default(),
-    };
+    let policy = table.policy(&config.path)?;
     Ok(Some(Arc::new(Attester {
         configuration: fingerprint(config, ledger, table, &policy.test_roots),
         subject: config.pin().volume.0,
-        source: table.source(config),
+        source: table.source(&config.path),
         policy,
     })))
+}
+
+/// An endorser has no setting that could weaken it, so its report states none.
+pub(crate) fn for_endorsers(file: &Path) -> anyhow::Result<Attester> {
+    let PolicyFile { attestation } = toml::from_str(&read_text(file)?).map_err(|error| {
+        usage(format!("the policy {} is invalid: {}", file.display(), error.to_string().trim_end()))
+    })?;
+    Ok(Attester {
+        policy: attestation.policy(file)?,
+        source: attestation.source(file),
+        subject: *b"rbc/1 endorser\0\0",
+        configuration: [0; 32],
+    })
 }
 
 /// Covers each setting that a host could change to steal the key or to weaken a promise. Nodes of

@@ -4,6 +4,7 @@ use rbc_daemon::{Attestation, DaemonStatus, word};
 use rbc_node::State;
 use rbc_types::BLOCK_BYTES;
 
+use crate::config::Config;
 use crate::say;
 use crate::target::Target;
 use crate::units::show_size;
@@ -13,7 +14,7 @@ pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     if json {
         say!("{}", serde_json::to_string_pretty(&status)?);
     } else {
-        say!("{}\n{}\n", is_it_protected(&status), can_it_reboot(&status));
+        say!("{}\n{}\n", is_it_protected(&status), can_it_reboot(&status, &target.config));
         for (label, text) in describe(&status) {
             say!("{label:<13} {text}");
         }
@@ -33,13 +34,28 @@ fn is_it_protected(DaemonStatus { volume, node: status, .. }: &DaemonStatus) -> 
         State::Degraded | State::Syncing => {
             format!("{volume} is NOT fully protected: {copies} copies are live and complete.")
         }
-        State::Waiting | State::NeedsConsent => format!("{volume} is CLOSED, and is waiting."),
+        State::Waiting => format!("{volume} is NOT in service here: this node is waiting."),
+        State::NeedsConsent => format!("{volume} is CLOSED, and needs your consent to reopen."),
         State::Failed => format!("This node of {volume} has FAILED."),
     }
 }
 
-fn can_it_reboot(DaemonStatus { device, node: status, .. }: &DaemonStatus) -> &'static str {
+fn can_it_reboot(
+    DaemonStatus { device, node: status, .. }: &DaemonStatus,
+    config: &Config,
+) -> &'static str {
+    let is_needed = device.is_none() && Some(status.live_copies()) <= status.f.map(|f| f + 1);
+    let has_etcd = config.nodes.get(&status.node).is_some_and(|own| config.ledger.store.is_at(own));
     match (status.safe_to_stop, device) {
+        (true, _) if status.ledger_error.is_some() || status.ledger_warning.is_some() => {
+            "Mend the ledger before you reboot this node: the volume would need it to go on."
+        }
+        (true, _) if has_etcd => {
+            "A reboot loses no data, but etcd runs here too: if that has no other members, writes stop."
+        }
+        (true, _) if is_needed && config.blocks_on_backup_loss() => {
+            "A reboot loses no data, but writes stop until this node is back."
+        }
         (true, None) => "You can reboot this node now.",
         (true, Some(_)) => "You can reboot this node now. The device is away until it is back.",
         (false, _) if status.nodes.len() == 1 => {
@@ -92,7 +108,13 @@ fn describe(
     if status.own().is_some_and(|own| own.member) && status.progress < 1.0 {
         lines.push(("scrub", format!("{:.0}%", status.progress * 100.0)));
     }
-    lines.extend(status.ledger_error.iter().map(|error| ("ledger", error.clone())));
+    lines.extend(
+        status
+            .ledger_error
+            .iter()
+            .chain(&status.ledger_warning)
+            .map(|error| ("ledger", error.clone())),
+    );
     lines.extend(status.nodes.iter().map(|node| {
         ("node", format!("{}: {}", node.name, node.problem.as_deref().unwrap_or("complete")))
     }));

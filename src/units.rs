@@ -77,6 +77,10 @@ pub(crate) fn parse_address(text: &str) -> Result<String, String> {
     }
 }
 
+pub(crate) fn host(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host.trim_matches(['[', ']']))
+}
+
 pub(crate) fn parse_node(text: &str) -> Result<(String, String), String> {
     let (name, address) = text.split_once('=').ok_or("expected NAME=HOST:PORT")?;
     Ok((parse_name(name.trim())?, parse_address(address)?))

@@ -14,6 +14,10 @@ tests:
       - {series: 'rbc_nodes{volume="v",node="a"}', values: 2+0x20}
       - {series: 'rbc_live_copies{volume="v",node="a"}', values: 1+0x5 2+0x14}
       - {series: 'rbc_ledger_up{volume="v",node="a"}', values: 1+0x20}
+      - {series: 'rbc_pending_flushes{volume="v",node="a"}', values: 1+0x20}
+      - {series: 'rbc_request_duration_seconds_count{volume="v",node="a",operation="flush"}', values: 0+9x20}
+      - {series: 'rbc_state{volume="w",node="b",state="waiting"}', values: 1+0x20}
+      - {series: 'rbc_device_up{volume="w",node="a"}', values: 1+0x20}
       - {series: 'rbc_lag_bytes{volume="v",node="a",peer="b"}', values: 0+0x18 30000000 30000000}
     promql_expr_test:
       - expr: count_over_time(ALERTS{alertstate="firing"}[20m])
@@ -35,6 +39,9 @@ tests:
       - {series: 'rbc_primary{volume="v",node="a"}', values: 1+0x20}
       - {series: 'rbc_catch_up_idle_seconds{volume="v",node="a",peer="b"}', values: 0+60x20}
       - {series: 'rbc_ledger_up{volume="v",node="a"}', values: 0+0x20}
+      - {series: 'rbc_pending_flushes{volume="v",node="c"}', values: 1+0x20}
+      - {series: 'rbc_request_duration_seconds_count{volume="v",node="c",operation="flush"}', values: 7+0x20}
+      - {series: 'rbc_ledger_degraded{volume="v",node="a"}', values: 1+0x20}
       - {series: 'rbc_lag_bytes{volume="v",node="a",peer="b"}', values: 30000000+0x20}
       - {series: 'rbc_request_duration_seconds_bucket{volume="v",operation="flush",le="0.8"}', values: 0+1x20}
       - {series: 'rbc_request_duration_seconds_bucket{volume="v",operation="flush",le="+Inf"}', values: 0+2x20}
@@ -46,10 +53,12 @@ tests:
           - {labels: '{alertname="RbcDamagedBlocks"}', value: 1}
           - {labels: '{alertname="RbcRollbackAccepted"}', value: 1}
           - {labels: '{alertname="RbcClosed"}', value: 1}
+          - {labels: '{alertname="RbcFlushesStuck"}', value: 1}
           - {labels: '{alertname="RbcNodeFailed"}', value: 1}
           - {labels: '{alertname="RbcRedundancyLost"}', value: 1}
           - {labels: '{alertname="RbcVolumeUnseen"}', value: 1}
           - {labels: '{alertname="RbcCatchUpStalled"}', value: 1}
           - {labels: '{alertname="RbcLedgerDown"}', value: 1}
+          - {labels: '{alertname="RbcEndorserLost"}', value: 1}
           - {labels: '{alertname="RbcBackupLagging"}', value: 1}
           - {labels: '{alertname="RbcSlowFlushes"}', value: 1}

@@ -27,12 +27,22 @@ groups:
           action: Check the data against a source outside the volume.
 
       - alert: RbcClosed
-        expr: rbc_state{state=~"waiting|needs-consent"} == 1
+        expr: rbc_state{state=~"waiting|needs-consent"} == 1 unless on (volume) rbc_device_up == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: '{{ $labels.volume }} serves no I/O: {{ $labels.node }} is in the state {{ $labels.state }}.'
           action: Do what `rbc status` says.
+
+      - alert: RbcFlushesStuck
+        expr: >-
+          rbc_pending_flushes > 0 and on (volume, node)
+          increase(rbc_request_duration_seconds_count{operation="flush"}[2m]) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No flush of {{ $labels.volume }} completes, so nothing can be committed.
+          action: Bring back a backup or the ledger.
 
       - alert: RbcNodeFailed
         expr: rbc_state{state="failed"} == 1
@@ -73,6 +83,14 @@ groups:
         annotations:
           summary: '{{ $labels.node }} cannot use the ledger of {{ $labels.volume }}.'
           action: Bring it back before any node stops. Never restore it from a backup.
+
+      - alert: RbcEndorserLost
+        expr: rbc_ledger_degraded == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The ledger of {{ $labels.volume }} has lost an endorser, and may not survive another.
+          action: Run `rbc ledger status`, and then `rbc ledger replace`.
 
       - alert: RbcBackupLagging
         expr: min_over_time(rbc_lag_bytes[5m]) > 16 * 1024 * 1024

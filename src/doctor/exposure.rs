@@ -9,8 +9,8 @@ use rustix::fs::{major, minor, statfs};
 
 use super::{Finding, Verdict};
 use crate::config::Config;
-use crate::ledger::LedgerUrl;
-use crate::units::same_name;
+use crate::ledger::StoreUrl;
+use crate::units::{host, same_name};
 
 /// The numbers of tmpfs and ramfs.
 const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
@@ -18,7 +18,9 @@ const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
 pub(super) fn key_permissions(file: &Path) -> Finding {
     let place = file.display();
     match file.metadata().map(|found| found.mode() & 0o777) {
-        Ok(mode) if mode & 0o077 == 0 => Verdict::Ok.on("key mode", "only its owner can read it"),
+        Ok(mode) if mode & 0o077 == 0 => {
+            Verdict::Ok.on("key mode", format!("only its owner can read {place}"))
+        }
         Ok(mode) => Verdict::Failed.on(
             "key mode",
             format!("{place} has mode {mode:o}, so others can get at it; run `chmod 600` on it"),
@@ -27,7 +29,7 @@ pub(super) fn key_permissions(file: &Path) -> Finding {
     }
 }
 
-pub(super) fn key_place(file: &Path) -> Finding {
+pub(super) fn key_place(file: &Path, remedy: &str) -> Finding {
     let is_in_memory =
         statfs(file).is_ok_and(|at| MEMORY_FILE_SYSTEMS.contains(&(at.f_type as u32)));
     let device = file.metadata().map(|found| found.dev()).unwrap_or_default();
@@ -41,7 +43,6 @@ pub(super) fn key_place(file: &Path) -> Finding {
     } else {
         "is on a disk that the host can read, unless something that rbc cannot see encrypts it"
     };
-    let remedy = "use attestation or --key-command, or keep it on dm-crypt";
     Verdict::Warning.on("key place", format!("{} {danger}; {remedy}", file.display()))
 }
 
@@ -54,33 +55,30 @@ fn is_encrypted(device: &Path) -> bool {
         || (!beneath.is_empty() && beneath.iter().all(|lower| is_encrypted(&lower.path())))
 }
 
+/// For a ledger that is nothing but its store.
 pub(super) fn ledger_place(config: &Config) -> Finding {
-    let is_near = |endpoint: &String| {
-        let is_loopback = host(endpoint).parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
-        let mut own = config.nodes.values().map(|node| host(node)).chain(["localhost"]);
-        is_loopback || own.any(|node| same_name(node, host(endpoint)))
+    let is_loopback = |endpoint: &String| {
+        let ip = host(endpoint).parse::<IpAddr>();
+        ip.is_ok_and(|ip| ip.is_loopback()) || same_name(host(endpoint), "localhost")
     };
-    let danger = match &config.ledger {
-        LedgerUrl::File(_) => "the host can roll back a file, and the volume with it",
-        LedgerUrl::Etcd(endpoints) if endpoints.iter().any(is_near) => {
+    let is_on_a_node = config.nodes.values().any(|node| config.ledger.store.is_at(node));
+    let danger = match &config.ledger.store {
+        StoreUrl::File(_) => "the host can roll back a file, and the volume with it",
+        StoreUrl::Etcd(endpoints) if is_on_a_node || endpoints.iter().any(is_loopback) => {
             "etcd runs on one of the volume's nodes, where the host can roll it back"
         }
-        LedgerUrl::Etcd(_) if config.etcd_ca.is_none() => {
+        StoreUrl::Etcd(_) if config.etcd_ca.is_none() => {
             "without TLS, the host can answer in etcd's place and roll the volume back"
         }
-        LedgerUrl::Etcd(_) => {
+        StoreUrl::Etcd(_) => {
             return Verdict::Ok.on(
                 "ledger place",
                 "etcd is elsewhere, behind TLS; that the host cannot reach it is yours to ensure",
             );
         }
     };
-    let remedy = "use an etcd out of the host's reach, with etcd_ca";
+    let remedy = "use `rbc ledger init`, or an etcd out of the host's reach with etcd_ca";
     Verdict::Warning.on("ledger place", format!("{danger}; {remedy}"))
-}
-
-fn host(address: &str) -> &str {
-    address.rsplit_once(':').map_or(address, |(host, _)| host.trim_matches(['[', ']']))
 }
 
 #[cfg(test)]

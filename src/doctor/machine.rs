@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rbc_daemon::{Via, check_io_uring, try_device};
+use rustix::process::geteuid;
 
 use super::{Finding, Verdict};
 
@@ -18,7 +19,11 @@ pub(super) async fn examine() -> Vec<Finding> {
             ),
         ),
     };
-    let (ublk, over_fuse) = (device("ublk", Via::Ublk).await, device("loop", Via::Loop).await);
+    let (ublk, mut over_fuse) = (device("ublk", Via::Ublk).await, device("loop", Via::Loop).await);
+    // Without root there is only NBD, and nothing is amiss with that.
+    if ublk.verdict != Verdict::Ok && over_fuse.verdict != Verdict::Ok && geteuid().is_root() {
+        over_fuse.verdict = Verdict::Failed;
+    }
     vec![ublk, fuse, over_fuse, io_uring(), aes(), sev()]
 }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use futures::future::join_all;
 use rbc_crypto::Keys;
 use rbc_daemon::{DaemonStatus, Engine, try_disk};
+use rbc_endorser::{Hash, Voucher};
+use rbc_nimble::Coordinator;
 use rbc_node::Network;
 use rbc_recovery::{NodeEntry, Record};
 use rbc_transport::{Credentials, GrpcNetwork, ProcessKey};
@@ -13,6 +15,7 @@ use rbc_transport::{Credentials, GrpcNetwork, ProcessKey};
 use super::{Finding, Verdict, exposure};
 use crate::config::{Config, DEFAULT_DIR};
 use crate::ledger::Access;
+use crate::nimble::{Health, Survey};
 use crate::target::Target;
 use crate::{key, policy};
 
@@ -32,7 +35,7 @@ pub(super) async fn examine_without(disk: Option<&Path>) -> Vec<Finding> {
 pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding> {
     let (config, running) = (&target.config, target.status().ok());
     let mut findings = Vec::new();
-    let keys = check_key(config, &mut findings);
+    let keys = check_key(config, running.as_ref(), &mut findings);
     let ledger = match Access::read(config) {
         Ok(ledger) => ledger,
         Err(error) => {
@@ -42,7 +45,12 @@ pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding
     };
     let process = check_attestation(config, &ledger, &mut findings);
     let record = check_ledger(&ledger, keys.clone(), running.as_ref(), &mut findings).await;
-    findings.push(exposure::ledger_place(config));
+    match ledger.url.nimble {
+        Some(identity) => {
+            findings.extend(check_endorsers(&ledger, identity, keys.as_deref()).await)
+        }
+        None => findings.push(exposure::ledger_place(config)),
+    }
     if let Some(record) = record.as_ref().filter(|record| !record.has_node(&target.node)) {
         let (node, names) =
             (&target.node, Vec::from_iter(record.nodes.iter().map(|node| &node.name)));
@@ -78,15 +86,30 @@ pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding
     findings
 }
 
-fn check_key(config: &Config, findings: &mut Vec<Finding>) -> Option<Arc<Keys>> {
-    let key = key::for_node(config);
+fn check_key(
+    config: &Config,
+    running: Option<&DaemonStatus>,
+    findings: &mut Vec<Finding>,
+) -> Option<Arc<Keys>> {
+    // A service's credential or key command is out of this command's sight.
+    let node_has_it = running.is_some_and(|status| status.node.primary.is_some());
+    let key = if node_has_it { key::find(config) } else { key::for_node(config) };
     findings.push(match &key {
         Ok(Some(_)) => Verdict::Ok.on("key", "it is the one that the configuration pins"),
+        Ok(None) if node_has_it => {
+            Verdict::Ok.on("key", "it is in no file, and the running node has it")
+        }
         Ok(None) => Verdict::Ok.on("key", "it is not on this machine, and comes by attestation"),
         Err(error) => Verdict::Failed.on("key", error),
     });
-    if let Some(file) = key::files(config).find(|file| file.exists()) {
-        findings.extend([exposure::key_permissions(&file), exposure::key_place(&file)]);
+    let own = key::files(config).find(|file| file.exists());
+    let own = own.map(|file| (file, "use attestation or --key-command, or keep it on dm-crypt"));
+    // Whoever has this one can put an old record into etcd.
+    let etcd = config.etcd_key.as_ref().filter(|_| config.ledger.nimble.is_none());
+    let etcd =
+        etcd.map(|file| (config.resolve(file), "use `rbc authority`, or keep it on dm-crypt"));
+    for (file, remedy) in own.into_iter().chain(etcd) {
+        findings.extend([exposure::key_permissions(&file), exposure::key_place(&file, remedy)]);
     }
     Some(key.ok()??.keys)
 }
@@ -137,17 +160,39 @@ async fn check_ledger(
     read.ok()?
 }
 
+async fn check_endorsers(ledger: &Access, identity: Hash, keys: Option<&Keys>) -> Vec<Finding> {
+    let survey = async {
+        let network = Arc::new(rbc_nimble::GrpcNetwork::default());
+        anyhow::Ok(Survey::take(&Coordinator::new(identity, ledger.store(keys)?, network)).await?)
+    };
+    let survey = match survey.await {
+        Ok(survey) => survey,
+        // The store may admit only those who have the key.
+        Err(error) if keys.is_none() => return vec![Verdict::Skipped.on("endorsers", error)],
+        Err(error) => return vec![Verdict::Failed.on("endorsers", error)],
+    };
+    let verdict = match survey.state {
+        Health::Healthy => Verdict::Ok,
+        Health::Degraded | Health::Replacing => Verdict::Warning,
+        Health::Unavailable => Verdict::Failed,
+    };
+    let remedy = "run them in confidential VMs, and use `rbc ledger replace --policy`";
+    let place = match survey.voucher {
+        Voucher::Hardware => Verdict::Ok.on("ledger place", survey.vouching()),
+        _ => Verdict::Warning.on("ledger place", format!("{}; {remedy}", survey.vouching())),
+    };
+    vec![verdict.on("endorsers", survey.verdict()), place]
+}
+
 async fn check_disk(
     disk: &Path,
     engine: Engine,
     blocks: Option<u64>,
     keys: Option<&Keys>,
 ) -> Finding {
-    let contents = if keys.is_some() { ", and is blank or this volume's" } else { "" };
     match try_disk(disk, engine, blocks, keys).await {
-        Ok(()) => {
-            Verdict::Ok.on("disk", format!("{} is free and large enough{contents}", disk.display()))
-        }
+        Ok(()) => Verdict::Ok
+            .on("disk", format!("{} is free, large enough, and blank or rbc's", disk.display())),
         Err(error) => Verdict::Failed.on("disk", error),
     }
 }

@@ -48,9 +48,17 @@ fn it_names_each_fault_with_its_remedy() {
     cluster.serve("a");
     cluster.protected("a");
     Findings::of(&cluster, &[]).has("peer", "ok", "complete").has("disk", "ok", "runs on");
+    let (key, aside) = (cluster.config().with_extension("key"), cluster.path("aside"));
+    fs::rename(&key, &aside).unwrap();
+    fs::write(cluster.path("used"), vec![1; 70 << 20]).unwrap();
+    Findings::of(&cluster, &["used"]).has("key", "ok", "running node").has(
+        "disk",
+        "failed",
+        "not blank",
+    );
+    fs::rename(&aside, &key).unwrap();
     cluster.stop("a");
 
-    let key = cluster.config().with_extension("key");
     fs::set_permissions(&key, Permissions::from_mode(0o644)).unwrap();
     fs::write(cluster.path("small"), [1; 4096]).unwrap();
     fs::rename(cluster.path("ledger"), cluster.path("moved")).unwrap();
@@ -71,12 +79,18 @@ fn it_warns_of_a_ledger_in_the_hosts_reach() {
         ("'etcd://localhost:1'\netcd_ca = 'ca.pem'", "warning", "one of the volume's nodes"),
         ("'etcd://ledger.invalid:1'", "warning", "without TLS"),
         ("'etcd://ledger.invalid:1'\netcd_ca = 'ca.pem'", "ok", "elsewhere"),
+        (
+            "'etcd://ledger.invalid:1'\netcd_ca = 'ca.pem'\netcd_cert = 'ca.pem'\netcd_key = 'ca.pem'",
+            "ok",
+            "",
+        ),
     ] {
         cluster.configure_node("a", |text| {
             text.replace("ledger = ", &format!("ledger = {ledger}\n#"))
         });
         Findings::of(&cluster, &[]).has("ledger place", verdict, text);
     }
+    Findings::of(&cluster, &[]).has("key mode", "failed", "ca.pem");
 }
 
 fn a_loop_device_that_hangs_fails_in_time_and_leaves_nothing() {

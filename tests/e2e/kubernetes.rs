@@ -34,18 +34,20 @@ fn values(cluster: &Cluster, disk: impl Fn(&str) -> String) -> Value {
     }}})
 }
 
-fn helm(mut command: Command, cluster: &Cluster, line: &str, values: &Value) -> Ran {
-    fs::write(cluster.path("values.json"), values.to_string()).unwrap();
+fn helm(mut command: Command, line: &str, values: &Value) -> Ran {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, values.to_string()).unwrap();
     command.args(line.split_whitespace()).arg(source("deploy/helm/rbc"));
-    Ran::of(command.arg("--values").arg(cluster.path("values.json")))
+    Ran::of(command.arg("--values").arg(file.path()))
 }
 
 fn the_chart_passes_lint_and_refuses_bad_values() {
     let cluster = Cluster::create(Spec::default());
     let mut good = values(&cluster, |_| "/dev/x".into());
-    let run = |line, values: &Value| helm(Command::new("helm"), &cluster, line, values);
+    let run = |line, values: &Value| helm(Command::new("helm"), line, values);
     run("template", &good).fails(1, "keySecret");
     good["volumes"][&cluster.volume]["keySecret"] = "key".into();
+    good["endorsers"] = json!({"nodes": ["a", "b", "c"], "attestation": {"measurements": ["00".repeat(48)], "certs": "/certs"}});
     run("lint --strict", &good).ok();
     run("lint --strict", &json!({})).ok();
     for (key, value, message) in [
@@ -73,7 +75,7 @@ fn rendered_settings_and_policy_run_an_attested_node() {
         "measurements": [measurement], "vmpl": 0, "min_tcb": {"milan": {"snp": 24}},
         "test_root": "signer/ark.pem", "test_signer": "signer",
     });
-    let rendered = helm(Command::new("helm"), &cluster, "template", &values).ok();
+    let rendered = helm(Command::new("helm"), "template", &values).ok();
     assert!(!rendered.contains("secret"), "{rendered}");
     let text = rendered.lines().find_map(|line| line.split_once(".toml: ")).unwrap().1;
     let text: String = serde_json::from_str(text).unwrap();
@@ -99,29 +101,47 @@ fn node(name: &str, pool: &str) -> Value {
     })
 }
 
+fn of_the_volume(mut pods: Vec<Value>) -> Vec<Value> {
+    pods.retain(|pod| pod["spec"]["containers"][0]["name"] == "rbc");
+    pods
+}
+
 fn a_claim_binds_and_an_update_waits_for_each_copy() {
     let network = Network::new();
     let [a, b, control] = HOSTS.map(|host| (network.namespace(host), address(host)));
     let etcd = Etcd::start(1, false, Some((&control.0, &control.1)));
     let hosts = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
-    let cluster =
-        Cluster::create(Spec { ledger: Some(&etcd.url()), hosts: &hosts, ..Spec::default() });
-    let disks = ["a", "b"].map(|node| LoopDisk::over(&cluster.disk(node)));
     let mut kube = Kubernetes::start(&network, &etcd.endpoints[0]);
     kube.create(&[node("a", "confidential"), node("b", "confidential"), node("c", "confidential")]);
+    let tolerations = json!([{"key": "confidential", "operator": "Exists"}]);
+    let mut values = json!({
+        "nodeSelector": {"pool": "confidential"}, "tolerations": tolerations, "endorsers": {"nodes": ["a", "b"]},
+    });
+    helm(kube.command("helm"), "install test", &values).ok();
+    let ledger = eventually("the endorsers take a ledger", || {
+        kube.tend(|_, _| ());
+        let mut init = kube.command(env!("CARGO_BIN_EXE_rbc"));
+        init.args(["ledger", "init", "--store", &etcd.url(), "--key=operator", "--vouch"]);
+        let ran = Ran::of(init.args([&a, &b].map(|host| format!("--endorser={}:7500", host.1))));
+        (ran.code == 0).then(|| ran.stdout.trim().to_owned())
+    });
+
+    let cluster = Cluster::create(Spec { ledger: Some(&ledger), hosts: &hosts, ..Spec::default() });
+    let disks = ["a", "b"].map(|node| LoopDisk::over(&cluster.disk(node)));
+    // Dropped before the disks that its pods use.
+    let mut kube = kube;
     let key = cluster.config().with_extension("key");
     kube.kubectl(&format!("create secret generic key --from-file={}", key.display()));
 
-    let mut values = values(&cluster, |node| disks[usize::from(node == "b")].0.clone());
-    let tolerations = json!([{"key": "confidential", "operator": "Exists"}]);
-    (values["nodeSelector"], values["tolerations"]) =
-        (json!({"pool": "confidential"}), tolerations.clone());
+    values["volumes"] =
+        self::values(&cluster, |node| disks[usize::from(node == "b")].0.clone())["volumes"].take();
     let volume = &mut values["volumes"][&cluster.volume];
-    (volume["ledger"], volume["keySecret"]) = (etcd.url().into(), "key".into());
-    let notes = helm(kube.command("helm"), &cluster, "install test", &values).ok();
+    (volume["ledger"], volume["keySecret"]) = (ledger.into(), "key".into());
+    let notes = helm(kube.command("helm"), "upgrade test", &values).ok();
     assert!(notes.contains("Whoever can read Secrets"), "{notes}");
     let pods = eventually("both pods are ready", || {
-        Some(kube.tend(|_, _| ())).filter(|pods| pods.len() == 2 && pods.iter().all(is_ready))
+        Some(of_the_volume(kube.tend(|_, _| ())))
+            .filter(|pods| pods.len() == 2 && pods.iter().all(is_ready))
     });
     assert!(pods.iter().all(|pod| kube.passes(pod, "livenessProbe")));
 
@@ -147,7 +167,7 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
 
     // At this rate a new pod scrubs for seconds, during which the other must be left alone.
     values["volumes"][&cluster.volume]["settings"] = json!({"scrub_rate": "2M"});
-    helm(kube.command("helm"), &cluster, "upgrade test", &values).ok();
+    helm(kube.command("helm"), "upgrade test", &values).ok();
     let (mut stopped, mut longest_wait) = (Vec::<Instant>::new(), Duration::ZERO);
     eventually("both pods are replaced", || {
         let pods = kube.tend(|kube, pod| {
@@ -157,6 +177,7 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
             longest_wait = stopped.last().map_or(longest_wait, Instant::elapsed);
             stopped.push(Instant::now());
         });
+        let pods = of_the_volume(pods);
         let is_new = |pod: &Value| pod["metadata"]["labels"]["pod-template-generation"] == "2";
         (pods.len() == 2 && pods.iter().all(|pod| is_new(pod) && is_ready(pod))).then_some(())
     });

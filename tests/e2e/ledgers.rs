@@ -4,19 +4,21 @@ use std::fs::{self, File};
 use std::sync::Arc;
 
 use futures::future::join_all;
-use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, LedgerError};
+use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, LedgerError, Store};
+use rbc_nimble::{Client, Coordinator, GrpcNetwork};
 
 use crate::harness::{
-    Cluster, Etcd, Model, Mount, Need, Spec, Suite, Writer, block_on, eventually, sh, succeed,
+    Cluster, Endorsers, Etcd, Model, Mount, Need, Spec, Suite, Writer, block_on, eventually, sh,
+    succeed,
 };
 
 const NONCE: [u8; 16] = [0; 16];
 const ETCD: [Need; 3] = [Need::Program("etcd"), Need::Program("etcdctl"), Need::Program("openssl")];
 
 pub(crate) fn add(suite: &mut Suite) {
-    crate::tests!(suite, &[]; file_conforms);
+    crate::tests!(suite, &[]; file_conforms, nimble_over_a_file_conforms);
     crate::tests!(suite, &[Need::Loop]; file_keeps_each_append_through_a_power_cut);
-    crate::tests!(suite, &ETCD; etcd_conforms, etcd_over_tls_conforms_and_needs_the_certificate, a_volume_outlives_etcds_leader);
+    crate::tests!(suite, &ETCD; etcd_conforms, nimble_over_etcd_conforms, etcd_over_tls_conforms_and_needs_the_certificate, a_volume_outlives_etcds_leader);
 }
 
 /// `connect` makes a client that shares nothing with the others.
@@ -101,11 +103,35 @@ fn file_keeps_each_append_through_a_power_cut() {
     }
 }
 
-fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Ledger> {
+fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Store> {
     Arc::new(
         EtcdLedger::new(EtcdOptions { endpoints: etcd.endpoints.clone(), tls, compact: true })
             .unwrap(),
     )
+}
+
+fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Store>) {
+    let endorsers = Endorsers::over(store_url);
+    let identity = hex::FromHex::from_hex(endorsers.url.split('/').nth(2).unwrap()).unwrap();
+    block_on(async {
+        conforms(|| {
+            let coordinator = Coordinator::new(identity, store(), Arc::new(GrpcNetwork::default()));
+            Arc::new(Client::new(identity, &[1; 32], Arc::new(coordinator)))
+        })
+        .await;
+        assert_eq!(store().labels("nimble-ledger-").await.unwrap().len(), 2);
+    });
+}
+
+fn nimble_over_a_file_conforms() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("file:{}", folder.path().display());
+    nimble_conforms(&url, || Arc::new(FileLedger::new(folder.path().into())));
+}
+
+fn nimble_over_etcd_conforms() {
+    let etcd = Etcd::start(1, false, None);
+    nimble_conforms(&etcd.url(), || connect(&etcd, None));
 }
 
 fn etcd_conforms() {

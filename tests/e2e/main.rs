@@ -18,6 +18,7 @@ mod low_memory;
 mod membership;
 mod monitoring;
 mod nbd;
+mod nimble;
 mod outages;
 mod partitions;
 mod refusals;
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
         membership::add,
         monitoring::add,
         nbd::add,
+        nimble::add,
         outages::add,
         partitions::add,
         refusals::add,

@@ -1,4 +1,4 @@
-//! Evidence that a TLS key lives in a guest that passes the policy.
+//! Evidence that a key lives in a guest that passes the policy.
 //!
 //! A report's data is two hashes. The first binds the key and what it is for, so the report is
 //! useless to anyone else. The second states the configuration that the measured code has read,
@@ -33,7 +33,7 @@ pub struct Attester {
 }
 
 impl Attester {
-    /// The extension's value for a certificate of `public_key`. It blocks, and fails unless this
+    /// Evidence for `public_key`, such as for a certificate's extension. It blocks, and fails unless this
     /// guest passes its own policy.
     pub fn prove(&self, public_key: &[u8]) -> Result<Vec<u8>, AttestError> {
         let data = [self.binding(public_key), self.configuration];
@@ -50,13 +50,23 @@ impl Attester {
         let evidence = extension(&certificate, EXTENSION_OID).ok_or_else(|| {
             Check::Format.fails("the peer sent none; give it the same attestation policy")
         })?;
+        self.check_evidence(evidence, public_key(&certificate))
+    }
+
+    /// Checks what [`Attester::prove`] gave the holder of `public_key`.
+    pub fn check_evidence(
+        &self,
+        evidence: &[u8],
+        public_key: &[u8],
+    ) -> Result<Report, AttestError> {
+        let malformed = || Check::Format.fails("the peer's evidence is malformed");
         let (&version, evidence) = evidence.split_first().ok_or_else(malformed)?;
         Check::Format.require(version == VERSION, || {
             format!("the peer's evidence has version {version}, which needs a newer rbc")
         })?;
         let (report, chain) = evidence.split_at_checked(REPORT_BYTES).ok_or_else(malformed)?;
         let (report, chain) = (Report::parse(report)?, Certificates::from_der(chain));
-        self.verify(&report, &chain.ok_or_else(malformed)?, public_key(&certificate))?;
+        self.verify(&report, &chain.ok_or_else(malformed)?, public_key)?;
         Ok(report)
     }
 

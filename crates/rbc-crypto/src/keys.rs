@@ -64,8 +64,17 @@ impl fmt::Debug for VolumeKey {
 impl Keys {
     /// The Ed25519 seed of the volume's certificate authority.
     pub fn authority_seed(&self) -> Zeroizing<[u8; 32]> {
+        self.seed(b"rbc/1 authority")
+    }
+
+    /// The Ed25519 seed of the key that owns the volume's record in a Nimble ledger.
+    pub fn owner_seed(&self) -> Zeroizing<[u8; 32]> {
+        self.seed(b"rbc/1 owner")
+    }
+
+    fn seed(&self, purpose: &[u8]) -> Zeroizing<[u8; 32]> {
         let mut seed = Zeroizing::new([0; 32]);
-        expand(&self.root, &[b"rbc/1 authority"], hkdf::HKDF_SHA256)
+        expand(&self.root, &[purpose], hkdf::HKDF_SHA256)
             .fill(&mut *seed)
             .expect("the seed is as long as a SHA-256 hash");
         seed
@@ -128,12 +137,13 @@ mod tests {
             expand(&keys.root, &[b"rbc/1 block", &[0; 12]], hkdf::HKDF_SHA256)
                 .fill(&mut block_key)
                 .unwrap();
-            let others = [as_mac(&block_key), as_mac(&*keys.authority_seed()), as_mac(&[7; 32])];
+            let others = [block_key, *keys.authority_seed(), *keys.owner_seed(), [7; 32]]
+                .map(|key| as_mac(&key));
             let macs = [&keys.batch, &keys.journal, &keys.superblock, &keys.ledger];
             tags.extend(macs.into_iter().chain(&others).map(|mac| mac.sign(b"probe")));
         }
-        // Six derived keys for each volume, and the volume key itself.
-        assert_eq!(tags.len(), 13);
+        // Seven derived keys for each volume, and the volume key itself.
+        assert_eq!(tags.len(), 15);
     }
 
     #[test]

@@ -49,7 +49,7 @@ pub struct DaemonStatus {
     pub device: Option<PathBuf>,
     /// Why a primary has no device.
     pub device_error: Option<String>,
-    /// It is a member, and has had a complete copy. A rolling update may go on to the next node.
+    /// It has scrubbed as a member, and has no damage. A rolling update may go on to the next node.
     #[serde(default)]
     pub ready: bool,
     #[serde(default)]

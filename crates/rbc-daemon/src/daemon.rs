@@ -16,7 +16,7 @@ use crate::front_end::{FrontEnd, Site};
 use crate::keys::attest;
 use crate::run_dir::{listen, remove_dead_socket};
 use crate::runtime::start_workers;
-use crate::startup::{bind, open_disk, start_node};
+use crate::startup::{Wait, bind, open_disk, start_node};
 use crate::timed::Timings;
 use crate::{
     Attestation, DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control, http,
@@ -50,10 +50,9 @@ struct DaemonState {
     takeover: Option<JoinHandle<()>>,
     device: Option<PathBuf>,
     device_error: Option<String>,
-    /// Why the node has not started.
-    waiting: String,
+    waiting: Wait,
     has_attested: bool,
-    has_been_complete: bool,
+    is_ready: bool,
     stopping: bool,
     stopped: bool,
 }
@@ -80,9 +79,9 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         takeover: None,
         device: None,
         device_error: None,
-        waiting: "this node is starting".into(),
+        waiting: "this node is starting".to_owned().into(),
         has_attested: false,
-        has_been_complete: false,
+        is_ready: false,
         stopping: false,
         stopped: false,
     };
@@ -129,14 +128,14 @@ impl Daemon {
     async fn start(self: &Arc<Self>) -> StartError {
         let site = self.site.clone();
         spawn_blocking(move || site.remove_leftovers()).await.ok();
-        let waiting = |reason: String| {
-            if std::mem::replace(&mut self.state.lock().waiting, reason.clone()) != reason {
-                tracing::warn!(event = "waiting", "waiting: {reason}");
+        let waiting = |wait: Wait| {
+            if std::mem::replace(&mut self.state.lock().waiting, wait.clone()) != wait {
+                tracing::warn!(event = "waiting", "waiting: {}", wait.reason);
             }
         };
         let start = async {
             let disk = open_disk(&self.options)?;
-            let process = attest(&self.options, &waiting).await?;
+            let process = attest(&self.options, |reason| waiting(reason.into())).await?;
             self.state.lock().has_attested = true;
             start_node(&self.options, disk, &process, &waiting).await
         };
@@ -247,7 +246,7 @@ impl Daemon {
         let node = || {
             self.node
                 .get()
-                .ok_or_else(|| format!("the node is waiting: {}", self.state.lock().waiting))
+                .ok_or_else(|| format!("the node is waiting: {}", self.state.lock().waiting.reason))
         };
         Ok(match request {
             Request::Status => {
@@ -336,14 +335,17 @@ impl Daemon {
     pub(crate) async fn status(&self) -> DaemonStatus {
         let mut node = match self.node.get() {
             Some(node) => node.status().await,
-            None => Status::waiting(
-                self.options.settings.name.clone(),
-                self.state.lock().waiting.clone(),
-            ),
+            None => {
+                let Wait { reason, unproved } = self.state.lock().waiting.clone();
+                Status::waiting(self.options.settings.name.clone(), reason, unproved)
+            }
         };
         let is_primary = self.node.get().is_some_and(|node| node.volume().is_some());
         let mut state = self.state.lock();
-        state.has_been_complete |= node.own().is_some_and(|own| own.complete);
+        // A further scrub takes nothing from a copy that was complete.
+        state.is_ready = node.own().is_some_and(|own| {
+            own.complete || (state.is_ready && own.member && node.damaged_blocks == 0)
+        });
         let device_error = state.device_error.clone().filter(|_| is_primary);
         if is_primary && state.device.is_none() && node.state != State::Failed {
             node.state = State::Waiting;
@@ -356,7 +358,7 @@ impl Daemon {
             disk: self.options.disk.clone(),
             device: state.device.clone().filter(|_| is_primary),
             device_error,
-            ready: state.has_been_complete && node.own().is_some_and(|own| own.member),
+            ready: state.is_ready,
             attestation: match &self.options.attester {
                 None => Attestation::None,
                 Some(_) if !state.has_attested => Attestation::Pending,

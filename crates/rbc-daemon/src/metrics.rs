@@ -31,6 +31,8 @@ pub(crate) fn render(
     let has_record = status.primary.is_some();
     let ledger_up = has_record && status.ledger_error.is_none();
     page.gauge("ledger_up", "Whether the ledger answers.", ledger_up)?;
+    let is_short = status.ledger_warning.is_some();
+    page.gauge("ledger_degraded", "Whether an endorser is missing.", is_short)?;
 
     let failures = status.integrity_failures;
     page.counter("integrity_failures_total", "Failed verifications.", failures)?;

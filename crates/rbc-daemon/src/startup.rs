@@ -22,6 +22,20 @@ use crate::{Engine, RunDir, SystemRuntime, Via};
 /// The ledger is opened once there are keys, because they may be what admits the node to it.
 type OpenLedger = dyn Fn(&Keys) -> Result<Arc<dyn Ledger>, String> + Send + Sync;
 
+/// Why a node has not started yet.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Wait {
+    pub(crate) reason: String,
+    /// The ledger cannot prove that it is fresh.
+    pub(crate) unproved: bool,
+}
+
+impl From<String> for Wait {
+    fn from(reason: String) -> Self {
+        Self { reason, unproved: false }
+    }
+}
+
 pub struct Options {
     pub volume: String,
     pub pin: KeyPin,
@@ -92,14 +106,14 @@ pub(crate) async fn start_node(
     options: &Options,
     disk: Arc<FileDisk>,
     process: &ProcessKey,
-    waiting: impl Fn(String),
+    waiting: impl Fn(Wait),
 ) -> Result<Arc<Node>, StartError> {
     let (runtime, name): (Arc<dyn Runtime>, _) = (SystemRuntime::current(), &options.settings.name);
     let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
     let layout = Layout { journal_blocks: options.store.journal_blocks };
     let PinnedKey { key, keys } = match &options.key {
         Some(key) => key.clone(),
-        None => await_key(options, process, &waiting).await?,
+        None => await_key(options, process, |reason| waiting(reason.into())).await?,
     };
 
     let register = Arc::new(open_register(options, &keys, &runtime, waiting).await?);
@@ -142,13 +156,16 @@ async fn open_register(
     options: &Options,
     keys: &Arc<Keys>,
     runtime: &Arc<dyn Runtime>,
-    waiting: impl Fn(String),
+    waiting: impl Fn(Wait),
 ) -> Result<Register, StartError> {
     let ledger = (options.ledger)(keys).map_err(StartError::LedgerSettings)?;
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
     loop {
         match Register::open(ledger.clone(), &options.volume, keys.clone(), runtime.clone()).await {
-            Err(error @ RegisterError::Unavailable(_)) => waiting(error.to_string()),
+            Err(error @ RegisterError::Unavailable(_)) => waiting(error.to_string().into()),
+            Err(error @ RegisterError::Unproved(_)) => {
+                waiting(Wait { reason: error.to_string(), unproved: true })
+            }
             opened => return Ok(opened?),
         }
         backoff.wait(&**runtime).await;

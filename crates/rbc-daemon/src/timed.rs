@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     exponential_buckets,
 };
 use rbc_types::{BlockDevice, Buffer, DeviceError};
@@ -15,6 +15,7 @@ use rbc_types::{BlockDevice, Buffer, DeviceError};
 pub(crate) struct Timings {
     seconds: HistogramVec,
     errors: IntCounterVec,
+    pending_flushes: IntGauge,
     kinds: [(Histogram, IntCounter); 4],
 }
 
@@ -42,16 +43,34 @@ impl Timings {
         let errors = IntCounterVec::new(errors, &["operation"])?;
         let kinds = ["read", "write", "discard", "flush"]
             .map(|kind| (seconds.with_label_values(&[kind]), errors.with_label_values(&[kind])));
-        Ok(Self { seconds, errors, kinds })
+        let pending_flushes = IntGauge::new("pending_flushes", "Flushes that have not ended.")?;
+        Ok(Self { seconds, errors, pending_flushes, kinds })
     }
 
     pub(crate) fn register(&self, registry: &Registry) -> prometheus::Result<()> {
         registry.register(Box::new(self.seconds.clone()))?;
+        registry.register(Box::new(self.pending_flushes.clone()))?;
         registry.register(Box::new(self.errors.clone()))
     }
 
     pub(crate) fn measure(&self, device: Arc<dyn BlockDevice>) -> Arc<dyn BlockDevice> {
         Arc::new(Timed { device, timings: self.clone() })
+    }
+}
+
+/// Counts in a gauge until it is dropped, which a client that leaves can cause too.
+struct Pending<'a>(&'a IntGauge);
+
+impl<'a> Pending<'a> {
+    fn new(gauge: &'a IntGauge) -> Self {
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        self.0.dec();
     }
 }
 
@@ -62,6 +81,8 @@ impl Timed {
         request: impl Future<Output = Result<T, DeviceError>>,
     ) -> Result<T, DeviceError> {
         let (began, (seconds, errors)) = (Instant::now(), &self.timings.kinds[kind as usize]);
+        let _pending =
+            matches!(kind, Kind::Flush).then(|| Pending::new(&self.timings.pending_flushes));
         let result = request.await;
         seconds.observe(began.elapsed().as_secs_f64());
         result.inspect_err(|_| errors.inc())

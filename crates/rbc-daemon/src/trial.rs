@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rbc_crypto::Keys;
-use rbc_store::Layout;
-use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
+use rbc_crypto::{Keys, VolumeKey};
+use rbc_store::{Contents, Layout};
+use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, VolumeId};
 
 use crate::disk::FileDisk;
 use crate::front_end::Site;
@@ -27,8 +27,8 @@ pub async fn try_device(via: &Via, folder: &Path, delay: Duration) -> io::Result
     site.stop(site.start(via, Arc::new(Zeros(delay))).await?).await
 }
 
-/// Fails if a node of a volume with these `blocks` would refuse the disk. Without `keys`, what is
-/// on it goes unchecked.
+/// Fails if a node of a volume with these `blocks` would refuse the disk. Without `keys`, any
+/// volume's disk passes.
 pub async fn try_disk(
     path: &Path,
     engine: Engine,
@@ -39,8 +39,14 @@ pub async fn try_disk(
     let disk = FileDisk::open(path, engine)?;
     let layout = Layout { journal_blocks: rbc_store::Options::DEFAULT.journal_blocks };
     check_size(&disk, layout, blocks).map_err(refuse)?;
-    let Some(keys) = keys else { return Ok(()) };
-    check_contents(&disk, keys, false).await.map_err(refuse)
+    if let Some(keys) = keys {
+        return check_contents(&disk, keys, false).await.map_err(refuse);
+    }
+    let nobodys = VolumeKey::blank().derive(VolumeId::default());
+    match rbc_store::inspect(&disk, &nobodys).await {
+        Ok(Contents::OtherVolume(_)) => Ok(()),
+        _ => check_contents(&disk, &nobodys, false).await.map_err(refuse),
+    }
 }
 
 #[async_trait]

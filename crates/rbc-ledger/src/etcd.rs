@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use crate::{Ledger, LedgerError};
+use crate::{Ledger, LedgerError, Store};
 
 #[allow(unreachable_pub)]
 mod api {
@@ -20,6 +20,8 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// etcd keeps every old value until it is compacted. Each label compacts after this many appends,
 /// and leaves this many of the cluster's newest revisions.
 const COMPACT_EVERY: u64 = 1000;
+/// Keys in one answer to a listing.
+const PAGE_KEYS: i64 = 5000;
 
 pub struct EtcdLedger {
     endpoints: Vec<(String, KvClient<Channel>)>,
@@ -117,10 +119,32 @@ impl Ledger for EtcdLedger {
         _nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError> {
         let range = self.call(|mut client| async move {
-            client.range(api::RangeRequest { key: key(label) }).await
+            client.range(api::RangeRequest { key: key(label), ..Default::default() }).await
         });
         let found = range.await?.kvs.pop().ok_or(LedgerError::NotFound)?;
         Ok((found.version.cast_unsigned(), found.value))
+    }
+}
+
+#[async_trait]
+impl Store for EtcdLedger {
+    async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
+        // No label has the byte 0xFF.
+        let range_end = [key(prefix), vec![0xFF]].concat();
+        let mut page =
+            api::RangeRequest { key: key(prefix), range_end, limit: PAGE_KEYS, keys_only: true };
+        let mut labels = Vec::new();
+        loop {
+            let request = &page;
+            let found = self.call(|mut client| async move { client.range(request.clone()).await });
+            let found = found.await?.kvs;
+            let Some(last) = found.last().filter(|last| last.key >= page.key) else {
+                return Ok(labels);
+            };
+            page.key = [&last.key[..], &[0]].concat();
+            let names = found.iter().filter_map(|found| found.key.strip_prefix(&key("")[..]));
+            labels.extend(names.map(|name| String::from_utf8_lossy(name).into_owned()));
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 
-use crate::{Ledger, LedgerError, MAX_ENTRY_BYTES};
+use crate::{Ledger, LedgerError, MAX_STORED_BYTES, Store};
 
 const HEAD: &str = ".head";
 /// How often a read starts over because appends keep moving the head.
@@ -64,6 +64,15 @@ impl Ledger for FileLedger {
         _nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError> {
         self.run(label, read_latest).await
+    }
+}
+
+#[async_trait]
+impl Store for FileLedger {
+    async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
+        let mut labels = self.run("", |root| names(root).map(Ok)).await?;
+        labels.retain(|label| label.starts_with(prefix));
+        Ok(labels)
     }
 }
 
@@ -136,7 +145,7 @@ fn read_latest(folder: &Path) -> Outcome<(u64, Vec<u8>)> {
             file => file?,
         };
         let mut entry = Vec::new();
-        file.take(MAX_ENTRY_BYTES as u64).read_to_end(&mut entry)?;
+        file.take(MAX_STORED_BYTES as u64).read_to_end(&mut entry)?;
         // The writer may not have synced its rename yet, and a power cut must not undo a read.
         File::open(folder)?.sync_all()?;
         return Ok(Ok((index, entry)));

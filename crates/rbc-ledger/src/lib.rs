@@ -12,6 +12,8 @@ pub use file::FileLedger;
 
 /// The largest entry that every back end takes.
 pub const MAX_ENTRY_BYTES: usize = 1 << 20;
+/// The largest that a [`Store`] takes, which leaves room to wrap such an entry.
+const MAX_STORED_BYTES: usize = MAX_ENTRY_BYTES + (64 << 10);
 
 /// Linearizable, durable registers, one for each label. Entries are opaque and count from 1.
 ///
@@ -30,6 +32,18 @@ pub trait Ledger: Send + Sync + 'static {
         label: &str,
         nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError>;
+
+    /// What an operator should mend, although calls still work.
+    fn warning(&self) -> Option<String> {
+        None
+    }
+}
+
+/// A back end that keeps the entries itself, and so can lie beneath Nimble.
+#[async_trait]
+pub trait Store: Ledger {
+    /// The labels that begin with `prefix`.
+    async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,4 +55,7 @@ pub enum LedgerError {
     /// A change that ends this way may or may not have happened, and may yet happen.
     #[error("{0}")]
     Unavailable(String),
+    /// The same, and no wait will mend it: the ledger cannot show that its answer is the latest.
+    #[error("{0}")]
+    Unproved(String),
 }

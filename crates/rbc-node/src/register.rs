@@ -30,6 +30,8 @@ pub struct Register {
 pub enum RegisterError {
     #[error("the ledger is unavailable: {0}")]
     Unavailable(String),
+    #[error("freshness cannot be proved: {0}")]
+    Unproved(String),
     #[error("the ledger may or may not have taken the record: {0}")]
     Undecided(String),
     #[error("the ledger has no record of this volume; check `ledger` in the configuration")]
@@ -110,6 +112,11 @@ impl Register {
         self.trouble.lock().clone()
     }
 
+    /// What an operator should mend, although the ledger still works.
+    pub fn warning(&self) -> Option<String> {
+        self.ledger.warning()
+    }
+
     /// Reads the latest record.
     pub async fn refresh(&self) -> Result<Arc<Record>, RegisterError> {
         let seen = self.latest.lock().0;
@@ -187,6 +194,7 @@ impl From<LedgerError> for RegisterError {
             LedgerError::Conflict => Self::Exists,
             LedgerError::NotFound => Self::NotFound,
             LedgerError::Unavailable(reason) => Self::Unavailable(reason),
+            LedgerError::Unproved(reason) => Self::Unproved(reason),
         }
     }
 }

@@ -7,7 +7,7 @@ use rbc_recovery::{Blocked, Commit, Record, designate};
 use rbc_types::{BLOCK_BYTES, Ballot, WriteIndex, timeout};
 use serde::{Deserialize, Serialize};
 
-use crate::{Node, PeerError, Probed};
+use crate::{Node, PeerError, Probed, RegisterError};
 
 /// How long a status waits for the ledger and for each node.
 const PATIENCE: Duration = Duration::from_millis(700);
@@ -42,6 +42,7 @@ pub struct Status {
     /// How far this node's scrub or tree comparison is, from 0 to 1.
     pub progress: f64,
     pub ledger_error: Option<String>,
+    pub ledger_warning: Option<String>,
     pub nodes: Vec<NodeStatus>,
     pub catch_up: Vec<CatchUpStatus>,
 }
@@ -100,8 +101,8 @@ impl State {
 
 impl Status {
     /// The status of a node that has not read the ledger or opened its disk yet.
-    pub fn waiting(node: String, reason: String) -> Self {
-        Self { node, reason: Some(reason), ..Self::default() }
+    pub fn waiting(node: String, reason: String, unproved: bool) -> Self {
+        Self { node, reason: Some(reason), unproved, ..Self::default() }
     }
 
     /// The entry of the node that answered.
@@ -164,7 +165,9 @@ impl Node {
             f: Some(record.f),
             commit: Some(record.commit),
             anchored: record.active.as_ref().is_some_and(|active| !active.is_replicated()),
-            unproved: blocked.is_some(),
+            unproved: blocked.is_some()
+                || (!is_open
+                    && matches!(self.register.trouble(), Some(RegisterError::Unproved(_)))),
             integrity_failures: health.integrity_failures,
             repaired_blocks: health.repaired_blocks,
             damaged_blocks: health.damaged_blocks,
@@ -173,6 +176,7 @@ impl Node {
             safe_to_stop: nodes.iter().any(|node| node.complete && node.name != self.me.name),
             progress: health.progress,
             ledger_error: self.register.trouble().map(|error| error.to_string()),
+            ledger_warning: self.register.warning(),
             catch_up: self.catch_ups(),
             nodes,
         }

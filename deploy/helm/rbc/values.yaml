@@ -22,6 +22,17 @@ resources:
 # RollingUpdate replaces one pod at a time. With OnDelete, you choose when.
 updateStrategy: RollingUpdate
 
+# A Nimble ledger's endorsers, if you name three or more nodes. See docs/nimble.md.
+endorsers:
+  nodes: []
+  port: 7500
+  resources:
+    requests:
+      cpu: 100m
+      memory: 64Mi
+  # attestation:
+  #   measurements: [5feee30d...]
+
 # Volumes by name. Create each with `rbc init` first. docs/kubernetes.md describes the keys.
 volumes: {}
 #  pg:

@@ -11,7 +11,8 @@ use rbc_nbd::NbdClient;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use super::{PATIENCE, command_in, eventually, in_vm, own_address, sh};
+use super::suite::ON_NIMBLE;
+use super::{Endorsers, PATIENCE, command_in, eventually, in_vm, own_address, sh};
 
 pub(crate) struct Spec<'a> {
     pub(crate) nodes: &'a [&'a str],
@@ -51,6 +52,7 @@ pub(crate) struct Cluster {
     via: Option<String>,
     namespaces: BTreeMap<String, String>,
     children: BTreeMap<String, Child>,
+    endorsers: Option<Endorsers>,
     folder: tempfile::TempDir,
 }
 
@@ -95,7 +97,7 @@ impl Cluster {
                 7400 + nth
             )
         };
-        let cluster = Self {
+        let mut cluster = Self {
             volume: format!("test-{:x}", ip.to_bits()),
             addresses: spec
                 .nodes
@@ -113,18 +115,15 @@ impl Cluster {
                 .collect(),
             environment: BTreeMap::new(),
             children: BTreeMap::new(),
+            endorsers: None,
             folder: tempfile::Builder::new().prefix("rbc-test-").tempdir().unwrap(),
         };
+        let file = format!("file:{}", cluster.path("ledger").display());
+        cluster.endorsers = ON_NIMBLE.get().then(|| Endorsers::over(&file));
+        let own = cluster.endorsers.as_ref().map_or("file:ledger", |endorsers| &endorsers.url);
         let mut init = cluster.command(spec.nodes[0]);
-        init.args([
-            "init",
-            &cluster.volume,
-            "--dir",
-            ".",
-            "--ledger",
-            spec.ledger.unwrap_or("file:ledger"),
-        ])
-        .args(spec.init);
+        init.args(["init", &cluster.volume, "--dir", ".", "--ledger", spec.ledger.unwrap_or(own)])
+            .args(spec.init);
         init.args((spec.mebibytes > 0).then(|| format!("--size={}M", spec.mebibytes)));
         Ran::of(init.args(
             spec.nodes.iter().map(|node| format!("--node={node}={}", cluster.addresses[*node])),

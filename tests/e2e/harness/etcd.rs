@@ -41,6 +41,27 @@ impl Etcd {
         self.launch();
     }
 
+    pub(crate) fn snapshot(&self, name: &str) {
+        succeed(self.control().args(["snapshot", "save", name]));
+    }
+
+    /// Puts a snapshot back, as the host can. The cluster has one member.
+    pub(crate) fn restore(&mut self, name: &str) {
+        self.kill(0);
+        std::fs::remove_dir_all(self.file("m0.etcd")).unwrap();
+        let peer = format!("http://{}:2500", self.endpoints[0].split(':').next().unwrap());
+        let mut restore = self.control();
+        restore.args([
+            "snapshot",
+            "restore",
+            name,
+            "--name=m0",
+            &format!("--initial-cluster=m0={peer}"),
+        ]);
+        succeed(restore.arg(format!("--initial-advertise-peer-urls={peer}")));
+        self.launch();
+    }
+
     fn launch(&mut self) {
         let (size, tls) = (self.endpoints.len(), self.tls);
         let ip = self.endpoints[0].split(':').next().unwrap().to_owned();

@@ -76,7 +76,7 @@ impl<'a> Kubernetes<'a> {
         self.folder.path().join(name)
     }
 
-    /// A program on the control plane's host, such as `helm`.
+    /// A program on the control plane's host, such as `helm` or `rbc`.
     pub(crate) fn command(&self, program: &str) -> Command {
         let mut command = command_in(Some(&self.network.namespace(CONTROL)), program);
         command.current_dir(self.folder.path()).env("HOME", self.folder.path());
@@ -129,9 +129,16 @@ impl<'a> Kubernetes<'a> {
         pods
     }
 
+    /// A probe that only connects always passes.
     pub(crate) fn passes(&self, pod: &Value, probe: &str) -> bool {
         let container = &pod["spec"]["containers"][0];
+        if let Some(words) = container[probe]["exec"]["command"].as_array() {
+            return !self.exec(pod, &Vec::from_iter(words.iter().map(text))).is_empty();
+        }
         let request = &container[probe]["httpGet"];
+        if request.is_null() {
+            return true;
+        }
         let port = list(&container["ports"]).iter().find(|port| port["name"] == request["port"]);
         let (host, port) =
             (address(text(&pod["spec"]["nodeName"])), &port.unwrap()["containerPort"]);

@@ -1,6 +1,7 @@
 //! What the tests are built from.
 
 mod cluster;
+mod endorsers;
 mod etcd;
 mod faulty_disk;
 pub(crate) mod kubernetes;
@@ -17,6 +18,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub(crate) use cluster::{Cluster, Ran, Spec};
+pub(crate) use endorsers::Endorsers;
 pub(crate) use etcd::Etcd;
 pub(crate) use faulty_disk::{Fault, FaultyDisk};
 pub(crate) use mount::{LoopDisk, Mount, check_file_system};
@@ -73,6 +75,11 @@ pub(crate) fn sh(line: &str) -> String {
 
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+}
+
+/// An example's program, which `cargo test --workspace` builds.
+pub(crate) fn example(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_BIN_EXE_rbc")).with_file_name("examples").join(name)
 }
 
 /// A path in the repository.

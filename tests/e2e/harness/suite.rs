@@ -1,5 +1,6 @@
 //! Registers tests, and decides which can run here.
 
+use std::cell::Cell;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::{LazyLock, RwLock};
@@ -19,6 +20,7 @@ pub(crate) enum Need {
     /// It starts a VM itself.
     Vm,
     Program(&'static str),
+    Example(&'static str),
     /// No other test runs meanwhile, because this one measures time.
     Quiet,
     /// The binary has the fault injection that release builds lack.
@@ -35,7 +37,17 @@ pub(crate) fn small_vm_mebibytes() -> u64 {
 }
 
 #[derive(Default)]
-pub(crate) struct Suite(Vec<(bool, Trial)>);
+pub(crate) struct Suite {
+    /// Each with whether it runs alone.
+    trials: Vec<(bool, Trial)>,
+    /// While tests are being added for Nimble, the parts of their names that select them.
+    for_nimble: Option<&'static [&'static str]>,
+}
+
+thread_local! {
+    /// Whether this test's volumes get a Nimble ledger where they would get a file.
+    pub(super) static ON_NIMBLE: Cell<bool> = const { Cell::new(false) };
+}
 
 static MACHINE: RwLock<()> = RwLock::new(());
 
@@ -79,6 +91,7 @@ impl Need {
             Self::SmallVm => in_vm() || *HAS_VM,
             Self::Vm => *HAS_VM,
             Self::Program(name) => has_program(name),
+            Self::Example(name) => super::example(name).exists(),
             Self::Quiet => true,
             Self::DebugBuild => cfg!(debug_assertions),
             Self::CoreDumps => {
@@ -101,6 +114,11 @@ impl Suite {
         test: impl FnOnce() + Send + 'static,
     ) {
         let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
+        let on_nimble = self.for_nimble.is_some();
+        if self.for_nimble.is_some_and(|parts| !parts.iter().any(|part| name.contains(part))) {
+            return;
+        }
+        let name = if on_nimble { format!("on_nimble::{name}") } else { name };
         let unmet = needs.iter().copied().find(|need| !need.is_met());
         let (is_small, own_name) = (needs.contains(&Need::SmallVm), name.clone());
         let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
@@ -111,6 +129,7 @@ impl Suite {
             }
             let _alone = is_alone.then(|| MACHINE.write());
             let _shared = (!is_alone).then(|| MACHINE.read());
+            ON_NIMBLE.set(on_nimble);
             if wants_vm {
                 run_in_vm(&own_name, is_small)
             } else {
@@ -122,7 +141,14 @@ impl Suite {
             *need == Need::GenuineReports || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));
-        self.0.push((is_alone, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));
+        self.trials.push((is_alone, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));
+    }
+
+    /// Adds a module's tests once more, on Nimble: those with `parts` in their names, or in a soak all.
+    pub(crate) fn add_on_nimble(&mut self, add: fn(&mut Self), parts: &'static [&'static str]) {
+        self.for_nimble = Some(if super::scale(0, 1) == 1 { &[""] } else { parts });
+        add(self);
+        self.for_nimble = None;
     }
 
     pub(crate) fn run(mut self) -> ExitCode {
@@ -130,8 +156,8 @@ impl Suite {
         // Each test runs several busy processes, whatever the number of cores.
         arguments.test_threads.get_or_insert(3);
         // Those that run alone come last, so that the others never wait for them.
-        self.0.sort_by_key(|(is_alone, _)| *is_alone);
-        libtest_mimic::run(&arguments, self.0.into_iter().map(|(_, trial)| trial).collect())
+        self.trials.sort_by_key(|(is_alone, _)| *is_alone);
+        libtest_mimic::run(&arguments, self.trials.into_iter().map(|(_, trial)| trial).collect())
             .exit_code()
     }
 }

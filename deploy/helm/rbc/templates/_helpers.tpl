@@ -23,7 +23,7 @@ name = {{ toJson .name }}
 id = {{ toJson .id }}
 authority = {{ toJson .authority }}
 ledger = {{ toJson .ledger }}
-metrics = "0.0.0.0:{{ .metricsPort | default 9740 | int }}"
+metrics = {{ printf "%s:%d" (.metricsHost | default "0.0.0.0") (.metricsPort | default 9740 | int) | toJson }}
 {{- if .keySecret }}
 key_file = "key"
 {{- end }}
@@ -88,4 +88,23 @@ affinity:
 {{- define "rbc.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* What attestation needs of the node: configfs for reports, and any folder of certificates. */}}
+{{- define "rbc.attestationMounts" -}}
+{{- with . }}
+- {name: configfs, mountPath: /sys/kernel/config}
+{{- with .certs }}
+- {name: certs, mountPath: {{ toJson . }}, readOnly: true}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "rbc.attestationVolumes" -}}
+{{- with . }}
+- {name: configfs, hostPath: {path: /sys/kernel/config, type: Directory}}
+{{- with .certs }}
+- {name: certs, hostPath: {path: {{ toJson . }}, type: Directory}}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -61,11 +61,12 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
+          # Not over HTTP, where anyone on the network could crowd it out and have the node killed.
           livenessProbe:
-            httpGet: {path: /livez, port: metrics}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 12
+            exec: {command: [/usr/bin/rbc, status]}
+            periodSeconds: 20
+            timeoutSeconds: 15
+            failureThreshold: 6
           resources: {{ toJson $.Values.resources }}
           securityContext:
             # Kubernetes has no narrower way to let a pod open devices that appear after it starts.
@@ -76,9 +77,7 @@ spec:
             - {name: dev, mountPath: /dev}
             - {name: run, mountPath: /run/rbc}
             - {name: tmp, mountPath: /tmp}
-            {{- with dig "attestation" "certs" "" $volume }}
-            - {name: certs, mountPath: {{ toJson . }}, readOnly: true}
-            {{- end }}
+            {{- include "rbc.attestationMounts" $volume.attestation | indent 12 }}
       volumes:
         - name: config
           projected:
@@ -94,7 +93,5 @@ spec:
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: run, hostPath: {path: /run/rbc, type: DirectoryOrCreate}}
         - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
-        {{- with dig "attestation" "certs" "" $volume }}
-        - {name: certs, hostPath: {path: {{ toJson . }}, type: Directory}}
-        {{- end }}
+        {{- include "rbc.attestationVolumes" $volume.attestation | indent 8 }}
 {{- end }}

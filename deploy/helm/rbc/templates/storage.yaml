@@ -25,7 +25,8 @@ spec:
   persistentVolumeReclaimPolicy: Retain
   local:
     path: /dev/rbc/{{ $name }}
-    fsType: {{ $volume.fsType | default "ext4" | quote }}
+    # A kubelet formats a device that it cannot read. There is no mkfs.auto, so with this it cannot.
+    fsType: {{ $volume.fsType | default "auto" | quote }}
   nodeAffinity:
     required:
       nodeSelectorTerms:

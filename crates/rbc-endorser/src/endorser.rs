@@ -1,0 +1,216 @@
+//! The state machine. Its stages go one way: blank, enlisted, active, finalized.
+//!
+//! Invariants:
+//! - It signs for one view only, and votes only while it is active.
+//! - While it is active, a ledger's height never falls, and a height has one tail.
+//! - Once it has said farewell, it has no key.
+//!
+//! Every call may be repeated, so that a coordinator can die between any two.
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use crate::keys::Statement;
+use crate::{
+    Entry, Farewell, Hash, Label, MAX_LEDGERS, Mandate, Nonce, Proof, PublicKey, SecretKey,
+    Signature, State, Tail, Vote, hash,
+};
+
+pub struct Endorser {
+    public: PublicKey,
+    stage: Stage,
+}
+
+enum Stage {
+    Blank(SecretKey),
+    Enlisted(Office),
+    Active(Office),
+    Finalized(Farewell),
+}
+
+struct Office {
+    key: SecretKey,
+    mandate: Mandate,
+    /// The mandate's digest.
+    view: Hash,
+    ledgers: State,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, BorshSerialize, BorshDeserialize)]
+pub enum Refusal {
+    #[error("it is not active yet")]
+    NotActive,
+    #[error("it has been replaced")]
+    Finalized,
+    #[error("it has a view already")]
+    Enlisted,
+    #[error("the request lacks the signature of the owner or the operator")]
+    Unauthorized,
+    #[error("it has a different entry, number {0}")]
+    Taken(u64),
+    #[error("it has {MAX_LEDGERS} ledgers, which is the most")]
+    Full,
+    #[error("the signatures are not those of a majority")]
+    NoMajority,
+    #[error("the state does not follow from that of the old endorsers")]
+    WrongState,
+}
+
+impl Endorser {
+    /// `seed` must be random, and known to nothing else.
+    pub fn bootstrap(seed: &[u8; 32]) -> Self {
+        let key = SecretKey::from_seed(seed);
+        Self { public: key.public(), stage: Stage::Blank(key) }
+    }
+
+    pub fn public_key(&self) -> PublicKey {
+        self.public
+    }
+
+    pub fn is_active(&self) -> bool {
+        matches!(self.stage, Stage::Active(_))
+    }
+
+    /// Binds it to a view for good. This is the first half of the paper's `initialize`. It comes
+    /// before the old endorsers are finalized, so that nobody can take the new ones in between.
+    pub fn enlist(&mut self, mandate: &Mandate) -> Result<(), Refusal> {
+        if !mandate.is_of(mandate.charter.identity())
+            || !mandate.view.members.contains(&self.public)
+        {
+            return Err(Refusal::Unauthorized);
+        }
+        let view = mandate.digest();
+        self.advance(|stage| match stage {
+            Stage::Blank(key) => Stage::Enlisted(Office {
+                key,
+                mandate: mandate.clone(),
+                view,
+                ledgers: State::new(),
+            }),
+            other => other,
+        });
+        match &self.stage {
+            Stage::Enlisted(office) | Stage::Active(office) if office.view == view => Ok(()),
+            _ => Err(Refusal::Enlisted),
+        }
+    }
+
+    /// Takes any state, in place of any earlier one. `activate` judges it.
+    pub fn initialize(&mut self, state: State) -> Result<Signature, Refusal> {
+        let Stage::Enlisted(office) = &mut self.stage else { return Err(self.out_of_turn()) };
+        if state.len() > MAX_LEDGERS {
+            return Err(Refusal::Full);
+        }
+        let statement = Statement::Initialized { view: office.view, state: hash("state", &state) };
+        office.ledgers = state;
+        Ok(office.key.sign(&statement))
+    }
+
+    pub fn activate(&mut self, proof: &Proof) -> Result<(), Refusal> {
+        match &self.stage {
+            Stage::Active(_) => return Ok(()),
+            Stage::Enlisted(office) => proof.check(&office.mandate, &office.ledgers)?,
+            _ => return Err(self.out_of_turn()),
+        }
+        self.advance(|stage| match stage {
+            Stage::Enlisted(office) => Stage::Active(office),
+            other => other,
+        });
+        Ok(())
+    }
+
+    /// Starts a ledger with its first entry.
+    pub fn new_ledger(&mut self, entry: &Entry) -> Result<Vote, Refusal> {
+        if entry.previous != Tail::default() {
+            return Err(Refusal::Unauthorized);
+        }
+        self.append(entry)
+    }
+
+    /// Takes an entry that is its tail already, or higher. See [`Entry`] for why it may skip.
+    pub fn append(&mut self, entry: &Entry) -> Result<Vote, Refusal> {
+        let label = self.extend(entry)?;
+        self.vote(label, None)
+    }
+
+    pub fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Vote, Refusal> {
+        self.vote(label, Some(nonce))
+    }
+
+    /// Both in one step. The read is answered even if the entry has come too late.
+    pub fn append_with_read_latest(
+        &mut self,
+        entry: &Entry,
+        nonce: Nonce,
+    ) -> Result<Vote, Refusal> {
+        match self.extend(entry) {
+            Ok(_) | Err(Refusal::Taken(_)) => {}
+            Err(refusal) => return Err(refusal),
+        }
+        self.read_latest(entry.label(self.office()?.mandate.charter.operator), nonce)
+    }
+
+    /// Gives up its office to the view `next`, and erases its key. Later calls, for whichever view,
+    /// get the same farewell.
+    pub fn finalize(&mut self, next: &Mandate) -> Result<&Farewell, Refusal> {
+        if let Stage::Active(office) = &self.stage
+            && !next.follows(&office.mandate)
+        {
+            return Err(Refusal::Unauthorized);
+        }
+        self.advance(|stage| match stage {
+            Stage::Active(Office { key, view, ledgers, .. }) => {
+                let (next, state) = (next.digest(), hash("state", &ledgers));
+                let signature = key.sign(&Statement::Finalized { view, next, state });
+                Stage::Finalized(Farewell { next, state: ledgers, signature })
+            }
+            other => other,
+        });
+        match &self.stage {
+            Stage::Finalized(farewell) => Ok(farewell),
+            _ => Err(Refusal::NotActive),
+        }
+    }
+
+    fn extend(&mut self, entry: &Entry) -> Result<Label, Refusal> {
+        let Stage::Active(office) = &mut self.stage else { return Err(self.out_of_turn()) };
+        let operator = office.mandate.charter.operator;
+        let (label, new) = (entry.label(operator), entry.tail(operator));
+        match office.ledgers.get(&label) {
+            Some(tail) if *tail == new => return Ok(label),
+            Some(tail) if tail.height >= new.height => return Err(Refusal::Taken(tail.height)),
+            None if office.ledgers.len() >= MAX_LEDGERS => return Err(Refusal::Full),
+            _ if !entry.is_authentic(operator) => return Err(Refusal::Unauthorized),
+            _ => office.ledgers.insert(label, new),
+        };
+        Ok(label)
+    }
+
+    fn vote(&self, label: Label, nonce: Option<Nonce>) -> Result<Vote, Refusal> {
+        let office = self.office()?;
+        let tail = office.ledgers.get(&label).copied().unwrap_or_default();
+        let signature = office.key.sign(&Statement::Vote { view: office.view, label, tail, nonce });
+        Ok(Vote { member: self.public, tail, nonce, signature })
+    }
+
+    fn office(&self) -> Result<&Office, Refusal> {
+        match &self.stage {
+            Stage::Active(office) => Ok(office),
+            _ => Err(self.out_of_turn()),
+        }
+    }
+
+    fn out_of_turn(&self) -> Refusal {
+        match self.stage {
+            Stage::Blank(_) | Stage::Enlisted(_) => Refusal::NotActive,
+            Stage::Active(_) => Refusal::Enlisted,
+            Stage::Finalized(_) => Refusal::Finalized,
+        }
+    }
+
+    fn advance(&mut self, step: impl FnOnce(Stage) -> Stage) {
+        // Meanwhile it is an endorser that can sign nothing.
+        let void = Farewell { next: [0; 32], state: State::new(), signature: [0; 64] };
+        let stage = std::mem::replace(&mut self.stage, Stage::Finalized(void));
+        self.stage = step(stage);
+    }
+}

@@ -1,0 +1,87 @@
+//! The evidence on which new endorsers take over from old ones.
+
+use std::collections::BTreeMap;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use crate::keys::Statement;
+use crate::{Hash, Label, Mandate, PublicKey, Refusal, Signature, State, Tail, hash};
+
+/// An endorser's last signature, for the view whose mandate has the digest `next`.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Farewell {
+    pub next: Hash,
+    pub state: State,
+    pub signature: Signature,
+}
+
+/// A farewell, with its state given as the ledgers in which it was `behind` the new state.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Testimony {
+    pub member: PublicKey,
+    pub behind: BTreeMap<Label, Tail>,
+    pub signature: Signature,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Proof {
+    /// The view before, and its members' farewells. A first view has none.
+    pub finalized: Option<(Mandate, Vec<Testimony>)>,
+    /// New members' signatures from `initialize`.
+    pub initialized: Vec<(PublicKey, Signature)>,
+}
+
+impl Proof {
+    /// Checks that `mandate`'s view may go on from `state`.
+    pub(crate) fn check(&self, mandate: &Mandate, state: &State) -> Result<(), Refusal> {
+        let (view, digest) = (mandate.digest(), hash("state", state));
+        let initialized = Statement::Initialized { view, state: digest };
+        let signers = self.initialized.iter().take(mandate.view.members.len());
+        let signers =
+            signers.filter(|(member, signature)| member.has_signed(&initialized, signature));
+        if !mandate.view.has_majority(signers.map(|(member, _)| *member)) {
+            return Err(Refusal::NoMajority);
+        }
+        let Some((earlier, testimonies)) = &self.finalized else {
+            let is_first = mandate.view.number == 0 && digest == mandate.charter.first_state;
+            return if is_first { Ok(()) } else { Err(Refusal::WrongState) };
+        };
+        if !earlier.is_of(mandate.charter.identity()) || !mandate.follows(earlier) {
+            return Err(Refusal::Unauthorized);
+        }
+        let members = &earlier.view.members;
+        if testimonies.len() > members.len()
+            || !testimonies.iter().all(|testimony| members.contains(&testimony.member))
+            || !earlier.view.has_majority(testimonies.iter().map(|testimony| testimony.member))
+        {
+            return Err(Refusal::NoMajority);
+        }
+        verify_state(testimonies, earlier.digest(), view, state)
+    }
+}
+
+/// Each ledger in `state` must have the highest tail that any of these had, and that tail no rival
+/// of the same height. One of them signed every receipt, so every receipt then still holds.
+fn verify_state(
+    testimonies: &[Testimony],
+    view: Hash,
+    next: Hash,
+    state: &State,
+) -> Result<(), Refusal> {
+    for testimony in testimonies {
+        let mut own = state.clone();
+        for (label, tail) in &testimony.behind {
+            let newest =
+                if tail.height == 0 { own.remove(label) } else { own.insert(*label, *tail) };
+            let has_a_source = testimonies.iter().any(|other| !other.behind.contains_key(label));
+            if !has_a_source || newest.is_none_or(|newest| newest.height <= tail.height) {
+                return Err(Refusal::WrongState);
+            }
+        }
+        let statement = Statement::Finalized { view, next, state: hash("state", &own) };
+        if !testimony.member.has_signed(&statement, &testimony.signature) {
+            return Err(Refusal::WrongState);
+        }
+    }
+    Ok(())
+}

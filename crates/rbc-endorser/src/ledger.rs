@@ -1,0 +1,93 @@
+//! Ledgers as endorsers see them: hashes only.
+
+use std::collections::BTreeMap;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use crate::keys::Statement;
+use crate::{Hash, PublicKey, SecretKey, Signature, hash};
+
+pub const MAX_LEDGERS: usize = 1 << 20;
+
+pub type Nonce = [u8; 16];
+/// Every ledger's tail.
+pub type State = BTreeMap<Label, Tail>;
+
+/// Names a ledger. It is a hash of the owner's key, so nobody else can create or extend it.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
+pub struct Label(pub Hash);
+
+/// The end of a hash chain. The default is that of a ledger that does not exist.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
+pub struct Tail {
+    pub height: u64,
+    pub hash: Hash,
+}
+
+/// An owner's request to extend its ledger.
+///
+/// An owner signs one only when it has a receipt for the tail before. So an entry proves that its
+/// whole chain is committed, but for itself, and an endorser that lags needs only the latest.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Entry {
+    pub owner: PublicKey,
+    pub name: Hash,
+    pub previous: Tail,
+    pub block: Hash,
+    pub signature: Signature,
+}
+
+/// An endorser's word that it has had a tail: after `nonce` was drawn, if there is one.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Vote {
+    pub member: PublicKey,
+    pub tail: Tail,
+    pub nonce: Option<Nonce>,
+    pub signature: Signature,
+}
+
+impl Label {
+    /// The operator's key keeps entries from counting in anyone else's instance.
+    pub fn new(operator: PublicKey, owner: PublicKey, name: Hash) -> Self {
+        Self(hash("label", &(operator, owner, name)))
+    }
+}
+
+impl Entry {
+    /// `previous` must be committed.
+    pub fn new(
+        operator: PublicKey,
+        owner: &SecretKey,
+        name: Hash,
+        previous: Tail,
+        block: Hash,
+    ) -> Self {
+        let unsigned = Self { owner: owner.public(), name, previous, block, signature: [0; 64] };
+        let statement = Statement::Entry { tail: unsigned.tail(operator).hash };
+        Self { signature: owner.sign(&statement), ..unsigned }
+    }
+
+    pub fn label(&self, operator: PublicKey) -> Label {
+        Label::new(operator, self.owner, self.name)
+    }
+
+    /// The ledger's tail once this is appended.
+    pub fn tail(&self, operator: PublicKey) -> Tail {
+        let hash = hash("tail", &(self.label(operator), self.previous, self.block));
+        Tail { height: self.previous.height.saturating_add(1), hash }
+    }
+
+    pub fn is_authentic(&self, operator: PublicKey) -> bool {
+        self.owner.has_signed(&Statement::Entry { tail: self.tail(operator).hash }, &self.signature)
+    }
+}
+
+impl Vote {
+    /// `view` is the digest of a mandate.
+    pub fn is_authentic(&self, view: Hash, label: Label) -> bool {
+        let statement = Statement::Vote { view, label, tail: self.tail, nonce: self.nonce };
+        self.member.has_signed(&statement, &self.signature)
+    }
+}

@@ -1,0 +1,17 @@
+//! Nimble's trusted state machine (Angel et al., OSDI 2023), and the statements that it signs.
+//!
+//! An endorser remembers the tail of each ledger, in memory only, and signs for it. Whatever a
+//! majority of one view has signed, no later majority of that view or of a later one takes back.
+//! This crate has no I/O, clock or random source. `docs/nimble.md` has the argument.
+
+mod endorser;
+mod handover;
+mod keys;
+mod ledger;
+mod view;
+
+pub use endorser::{Endorser, Refusal};
+pub use handover::{Farewell, Proof, Testimony};
+pub use keys::{Hash, PublicKey, SecretKey, Signature, hash};
+pub use ledger::{Entry, Label, MAX_LEDGERS, Nonce, State, Tail, Vote};
+pub use view::{Charter, MAX_MEMBERS, Mandate, View, Voucher};

@@ -1,0 +1,201 @@
+//! The paper's update and read protocols. This is all that an application has to trust, beside the
+//! endorsers.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use lru::LruCache;
+use rbc_endorser::{Entry, Hash, Label, Mandate, Nonce, PublicKey, SecretKey, Tail, hash};
+use rbc_ledger::{Ledger, LedgerError, MAX_ENTRY_BYTES};
+use rbc_types::Mutex;
+
+use crate::{Latest, Receipt, Service, Stored, random};
+
+/// Ledgers whose tail is remembered. An update of any other begins with a read.
+const REMEMBERED_LEDGERS: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
+
+/// One owner's ledgers, by name. It is also a [`Ledger`].
+pub struct Client {
+    identity: Hash,
+    owner: SecretKey,
+    service: Arc<dyn Service>,
+    /// The last mandate that has passed, which most receipts share.
+    checked: Mutex<Option<Mandate>>,
+    committed: Mutex<LruCache<Label, (Tail, Receipt)>>,
+}
+
+/// A ledger's latest entry, as proved.
+struct Proved {
+    tail: Tail,
+    receipt: Receipt,
+    stored: Option<Stored>,
+}
+
+impl Client {
+    /// `identity` must come from somewhere that the host cannot change. Whoever has `secret`, 32
+    /// random bytes, owns the same ledgers. Blocks are not encrypted.
+    pub fn new(identity: Hash, secret: &[u8; 32], service: Arc<dyn Service>) -> Self {
+        Self {
+            identity,
+            owner: SecretKey::from_seed(secret),
+            service,
+            checked: Mutex::default(),
+            committed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
+        }
+    }
+
+    /// The latest index and block, or `None` if there is no entry yet. No update that had
+    /// completed before this began is missing.
+    pub async fn read(&self, name: &str) -> Result<Option<(u64, Vec<u8>)>, LedgerError> {
+        self.read_with(name, random()).await
+    }
+
+    /// Adds entry number `index`, counting from 1, if the latest is the one before.
+    ///
+    /// After `Conflict`, read again: the entry there may be from an earlier try of this call. After
+    /// any other error it may or may not be added, so repeat the call with the same arguments.
+    pub async fn update(&self, name: &str, block: &[u8], index: u64) -> Result<(), LedgerError> {
+        if block.len() > MAX_ENTRY_BYTES {
+            return Err(LedgerError::Unavailable(
+                "a block has at most 1 MiB; keep a hash instead".into(),
+            ));
+        }
+        let (operator, name) = (self.operator().await?, hash("name", name));
+        let label = Label::new(operator, self.owner.public(), name);
+        let (previous, previous_receipt) = self.before(label, index).await?;
+        let entry = Entry::new(operator, &self.owner, name, previous, hash("block", block));
+        let tail = entry.tail(operator);
+        match self.service.append(Stored { entry, block: block.to_vec(), previous_receipt }).await {
+            Ok(receipt) if self.trusts(&receipt) && receipt.commits(label, tail) => {
+                self.remember(label, tail, receipt);
+                Ok(())
+            }
+            Ok(_) | Err(LedgerError::NotFound) => Err(forged()),
+            // A conflict needs proof too, or the entry could take effect after all.
+            Err(LedgerError::Conflict) => match self.prove(label, random()).await? {
+                latest if latest.tail.height < index => Err(forged()),
+                latest if latest.tail == tail => Ok(()),
+                Proved { stored: Some(next), .. } if next.entry.previous == tail => Ok(()),
+                _ => Err(LedgerError::Conflict),
+            },
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The committed tail that entry `index` follows. Nothing is signed without it.
+    async fn before(
+        &self,
+        label: Label,
+        index: u64,
+    ) -> Result<(Tail, Option<Receipt>), LedgerError> {
+        let height = index.checked_sub(1).ok_or(LedgerError::Conflict)?;
+        let known = self.committed.lock().get(&label).cloned();
+        let (tail, receipt) = match known {
+            None if height == 0 => return Ok((Tail::default(), None)),
+            Some(known) if known.0.height >= height => known,
+            _ => self.prove(label, random()).await.map(|latest| (latest.tail, latest.receipt))?,
+        };
+        if tail.height == height { Ok((tail, Some(receipt))) } else { Err(LedgerError::Conflict) }
+    }
+
+    async fn read_with(
+        &self,
+        name: &str,
+        nonce: Nonce,
+    ) -> Result<Option<(u64, Vec<u8>)>, LedgerError> {
+        let label = Label::new(self.operator().await?, self.owner.public(), hash("name", name));
+        let Proved { tail, stored, .. } = self.prove(label, nonce).await?;
+        Ok(stored.map(|stored| (tail.height, stored.block)))
+    }
+
+    async fn prove(&self, label: Label, nonce: Nonce) -> Result<Proved, LedgerError> {
+        let operator = self.operator().await?;
+        let Latest { stored, fresh, committed } =
+            self.service.read_latest(label, nonce).await.map_err(unless_claim)?;
+        let tail = stored.as_ref().map_or_else(Tail::default, |stored| stored.entry.tail(operator));
+        // A tail covers the label and the block's hash, and endorsers take it only from the owner.
+        let is_whole =
+            stored.as_ref().is_none_or(|stored| stored.entry.block == hash("block", &stored.block));
+        let is_proved = is_whole
+            && self.trusts(&fresh)
+            && match &committed {
+                None => fresh.is_exact(label, tail, nonce),
+                Some(receipt) => {
+                    fresh.bounds(label, tail.height, nonce)
+                        && self.trusts(receipt)
+                        && receipt.commits(label, tail)
+                }
+            };
+        if !is_proved {
+            return Err(forged());
+        }
+        let receipt = committed.unwrap_or(fresh);
+        self.remember(label, tail, receipt.clone());
+        Ok(Proved { tail, receipt, stored })
+    }
+
+    /// One signature settles it, however many views have come and gone.
+    fn trusts(&self, receipt: &Receipt) -> bool {
+        self.accepts(&receipt.mandate)
+    }
+
+    fn accepts(&self, mandate: &Mandate) -> bool {
+        let mut checked = self.checked.lock();
+        if checked.as_ref() != Some(mandate) && mandate.is_of(self.identity) {
+            *checked = Some(mandate.clone());
+        }
+        checked.as_ref() == Some(mandate)
+    }
+
+    async fn operator(&self) -> Result<PublicKey, LedgerError> {
+        if let Some(mandate) = &*self.checked.lock() {
+            return Ok(mandate.charter.operator);
+        }
+        let mandate = self.service.mandate().await.map_err(unless_claim)?;
+        if self.accepts(&mandate) { Ok(mandate.charter.operator) } else { Err(forged()) }
+    }
+
+    fn remember(&self, label: Label, tail: Tail, receipt: Receipt) {
+        let mut committed = self.committed.lock();
+        if committed.peek(&label).is_none_or(|(known, _)| known.height <= tail.height) {
+            committed.put(label, (tail, receipt));
+        }
+    }
+}
+
+#[async_trait]
+impl Ledger for Client {
+    async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
+        self.update(label, entry, 1).await
+    }
+
+    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        if index < 2 {
+            return Err(LedgerError::Conflict);
+        }
+        self.update(label, entry, index).await
+    }
+
+    async fn read_latest(&self, label: &str, nonce: Nonce) -> Result<(u64, Vec<u8>), LedgerError> {
+        self.read_with(label, nonce).await?.ok_or(LedgerError::NotFound)
+    }
+
+    fn warning(&self) -> Option<String> {
+        self.service.warning()
+    }
+}
+
+/// `Conflict` and `NotFound` say something about a ledger, which a coordinator may not unproved.
+fn unless_claim(error: LedgerError) -> LedgerError {
+    match error {
+        LedgerError::Conflict | LedgerError::NotFound => forged(),
+        error => error,
+    }
+}
+
+fn forged() -> LedgerError {
+    LedgerError::Unproved(
+        "no majority of endorsers has signed for the store's answer, so it is old or forged; put back the true store".into(),
+    )
+}

@@ -1,0 +1,238 @@
+//! Appends and reads, between the store and the endorsers.
+//!
+//! Nobody trusts a coordinator, and it keeps nothing that matters, so each client runs its own. An
+//! entry goes into the store first, which settles races. Whoever meets it there finishes its append.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use rbc_endorser::{Hash, Label, Mandate, Nonce, PublicKey, Refusal, Tail};
+use rbc_ledger::{Ledger, LedgerError};
+use rbc_types::Mutex;
+use tokio::time::sleep;
+
+use crate::records::save;
+use crate::{Answer, Failure, Latest, Network, Receipt, Request, Roster, Stored, random};
+
+/// A call waits this long for a replacement, and then finishes it in place of whoever began it.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
+const HANDOVER_POLL: Duration = Duration::from_millis(10);
+/// How often one call follows a change of endorsers, or a read tries for an entry's votes.
+const MAX_ATTEMPTS: usize = 8;
+
+/// What a client needs of a coordinator. It checks every answer.
+#[async_trait]
+pub trait Service: Send + Sync + 'static {
+    /// Any mandate of the instance.
+    async fn mandate(&self) -> Result<Mandate, LedgerError>;
+
+    /// Fails with `Conflict` if another entry has that height.
+    async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError>;
+
+    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError>;
+
+    /// What an operator should mend, although calls still work.
+    fn warning(&self) -> Option<String> {
+        None
+    }
+}
+
+pub struct Coordinator {
+    pub(crate) identity: Hash,
+    pub(crate) store: Arc<dyn Ledger>,
+    pub(crate) network: Arc<dyn Network>,
+    known: Mutex<Option<Arc<Known>>>,
+}
+
+struct Known {
+    roster: Roster,
+    /// Why each endorser's last call failed, by address.
+    troubles: Mutex<BTreeMap<String, String>>,
+}
+
+impl Coordinator {
+    /// Call its methods inside a tokio runtime.
+    pub fn new(identity: Hash, store: Arc<dyn Ledger>, network: Arc<dyn Network>) -> Self {
+        Self { identity, store, network, known: Mutex::default() }
+    }
+
+    /// What the store says now.
+    pub async fn roster(&self) -> Result<Roster, LedgerError> {
+        Ok(Roster::load(&*self.store, self.identity).await?.1)
+    }
+
+    /// The store's roster, and for each current member why it cannot vote, if it cannot.
+    pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>), LedgerError> {
+        let roster = self.roster().await?;
+        let (panel, label, nonce) = (&roster.current, Label([0; 32]), random());
+        let calls = panel.addresses.iter().zip(&panel.mandate.view.members).map(
+            async |(address, member)| match self
+                .network
+                .call(address, *member, &Request::ReadLatest(label, nonce))
+                .await
+            {
+                Ok(Answer::Vote(vote))
+                    if (vote.member, vote.nonce) == (*member, Some(nonce))
+                        && vote.is_authentic(panel.mandate.digest(), label) =>
+                {
+                    None
+                }
+                Ok(_) => Some(Failure::Unavailable("its answer is not signed with its key".into())),
+                Err(failure) => Some(failure),
+            },
+        );
+        let failures = futures::future::join_all(calls).await;
+        Ok((roster, failures))
+    }
+
+    async fn known(&self) -> Result<Arc<Known>, LedgerError> {
+        let known = self.known.lock().clone();
+        match known {
+            Some(known) => Ok(known),
+            None => self.reload().await,
+        }
+    }
+
+    async fn reload(&self) -> Result<Arc<Known>, LedgerError> {
+        let roster = self.roster().await?;
+        let mut known = self.known.lock();
+        known.take_if(|known| known.roster != roster);
+        Ok(known
+            .get_or_insert_with(|| Arc::new(Known { roster, troubles: Mutex::default() }))
+            .clone())
+    }
+
+    async fn operator(&self) -> Result<PublicKey, LedgerError> {
+        Ok(self.known().await?.roster.current.mandate.charter.operator)
+    }
+
+    /// Gets a majority's votes, from whichever view is active.
+    async fn poll(&self, request: Request) -> Result<Receipt, LedgerError> {
+        let mut known = self.known().await?;
+        for _ in 0..MAX_ATTEMPTS {
+            let (panel, listener) = (&known.roster.current, known.clone());
+            let pick = |answer| if let Answer::Vote(vote) = answer { Some(vote) } else { None };
+            let hear =
+                move |address: &str, failure: Option<&Failure>| listener.hear(address, failure);
+            let tally = panel.ask_majority(&self.network, request.clone(), pick, hear).await;
+            if panel.has_majority(&tally) {
+                let votes = tally.answers.into_iter().map(|(_, vote)| vote).collect();
+                return Ok(Receipt { mandate: panel.mandate.clone(), votes });
+            }
+            let is_replaced =
+                |(_, why): &(_, Failure)| *why == Failure::Refused(Refusal::Finalized);
+            let latest = match tally.failures.iter().any(is_replaced) {
+                true => self.await_handover().await?,
+                false => self.reload().await?,
+            };
+            if latest.roster.current == *panel {
+                return Err(tally.shortfall());
+            }
+            known = latest;
+        }
+        Err(LedgerError::Unavailable("the endorsers keep changing".into()))
+    }
+
+    async fn await_handover(&self) -> Result<Arc<Known>, LedgerError> {
+        let began = Instant::now();
+        while began.elapsed() < HANDOVER_PATIENCE {
+            let known = self.reload().await?;
+            if known.roster.next.is_none() {
+                return Ok(known);
+            }
+            sleep(HANDOVER_POLL).await;
+        }
+        self.resume().await?;
+        self.reload().await
+    }
+
+    /// The second half of a read that appends have overtaken. Any entry at `height` or above will
+    /// do, and endorsers keep their votes, so further appends do not make it start over.
+    async fn read_from(&self, label: Label, height: u64) -> Result<(Stored, Receipt), LedgerError> {
+        let mut attempts = 0;
+        loop {
+            let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
+            let has =
+                stored.as_ref().map_or(0, |stored| stored.entry.previous.height.saturating_add(1));
+            let Some(stored) = stored.filter(|_| has >= height) else {
+                return Err(LedgerError::Unproved(format!(
+                    "the store has been rolled back: it ends at entry {has}, and the endorsers at {height}; put back the true store, or see `rbc ledger refound`"
+                )));
+            };
+            attempts += 1;
+            match self.poll(Request::Append(stored.entry.clone())).await {
+                Err(LedgerError::Unavailable(_)) if attempts < MAX_ATTEMPTS => {}
+                polled => return Ok((stored, polled?)),
+            }
+        }
+    }
+}
+
+impl Known {
+    fn hear(&self, address: &str, failure: Option<&Failure>) {
+        let mut troubles = self.troubles.lock();
+        match failure {
+            None | Some(Failure::Refused(Refusal::Taken(_))) => troubles.remove(address),
+            Some(failure) => troubles.insert(address.to_owned(), failure.to_string()),
+        };
+    }
+}
+
+#[async_trait]
+impl Service for Coordinator {
+    async fn mandate(&self) -> Result<Mandate, LedgerError> {
+        Ok(self.known().await?.roster.current.mandate.clone())
+    }
+
+    async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError> {
+        let (operator, entry) = (self.operator().await?, stored.entry.clone());
+        if !stored.is_authentic(operator) {
+            return Err(LedgerError::Unavailable(Refusal::Unauthorized.to_string()));
+        }
+        let (place, tail) = (Stored::place(entry.label(operator)), entry.tail(operator));
+        let kept_receipt =
+            |later: Stored| later.previous_receipt.filter(|_| later.entry.previous == tail);
+        match save(&*self.store, &place, &stored, tail.height).await {
+            Err(LedgerError::Conflict) => match Stored::load(&*self.store, &place).await? {
+                Some(same) if same.entry == entry => {}
+                other => return other.and_then(kept_receipt).ok_or(LedgerError::Conflict),
+            },
+            saved => saved?,
+        }
+        let request = if tail.height == 1 { Request::NewLedger } else { Request::Append };
+        match self.poll(request(entry)).await {
+            Err(error) => {
+                Stored::load(&*self.store, &place).await?.and_then(kept_receipt).ok_or(error)
+            }
+            receipt => receipt,
+        }
+    }
+
+    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError> {
+        let operator = self.operator().await?;
+        let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
+        // This also finishes an append whose coordinator has died, and rolls laggards forward.
+        let (tail, request) = match &stored {
+            Some(Stored { entry, .. }) => {
+                (entry.tail(operator), Request::AppendWithReadLatest(entry.clone(), nonce))
+            }
+            None => (Tail::default(), Request::ReadLatest(label, nonce)),
+        };
+        let fresh = self.poll(request).await?;
+        if fresh.votes.iter().all(|vote| vote.tail == tail) {
+            return Ok(Latest { stored, fresh, committed: None });
+        }
+        let height = fresh.votes.iter().map(|vote| vote.tail.height).max().unwrap_or_default();
+        let (stored, committed) = self.read_from(label, height).await?;
+        Ok(Latest { stored: Some(stored), fresh, committed: Some(committed) })
+    }
+
+    fn warning(&self) -> Option<String> {
+        let known = self.known.lock().clone()?;
+        let troubles = known.troubles.lock();
+        let (address, why) = troubles.first_key_value()?;
+        Some(format!("endorser {address}: {why}; run `rbc ledger status`, before another is lost"))
+    }
+}

@@ -1,0 +1,83 @@
+//! Starting an instance: from nothing, or from what the store has of one whose endorsers are lost.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use rbc_endorser::{Charter, Hash, SecretKey, State, hash};
+use rbc_ledger::{Ledger, LedgerError, Store};
+
+use crate::handover::install;
+use crate::records::ENTRY_PREFIX;
+use crate::{Network, Recruits, Roster, Stored};
+
+const PARALLEL_READS: usize = 16;
+
+/// What a store has of an instance. Its owners wrote each entry, but it may be an old one.
+#[derive(Default)]
+pub struct Salvage {
+    pub state: State,
+    /// Records that could not be read, and so are left out.
+    pub damaged: usize,
+    forebears: Vec<Hash>,
+}
+
+impl Salvage {
+    pub async fn from_store(store: &dyn Store, identity: Hash) -> Result<Self, LedgerError> {
+        let Charter { operator, mut forebears, .. } =
+            Roster::load(store, identity).await?.1.current.mandate.charter;
+        forebears.push(identity);
+        let mut salvage = Self { forebears, ..Self::default() };
+        let places = stream::iter(store.labels(ENTRY_PREFIX).await?);
+        let read = async |place: String| (Stored::load(store, &place).await, place);
+        let mut records = places.map(read).buffer_unordered(PARALLEL_READS);
+        while let Some((record, place)) = records.next().await {
+            match record {
+                // Any other belongs to another operator, who shares the store.
+                Ok(Some(stored)) if Stored::place(stored.entry.label(operator)) == place => {
+                    if stored.is_authentic(operator) {
+                        salvage
+                            .state
+                            .insert(stored.entry.label(operator), stored.entry.tail(operator));
+                    } else {
+                        salvage.damaged += 1;
+                    }
+                }
+                Ok(_) => {}
+                Err(LedgerError::Unproved(_)) => salvage.damaged += 1,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(salvage)
+    }
+
+    /// Names exactly this state of this instance, for the operator to consent to.
+    pub fn token(&self) -> String {
+        hex::encode(&hash("consent", &(&self.forebears, &self.state))[..10])
+    }
+}
+
+/// Starts an instance with `salvage`, which is empty for a new one, and returns its identity.
+///
+/// That is never the old one. Endorsers that seem lost may only be paused, and the host could bring
+/// them back at any later time, with the ledgers as they were.
+pub async fn found(
+    store: &dyn Ledger,
+    network: &Arc<dyn Network>,
+    operator: &SecretKey,
+    recruits: &Recruits,
+    Salvage { state, forebears, .. }: Salvage,
+) -> Result<Hash, LedgerError> {
+    let charter = Charter {
+        operator: operator.public(),
+        first_view: recruits.view(0).digest(),
+        first_state: hash("state", &state),
+        forebears,
+    };
+    let identity = charter.identity();
+    let current = recruits.enlist(network, operator, (charter, 0)).await?;
+    let roster = Roster { current, next: None };
+    // The store first: if it fails, the endorsers are not left active for nothing.
+    roster.save(store, 1).await?;
+    install(network, &roster.current, state, None).await?;
+    Ok(identity)
+}

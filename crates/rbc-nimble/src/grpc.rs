@@ -1,0 +1,183 @@
+//! Endorsers over gRPC. There is no TLS: only hashes travel, and all that counts is signed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rbc_endorser::PublicKey;
+use rbc_types::{Mutex, root_cause};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{sleep, timeout};
+use tonic::Status;
+use tonic::transport::{Channel, Endpoint};
+use tower::ServiceExt;
+
+use crate::proto::Envelope;
+use crate::proto::endorser_client::EndorserClient;
+use crate::proto::endorser_server::{Endorser, EndorserServer};
+use crate::{Answer, Failure, Host, Network, Request};
+
+/// A call's limits, in bytes and in time. A state has 72 bytes for each ledger.
+const CALL: (usize, Duration) = (64 << 10, Duration::from_secs(2));
+const TRANSFER: (usize, Duration) = (256 << 20, Duration::from_secs(30));
+const WINDOW_BYTES: u32 = 1 << 20;
+/// Further connections wait in the kernel's queue.
+const MAX_CONNECTIONS: usize = 512;
+const MAX_CALLS_PER_CONNECTION: u32 = 64;
+/// A connection is closed when it has made no call for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A coordinator fails further calls to an endorser at once, while this many await its answer.
+const MAX_PENDING_CALLS: usize = 4096;
+/// Connections that a coordinator keeps. Past this many it starts afresh.
+const MAX_LINKS: usize = 64;
+
+/// Connects when it is used. Use it on one tokio runtime.
+#[derive(Default)]
+pub struct GrpcNetwork(Mutex<BTreeMap<String, (Channel, Arc<Semaphore>)>>);
+
+impl GrpcNetwork {
+    fn link(&self, address: &str) -> Result<(Channel, Arc<Semaphore>), String> {
+        let mut links = self.0.lock();
+        if let Some(link) = links.get(address) {
+            return Ok(link.clone());
+        }
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .map_err(|_| "that is not HOST:PORT")?
+            .connect_timeout(CALL.1)
+            .http2_keep_alive_interval(CALL.1)
+            .keep_alive_timeout(TRANSFER.1 / 3);
+        if links.len() >= MAX_LINKS {
+            links.clear();
+        }
+        let link = (endpoint.connect_lazy(), Arc::new(Semaphore::new(MAX_PENDING_CALLS)));
+        Ok(links.entry(address.to_owned()).or_insert(link).clone())
+    }
+
+    async fn exchange(
+        &self,
+        address: &str,
+        to: PublicKey,
+        request: &Request,
+    ) -> Result<Vec<u8>, String> {
+        let (channel, pending) = self.link(address)?;
+        let _pending = pending.try_acquire().map_err(|_| "it is far behind")?;
+        let (bytes, patience) = if request.is_large() { TRANSFER } else { CALL };
+        let mut client = EndorserClient::new(channel).max_decoding_message_size(bytes);
+        let envelope = Envelope { to: to.0.to_vec(), body: encode(request) };
+        let call = async {
+            if request.is_large() {
+                client.transfer(envelope).await
+            } else {
+                client.call(envelope).await
+            }
+        };
+        let answer = timeout(patience, call).await.map_err(|_| "it does not answer")?;
+        Ok(answer.map_err(|status| root_cause(&status))?.into_inner().body)
+    }
+}
+
+#[async_trait]
+impl Network for GrpcNetwork {
+    async fn call(
+        &self,
+        address: &str,
+        to: PublicKey,
+        request: &Request,
+    ) -> Result<Answer, Failure> {
+        let body = self.exchange(address, to, request).await.map_err(Failure::Unavailable)?;
+        let garbled = |_| Failure::Unavailable("its answer is garbled, or from a newer rbc".into());
+        borsh::from_slice(&body).map_err(garbled)?
+    }
+}
+
+struct Server {
+    host: Mutex<Host>,
+    /// Held through a transfer, so that only one is ever in memory.
+    turn: tokio::sync::Mutex<()>,
+}
+
+/// Serves `host` to anyone, for ever.
+pub async fn serve(listener: TcpListener, host: Host) {
+    let server = Arc::new(Server { host: Mutex::new(host), turn: ().into() });
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(slot) = slots.clone().acquire_owned().await {
+        let Ok((socket, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let server = server.clone();
+        tokio::spawn(async move {
+            server.converse(socket).await;
+            drop(slot);
+        });
+    }
+}
+
+impl Server {
+    async fn converse(self: Arc<Self>, socket: TcpStream) {
+        socket.set_nodelay(true).ok();
+        let called = Notify::new();
+        let service =
+            hyper::service::service_fn(|request: hyper::Request<hyper::body::Incoming>| {
+                called.notify_one();
+                let (server, is_large) =
+                    (self.clone(), request.uri().path().ends_with("/Transfer"));
+                let (bytes, patience) = if is_large { TRANSFER } else { CALL };
+                let service =
+                    EndorserServer::from_arc(self.clone()).max_decoding_message_size(bytes);
+                timeout(patience, async move {
+                    let _turn = if is_large { Some(server.turn.lock().await) } else { None };
+                    let Ok(response) = service.oneshot(request).await;
+                    response
+                })
+            });
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        http.max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(2 * WINDOW_BYTES);
+        tokio::select! {
+            _ = http.serve_connection(TokioIo::new(socket), service) => {}
+            () = async { while timeout(IDLE_TIMEOUT, called.notified()).await.is_ok() {} } => {}
+        }
+    }
+
+    fn answer(
+        &self,
+        envelope: Envelope,
+        is_large: bool,
+    ) -> Result<tonic::Response<Envelope>, Status> {
+        let to = envelope.to.try_into().ok().map(PublicKey);
+        let request = borsh::from_slice::<Request>(&envelope.body).ok();
+        let (to, request) =
+            to.zip(request.filter(|request| request.is_large() == is_large)).ok_or_else(|| {
+                Status::invalid_argument("the request is garbled, or needs a newer endorser")
+            })?;
+        let answer = self.host.lock().handle(to, request);
+        Ok(Envelope { to: Vec::new(), body: encode(&answer) }.into())
+    }
+}
+
+#[async_trait]
+impl Endorser for Server {
+    async fn call(
+        &self,
+        request: tonic::Request<Envelope>,
+    ) -> Result<tonic::Response<Envelope>, Status> {
+        self.answer(request.into_inner(), false)
+    }
+
+    async fn transfer(
+        &self,
+        request: tonic::Request<Envelope>,
+    ) -> Result<tonic::Response<Envelope>, Status> {
+        self.answer(request.into_inner(), true)
+    }
+}
+
+fn encode(message: &impl borsh::BorshSerialize) -> Vec<u8> {
+    borsh::to_vec(message).expect("nothing here has 2^32 items")
+}

@@ -1,0 +1,157 @@
+//! Replacing the endorsers: finalize the old, initialize the new, activate them.
+//!
+//! Only its beginning needs the operator's key. From then on the store's roster and the endorsers'
+//! own answers say how far it is, so any coordinator can finish it, and several can try at once.
+
+use std::sync::Arc;
+
+use rbc_endorser::{Farewell, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
+use rbc_ledger::LedgerError;
+
+use crate::{Answer, Coordinator, Network, Panel, Recruits, Request, Roster};
+
+/// Rivals that resume at once can spoil each other's turn, though not for long.
+const MAX_ATTEMPTS: usize = 4;
+
+impl Coordinator {
+    /// Hands the instance to `recruits`. It fails with `Conflict` if another replacement is under
+    /// way, unless that one's endorsers are gone.
+    pub async fn replace(
+        &self,
+        operator: &SecretKey,
+        recruits: &Recruits,
+    ) -> Result<(), LedgerError> {
+        let (index, Roster { current, next }) = Roster::load(&*self.store, self.identity).await?;
+        if let Some(next) = next
+            && !next.ask_all(&self.network, Request::Proof, |_| Some(())).await.is_hopeless()
+        {
+            return Err(LedgerError::Conflict);
+        }
+        let Mandate { charter, view, .. } = current.mandate.clone();
+        let next = recruits
+            .enlist(&self.network, operator, (charter, view.number.saturating_add(1)))
+            .await?;
+        Roster { current, next: Some(next) }.save(&*self.store, index + 1).await?;
+        tracing::debug!(step = "announced");
+        self.resume().await
+    }
+
+    /// Finishes the replacement that is under way, if one is.
+    pub async fn resume(&self) -> Result<(), LedgerError> {
+        let mut outcome = Ok(());
+        for _ in 0..MAX_ATTEMPTS {
+            let (index, Roster { current, next }) =
+                Roster::load(&*self.store, self.identity).await?;
+            let Some(next) = next else { return Ok(()) };
+            outcome = async {
+                hand_over(&self.network, &current, &next).await?;
+                tracing::debug!(step = "activated");
+                Roster { current: next.clone(), next: None }.save(&*self.store, index + 1).await
+            }
+            .await;
+            if matches!(outcome, Ok(()) | Err(LedgerError::Unproved(_))) {
+                break;
+            }
+        }
+        outcome
+    }
+}
+
+async fn hand_over(
+    network: &Arc<dyn Network>,
+    old: &Panel,
+    new: &Panel,
+) -> Result<(), LedgerError> {
+    // Nothing is finalized unless the new ones are there to take over.
+    let pick = |answer| if let Answer::Proof(proof) = answer { Some(proof) } else { None };
+    let proofs = new.ask_all(network, Request::Proof, pick).await;
+    if !new.has_majority(&proofs) {
+        return Err(proofs.shortfall());
+    }
+    if let Some(proof) = proofs.answers.into_iter().find_map(|(_, proof)| proof)
+        && activate(network, new, proof).await.is_ok()
+    {
+        return Ok(());
+    }
+
+    let next = new.mandate.digest();
+    let pick = |answer| match answer {
+        Answer::Farewell(farewell) if farewell.next == next => Some(farewell),
+        _ => None,
+    };
+    let farewells = old.ask_all(network, Request::Finalize(new.mandate.clone()), pick).await;
+    if !old.has_majority(&farewells) {
+        return Err(farewells.shortfall());
+    }
+    tracing::debug!(step = "finalized");
+    let (state, testimonies) = agree(&farewells.answers, old.mandate.view.majority()).ok_or_else(|| {
+        let why = "the old endorsers that answer have rival entries, so the store has been forked; start the others";
+        LedgerError::Unavailable(why.into())
+    })?;
+    install(network, new, state, Some((old.mandate.clone(), testimonies))).await
+}
+
+/// The last two phases, which also start a first view.
+pub(crate) async fn install(
+    network: &Arc<dyn Network>,
+    panel: &Panel,
+    state: State,
+    finalized: Option<(Mandate, Vec<Testimony>)>,
+) -> Result<(), LedgerError> {
+    let pick =
+        |answer| if let Answer::Initialized(signature) = answer { Some(signature) } else { None };
+    let initialized = panel.ask_all(network, Request::Initialize(state), pick).await;
+    if !panel.has_majority(&initialized) {
+        return Err(initialized.shortfall());
+    }
+    tracing::debug!(step = "initialized");
+    activate(network, panel, Box::new(Proof { finalized, initialized: initialized.answers })).await
+}
+
+async fn activate(
+    network: &Arc<dyn Network>,
+    panel: &Panel,
+    proof: Box<Proof>,
+) -> Result<(), LedgerError> {
+    let activated = panel.ask_all(network, Request::Activate(proof), |_| Some(())).await;
+    if panel.has_majority(&activated) { Ok(()) } else { Err(activated.shortfall()) }
+}
+
+/// Merges the first `majority` of the farewells that can be, in the order of their keys, so that
+/// coordinators that have the same ones arrive at the same state.
+fn agree(farewells: &[(PublicKey, Farewell)], majority: usize) -> Option<(State, Vec<Testimony>)> {
+    let mut farewells: Vec<_> = farewells.iter().collect();
+    farewells.sort_by_key(|(member, _)| *member);
+    let mut choices =
+        (0..1_u32 << farewells.len()).filter(|bits| bits.count_ones() as usize == majority);
+    choices.find_map(|bits| {
+        let chosen = (0..).zip(&farewells).filter(|(nth, _)| bits >> nth & 1 == 1);
+        merge(&Vec::from_iter(chosen.map(|(_, farewell)| *farewell)))
+    })
+}
+
+/// The highest tail of each ledger. `None` if one has a rival of the same height.
+fn merge(farewells: &[&(PublicKey, Farewell)]) -> Option<(State, Vec<Testimony>)> {
+    let mut state = farewells.first()?.1.state.clone();
+    for (label, tail) in farewells[1..].iter().flat_map(|(_, farewell)| &farewell.state) {
+        let highest = state.entry(*label).or_default();
+        if tail.height > highest.height {
+            *highest = *tail;
+        }
+    }
+    let testimonies = farewells.iter().map(|(member, Farewell { state: own, signature, .. })| {
+        let tails = state
+            .iter()
+            .map(|(label, new)| (*label, own.get(label).copied().unwrap_or_default(), new));
+        let behind = tails.filter(|(_, old, new)| old != *new);
+        let behind =
+            behind.map(|(label, old, new)| (old.height < new.height).then_some((label, old)));
+        Some(Testimony {
+            member: *member,
+            behind: behind.collect::<Option<_>>()?,
+            signature: *signature,
+        })
+    });
+    let testimonies = testimonies.collect::<Option<_>>()?;
+    Some((state, testimonies))
+}

@@ -1,0 +1,143 @@
+//! The endorsers of one process, and what they keep only for a coordinator's convenience.
+//!
+//! A process always has a blank endorser to offer, so a replacement needs no new machine.
+
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
+
+use lru::LruCache;
+use rbc_endorser::{Endorser, Entry, Mandate, Proof, PublicKey, Refusal, Tail, Vote};
+use zeroize::Zeroizing;
+
+use crate::{Answer, Failure, Request, random};
+
+/// Past this many, the oldest that is not active is forgotten.
+const MAX_ENDORSERS: usize = 6;
+/// Votes that an endorser keeps for appends that later ones have overtaken.
+const KEPT_VOTES: NonZeroUsize = NonZeroUsize::new(1 << 14).expect("it is not zero");
+
+/// Returns attestation evidence for a new key, if this machine has any to give.
+type Attest = dyn Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send;
+
+pub struct Host {
+    attest: Box<Attest>,
+    /// The first to enlist an endorser here. Nobody else can afterwards.
+    operator: Option<PublicKey>,
+    blank: Option<(Endorser, Option<Vec<u8>>)>,
+    enlisted: VecDeque<Hosted>,
+}
+
+struct Hosted {
+    endorser: Endorser,
+    operator: PublicKey,
+    proof: Option<Box<Proof>>,
+    votes: LruCache<Tail, Vote>,
+}
+
+impl Host {
+    pub fn new(
+        attest: impl Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send + 'static,
+    ) -> Self {
+        Self { attest: Box::new(attest), operator: None, blank: None, enlisted: VecDeque::new() }
+    }
+
+    pub fn handle(&mut self, to: PublicKey, request: Request) -> Result<Answer, Failure> {
+        if matches!(request, Request::Bootstrap) {
+            return self.offer();
+        }
+        if let Request::Enlist(mandate) = &request {
+            self.enlist(to, mandate)?;
+        }
+        let hosted = self.enlisted.iter_mut().find(|hosted| hosted.endorser.public_key() == to);
+        Ok(hosted.ok_or(Failure::Restarted)?.handle(request)?)
+    }
+
+    fn offer(&mut self) -> Result<Answer, Failure> {
+        let (endorser, evidence) = match &mut self.blank {
+            Some(blank) => blank,
+            none => {
+                let endorser = Endorser::bootstrap(&Zeroizing::new(random()));
+                let key = endorser.public_key();
+                let evidence = (self.attest)(key).map_err(Failure::Unavailable)?;
+                tracing::info!(
+                    event = "key_offered",
+                    "this endorser offers the key {}",
+                    hex::encode(key.0)
+                );
+                none.insert((endorser, evidence))
+            }
+        };
+        Ok(Answer::Key(endorser.public_key(), evidence.clone()))
+    }
+
+    /// Does nothing unless `to` is the blank endorser.
+    fn enlist(&mut self, to: PublicKey, mandate: &Mandate) -> Result<(), Failure> {
+        let blank = self.blank.as_mut().filter(|(blank, _)| blank.public_key() == to);
+        let Some((blank, _)) = blank else { return Ok(()) };
+        let (operator, is_full) = (mandate.charter.operator, self.enlisted.len() >= MAX_ENDORSERS);
+        let idle = self.enlisted.iter().position(|hosted| !hosted.endorser.is_active());
+        if self.operator.is_some_and(|own| own != operator) {
+            let why = "it serves another operator's ledger; use that key, or another endorser";
+            return Err(Failure::Unavailable(why.into()));
+        } else if is_full && idle.is_none() {
+            return Err(Failure::Unavailable(format!(
+                "it serves {MAX_ENDORSERS} views, which is the most"
+            )));
+        }
+        blank.enlist(mandate)?;
+        idle.filter(|_| is_full).map(|idle| self.enlisted.remove(idle));
+        self.operator = Some(operator);
+        self.enlisted.extend(self.blank.take().map(|(endorser, _)| Hosted {
+            endorser,
+            operator,
+            proof: None,
+            votes: LruCache::new(KEPT_VOTES),
+        }));
+        tracing::info!(event = "enlisted", "that key is now in view {}", mandate.view.number);
+        Ok(())
+    }
+}
+
+impl Hosted {
+    fn handle(&mut self, request: Request) -> Result<Answer, Refusal> {
+        let vote = match request {
+            Request::Bootstrap => return Err(Refusal::Enlisted),
+            Request::Enlist(mandate) => {
+                return self.endorser.enlist(&mandate).map(|()| Answer::Done);
+            }
+            Request::Initialize(state) => {
+                return self.endorser.initialize(state).map(Answer::Initialized);
+            }
+            Request::Activate(proof) => {
+                self.endorser.activate(&proof)?;
+                self.proof.get_or_insert(proof);
+                return Ok(Answer::Done);
+            }
+            Request::Proof => return Ok(Answer::Proof(self.proof.clone())),
+            Request::Finalize(next) => {
+                return self.endorser.finalize(&next).cloned().map(Answer::Farewell);
+            }
+            Request::ReadLatest(label, nonce) => {
+                return self.endorser.read_latest(label, nonce).map(Answer::Vote);
+            }
+            Request::AppendWithReadLatest(entry, nonce) => {
+                self.endorser.append_with_read_latest(&entry, nonce)?
+            }
+            Request::NewLedger(entry) => self.extend(&entry, Endorser::new_ledger)?,
+            Request::Append(entry) => self.extend(&entry, Endorser::append)?,
+        };
+        if vote.tail.height > 0 {
+            self.votes.put(vote.tail, vote.clone());
+        }
+        Ok(Answer::Vote(vote))
+    }
+
+    fn extend(
+        &mut self,
+        entry: &Entry,
+        step: fn(&mut Endorser, &Entry) -> Result<Vote, Refusal>,
+    ) -> Result<Vote, Refusal> {
+        step(&mut self.endorser, entry)
+            .or_else(|refusal| self.votes.get(&entry.tail(self.operator)).cloned().ok_or(refusal))
+    }
+}

@@ -1,0 +1,211 @@
+//! The endorsers of one view, and asking them all at once.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use borsh::{BorshDeserialize, BorshSerialize};
+use rbc_endorser::{Charter, Hash, Mandate, PublicKey, Refusal, SecretKey, View, Voucher};
+use rbc_ledger::LedgerError;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use crate::{Answer, Failure, Request};
+
+/// In a replacement, the rest get at least this long after a majority has answered.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// The way to endorsers. A call ends in bounded time.
+#[async_trait]
+pub trait Network: Send + Sync + 'static {
+    async fn call(
+        &self,
+        address: &str,
+        to: PublicKey,
+        request: &Request,
+    ) -> Result<Answer, Failure>;
+}
+
+/// A view, and where each member listens. Nobody vouches for the addresses, or needs to.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Panel {
+    pub mandate: Mandate,
+    pub addresses: Vec<String>,
+}
+
+/// A blank endorser.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub address: String,
+    pub key: PublicKey,
+    pub evidence: Option<Vec<u8>>,
+}
+
+/// Candidates that the operator is satisfied with.
+pub struct Recruits {
+    pub candidates: Vec<Candidate>,
+    pub voucher: Voucher,
+}
+
+/// What the members have said so far.
+pub(crate) struct Tally<T> {
+    pub(crate) answers: Vec<(PublicKey, T)>,
+    pub(crate) failures: Vec<(String, Failure)>,
+    /// The number of members that may fail.
+    spare: usize,
+}
+
+impl Candidate {
+    pub async fn at(network: &dyn Network, address: &str) -> Result<Self, LedgerError> {
+        match network.call(address, PublicKey([0; 32]), &Request::Bootstrap).await {
+            Ok(Answer::Key(key, evidence)) => Ok(Self { address: address.into(), key, evidence }),
+            other => {
+                let failure = other.err().unwrap_or_else(senseless);
+                Err(LedgerError::Unavailable(format!("endorser {address}: {failure}")))
+            }
+        }
+    }
+}
+
+impl Recruits {
+    pub(crate) fn view(&self, number: u64) -> View {
+        let members = self.candidates.iter().map(|candidate| candidate.key).collect();
+        View { number, members, voucher: self.voucher }
+    }
+
+    /// Binds every one of them to view `number`.
+    pub(crate) async fn enlist(
+        &self,
+        network: &Arc<dyn Network>,
+        operator: &SecretKey,
+        (charter, number): (Charter, u64),
+    ) -> Result<Panel, LedgerError> {
+        let panel = Panel {
+            mandate: Mandate::new(operator, charter, self.view(number)),
+            addresses: self.candidates.iter().map(|candidate| candidate.address.clone()).collect(),
+        };
+        if !panel.is_of(panel.mandate.charter.identity()) {
+            let why = "a view needs 1 to 9 different endorsers, and the ledger's own operator key";
+            return Err(LedgerError::Unavailable(why.into()));
+        }
+        let tally =
+            panel.ask_all(network, Request::Enlist(panel.mandate.clone()), |_| Some(())).await;
+        if tally.answers.len() == panel.addresses.len() {
+            Ok(panel)
+        } else {
+            Err(tally.shortfall())
+        }
+    }
+}
+
+impl Panel {
+    pub(crate) fn is_of(&self, identity: Hash) -> bool {
+        self.mandate.is_of(identity) && self.addresses.len() == self.mandate.view.members.len()
+    }
+
+    /// Returns once a majority has given an answer that `pick` takes, or can no longer. The others
+    /// still get the request, and `hear` is told how each call went.
+    pub(crate) async fn ask_majority<T>(
+        &self,
+        network: &Arc<dyn Network>,
+        request: Request,
+        pick: impl Fn(Answer) -> Option<T>,
+        hear: impl Fn(&str, Option<&Failure>) + Clone + Send + 'static,
+    ) -> Tally<T> {
+        let (mut replies, mut tally) = self.send(network, request, hear);
+        while !self.is_decided(&tally)
+            && let Some(reply) = replies.recv().await
+        {
+            tally.add(reply, &pick);
+        }
+        tally
+    }
+
+    /// The same, but it gives the others time too: as long again, or [`GRACE`].
+    pub(crate) async fn ask_all<T>(
+        &self,
+        network: &Arc<dyn Network>,
+        request: Request,
+        pick: impl Fn(Answer) -> Option<T>,
+    ) -> Tally<T> {
+        let (began, (mut replies, mut tally)) =
+            (Instant::now(), self.send(network, request, |_, _| ()));
+        loop {
+            let limit =
+                if self.has_majority(&tally) { GRACE.max(began.elapsed()) } else { Duration::MAX };
+            match timeout(limit, replies.recv()).await {
+                Ok(Some(reply)) => tally.add(reply, &pick),
+                _ => return tally,
+            }
+        }
+    }
+
+    pub(crate) fn has_majority<T>(&self, tally: &Tally<T>) -> bool {
+        tally.answers.len() >= self.mandate.view.majority()
+    }
+
+    fn is_decided<T>(&self, tally: &Tally<T>) -> bool {
+        self.has_majority(tally) || tally.failures.len() > tally.spare
+    }
+
+    fn send<T>(
+        &self,
+        network: &Arc<dyn Network>,
+        request: Request,
+        hear: impl Fn(&str, Option<&Failure>) + Clone + Send + 'static,
+    ) -> (mpsc::Receiver<Reply>, Tally<T>) {
+        let (view, request) = (&self.mandate.view, Arc::new(request));
+        let (sender, replies) = mpsc::channel(view.members.len());
+        for (member, address) in view.members.iter().copied().zip(self.addresses.clone()) {
+            let (network, request, sender, hear) =
+                (network.clone(), request.clone(), sender.clone(), hear.clone());
+            tokio::spawn(async move {
+                let answer = network.call(&address, member, &request).await;
+                hear(&address, answer.as_ref().err());
+                sender.send((member, address, answer)).await.ok();
+            });
+        }
+        let spare = view.members.len() - view.majority();
+        (replies, Tally { answers: Vec::new(), failures: Vec::new(), spare })
+    }
+}
+
+type Reply = (PublicKey, String, Result<Answer, Failure>);
+
+impl<T> Tally<T> {
+    fn add(&mut self, (member, address, answer): Reply, pick: impl Fn(Answer) -> Option<T>) {
+        match answer.and_then(|answer| pick(answer).ok_or_else(senseless)) {
+            Ok(value) => self.answers.push((member, value)),
+            Err(failure) => self.failures.push((address, failure)),
+        }
+    }
+
+    /// Whether too many have failed in a way that no wait will mend.
+    pub(crate) fn is_hopeless(&self) -> bool {
+        let is_final = |(_, failure): &&(String, Failure)| {
+            matches!(failure, Failure::Restarted | Failure::Refused(Refusal::Finalized))
+        };
+        self.failures.iter().filter(is_final).count() > self.spare
+    }
+
+    pub(crate) fn shortfall(&self) -> LedgerError {
+        let mut reasons: Vec<_> = self
+            .failures
+            .iter()
+            .map(|(address, why)| format!("endorser {address}: {why}"))
+            .collect();
+        reasons.sort();
+        let reasons =
+            if reasons.is_empty() { "an endorser is slow".into() } else { reasons.join("; ") };
+        if !self.is_hopeless() {
+            return LedgerError::Unavailable(reasons);
+        }
+        LedgerError::Unproved(format!(
+            "a majority of the store's endorsers is gone ({reasons}); put back the true store if this one is old, or see `rbc ledger refound`"
+        ))
+    }
+}
+
+fn senseless() -> Failure {
+    Failure::Unavailable("its answer does not fit the request".into())
+}

@@ -1,0 +1,114 @@
+//! Deciding that keys are those of true endorsers, and the operator's key that then says so.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail};
+use futures::future::try_join_all;
+use rbc_endorser::{MAX_MEMBERS, SecretKey, Voucher};
+use rbc_nimble::{Candidate, Network, Panel, Recruits};
+use zeroize::Zeroizing;
+
+use super::cli::RecruitArgs;
+use crate::created::Created;
+use crate::exit::usage;
+use crate::{key, policy, warn};
+
+impl RecruitArgs {
+    /// They are to follow `present`, and must be vouched for as well as it was.
+    pub(super) async fn recruit(
+        &self,
+        network: &dyn Network,
+        present: Option<&Panel>,
+    ) -> anyhow::Result<Recruits> {
+        let mut wanted = self.endorsers.clone();
+        if let Some(present) = present.filter(|_| wanted.is_empty()) {
+            wanted.extend(present.addresses.iter().map(|address| (None, address.clone())));
+        }
+        if !(1..=MAX_MEMBERS).contains(&wanted.len()) {
+            return Err(usage(format!(
+                "give --endorser 1 to {MAX_MEMBERS} times; 3 survive the loss of one"
+            )));
+        }
+        let attester = self.policy.as_deref().map(policy::for_endorsers).transpose()?;
+        let voucher = match &attester {
+            None => Voucher::Operator,
+            Some(attester) if attester.policy.test_roots.is_empty() => Voucher::Hardware,
+            Some(_) => Voucher::TestRoot,
+        };
+        if present.is_some_and(|present| voucher < present.mandate.view.voucher) {
+            return Err(usage(
+                "the present endorsers are attested, so the new ones must be too; give --policy",
+            ));
+        }
+
+        let calls = wanted.iter().map(|(_, address)| Candidate::at(network, address));
+        let candidates = try_join_all(calls).await.context("every new endorser must be running")?;
+        let mut unchecked = String::new();
+        for (nth, ((named, address), Candidate { key, evidence, .. })) in
+            wanted.iter().zip(&candidates).enumerate()
+        {
+            let shown = hex::encode(key.0);
+            if let Some(twin) = candidates[..nth].iter().find(|other| other.key == *key) {
+                return Err(usage(format!("{} and {address} are the same endorser", twin.address)));
+            } else if named.is_some_and(|named| named != key.0) {
+                bail!("endorser {address} offers the key {shown}; see the last key in its log");
+            } else if let Some(attester) = &attester {
+                let evidence = evidence.as_deref();
+                let evidence = evidence.ok_or_else(|| {
+                    anyhow!("endorser {address} has no report; start it with --policy")
+                })?;
+                attester
+                    .check_evidence(evidence, &key.0)
+                    .with_context(|| format!("endorser {address} is refused"))?;
+            } else if named.is_none() && !self.vouch {
+                unchecked += &format!("\n  --endorser {shown}@{address}");
+            }
+        }
+        if !unchecked.is_empty() {
+            return Err(usage(format!(
+                "nothing vouches for the endorsers. Give --policy, or compare these keys with the last in each endorser's log and name them:{unchecked}"
+            )));
+        }
+        if candidates.len() < 3 {
+            warn!("with fewer than 3 endorsers, one restart loses the ledger");
+        }
+        Ok(Recruits { candidates, voucher })
+    }
+
+    fn key_file(&self) -> anyhow::Result<&Path> {
+        self.key.as_deref().ok_or_else(|| usage("name the operator's key with --key FILE"))
+    }
+
+    /// It is kept whatever follows, because an endorser serves only the first operator it meets.
+    pub(super) fn create_key_unless_there(&self) -> anyhow::Result<()> {
+        let (path, mut seed) = (self.key_file()?, Zeroizing::new([0; 32]));
+        if path.exists() {
+            return Ok(());
+        }
+        getrandom::fill(&mut *seed).map_err(|error| anyhow!("no random bytes: {error}"))?;
+        let mut created = Created::default();
+        created.add(path, 0o600, &Zeroizing::new(hex::encode(seed.as_slice()) + "\n"))?;
+        created.keep();
+        Ok(())
+    }
+
+    /// It must be `present`'s.
+    pub(super) fn operator(&self, present: Option<&Panel>) -> anyhow::Result<SecretKey> {
+        let path = self.key_file()?;
+        let refuse = |problem: String| {
+            usage(format!(
+                "the key {} {problem}; use the one from `rbc ledger init`",
+                path.display()
+            ))
+        };
+        let text = File::open(path).and_then(key::read);
+        let text = text.map_err(|error| refuse(format!("cannot be read ({error})")))?;
+        let seed = key::parse(&text).ok_or_else(|| refuse("is not 64 hex digits".into()))?;
+        let operator = SecretKey::from_seed(seed.expose());
+        match present.is_none_or(|present| present.mandate.charter.operator == operator.public()) {
+            true => Ok(operator),
+            false => Err(refuse("is not this ledger's".into())),
+        }
+    }
+}
