@@ -6,7 +6,7 @@ WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
 PYTHON = target/tools/python/bin/python
 export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 
-.PHONY: demo build package test test-install lint bench microbench soak simulate model-check workloads fuzz mutants
+.PHONY: demo build package test test-install lint bench microbench soak simulate model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -42,7 +42,7 @@ lint:
 ARGS =
 bench:
 	scripts/setup bench
-	cargo build --locked --release -p rbc -p rbc-nimble --bin rbc --example load
+	cargo build --locked --release -p rbc -p rbc-nimble -p rbc-lcm --bin rbc --example load --example kv
 	PYTHONPATH=benches $(PYTHON) -m suite $(ARGS)
 
 microbench:
@@ -50,7 +50,7 @@ microbench:
 	cargo bench --locked --bench core
 
 # The long campaigns. docs/testing.md describes them.
-soak: simulate model-check workloads fuzz mutants
+soak: simulate model-check adversaries workloads fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000
@@ -61,6 +61,10 @@ simulate:
 model-check:
 	scripts/setup build
 	RBC_SOAK=1 cargo test --locked --profile soak -p rbc-recovery --test model -- --nocapture
+
+adversaries:
+	scripts/setup build
+	RBC_SOAK=1 cargo test --locked --profile soak -p rbc-nimble -p rbc-lcm --tests campaign -- --nocapture
 
 workloads:
 	scripts/setup test

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf, absolute};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -15,9 +15,9 @@ use rbc_node::State;
 use crate::block_on;
 use crate::cli::{AttachArgs, DiskArgs, LogFormat};
 use crate::exit::{Exit, PREFIX};
+use crate::names::same_name;
 use crate::progress::Progress;
 use crate::target::Target;
-use crate::units::same_name;
 
 /// Without `--wait`, how long to go on without any progress.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
@@ -73,7 +73,10 @@ fn spawn(target: &Target, disk: &Path, args: &DiskArgs) -> anyhow::Result<Child>
         .args(args.via.iter().flat_map(|via| ["--via".to_owned(), via.to_string()]))
         .args(args.overwrite.then_some("--overwrite"));
     serve.arg("--log-level").arg(args.log.log_level.as_str());
-    serve.args((args.log.log_format == LogFormat::Json).then_some("--log-format=json"));
+    serve.args([
+        "--log-format",
+        if args.log.log_format == LogFormat::Json { "json" } else { "text" },
+    ]);
     serve.envs(target.config.key_command.iter().map(|command| ("RBC_KEY_COMMAND", command)));
     // In a process group of its own, it outlives this command and its terminal.
     Ok(serve
@@ -154,8 +157,7 @@ fn wait_for_device(
 }
 
 fn check_disk(status: &DaemonStatus, disk: &Path) -> anyhow::Result<()> {
-    let canonical = |path: &Path| path.canonicalize().or_else(|_| absolute(path)).ok();
-    if canonical(&status.disk) != canonical(disk) {
+    if !status.runs_on(disk) {
         bail!(
             "node {:?} is already running on {}; run `rbc detach` before giving it another disk",
             status.node.node,

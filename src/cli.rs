@@ -7,10 +7,9 @@ use rbc_daemon::Via;
 use rbc_recovery::Commit;
 
 use crate::ledger::LedgerUrl;
+use crate::names::{parse_name, parse_node};
 use crate::nimble::{EndorserArgs, LedgerCommand};
-use crate::units::{
-    parse_commit, parse_hex, parse_name, parse_node, parse_seconds, parse_volume_size,
-};
+use crate::units::{parse_commit, parse_hex, parse_seconds, parse_volume_size};
 
 /// A block device for confidential VMs that the host cannot roll back.
 #[derive(Parser)]
@@ -66,6 +65,13 @@ pub(crate) struct NodeArg {
     pub(crate) node: Option<String>,
 }
 
+// So that one script can give `--node` to every command.
+#[derive(Args)]
+pub(crate) struct IgnoredNode {
+    #[arg(long, hide = true)]
+    node: Option<String>,
+}
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Create a volume: its configuration, its key and its record in the ledger
@@ -94,7 +100,7 @@ pub(crate) enum Command {
     },
     /// Show whether the volume is protected
     #[command(
-        after_help = "Examples:\n  rbc status\n  rbc status --json | jq -e .safe_to_stop && reboot"
+        after_help = "Examples:\n  rbc status\n  [ \"$(rbc status --json | jq .safe_to_stop)\" = true ] && reboot"
     )]
     Status {
         /// Print one JSON object
@@ -122,7 +128,7 @@ pub(crate) enum Command {
         node: NodeArg,
     },
     /// Grow the volume, on the primary, after every node's disk has been enlarged
-    #[command(after_help = "Example:\n  rbc grow --size 200G && resize2fs /dev/rbc/pg")]
+    #[command(after_help = "Example:\n  rbc grow --size 200G")]
     Grow {
         /// The new size [default: what the smallest disk holds]
         #[arg(long, value_parser = parse_volume_size)]
@@ -144,7 +150,7 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  rbc authority >> trusted-clients.pem")]
     Authority {
         #[command(flatten)]
-        _node: NodeArg,
+        _node: IgnoredNode,
     },
     /// Get or verify an SEV-SNP attestation report
     #[command(subcommand)]
@@ -184,7 +190,7 @@ pub(crate) enum Command {
         #[arg(long)]
         keep: bool,
         #[command(flatten)]
-        node: NodeArg,
+        _node: IgnoredNode,
     },
 }
 
@@ -287,7 +293,7 @@ pub(crate) struct ReconfigureArgs {
     #[arg(long, group = "change", value_name = "N")]
     pub(crate) f: Option<usize>,
     #[command(flatten)]
-    pub(crate) node: NodeArg,
+    _node: IgnoredNode,
 }
 
 #[derive(Args)]
@@ -299,7 +305,7 @@ pub(crate) struct ProvisionArgs {
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, default_value = "10")]
     pub(crate) wait: std::time::Duration,
     #[command(flatten)]
-    _node: NodeArg,
+    _node: IgnoredNode,
 }
 
 #[derive(Subcommand)]
@@ -319,7 +325,7 @@ pub(crate) struct VerifyArgs {
     /// The raw report, of 1184 bytes
     #[arg(long, value_name = "FILE")]
     pub(crate) report: PathBuf,
-    /// A folder with the VCEK, or the VLEK and its ASVK, in PEM or DER
+    /// A folder with the VCEK, or the VLEK and its ASVK, as .pem, .der, .crt or .cer files
     #[arg(long, value_name = "DIR")]
     pub(crate) certs: PathBuf,
     /// A measurement to allow [default: any]
@@ -329,7 +335,7 @@ pub(crate) struct VerifyArgs {
     #[arg(long, value_name = "UNIX_TIME")]
     pub(crate) at: Option<u64>,
     #[command(flatten)]
-    _node: NodeArg,
+    _node: IgnoredNode,
 }
 
 #[derive(Args)]
@@ -341,5 +347,5 @@ pub(crate) struct ReportArgs {
     #[arg(long, value_name = "HEX", value_parser = parse_hex::<32>)]
     pub(crate) challenge: Option<[u8; 32]>,
     #[command(flatten)]
-    _node: NodeArg,
+    _node: IgnoredNode,
 }

@@ -18,10 +18,9 @@ use crate::cli::Common;
 use crate::exit::usage;
 use crate::key;
 use crate::ledger::{Access, LedgerUrl};
+use crate::names::{check_distinct, parse_address, parse_name, same_name};
 use crate::policy::AttestationConfig;
-use crate::units::{
-    check_distinct, parse_address, parse_name, parse_seconds, parse_size, same_name,
-};
+use crate::units::{parse_seconds, parse_size};
 
 pub(crate) const DEFAULT_DIR: &str = "/etc/rbc";
 

@@ -4,19 +4,19 @@ use std::fs;
 use std::path::{Path, absolute};
 
 use anyhow::{Context, anyhow, bail};
-use rbc_crypto::{Keys, VolumeKey};
+use rbc_crypto::Keys;
 use rbc_daemon::SystemRuntime;
 use rbc_node::{Register, RegisterError};
 use rbc_recovery::Record;
 use rbc_types::VolumeId;
-use zeroize::Zeroizing;
 
 use crate::cli::InitArgs;
 use crate::config::{Config, DEFAULT_DIR};
 use crate::created::Created;
 use crate::exit::usage;
 use crate::ledger::Access;
-use crate::units::{check_distinct, show_size};
+use crate::names::check_distinct;
+use crate::units::show_size;
 use crate::{block_on, say};
 
 const SETTINGS: &str = r#"
@@ -50,16 +50,14 @@ const SETTINGS: &str = r#"
 
 pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
     check_distinct(&args.nodes).map_err(usage)?;
-    let (mut id, mut secret) = (VolumeId::default(), Zeroizing::new([0; 32]));
-    getrandom::fill(&mut id.0)
-        .and_then(|()| getrandom::fill(&mut *secret))
-        .map_err(|error| anyhow!("no random bytes: {error}"))?;
+    let mut id = VolumeId::default();
+    getrandom::fill(&mut id.0).map_err(|error| anyhow!("no random bytes: {error}"))?;
     let names: Vec<_> = args.nodes.iter().map(|(name, _)| name.clone()).collect();
     let record = Record::new(id, args.size, args.f.unwrap_or(names.len() - 1), args.commit, names);
     record.validate().map_err(usage)?;
 
-    let key_text = Zeroizing::new(hex::encode(secret.as_slice()) + "\n");
-    let keys = VolumeKey::new(secret).derive(id);
+    let (key, key_text) = crate::key::generate()?;
+    let keys = key.derive(id);
     let [config_path, key_path] =
         ["toml", "key"].map(|ending| args.dir.join(format!("{}.{ending}", args.name)));
     let text = render(&args, &keys)?;

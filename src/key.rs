@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use rbc_crypto::VolumeKey;
 use rbc_transport::PinnedKey;
 use zeroize::Zeroizing;
@@ -49,6 +49,14 @@ pub(crate) fn require(config: &Config) -> anyhow::Result<PinnedKey> {
 /// Under an attestation policy, a node can start without the key.
 pub(crate) fn for_node(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
     if config.attestation.is_some() { find(config) } else { require(config).map(Some) }
+}
+
+/// A new key, and the text of its file.
+pub(crate) fn generate() -> anyhow::Result<(VolumeKey, Zeroizing<String>)> {
+    let mut key = VolumeKey::blank();
+    getrandom::fill(key.expose_mut()).map_err(|error| anyhow!("no random bytes: {error}"))?;
+    let text = Zeroizing::new(hex::encode(key.expose()) + "\n");
+    Ok((key, text))
 }
 
 pub(crate) fn parse(text: &[u8]) -> Option<VolumeKey> {

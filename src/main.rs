@@ -14,6 +14,7 @@ mod ledger;
 mod logging;
 mod manual;
 mod memory;
+mod names;
 mod nimble;
 mod operate;
 mod policy;
@@ -34,6 +35,12 @@ use crate::config::Config;
 use crate::target::Target;
 
 fn main() -> ExitCode {
+    // Whatever the build's profile, no thread goes on after another has panicked.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     match run(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => exit::report(&error),

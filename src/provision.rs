@@ -10,7 +10,7 @@ use crate::cli::ProvisionArgs;
 use crate::config::Config;
 use crate::exit::usage;
 use crate::ledger::Access;
-use crate::units::same_name;
+use crate::names::same_name;
 use crate::{block_on, key, policy, say};
 
 /// The longest that a handshake, or the node's answer, may take.
@@ -26,7 +26,7 @@ pub(crate) fn run(config: &Config, args: &ProvisionArgs) -> anyhow::Result<()> {
             config.path.display()
         ))
     })?;
-    let caveat = if attester.policy.test_roots.is_empty() {
+    let caveat = if attester.is_hardware() {
         ""
     } else {
         " It is not hardware-attested: the policy trusts a test root."

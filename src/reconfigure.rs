@@ -8,7 +8,7 @@ use rbc_recovery::{NodeEntry, Record, RecordError};
 use crate::cli::ReconfigureArgs;
 use crate::config::Config;
 use crate::exit::usage;
-use crate::units::{check_distinct, same_name};
+use crate::names::{check_distinct, same_name};
 use crate::{block_on, say};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,10 +37,12 @@ pub(crate) fn run(config: &Config, args: &ReconfigureArgs) -> anyhow::Result<()>
     })?;
     let names: Vec<_> = record.nodes.iter().map(|node| node.name.as_str()).collect();
     say!("The volume's nodes are {}, with f = {}.", names.join(", "), record.f);
+    let (first, what) = match config.attestation {
+        Some(_) => ("Add it to `nodes`, copy", "the configuration"),
+        None => ("Copy", "the configuration and the key"),
+    };
     for (name, _) in &args.add {
-        say!(
-            "Copy the configuration and the key to {name}, and run `rbc serve DISK --node {name}` there."
-        );
+        say!("{first} {what} to {name}, and run `rbc serve DISK --node {name}` there.");
     }
     Ok(())
 }

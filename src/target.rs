@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::cli::{Common, NodeArg};
 use crate::config::Config;
 use crate::exit::usage;
-use crate::units::{parse_name, same_name};
+use crate::names::{parse_name, same_name};
 
 /// A running node answers a status within about two seconds, whatever its peers do.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import applications, blocks, curves, device_mapper, nimble, recovery, settings
+from . import applications, blocks, curves, device_mapper, lcm, nimble, recovery, settings
 from .report import publish, published
 from .rig import MIB, ROOT, BenchError, Options, Rig, Skipped, run
 
@@ -24,6 +24,7 @@ SECTIONS: dict[str, Callable[[Rig], str]] = {
     "caches": settings.caches,
     "device-mapper": device_mapper.device_mapper,
     "nimble": nimble.nimble,
+    "lcm": lcm.lcm,
     "crash": recovery.crash,
 }
 

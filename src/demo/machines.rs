@@ -97,7 +97,8 @@ impl Cluster {
         command
             .current_dir(&self.folder)
             .env("RBC_CONFIG", format!("{}.toml", self.volume))
-            .env("RBC_RUN_DIR", "run");
+            .env("RBC_RUN_DIR", "run")
+            .env_remove("RBC_KEY_COMMAND");
         Ok(command)
     }
 

@@ -88,8 +88,8 @@ fn attack(machine: &mut dyn Machine, medium: &Medium) -> anyhow::Result<u64> {
     Ok(found)
 }
 
-/// Runs a program to its end, and returns what it printed.
-fn run_program(command: &mut std::process::Command) -> anyhow::Result<String> {
+/// Runs a program to its end.
+fn run_program(command: &mut std::process::Command) -> anyhow::Result<()> {
     let name = command.get_program().display().to_string();
     let output = command.output().with_context(|| format!("cannot run {name}"))?;
     ensure!(
@@ -97,5 +97,5 @@ fn run_program(command: &mut std::process::Command) -> anyhow::Result<String> {
         "{name} failed: {}",
         String::from_utf8_lossy(&output.stderr).trim_end()
     );
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    Ok(())
 }

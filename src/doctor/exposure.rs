@@ -1,7 +1,6 @@
 //! Whether the key or the ledger lies within the host's reach, as far as a node can tell.
 
 use std::fs;
-use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -10,7 +9,6 @@ use rustix::fs::{major, minor, statfs};
 use super::{Finding, Verdict};
 use crate::config::Config;
 use crate::ledger::StoreUrl;
-use crate::units::{host, same_name};
 
 /// The numbers of tmpfs and ramfs.
 const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
@@ -57,14 +55,10 @@ fn is_encrypted(device: &Path) -> bool {
 
 /// For a ledger that is nothing but its store.
 pub(super) fn ledger_place(config: &Config) -> Finding {
-    let is_loopback = |endpoint: &String| {
-        let ip = host(endpoint).parse::<IpAddr>();
-        ip.is_ok_and(|ip| ip.is_loopback()) || same_name(host(endpoint), "localhost")
-    };
     let is_on_a_node = config.nodes.values().any(|node| config.ledger.store.is_at(node));
     let danger = match &config.ledger.store {
         StoreUrl::File(_) => "the host can roll back a file, and the volume with it",
-        StoreUrl::Etcd(endpoints) if is_on_a_node || endpoints.iter().any(is_loopback) => {
+        StoreUrl::Etcd(_) if is_on_a_node => {
             "etcd runs on one of the volume's nodes, where the host can roll it back"
         }
         StoreUrl::Etcd(_) if config.etcd_ca.is_none() => {

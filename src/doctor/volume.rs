@@ -59,11 +59,7 @@ pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding
     }
 
     let in_use = running.as_ref().map(|status| status.disk.as_path());
-    let is_in_use = |disk: &Path| {
-        in_use.is_some_and(|own| {
-            own.canonicalize().is_ok_and(|own| disk.canonicalize().ok() == Some(own))
-        })
-    };
+    let is_in_use = |disk: &Path| running.as_ref().is_some_and(|status| status.runs_on(disk));
     findings.push(match target.disk(disk.or(in_use)) {
         Ok(disk) if is_in_use(&disk) => {
             Verdict::Ok.on("disk", format!("this node runs on {}", disk.display()))
@@ -123,7 +119,7 @@ fn check_attestation(
         .and_then(|attester| Ok((attester.clone(), ProcessKey::new(attester)?)));
     findings.extend(match &attested {
         Ok((None, _)) => None,
-        Ok((Some(attester), _)) if attester.policy.test_roots.is_empty() => {
+        Ok((Some(attester), _)) if attester.is_hardware() => {
             Some(Verdict::Ok.on("attestation", "this machine's report passes the policy"))
         }
         Ok(_) => Some(Verdict::Warning.on(

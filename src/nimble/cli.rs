@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
-use crate::cli::{EtcdArgs, LogArgs, NodeArg};
+use crate::cli::{EtcdArgs, IgnoredNode, LogArgs};
 use crate::ledger::{LedgerUrl, StoreUrl};
-use crate::units::{parse_address, parse_hex};
+use crate::names::parse_address;
+use crate::units::parse_hex;
 
 #[derive(Args)]
 pub(crate) struct EndorserArgs {
@@ -19,7 +20,7 @@ pub(crate) struct EndorserArgs {
     #[command(flatten)]
     pub(super) log: LogArgs,
     #[command(flatten)]
-    _node: NodeArg,
+    _node: IgnoredNode,
 }
 
 #[derive(Subcommand)]
@@ -82,12 +83,12 @@ pub(crate) struct WhichLedger {
     #[command(flatten)]
     pub(super) etcd: EtcdArgs,
     #[command(flatten)]
-    _node: NodeArg,
+    _node: IgnoredNode,
 }
 
 #[derive(Args)]
 pub(crate) struct RecruitArgs {
-    /// An endorser, with the key that its log shows [default: the present addresses]
+    /// An endorser, with the key that its log shows [default, except for `init`: the present addresses]
     #[arg(long = "endorser", value_name = "[KEY@]HOST:PORT", value_parser = parse_endorser)]
     pub(super) endorsers: Vec<(Option<[u8; 32]>, String)>,
     /// The operator's key, which `init` creates unless it exists

@@ -7,7 +7,6 @@ use anyhow::{Context, anyhow, bail};
 use futures::future::try_join_all;
 use rbc_endorser::{MAX_MEMBERS, SecretKey, Voucher};
 use rbc_nimble::{Candidate, Network, Panel, Recruits};
-use zeroize::Zeroizing;
 
 use super::cli::RecruitArgs;
 use crate::created::Created;
@@ -33,7 +32,7 @@ impl RecruitArgs {
         let attester = self.policy.as_deref().map(policy::for_endorsers).transpose()?;
         let voucher = match &attester {
             None => Voucher::Operator,
-            Some(attester) if attester.policy.test_roots.is_empty() => Voucher::Hardware,
+            Some(attester) if attester.is_hardware() => Voucher::Hardware,
             Some(_) => Voucher::TestRoot,
         };
         if present.is_some_and(|present| voucher < present.mandate.view.voucher) {
@@ -82,13 +81,12 @@ impl RecruitArgs {
 
     /// It is kept whatever follows, because an endorser serves only the first operator it meets.
     pub(super) fn create_key_unless_there(&self) -> anyhow::Result<()> {
-        let (path, mut seed) = (self.key_file()?, Zeroizing::new([0; 32]));
+        let path = self.key_file()?;
         if path.exists() {
             return Ok(());
         }
-        getrandom::fill(&mut *seed).map_err(|error| anyhow!("no random bytes: {error}"))?;
         let mut created = Created::default();
-        created.add(path, 0o600, &Zeroizing::new(hex::encode(seed.as_slice()) + "\n"))?;
+        created.add(path, 0o600, &key::generate()?.1)?;
         created.keep();
         Ok(())
     }

@@ -37,7 +37,7 @@ struct Member {
 
 impl Survey {
     pub(crate) async fn take(coordinator: &Coordinator) -> Result<Self, LedgerError> {
-        let (Roster { current, next }, failures) = coordinator.survey().await?;
+        let (Roster { current, next, .. }, failures) = coordinator.survey().await?;
         let (charter, view) = (current.mandate.charter, current.mandate.view);
         let alive = failures.iter().filter(|failure| failure.is_none()).count();
         let members = current.addresses.into_iter().zip(&view.members).zip(failures);

@@ -13,6 +13,7 @@ mod file_systems;
 mod harness;
 mod keys;
 mod kubernetes;
+mod lcm;
 mod ledgers;
 mod low_memory;
 mod membership;
@@ -42,6 +43,7 @@ fn main() -> std::process::ExitCode {
         file_systems::add,
         keys::add,
         kubernetes::add,
+        lcm::add,
         ledgers::add,
         low_memory::add,
         membership::add,

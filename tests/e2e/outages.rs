@@ -153,9 +153,7 @@ fn with_commit_memory_one_crash_loses_nothing_and_all_need_consent() {
     model.check(&mut cluster.client("a"));
     cluster.protected("a");
     let mut model = crash_all(&mut cluster, model);
-    cluster.state("a", "needs-consent");
-    let token = outage(&cluster, "a")["token"].as_str().unwrap().to_owned();
-    cluster.rbc("a", &["recover", "--accept-rollback", &token]).ok();
+    cluster.consent("a");
     model.fill(&mut cluster.client("a"));
     assert_eq!(cluster.protected("a")["rollbacks_accepted"], 1);
 }

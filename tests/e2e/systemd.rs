@@ -36,9 +36,7 @@ fn a_backup_is_ready_when_it_runs_and_a_primary_with_its_device() {
     hears(&b, "READY=1");
     let closed = hears(&a, "STATUS=primary, needs-consent: ");
     assert!(closed.contains("EXTEND_TIMEOUT_USEC=") && !closed.contains("READY=1"), "{closed}");
-    let outage: serde_json::Value =
-        serde_json::from_str(&cluster.rbc("a", &["recover", "--json"]).ok()).unwrap();
-    cluster.rbc("a", &["recover", "--accept-rollback", outage["token"].as_str().unwrap()]).ok();
+    cluster.consent("a");
     assert!(hears(&a, "READY=1").contains(", serving "));
     cluster.stop("a");
     hears(&a, "STOPPING=1");

@@ -33,6 +33,11 @@ pub struct Attester {
 }
 
 impl Attester {
+    /// Whether it trusts AMD's roots alone.
+    pub fn is_hardware(&self) -> bool {
+        self.policy.test_roots.is_empty()
+    }
+
     /// Evidence for `public_key`, such as for a certificate's extension. It blocks, and fails unless this
     /// guest passes its own policy.
     pub fn prove(&self, public_key: &[u8]) -> Result<Vec<u8>, AttestError> {
@@ -74,7 +79,7 @@ impl Attester {
     pub fn check_recipient(&self, certificate: &[u8]) -> Result<(), AttestError> {
         let report = self.check(certificate)?;
         Check::Configuration.require(report.report_data().ends_with(&self.configuration), || {
-            "the peer's pins, ledger or policy differ from these; run `rbc provision` with its configuration".into()
+            "the peer's pins, ledger, etcd_ca, on_backup_loss or policy differ from these; run `rbc provision` with its configuration".into()
         })
     }
 

@@ -22,7 +22,7 @@ const TABLE_ENTRY_BYTES: usize = 24;
 pub struct Certificates(pub(crate) Vec<Certificate>);
 
 impl Certificates {
-    /// Reads every PEM or DER file in `folder`, whatever it is called.
+    /// Reads every .pem, .der, .crt or .cer file in `folder`.
     pub fn from_folder(folder: &Path) -> Result<Self, AttestError> {
         let mut found = Self::default();
         for entry in fs::read_dir(folder).map_err(|error| unreadable(folder, error))? {

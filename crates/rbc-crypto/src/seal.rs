@@ -29,7 +29,7 @@ pub struct Leaf {
     tag: [u8; 16],
 }
 
-/// Seals and opens blocks. Threads work in parallel, each in a lane of its own.
+/// Seals and opens blocks. Threads work in parallel, each in a lane that it borrows.
 pub struct Cipher {
     keys: Arc<Keys>,
     runtime: Arc<dyn Runtime>,

@@ -2,7 +2,6 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,11 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixListener;
-use tokio::sync::Semaphore;
 
 use crate::RunDir;
 use crate::daemon::Daemon;
-use crate::run_dir::with_short_path;
+use crate::socket::with_short_path;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: u64 = 4096;
@@ -24,7 +22,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
-    /// [`DaemonStatus`].
+    /// [`crate::DaemonStatus`].
     Status,
     /// Nothing, once the node has stopped.
     Detach,
@@ -38,57 +36,6 @@ pub enum Request {
     Recover { token: Option<String> },
     /// The new size in blocks, and whether the device shows it already.
     Grow { blocks: Option<u64> },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DaemonStatus {
-    pub volume: String,
-    pub pid: u32,
-    pub disk: PathBuf,
-    /// The path or socket, while it serves I/O.
-    pub device: Option<PathBuf>,
-    /// Why a primary has no device.
-    pub device_error: Option<String>,
-    /// It has scrubbed as a member, and has no damage. A rolling update may go on to the next node.
-    #[serde(default)]
-    pub ready: bool,
-    #[serde(default)]
-    pub attestation: Attestation,
-    #[serde(flatten)]
-    pub node: rbc_node::Status,
-}
-
-impl DaemonStatus {
-    /// One line for people.
-    pub fn summary(&self) -> String {
-        let status = &self.node;
-        let mut text = format!("{}, {}", word(status.role), word(status.state));
-        text.extend(self.device.iter().map(|device| format!(", serving {}", device.display())));
-        if status.is_copying() {
-            text += &format!(", {:.0}% copied", status.progress * 100.0);
-        }
-        text.extend(status.reason.iter().map(|reason| format!(": {reason}")));
-        text
-    }
-}
-
-/// A value's name in JSON, which is also its name for people.
-pub fn word(value: impl Serialize) -> String {
-    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
-}
-
-/// What vouches for a node and the peers that it accepts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Attestation {
-    /// There is no policy.
-    #[default]
-    None,
-    /// It has yet to get a report that passes its policy.
-    Pending,
-    /// Its policy trusts a root that is not AMD's.
-    TestRoot,
-    Hardware,
 }
 
 /// Asks a running node. The outer error means that it did not answer within `limit`.
@@ -107,21 +54,11 @@ pub fn call<T: DeserializeOwned>(
 }
 
 pub(crate) async fn serve(listener: UnixListener, daemon: Arc<Daemon>) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let daemon = daemon.clone();
-        tokio::spawn(async move {
-            answer(socket, &daemon).await.ok();
-            drop(slot);
-        });
-    }
+    let converse = |socket| answer(socket, daemon.clone());
+    rbc_types::serve_connections(MAX_CONNECTIONS, || listener.accept(), converse).await;
 }
 
-async fn answer(mut socket: tokio::net::UnixStream, daemon: &Arc<Daemon>) -> io::Result<()> {
+async fn answer(mut socket: tokio::net::UnixStream, daemon: Arc<Daemon>) -> io::Result<()> {
     let mut line = String::new();
     let mut reader = tokio::io::BufReader::new((&mut socket).take(MAX_REQUEST_BYTES));
     tokio::time::timeout(REQUEST_TIMEOUT, reader.read_line(&mut line)).await??;

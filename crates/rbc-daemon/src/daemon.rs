@@ -14,8 +14,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::front_end::{FrontEnd, Site};
 use crate::keys::attest;
-use crate::run_dir::{listen, remove_dead_socket};
 use crate::runtime::start_workers;
+use crate::socket::{listen, remove_dead_socket};
 use crate::startup::{Wait, bind, open_disk, start_node};
 use crate::timed::Timings;
 use crate::{
@@ -54,7 +54,7 @@ struct DaemonState {
     has_attested: bool,
     is_ready: bool,
     stopping: bool,
-    stopped: bool,
+    stopped: Option<Result<(), String>>,
 }
 
 /// Runs a node until SIGTERM, SIGINT or `rbc detach`. Call it on a single-threaded runtime.
@@ -83,7 +83,7 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         has_attested: false,
         is_ready: false,
         stopping: false,
-        stopped: false,
+        stopped: None,
     };
     let monitoring = match &options.metrics {
         Some(address) => Some((bind(address).await?, Timings::new().map_err(io::Error::other)?)),
@@ -115,7 +115,7 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         error = daemon.start() => Err(error),
         () = asked_to_stop => daemon.stop().await,
     };
-    daemon.state.lock().stopped = true;
+    daemon.state.lock().stopped = Some(outcome.as_ref().copied().map_err(ToString::to_string));
     daemon.changed.notify();
     // Lets the last replies out: to `rbc detach`, and to a primary that should know at once.
     sleep(Duration::from_millis(20)).await;
@@ -323,8 +323,7 @@ impl Daemon {
         }
         self.state.lock().stopping = true;
         self.changed.notify();
-        self.changed.wait_until(|| self.state.lock().stopped).await;
-        Ok(())
+        self.changed.wait_for(|| self.state.lock().stopped.clone()).await
     }
 
     async fn on_front_end<T: Send + 'static>(&self, work: fn(&FrontEnd) -> T) -> Option<T> {
@@ -362,7 +361,7 @@ impl Daemon {
             attestation: match &self.options.attester {
                 None => Attestation::None,
                 Some(_) if !state.has_attested => Attestation::Pending,
-                Some(attester) if attester.policy.test_roots.is_empty() => Attestation::Hardware,
+                Some(attester) if attester.is_hardware() => Attestation::Hardware,
                 Some(_) => Attestation::TestRoot,
             },
             node,

@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::disk::leave_thread;
-use crate::run_dir::listen;
+use crate::socket::listen;
 use crate::{RunDir, Via, holders};
 
 const LINKS: &str = "/dev/rbc";

@@ -11,8 +11,8 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rbc_node::State;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, Semaphore};
-use tokio::time::{sleep, timeout};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
 
 use crate::daemon::Daemon;
 use crate::timed::Timings;
@@ -36,24 +36,15 @@ struct Endpoint {
 pub(crate) async fn serve(listener: TcpListener, daemon: Arc<Daemon>, timings: Timings) {
     let started = SystemTime::now();
     let endpoint = Arc::new(Endpoint { daemon, timings, started, latest: Mutex::default() });
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok((socket, _)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let endpoint = endpoint.clone();
-        tokio::spawn(async move {
-            timeout(CONNECTION_TIMEOUT, endpoint.converse(socket)).await.ok();
-            drop(slot);
-        });
-    }
+    let converse = |socket| timeout(CONNECTION_TIMEOUT, endpoint.clone().converse(socket));
+    rbc_types::serve_connections(MAX_CONNECTIONS, || listener.accept(), converse).await;
 }
 
 impl Endpoint {
-    async fn converse(&self, socket: TcpStream) {
+    async fn converse(self: Arc<Self>, socket: TcpStream) {
+        let this = &*self;
         let service = service_fn(|request: hyper::Request<_>| async move {
-            let (code, text) = self.answer(request.uri().path()).await;
+            let (code, text) = this.answer(request.uri().path()).await;
             let mut response = Response::new(text);
             *response.status_mut() = code;
             let kind = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");

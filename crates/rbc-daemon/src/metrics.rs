@@ -53,7 +53,11 @@ impl Page {
     fn volume(&self, status: &rbc_node::Status) -> Result<()> {
         self.gauge("nodes", "The volume's nodes.", status.nodes.len() as f64)?;
         self.gauge("live_copies", "Nodes with a complete copy.", status.live_copies() as f64)?;
-        self.gauge("anchored", "Whether the ledger vouches for flushes.", status.anchored)?;
+        self.gauge(
+            "anchored",
+            "Whether there are too few backups, so that the ledger must vouch for flushes.",
+            status.anchored,
+        )?;
         self.gauge("ballot", "The active ballot.", status.ballot.0 as f64)?;
         let rollbacks = status.rollbacks_accepted as f64;
         self.gauge("rollbacks_accepted", "Consents over the volume's life.", rollbacks)?;

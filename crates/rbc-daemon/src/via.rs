@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::str::FromStr;
 
 use crate::disk::check_io_uring;
-use crate::run_dir::check_socket_path;
+use crate::socket::check_socket_path;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Via {

@@ -10,9 +10,10 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::keys::Statement;
+use crate::ledger::MAX_LEDGERS;
 use crate::{
-    Entry, Farewell, Hash, Label, MAX_LEDGERS, Mandate, Nonce, Proof, PublicKey, SecretKey,
-    Signature, State, Tail, Vote, hash,
+    Entry, Farewell, Hash, Label, Mandate, Nonce, Proof, PublicKey, SecretKey, State, Tail, Vote,
+    hash,
 };
 
 pub struct Endorser {
@@ -95,14 +96,10 @@ impl Endorser {
     }
 
     /// Takes any state, in place of any earlier one. `activate` judges it.
-    pub fn initialize(&mut self, state: State) -> Result<Signature, Refusal> {
+    pub fn initialize(&mut self, state: State) -> Result<(), Refusal> {
         let Stage::Enlisted(office) = &mut self.stage else { return Err(self.out_of_turn()) };
-        if state.len() > MAX_LEDGERS {
-            return Err(Refusal::Full);
-        }
-        let statement = Statement::Initialized { view: office.view, state: hash("state", &state) };
         office.ledgers = state;
-        Ok(office.key.sign(&statement))
+        Ok(())
     }
 
     pub fn activate(&mut self, proof: &Proof) -> Result<(), Refusal> {
@@ -173,13 +170,14 @@ impl Endorser {
 
     fn extend(&mut self, entry: &Entry) -> Result<Label, Refusal> {
         let Stage::Active(office) = &mut self.stage else { return Err(self.out_of_turn()) };
-        let operator = office.mandate.charter.operator;
+        let (operator, identity) =
+            (office.mandate.charter.operator, office.mandate.charter.identity());
         let (label, new) = (entry.label(operator), entry.tail(operator));
         match office.ledgers.get(&label) {
             Some(tail) if *tail == new => return Ok(label),
             Some(tail) if tail.height >= new.height => return Err(Refusal::Taken(tail.height)),
             None if office.ledgers.len() >= MAX_LEDGERS => return Err(Refusal::Full),
-            _ if !entry.is_authentic(operator) => return Err(Refusal::Unauthorized),
+            _ if !entry.is_authentic(operator, identity) => return Err(Refusal::Unauthorized),
             _ => office.ledgers.insert(label, new),
         };
         Ok(label)

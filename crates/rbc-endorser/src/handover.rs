@@ -27,23 +27,15 @@ pub struct Testimony {
 pub struct Proof {
     /// The view before, and its members' farewells. A first view has none.
     pub finalized: Option<(Mandate, Vec<Testimony>)>,
-    /// New members' signatures from `initialize`.
-    pub initialized: Vec<(PublicKey, Signature)>,
 }
 
 impl Proof {
-    /// Checks that `mandate`'s view may go on from `state`.
+    /// Checks that `mandate`'s view may go on from `state`. Its members need not agree on one: any
+    /// that passes has all that was committed, and the rest is as if some of them lagged.
     pub(crate) fn check(&self, mandate: &Mandate, state: &State) -> Result<(), Refusal> {
-        let (view, digest) = (mandate.digest(), hash("state", state));
-        let initialized = Statement::Initialized { view, state: digest };
-        let signers = self.initialized.iter().take(mandate.view.members.len());
-        let signers =
-            signers.filter(|(member, signature)| member.has_signed(&initialized, signature));
-        if !mandate.view.has_majority(signers.map(|(member, _)| *member)) {
-            return Err(Refusal::NoMajority);
-        }
         let Some((earlier, testimonies)) = &self.finalized else {
-            let is_first = mandate.view.number == 0 && digest == mandate.charter.first_state;
+            let is_first =
+                mandate.view.number == 0 && hash("state", state) == mandate.charter.first_state;
             return if is_first { Ok(()) } else { Err(Refusal::WrongState) };
         };
         if !earlier.is_of(mandate.charter.identity()) || !mandate.follows(earlier) {
@@ -56,7 +48,7 @@ impl Proof {
         {
             return Err(Refusal::NoMajority);
         }
-        verify_state(testimonies, earlier.digest(), view, state)
+        verify_state(testimonies, earlier.digest(), mandate.digest(), state)
     }
 }
 

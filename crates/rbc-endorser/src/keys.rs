@@ -25,6 +25,7 @@ pub(crate) enum Statement<'a> {
     },
     /// By a ledger's owner.
     Entry {
+        identity: Hash,
         tail: Hash,
     },
     /// The rest are by an endorser.
@@ -33,10 +34,6 @@ pub(crate) enum Statement<'a> {
         label: Label,
         tail: Tail,
         nonce: Option<Nonce>,
-    },
-    Initialized {
-        view: Hash,
-        state: Hash,
     },
     Finalized {
         view: Hash,

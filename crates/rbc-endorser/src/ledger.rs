@@ -7,7 +7,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use crate::keys::Statement;
 use crate::{Hash, PublicKey, SecretKey, Signature, hash};
 
-pub const MAX_LEDGERS: usize = 1 << 20;
+/// An endorser with this many starts no more.
+pub(crate) const MAX_LEDGERS: usize = 1 << 20;
 
 pub type Nonce = [u8; 16];
 /// Every ledger's tail.
@@ -56,16 +57,17 @@ impl Label {
 }
 
 impl Entry {
-    /// `previous` must be committed.
+    /// `previous` must be committed. The signature is for the instance `identity` alone, because a
+    /// successor may start from a state in which `previous` is not.
     pub fn new(
-        operator: PublicKey,
+        (operator, identity): (PublicKey, Hash),
         owner: &SecretKey,
         name: Hash,
         previous: Tail,
         block: Hash,
     ) -> Self {
         let unsigned = Self { owner: owner.public(), name, previous, block, signature: [0; 64] };
-        let statement = Statement::Entry { tail: unsigned.tail(operator).hash };
+        let statement = Statement::Entry { identity, tail: unsigned.tail(operator).hash };
         Self { signature: owner.sign(&statement), ..unsigned }
     }
 
@@ -79,8 +81,9 @@ impl Entry {
         Tail { height: self.previous.height.saturating_add(1), hash }
     }
 
-    pub fn is_authentic(&self, operator: PublicKey) -> bool {
-        self.owner.has_signed(&Statement::Entry { tail: self.tail(operator).hash }, &self.signature)
+    pub fn is_authentic(&self, operator: PublicKey, identity: Hash) -> bool {
+        let statement = Statement::Entry { identity, tail: self.tail(operator).hash };
+        self.owner.has_signed(&statement, &self.signature)
     }
 }
 

@@ -13,5 +13,5 @@ mod view;
 pub use endorser::{Endorser, Refusal};
 pub use handover::{Farewell, Proof, Testimony};
 pub use keys::{Hash, PublicKey, SecretKey, Signature, hash};
-pub use ledger::{Entry, Label, MAX_LEDGERS, Nonce, State, Tail, Vote};
+pub use ledger::{Entry, Label, Nonce, State, Tail, Vote};
 pub use view::{Charter, MAX_MEMBERS, Mandate, View, Voucher};

@@ -64,7 +64,13 @@ impl Client {
         let (operator, name) = (self.operator().await?, hash("name", name));
         let label = Label::new(operator, self.owner.public(), name);
         let (previous, previous_receipt) = self.before(label, index).await?;
-        let entry = Entry::new(operator, &self.owner, name, previous, hash("block", block));
+        let entry = Entry::new(
+            (operator, self.identity),
+            &self.owner,
+            name,
+            previous,
+            hash("block", block),
+        );
         let tail = entry.tail(operator);
         match self.service.append(Stored { entry, block: block.to_vec(), previous_receipt }).await {
             Ok(receipt) if self.trusts(&receipt) && receipt.commits(label, tail) => {

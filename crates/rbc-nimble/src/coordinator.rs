@@ -44,6 +44,8 @@ pub struct Coordinator {
     pub(crate) store: Arc<dyn Ledger>,
     pub(crate) network: Arc<dyn Network>,
     known: Mutex<Option<Arc<Known>>>,
+    /// Calls that wait for one replacement take turns at finishing it.
+    pub(crate) resuming: tokio::sync::Mutex<()>,
 }
 
 struct Known {
@@ -55,7 +57,7 @@ struct Known {
 impl Coordinator {
     /// Call its methods inside a tokio runtime.
     pub fn new(identity: Hash, store: Arc<dyn Ledger>, network: Arc<dyn Network>) -> Self {
-        Self { identity, store, network, known: Mutex::default() }
+        Self { identity, store, network, known: Mutex::default(), resuming: ().into() }
     }
 
     /// What the store says now.
@@ -121,12 +123,11 @@ impl Coordinator {
                 let votes = tally.answers.into_iter().map(|(_, vote)| vote).collect();
                 return Ok(Receipt { mandate: panel.mandate.clone(), votes });
             }
-            let is_replaced =
-                |(_, why): &(_, Failure)| *why == Failure::Refused(Refusal::Finalized);
-            let latest = match tally.failures.iter().any(is_replaced) {
-                true => self.await_handover().await?,
-                false => self.reload().await?,
-            };
+            if tally.failures.iter().all(|(_, why)| *why == Refusal::Unauthorized.into()) {
+                let why = "the store has an entry that its owner has not signed for this identity; put back the true store or, if a node ran on with an old URL, stop it and see `rbc ledger refound`";
+                return Err(LedgerError::Unproved(why.into()));
+            }
+            let latest = self.await_handover().await?;
             if latest.roster.current == *panel {
                 return Err(tally.shortfall());
             }
@@ -135,6 +136,7 @@ impl Coordinator {
         Err(LedgerError::Unavailable("the endorsers keep changing".into()))
     }
 
+    /// Reloads the roster, once no replacement is under way.
     async fn await_handover(&self) -> Result<Arc<Known>, LedgerError> {
         let began = Instant::now();
         while began.elapsed() < HANDOVER_PATIENCE {
@@ -188,7 +190,7 @@ impl Service for Coordinator {
 
     async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError> {
         let (operator, entry) = (self.operator().await?, stored.entry.clone());
-        if !stored.is_authentic(operator) {
+        if !stored.is_authentic(operator, self.identity) {
             return Err(LedgerError::Unavailable(Refusal::Unauthorized.to_string()));
         }
         let (place, tail) = (Stored::place(entry.label(operator)), entry.tail(operator));

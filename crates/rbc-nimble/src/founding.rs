@@ -34,7 +34,7 @@ impl Salvage {
             match record {
                 // Any other belongs to another operator, who shares the store.
                 Ok(Some(stored)) if Stored::place(stored.entry.label(operator)) == place => {
-                    if stored.is_authentic(operator) {
+                    if salvage.forebears.iter().any(|old| stored.is_authentic(operator, *old)) {
                         salvage
                             .state
                             .insert(stored.entry.label(operator), stored.entry.tail(operator));
@@ -75,7 +75,7 @@ pub async fn found(
     };
     let identity = charter.identity();
     let current = recruits.enlist(network, operator, (charter, 0)).await?;
-    let roster = Roster { current, next: None };
+    let roster = Roster::new(current, None);
     // The store first: if it fails, the endorsers are not left active for nothing.
     roster.save(store, 1).await?;
     install(network, &roster.current, state, None).await?;

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
+use http_body_util::BodyExt;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rbc_endorser::PublicKey;
-use rbc_types::{Mutex, root_cause};
+use rbc_types::{Mutex, root_cause, serve_connections};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Notify, Semaphore};
-use tokio::time::{sleep, timeout};
+use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::time::timeout;
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tower::ServiceExt;
@@ -24,6 +26,9 @@ use crate::{Answer, Failure, Host, Network, Request};
 /// A call's limits, in bytes and in time. A state has 72 bytes for each ledger.
 const CALL: (usize, Duration) = (64 << 10, Duration::from_secs(2));
 const TRANSFER: (usize, Duration) = (256 << 20, Duration::from_secs(30));
+/// Further transfers wait. Each counts until its answer has been sent, or its connection closed
+/// for not taking that in time.
+const MAX_TRANSFERS: usize = 3;
 const WINDOW_BYTES: u32 = 1 << 20;
 /// Further connections wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 512;
@@ -96,43 +101,57 @@ impl Network for GrpcNetwork {
 
 struct Server {
     host: Mutex<Host>,
-    /// Held through a transfer, so that only one is ever in memory.
-    turn: tokio::sync::Mutex<()>,
+    transfers: Arc<Semaphore>,
+}
+
+type Turn = mpsc::Sender<()>;
+
+/// Part of an answer, which keeps its transfer's turn for as long as it is in memory.
+struct Unsent {
+    bytes: Bytes,
+    _turn: Turn,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 /// Serves `host` to anyone, for ever.
 pub async fn serve(listener: TcpListener, host: Host) {
-    let server = Arc::new(Server { host: Mutex::new(host), turn: ().into() });
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok((socket, _)) = listener.accept().await else {
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let server = server.clone();
-        tokio::spawn(async move {
-            server.converse(socket).await;
-            drop(slot);
-        });
-    }
+    let server = Arc::new(Server {
+        host: Mutex::new(host),
+        transfers: Semaphore::new(MAX_TRANSFERS).into(),
+    });
+    serve_connections(
+        MAX_CONNECTIONS,
+        || listener.accept(),
+        |socket| server.clone().converse(socket),
+    )
+    .await;
 }
 
 impl Server {
     async fn converse(self: Arc<Self>, socket: TcpStream) {
         socket.set_nodelay(true).ok();
-        let called = Notify::new();
+        let (called, stalled) = (Notify::new(), Arc::new(Notify::new()));
         let service =
             hyper::service::service_fn(|request: hyper::Request<hyper::body::Incoming>| {
                 called.notify_one();
-                let (server, is_large) =
-                    (self.clone(), request.uri().path().ends_with("/Transfer"));
+                let is_large = request.uri().path().ends_with("/Transfer");
                 let (bytes, patience) = if is_large { TRANSFER } else { CALL };
+                let (server, stalled) = (self.clone(), stalled.clone());
                 let service =
                     EndorserServer::from_arc(self.clone()).max_decoding_message_size(bytes);
                 timeout(patience, async move {
-                    let _turn = if is_large { Some(server.turn.lock().await) } else { None };
+                    let turn = if is_large { server.take_turn(stalled).await } else { None };
                     let Ok(response) = service.oneshot(request).await;
-                    response
+                    let hold = move |bytes| match turn.clone() {
+                        Some(_turn) => Bytes::from_owner(Unsent { bytes, _turn }),
+                        None => bytes,
+                    };
+                    response.map(|body| body.map_frame(move |frame| frame.map_data(&hold)))
                 })
             });
         let mut http = http2::Builder::new(TokioExecutor::new());
@@ -142,7 +161,21 @@ impl Server {
         tokio::select! {
             _ = http.serve_connection(TokioIo::new(socket), service) => {}
             () = async { while timeout(IDLE_TIMEOUT, called.notified()).await.is_ok() {} } => {}
+            () = stalled.notified() => {}
         }
+    }
+
+    /// Waits for a transfer's turn, which lasts until the result is dropped or its time is up.
+    async fn take_turn(&self, stalled: Arc<Notify>) -> Option<Turn> {
+        let permit = self.transfers.clone().acquire_owned().await.ok()?;
+        let (turn, mut ended) = mpsc::channel(1);
+        tokio::spawn(async move {
+            if timeout(TRANSFER.1, ended.recv()).await.is_err() {
+                stalled.notify_one();
+            }
+            drop(permit);
+        });
+        Some(turn)
     }
 
     fn answer(

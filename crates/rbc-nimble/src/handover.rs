@@ -15,45 +15,64 @@ const MAX_ATTEMPTS: usize = 4;
 
 impl Coordinator {
     /// Hands the instance to `recruits`. It fails with `Conflict` if another replacement is under
-    /// way, unless that one's endorsers are gone.
+    /// way, unless that one's endorsers are gone, or are out of reach before it has begun.
     pub async fn replace(
         &self,
         operator: &SecretKey,
         recruits: &Recruits,
     ) -> Result<(), LedgerError> {
-        let (index, Roster { current, next }) = Roster::load(&*self.store, self.identity).await?;
-        if let Some(next) = next
-            && !next.ask_all(&self.network, Request::Proof, |_| Some(())).await.is_hopeless()
-        {
-            return Err(LedgerError::Conflict);
+        let (index, Roster { current, next, is_finalizing }) =
+            Roster::load(&*self.store, self.identity).await?;
+        if let Some(next) = next {
+            let there = next.ask_all(&self.network, Request::Proof, |_| Some(())).await;
+            if next.has_majority(&there) || (is_finalizing && !there.is_hopeless()) {
+                return Err(LedgerError::Conflict);
+            }
         }
         let Mandate { charter, view, .. } = current.mandate.clone();
         let next = recruits
             .enlist(&self.network, operator, (charter, view.number.saturating_add(1)))
             .await?;
-        Roster { current, next: Some(next) }.save(&*self.store, index + 1).await?;
+        Roster::new(current, Some(next)).save(&*self.store, index + 1).await?;
         tracing::debug!(step = "announced");
         self.resume().await
     }
 
     /// Finishes the replacement that is under way, if one is.
     pub async fn resume(&self) -> Result<(), LedgerError> {
+        let _turn = self.resuming.lock().await;
         let mut outcome = Ok(());
         for _ in 0..MAX_ATTEMPTS {
-            let (index, Roster { current, next }) =
-                Roster::load(&*self.store, self.identity).await?;
-            let Some(next) = next else { return Ok(()) };
-            outcome = async {
-                hand_over(&self.network, &current, &next).await?;
-                tracing::debug!(step = "activated");
-                Roster { current: next.clone(), next: None }.save(&*self.store, index + 1).await
-            }
-            .await;
+            outcome = self.try_to_finish().await;
             if matches!(outcome, Ok(()) | Err(LedgerError::Unproved(_))) {
                 break;
             }
         }
         outcome
+    }
+
+    async fn try_to_finish(&self) -> Result<(), LedgerError> {
+        let (mut index, roster) = Roster::load(&*self.store, self.identity).await?;
+        let Some(new) = &roster.next else { return Ok(()) };
+        // Nothing is finalized unless the new ones are there to take over.
+        let pick = |answer| if let Answer::Proof(proof) = answer { Some(proof) } else { None };
+        let proofs = new.ask_all(&self.network, Request::Proof, pick).await;
+        if !new.has_majority(&proofs) {
+            return Err(proofs.shortfall());
+        }
+        if !roster.is_finalizing {
+            index += 1;
+            Roster { is_finalizing: true, ..roster.clone() }.save(&*self.store, index).await?;
+        }
+        let is_active = match proofs.answers.into_iter().find_map(|(_, proof)| proof) {
+            Some(proof) => activate(&self.network, new, proof).await.is_ok(),
+            None => false,
+        };
+        if !is_active {
+            hand_over(&self.network, &roster.current, new).await?;
+        }
+        tracing::debug!(step = "activated");
+        Roster::new(new.clone(), None).save(&*self.store, index + 1).await
     }
 }
 
@@ -62,23 +81,7 @@ async fn hand_over(
     old: &Panel,
     new: &Panel,
 ) -> Result<(), LedgerError> {
-    // Nothing is finalized unless the new ones are there to take over.
-    let pick = |answer| if let Answer::Proof(proof) = answer { Some(proof) } else { None };
-    let proofs = new.ask_all(network, Request::Proof, pick).await;
-    if !new.has_majority(&proofs) {
-        return Err(proofs.shortfall());
-    }
-    if let Some(proof) = proofs.answers.into_iter().find_map(|(_, proof)| proof)
-        && activate(network, new, proof).await.is_ok()
-    {
-        return Ok(());
-    }
-
-    let next = new.mandate.digest();
-    let pick = |answer| match answer {
-        Answer::Farewell(farewell) if farewell.next == next => Some(farewell),
-        _ => None,
-    };
+    let pick = |answer| if let Answer::Farewell(farewell) = answer { Some(farewell) } else { None };
     let farewells = old.ask_all(network, Request::Finalize(new.mandate.clone()), pick).await;
     if !old.has_majority(&farewells) {
         return Err(farewells.shortfall());
@@ -98,14 +101,13 @@ pub(crate) async fn install(
     state: State,
     finalized: Option<(Mandate, Vec<Testimony>)>,
 ) -> Result<(), LedgerError> {
-    let pick =
-        |answer| if let Answer::Initialized(signature) = answer { Some(signature) } else { None };
-    let initialized = panel.ask_all(network, Request::Initialize(state), pick).await;
-    if !panel.has_majority(&initialized) {
-        return Err(initialized.shortfall());
-    }
+    // One that is active already refuses this, and counts in the next phase.
+    let initialized = panel.ask_all(network, Request::Initialize(state), |_| Some(())).await;
     tracing::debug!(step = "initialized");
-    activate(network, panel, Box::new(Proof { finalized, initialized: initialized.answers })).await
+    let activated = activate(network, panel, Box::new(Proof { finalized })).await;
+    activated.map_err(|error| {
+        if panel.has_majority(&initialized) { error } else { initialized.shortfall() }
+    })
 }
 
 async fn activate(

@@ -106,7 +106,7 @@ impl Hosted {
                 return self.endorser.enlist(&mandate).map(|()| Answer::Done);
             }
             Request::Initialize(state) => {
-                return self.endorser.initialize(state).map(Answer::Initialized);
+                return self.endorser.initialize(state).map(|()| Answer::Done);
             }
             Request::Activate(proof) => {
                 self.endorser.activate(&proof)?;
@@ -115,7 +115,9 @@ impl Hosted {
             }
             Request::Proof => return Ok(Answer::Proof(self.proof.clone())),
             Request::Finalize(next) => {
-                return self.endorser.finalize(&next).cloned().map(Answer::Farewell);
+                let farewell = self.endorser.finalize(&next)?;
+                let own = (farewell.next == next.digest()).then(|| farewell.clone());
+                return own.map(Answer::Farewell).ok_or(Refusal::Finalized);
             }
             Request::ReadLatest(label, nonce) => {
                 return self.endorser.read_latest(label, nonce).map(Answer::Vote);

@@ -2,7 +2,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rbc_endorser::{
-    Entry, Farewell, Label, Mandate, Nonce, Proof, PublicKey, Refusal, Signature, State, Vote,
+    Entry, Farewell, Label, Mandate, Nonce, Proof, PublicKey, Refusal, State, Vote,
 };
 
 #[derive(Clone, Debug, BorshSerialize, BorshDeserialize)]
@@ -26,7 +26,6 @@ pub enum Answer {
     Done,
     /// A key, and its attestation evidence if the endorser has any.
     Key(PublicKey, Option<Vec<u8>>),
-    Initialized(Signature),
     Proof(Option<Box<Proof>>),
     Vote(Vote),
     Farewell(Farewell),

@@ -24,6 +24,8 @@ pub struct Roster {
     pub current: Panel,
     /// While a replacement is under way, the endorsers that it leads to.
     pub next: Option<Panel>,
+    /// Whether the current endorsers may have been finalized for `next`, which then has to stay.
+    pub is_finalizing: bool,
 }
 
 impl Stored {
@@ -36,12 +38,17 @@ impl Stored {
     }
 
     /// Whether the owner has signed this very block.
-    pub(crate) fn is_authentic(&self, operator: PublicKey) -> bool {
-        self.entry.block == hash("block", &self.block) && self.entry.is_authentic(operator)
+    pub(crate) fn is_authentic(&self, operator: PublicKey, identity: Hash) -> bool {
+        self.entry.block == hash("block", &self.block)
+            && self.entry.is_authentic(operator, identity)
     }
 }
 
 impl Roster {
+    pub(crate) fn new(current: Panel, next: Option<Panel>) -> Self {
+        Self { current, next, is_finalizing: false }
+    }
+
     fn place(identity: Hash) -> String {
         format!("nimble-roster-{}", hex::encode(identity))
     }
@@ -52,7 +59,7 @@ impl Roster {
         identity: Hash,
     ) -> Result<(u64, Self), LedgerError> {
         let found = load::<Self>(store, &Self::place(identity)).await?;
-        let found = found.filter(|(_, Self { current, next })| {
+        let found = found.filter(|(_, Self { current, next, .. })| {
             current.is_of(identity) && next.as_ref().is_none_or(|next| next.is_of(identity))
         });
         found.ok_or_else(|| {

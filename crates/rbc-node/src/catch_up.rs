@@ -28,6 +28,8 @@ pub(crate) struct Straggler {
     /// How far its copy is, and when that last moved. `None` until a copy has begun.
     pub(crate) progress: Option<(f64, Duration)>,
     pub(crate) error: Option<String>,
+    /// The most bytes per second that its copy can keep up with.
+    pace: Option<u64>,
 }
 
 impl Node {
@@ -98,7 +100,7 @@ impl Node {
                 _ => retries.reset(),
             }
             let outcome = self.catch_up(volume, &*peer, &member).await;
-            volume.pace.set(None);
+            self.slow_writers(volume, name, None);
             last_attempt = Some((member, self.runtime.now()));
             let error = outcome.err().map(|error| error.to_string());
             let joined = is_member();
@@ -163,7 +165,7 @@ impl Node {
                 let pace = (rate(copied) / 2).max(MIN_PACE_BYTES_PER_SECOND);
                 // A spare copy is not worth more than three quarters of the writers' speed.
                 let floor = if volume.configuration().is_replicated() { free_rate / 4 } else { 0 };
-                volume.pace.set((pace >= floor).then_some(pace));
+                self.slow_writers(volume, &member.name, (pace >= floor).then_some(pace));
             }
         }
         tracing::debug!(step = "caught-up");
@@ -190,6 +192,12 @@ impl Node {
                 });
             }
         }
+    }
+
+    /// The slowest catch-up sets the pace.
+    fn slow_writers(&self, volume: &Volume, name: &str, pace: Option<u64>) {
+        self.note(name, |straggler| straggler.pace = pace);
+        volume.pace.set(self.state.lock().stragglers.values().filter_map(|it| it.pace).min());
     }
 
     fn note(&self, name: &str, change: impl FnOnce(&mut Straggler)) {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use rbc_crypto::Batch;
 use rbc_recovery::{Configuration, NodeEntry};
-use rbc_store::{Losses, PageRequest, Source, StoreError, Unreachable};
+use rbc_store::{PageRequest, Source, StoreError, Unreachable};
 use rbc_types::{BLOCK_BYTES, Ballot, Blocks, Digest, Reach, Throttle, timeout};
 
 use crate::{CatchUp, Node, PeerError, Prepare, Reconfigure};
@@ -28,10 +28,9 @@ impl Node {
         if !self.report().is_at(request.position) {
             return Err(PeerError::Refused("it no longer has the designated state".into()));
         }
-        let losses = |accept| if accept { Losses::AcceptIfFinal } else { Losses::Refuse };
-        self.store.set_losses(losses(request.last_resort));
+        self.accept_final_losses(request.last_resort);
         let root = self.store.settle(request.floor).await;
-        self.store.set_losses(losses(self.volume().is_some()));
+        self.accept_final_losses(self.volume().is_some());
         let root = root?;
         tracing::debug!(step = "prepared");
         let reach = self

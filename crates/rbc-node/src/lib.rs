@@ -3,10 +3,13 @@
 //! It has no socket, clock, thread or random source of its own. The daemon and the simulator each
 //! supply a [`rbc_types::Runtime`], a disk, a ledger and a [`Network`].
 
+mod assess;
 mod ballot;
 mod catch_up;
+mod consent;
 mod follow;
 mod join;
+mod ledger;
 mod link;
 mod node;
 mod operator;
@@ -14,16 +17,17 @@ mod peer;
 mod register;
 mod scrubber;
 mod service;
+mod source;
 mod stall;
 mod status;
 mod supervisor;
 mod volume;
 
+pub use consent::{DiskState, Outage};
 pub use node::{Node, Settings};
-pub use operator::{DiskState, Outage};
 pub use peer::{
-    Ack, CatchUp, Condition, Frame, MAX_REPLAY_BYTES, Network, Peer, PeerError, Prepare, Probed,
-    Reconfigure, WireBatch,
+    Ack, CatchUp, Condition, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure,
+    WireBatch,
 };
 pub use register::{Register, RegisterError};
 pub use status::{CatchUpStatus, NodeStatus, Role, State, Status};

@@ -1,4 +1,4 @@
-//! The primary's streams to its backups, and its appends to the ledger.
+//! The primary's streams to its backups.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,29 +36,6 @@ impl Node {
         for (number, backup) in configuration.backups.into_iter().enumerate() {
             let link = Link { node: self.clone(), volume: volume.clone(), ballot, number, backup };
             self.runtime.spawn(Box::pin(Arc::new(link).run()));
-        }
-    }
-
-    /// Appends the positions that flushes wait for. Flushes that come meanwhile share the next.
-    pub(crate) async fn write_anchors(self: Arc<Self>, volume: Arc<Volume>) {
-        while volume
-            .wait(&volume.anchor_wanted, |state| state.to_anchor.index > state.anchored)
-            .await
-            .is_ok()
-        {
-            let position = volume.state.lock().to_anchor;
-            match self
-                .register
-                .update(|record| record.raise_anchor(self.me.identity, position))
-                .await
-            {
-                Ok(_) => {
-                    let mut state = volume.state.lock();
-                    state.anchored = state.anchored.max(position.index);
-                    volume.progress.notify();
-                }
-                Err(error) => volume.fail(&error.to_string()),
-            }
         }
     }
 }

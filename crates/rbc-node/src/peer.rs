@@ -10,9 +10,6 @@ use rbc_recovery::{Configuration, Member, NodeEntry, Refusal, Report};
 use rbc_store::{PageRequest, StoreError};
 use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, WriteIndex};
 
-/// An answer to [`Peer::batches`] stops once it has passed this cost.
-pub const MAX_REPLAY_BYTES: u64 = 1 << 20;
-
 pub trait Network: Send + Sync + 'static {
     /// A handle on whichever process runs as `node`. It connects when it is used.
     fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer>;

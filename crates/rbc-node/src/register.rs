@@ -108,17 +108,17 @@ impl Register {
         self.latest.lock().1.clone()
     }
 
-    pub fn trouble(&self) -> Option<RegisterError> {
+    pub(crate) fn trouble(&self) -> Option<RegisterError> {
         self.trouble.lock().clone()
     }
 
     /// What an operator should mend, although the ledger still works.
-    pub fn warning(&self) -> Option<String> {
+    pub(crate) fn warning(&self) -> Option<String> {
         self.ledger.warning()
     }
 
     /// Reads the latest record.
-    pub async fn refresh(&self) -> Result<Arc<Record>, RegisterError> {
+    pub(crate) async fn refresh(&self) -> Result<Arc<Record>, RegisterError> {
         let seen = self.latest.lock().0;
         let read = async {
             let (index, entry) =

@@ -8,7 +8,7 @@ use rbc_types::{Ballot, timeout};
 
 use crate::Node;
 
-/// Damage that a scrub could not repair starts another only this much later, or in a new ballot.
+/// After a scrub has left damage, new damage starts another only this much later.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Scrubs are numbered by the reasons for them. One that begins after reason `n` answers it.

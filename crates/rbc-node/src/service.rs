@@ -1,30 +1,22 @@
-//! The serving side of [`Peer`], and other nodes as the store's sources.
+//! The serving side of [`Peer`].
 
 use std::cmp::Ordering;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use rbc_recovery::Report;
-use rbc_store::{PageRequest, Source, StoreError, Unreachable};
-use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, Runtime, WriteIndex};
+use rbc_store::{PageRequest, StoreError};
+use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, WriteIndex};
 
-use crate::node::within;
 use crate::peer::addressed;
-use crate::{
-    Ack, CatchUp, Frame, MAX_REPLAY_BYTES, Node, Peer, PeerError, Prepare, Probed, Reconfigure,
-    WireBatch,
-};
+use crate::{Ack, CatchUp, Frame, Node, Peer, PeerError, Prepare, Probed, Reconfigure, WireBatch};
+
+/// An answer to [`Peer::batches`] stops once it has passed this cost.
+const MAX_REPLAY_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Service(pub(crate) Arc<Node>);
-
-struct PeerSource {
-    peer: Arc<dyn Peer>,
-    runtime: Arc<dyn Runtime>,
-    limit: Duration,
-}
 
 impl Node {
     /// Whether this node's lack of a page of the checkpoint `wanted` is no sign that the page's
@@ -42,14 +34,6 @@ impl Node {
             Ordering::Equal => false,
             Ordering::Greater => is_backup && follows(state.acceptor.promised()),
         }
-    }
-
-    pub(crate) fn source(&self, peer: Arc<dyn Peer>) -> Arc<dyn Source> {
-        Arc::new(PeerSource {
-            peer,
-            runtime: self.runtime.clone(),
-            limit: self.settings.timeout * 2,
-        })
     }
 }
 
@@ -138,20 +122,5 @@ impl Peer for Service {
 
     async fn resize(&self) -> Result<u64, PeerError> {
         self.detached(|node| async move { Ok(node.store.resize().await?) }).await
-    }
-}
-
-#[async_trait]
-impl Source for PeerSource {
-    async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, Unreachable> {
-        within(&*self.runtime, self.limit, self.peer.page(request))
-            .await
-            .map_err(|error| Unreachable(error.to_string()))
-    }
-
-    async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, Unreachable> {
-        within(&*self.runtime, self.limit, self.peer.blocks(runs))
-            .await
-            .map_err(|error| Unreachable(error.to_string()))
     }
 }

@@ -41,7 +41,11 @@ impl Node {
         tracing::error!("the blocks under a lost tree page are given up: no running node has it");
         self.store.set_losses(Losses::AcceptIfUnanswered);
         self.store.checkpoints_done().await.ok();
-        let is_open = volume.failure().is_none();
-        self.store.set_losses(if is_open { Losses::AcceptIfFinal } else { Losses::Refuse });
+        self.accept_final_losses(self.volume().is_some());
+    }
+
+    /// A serving primary gives up a page that no node will ever have. Any other node waits.
+    pub(crate) fn accept_final_losses(&self, accepts: bool) {
+        self.store.set_losses(if accepts { Losses::AcceptIfFinal } else { Losses::Refuse });
     }
 }

@@ -11,10 +11,6 @@ use rbc_types::{Backoff, timeout};
 use crate::ballot::BallotError;
 use crate::{Node, Probed, Volume};
 
-/// How often every node reads the ledger, which is how a primary that is cut off from its backups
-/// learns that it has been replaced.
-const LEDGER_INTERVAL: Duration = Duration::from_secs(1);
-
 /// What a primary wants its next configuration to be.
 struct Change {
     kept: Vec<Member>,
@@ -23,15 +19,6 @@ struct Change {
 }
 
 impl Node {
-    pub(crate) async fn watch_ledger(self: Arc<Self>) {
-        while !self.is_stopped() {
-            self.runtime.sleep(LEDGER_INTERVAL).await;
-            if let Ok(record) = self.register.refresh().await {
-                self.observe(&record);
-            }
-        }
-    }
-
     pub(crate) async fn supervise(self: Arc<Self>) {
         let started = self.runtime.now();
         let mut failures = Backoff::new(self.tick() / 2, self.settings.timeout);

@@ -19,6 +19,11 @@ pub struct Report {
 }
 
 impl Report {
+    /// Whether its disk works, and has room for the volume.
+    pub fn fits(&self, record: &crate::Record) -> bool {
+        self.capacity >= record.blocks.unwrap_or(1)
+    }
+
     /// The answers in this report that count in `active`, each with the member that gave it.
     pub(crate) fn answers(&self, active: &Configuration) -> impl Iterator<Item = FinalMark> {
         let own = self.live.map(|standing| FinalMark { identity: self.node.identity, standing });

@@ -34,7 +34,7 @@ impl<T> Default for ConflictTree<T> {
 }
 
 impl<T> ConflictTree<T> {
-    pub fn unfinished(&self) -> usize {
+    pub(crate) fn unfinished(&self) -> usize {
         self.operations.len()
     }
 

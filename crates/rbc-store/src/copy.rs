@@ -74,6 +74,7 @@ impl Store {
             return Err(StoreError::OutOfRange);
         }
         self.begin_syncing().await?;
+        self.state.lock().progress = 0.0;
         for region in split(0..size, REGION) {
             let _writer = self.tree_writer.lock().await;
             let have = self.last_checkpoint().1;
@@ -163,7 +164,8 @@ impl Comparison<'_> {
                 stream::iter(visits).buffered(parallelism(id.level())).collect().await;
             if id.level() == 1 {
                 let mut state = self.store.state.lock();
-                state.progress = (id.span().end as f64 / self.size as f64).min(1.0);
+                state.progress =
+                    (id.span().end as f64 / self.size as f64).clamp(state.progress, 1.0);
             }
             self.store.tree.save(id, &mine, bytemuck::cast_slice(&hashes)).await
         };

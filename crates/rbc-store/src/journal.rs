@@ -186,7 +186,7 @@ impl<'a> Reader<'a> {
         if from < needed {
             let to = needed.max(from + READ_AHEAD).min(self.lap_end);
             for piece in addresses(self.layout, from..to) {
-                self.ahead.extend_from_slice(&crate::read::salvage(self.disk, piece).await);
+                self.ahead.extend_from_slice(&crate::salvage::salvage(self.disk, piece).await);
             }
         }
         Some(())

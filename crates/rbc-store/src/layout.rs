@@ -6,7 +6,7 @@
 //! ```
 //!
 //! The tree always has five levels, and a page lives in the group where its span begins. No
-//! address and no hash depends on the volume's size, so growing a volume moves nothing.
+//! address and no hash depends on the volume's size, so growing moves only the second superblock.
 
 use rbc_types::{Blocks, MAX_BLOCKS};
 
@@ -35,7 +35,7 @@ impl Layout {
     pub(crate) const JOURNAL_START: u64 = 1;
 
     /// The largest volume that fits on a disk of `disk_blocks`.
-    pub fn capacity(self, disk_blocks: u64) -> u64 {
+    pub(crate) fn capacity(self, disk_blocks: u64) -> u64 {
         let room = disk_blocks.saturating_sub(self.journal_blocks + 2);
         (room / GROUP * GROUP_DATA + (room % GROUP).saturating_sub(GROUP_SLOTS)).min(MAX_BLOCKS)
     }

@@ -1,15 +1,17 @@
-//! Verified reads, with repair from other nodes, and the same service for them.
+//! Verified reads, with repair from other nodes.
 
+use std::sync::MutexGuard;
 use std::time::Duration;
 
 use bytes::Bytes;
 use rbc_crypto::{Leaf, MAX_BATCH_BLOCKS};
-use rbc_types::{BLOCK, Blocks, Buffer, Disk};
+use rbc_types::{BLOCK, Blocks, Buffer};
 
-use crate::layout::{FANOUT, GROUP_DATA, runs, split};
+use crate::layout::{FANOUT, runs, split};
+use crate::salvage::read_in_place;
 use crate::store::State;
 use crate::tree::{Missing, Root};
-use crate::{Layout, PageId, PageRequest, Store, StoreError};
+use crate::{PageId, Store, StoreError};
 
 /// The waits before asking the other nodes again. They may be a little behind or ahead.
 const REPAIR_RETRIES: [Duration; 3] =
@@ -27,36 +29,6 @@ pub(crate) struct View {
     partial: bool,
 }
 
-/// Reads what can be read of `addresses`, with zeros for the rest. Zeros never verify.
-pub(crate) async fn salvage(disk: &dyn Disk, addresses: Blocks) -> Buffer {
-    let count = (addresses.end - addresses.start) as usize;
-    if let Ok(buffer) = disk.read(addresses.start, count).await {
-        return buffer;
-    }
-    let mut buffer = Buffer::zeroed(count);
-    for (address, block) in addresses.zip(buffer.chunks_exact_mut(BLOCK)) {
-        if let Ok(read) = disk.read(address, 1).await {
-            block.copy_from_slice(&read);
-        }
-    }
-    buffer
-}
-
-/// Whatever is at the home of `blocks`.
-pub(crate) async fn read_in_place(disk: &dyn Disk, layout: Layout, blocks: Blocks) -> Buffer {
-    let home = |piece: &Blocks| layout.data(piece.start)..layout.data(piece.end - 1) + 1;
-    if blocks.start / GROUP_DATA == (blocks.end - 1) / GROUP_DATA {
-        return salvage(disk, home(&blocks)).await;
-    }
-    let mut buffer = Buffer::dirty((blocks.end - blocks.start) as usize);
-    for piece in split(blocks.clone(), GROUP_DATA) {
-        let part = salvage(disk, home(&piece)).await;
-        buffer[(piece.start - blocks.start) as usize * BLOCK..][..part.len()]
-            .copy_from_slice(&part);
-    }
-    buffer
-}
-
 /// The byte range of block `number` in a buffer that begins with block `first`.
 fn at(first: u64, number: u64) -> std::ops::Range<usize> {
     let start = (number - first) as usize * BLOCK;
@@ -64,7 +36,7 @@ fn at(first: u64, number: u64) -> std::ops::Range<usize> {
 }
 
 impl State {
-    fn buffered(&self, blocks: &Blocks) -> Vec<(usize, Bytes)> {
+    pub(crate) fn buffered(&self, blocks: &Blocks) -> Vec<(usize, Bytes)> {
         let pieces = self.buffer.within(blocks.clone()).map(|piece| {
             let end = piece.skipped + (piece.blocks.end - piece.blocks.start) as usize;
             (
@@ -134,7 +106,21 @@ impl Store {
         }
     }
 
-    async fn ciphertext(&self, blocks: Blocks, buffered: &[(usize, Bytes)]) -> Buffer {
+    /// A view whose leaves are current for as long as the lock is held.
+    pub(crate) async fn locked_view(&self, blocks: &Blocks) -> (View, MutexGuard<'_, State>) {
+        loop {
+            let mut view = self.view(blocks).await;
+            let state = self.state.lock();
+            if state.root == view.root {
+                for overlay in state.overlays() {
+                    overlay.each_leaf(blocks, |offset, leaf| view.leaves[offset] = leaf);
+                }
+                return (view, state);
+            }
+        }
+    }
+
+    pub(crate) async fn ciphertext(&self, blocks: Blocks, buffered: &[(usize, Bytes)]) -> Buffer {
         let count = (blocks.end - blocks.start) as usize;
         let mut data =
             if buffered.iter().map(|(_, piece)| piece.len()).sum::<usize>() == count * BLOCK {
@@ -209,69 +195,20 @@ impl Store {
     async fn mend(&self, span: &Blocks, mut fetched: Vec<(u64, Leaf, Bytes)>) -> View {
         // A failed disk takes no repairs, but its reads are still served from the others.
         let writable = !fetched.is_empty() && self.room(1).await.is_ok();
-        loop {
-            let mut view = self.view(span).await;
-            let mut state = self.state.lock();
-            if state.root != view.root {
-                continue;
-            }
-            for overlay in state.overlays() {
-                overlay.each_leaf(span, |offset, leaf| view.leaves[offset] = leaf);
-            }
-            // A current leaf whose data has left the buffer has a durable record, as R3 asks.
-            fetched.retain(|(block, leaf, _)| {
-                view.leaves[(block - span.start) as usize] == *leaf
-                    && !state.buffer.touches(*block..block + 1)
-            });
-            if writable && !fetched.is_empty() && !state.syncing {
-                self.integrity.note(fetched.len(), format_args!("block {}", fetched[0].0), true);
-                state.suspect = true;
-                state.repaired_blocks += fetched.len() as u64;
-                fetched.iter().for_each(|(block, ..)| state.damaged.remove(&(*block..block + 1)));
-                state.rewrite(
-                    fetched.into_iter().map(|(block, _, sealed)| (block, sealed)).collect(),
-                );
-                self.signals.place.notify();
-            }
-            return view;
-        }
-    }
-
-    /// The ciphertext of `runs` for another node, which verifies it.
-    pub async fn serve_blocks(&self, runs: &[Blocks]) -> Result<Bytes, StoreError> {
-        let capacity = self.capacity();
-        let valid = runs.len() as u64 <= MAX_BATCH_BLOCKS
-            && runs.iter().all(|run| !run.is_empty() && run.end <= capacity);
-        if !valid || runs.iter().map(|run| run.end - run.start).sum::<u64>() > MAX_BATCH_BLOCKS {
-            return Err(StoreError::OutOfRange);
-        }
-        let reads = runs.iter().map(|run| async {
-            let buffered = self.state.lock().buffered(run);
-            self.ciphertext(run.clone(), &buffered).await.freeze()
+        let (view, mut state) = self.locked_view(span).await;
+        // A current leaf whose data has left the buffer has a durable record, as R3 asks.
+        fetched.retain(|(block, leaf, _)| {
+            view.leaves[(block - span.start) as usize] == *leaf
+                && !state.buffer.touches(*block..block + 1)
         });
-        let pieces = futures::future::join_all(reads).await;
-        Ok(if let [only] = &pieces[..] { only.clone() } else { pieces.concat().into() })
-    }
-
-    /// A tree page for another node. An error means that this node may have it later.
-    pub async fn serve_page(&self, request: PageRequest) -> Result<Option<Bytes>, StoreError> {
-        if request.page.span().start >= self.capacity() {
-            return Err(StoreError::OutOfRange);
+        if writable && !fetched.is_empty() && !state.syncing {
+            self.integrity.note(fetched.len(), format_args!("block {}", fetched[0].0), true);
+            state.suspect = true;
+            state.repaired_blocks += fetched.len() as u64;
+            fetched.iter().for_each(|(block, ..)| state.damaged.remove(&(*block..block + 1)));
+            state.rewrite(fetched.into_iter().map(|(block, _, sealed)| (block, sealed)).collect());
+            self.signals.place.notify();
         }
-        if let Some(page) = self.tree.load_here(request.page, request.hash).await {
-            return Ok(Some(page.bytes));
-        }
-        if !request.or_newer {
-            return Ok(None);
-        }
-        loop {
-            let root = self.state.lock().root;
-            match self.tree.find(root, request.page).await {
-                Ok(page) => return Ok(Some(page.bytes)),
-                Err(_) if self.state.lock().root != root => {}
-                Err(Missing::Everywhere) => return Ok(None),
-                Err(Missing::ForNow) => return Err(StoreError::PageMissing),
-            }
-        }
+        view
     }
 }

@@ -10,7 +10,7 @@ use crate::journal::{Cursor, Found, Reader};
 use crate::layout::runs;
 use crate::overlay::Overlay;
 use crate::range_map::RangeMap;
-use crate::read::read_in_place;
+use crate::salvage::read_in_place;
 use crate::superblock::Superblock;
 
 /// Extents verified in place at once.

@@ -103,22 +103,17 @@ impl Store {
     }
 
     async fn scrub_blocks(&self, blocks: Blocks, throttle: &Throttle) {
-        let leaves = self.view(&blocks).await.leaves;
-        let having = |wanted: fn(&Leaf) -> bool| {
-            runs(
-                blocks
-                    .clone()
-                    .zip(&leaves)
-                    .filter(|(_, leaf)| wanted(leaf))
-                    .map(|(block, _)| block),
-            )
-        };
-        {
-            let mut state = self.state.lock();
+        let written = {
+            let (view, mut state) = self.locked_view(&blocks).await;
+            let having = |wanted: fn(&Leaf) -> bool| {
+                let leaves = blocks.clone().zip(&view.leaves);
+                runs(leaves.filter(|(_, leaf)| wanted(leaf)).map(|(block, _)| block))
+            };
             having(|leaf| *leaf == Leaf::ZERO).iter().for_each(|run| state.damaged.remove(run));
             having(|leaf| *leaf == Leaf::LOST).into_iter().for_each(|run| state.mark_damaged(run));
-        }
-        for run in having(|leaf| ![Leaf::ZERO, Leaf::LOST].contains(leaf)) {
+            having(|leaf| ![Leaf::ZERO, Leaf::LOST].contains(leaf))
+        };
+        for run in written {
             throttle.admit(&*self.runtime, (run.end - run.start) * BLOCK_BYTES).await;
             if self.read(run.clone()).await.is_ok() {
                 self.state.lock().damaged.remove(&run);

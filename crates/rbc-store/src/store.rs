@@ -26,12 +26,12 @@ use crate::integrity::Integrity;
 use crate::journal::{Cursor, JOURNAL_LIMITS, Record, addresses};
 use crate::layout::split;
 use crate::overlay::Overlay;
+use crate::placer::Placement;
 use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::superblock::Superblock;
 use crate::tree::{Losses, Missing, Root, Tree, ZERO};
 use crate::watched::WatchedDisk;
-use crate::write_back::Placement;
 use crate::{Layout, Source};
 
 /// One node's copy of a volume.

@@ -39,7 +39,7 @@ pub enum Contents {
     Blank,
     /// It carries this volume's id, though it may be damaged or old.
     ThisVolume,
-    /// This volume's, in a format of this version.
+    /// This volume's, in the newer format version given.
     NewerFormat(u64),
     OtherVolume(VolumeId),
     Foreign,

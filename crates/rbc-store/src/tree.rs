@@ -18,7 +18,7 @@ use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, Mutex, Position};
 use crate::integrity::Integrity;
 use crate::overlay::Overlay;
 use crate::page_cache::PageCache;
-use crate::read::salvage;
+use crate::salvage::salvage;
 use crate::{Layout, PageId, PageRequest, Source};
 
 /// The hash of a subtree in which nothing is written.

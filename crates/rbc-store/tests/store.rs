@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -14,7 +15,7 @@ use rbc_store::{
     Contents, Layout, Losses, Options, PageId, PageRequest, Sequence, Source, Store, StoreError,
     Unreachable, inspect,
 };
-use rbc_types::{BLOCK, Ballot, Blocks, Buffer, Digest, Throttle, VolumeId, WriteIndex};
+use rbc_types::{BLOCK, Ballot, Blocks, Buffer, Digest, Runtime, Throttle, VolumeId, WriteIndex};
 
 const OPTIONS: Options =
     Options { cache_bytes: 4 * BLOCK as u64, buffer_bytes: 1 << 20, journal_blocks: 32 };
@@ -271,6 +272,47 @@ fn writing_under_a_page_that_no_node_has_loses_only_its_other_blocks() {
         driver.store.scrub(SIZE, &Throttle::default()).await.unwrap();
         assert_eq!(driver.store.health().damaged_blocks, 127);
     });
+}
+
+/// Another node that has nothing, and takes 10 ms to say so.
+struct Slow(Arc<SimRuntime>);
+
+#[async_trait]
+impl Source for Slow {
+    async fn page(&self, _: PageRequest) -> Result<Option<Bytes>, Unreachable> {
+        self.0.sleep(Duration::from_millis(10)).await;
+        Ok(None)
+    }
+
+    async fn blocks(&self, _: Vec<Blocks>) -> Result<Bytes, Unreachable> {
+        Err(Unreachable("it is blank".into()))
+    }
+}
+
+#[test]
+fn a_block_that_is_written_during_a_scrub_does_not_count_as_damaged() {
+    for delay in (0..100).step_by(3) {
+        simulate(async {
+            let disk = blank_disk();
+            let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
+            driver.write(0..1, 1);
+            driver.checkpoint().await;
+            driver.process.kill();
+            let slots = LAYOUT.slots(PageId::new(0, 0).unwrap());
+            corrupt(&disk, slots..slots + 2);
+
+            let mut driver = Driver::start(&disk, 2, WriteIndex(0)).await;
+            let (store, throttle) = (driver.store.clone(), Throttle::default());
+            store.set_sources(vec![Arc::new(Slow(driver.process.clone()))]);
+            let write = async {
+                driver.process.sleep(Duration::from_millis(delay)).await;
+                driver.write(0..1, 2);
+                driver.flush().await
+            };
+            futures::future::join(store.scrub(SIZE, &throttle), write).await.0.unwrap();
+            assert_eq!(store.health().damaged_blocks, 127, "after {delay} ms");
+        });
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod device;
 mod disk;
 mod history;
 mod identity;
+mod listener;
 mod mutex;
 mod runtime;
 
@@ -13,6 +14,7 @@ pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES};
 pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};
 pub use identity::{Digest, Identity, VolumeId};
+pub use listener::serve_connections;
 pub use mutex::Mutex;
 pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, timeout};
 

@@ -247,6 +247,15 @@ impl Cluster {
         self.state(node, "protected")
     }
 
+    /// Accepts the rollback that `node` asks about, once it does.
+    #[track_caller]
+    pub(crate) fn consent(&self, node: &str) {
+        self.state(node, "needs-consent");
+        let outage: Value =
+            serde_json::from_str(&self.rbc(node, &["recover", "--json"]).ok()).unwrap();
+        self.rbc(node, &["recover", "--accept-rollback", outage["token"].as_str().unwrap()]).ok();
+    }
+
     #[track_caller]
     pub(crate) fn device(&self, node: &str) -> String {
         self.wait(node, "there is a device", |status| status["device"].is_string())["device"]

@@ -35,7 +35,6 @@ thread_local! {
     static QUEUE: RefCell<Option<(mpsc::Sender<Request>, JoinHandle<()>)>> = const { RefCell::new(None) };
 }
 
-/// Whether the kernel lets this process make a ring.
 /// Fails if the kernel lacks io_uring, or forbids it.
 pub fn check_io_uring() -> io::Result<()> {
     IoUring::new(2).map(drop)

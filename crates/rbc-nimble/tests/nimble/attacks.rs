@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use rbc_endorser::{Entry, Label, Mandate, Nonce, Refusal, SecretKey, Tail, hash};
 use rbc_ledger::LedgerError;
 use rbc_nimble::{
-    Client, Coordinator, Failure, Latest, Network, Receipt, Request, Service, Stored,
+    Client, Coordinator, Failure, Latest, Network, Receipt, Request, Salvage, Service, Stored,
 };
 use rbc_types::Mutex;
 
@@ -122,6 +122,26 @@ fn an_old_or_forked_store_is_refused() {
 }
 
 #[test]
+fn what_a_consent_has_dropped_does_not_return() {
+    block_on(async {
+        let lab = Lab::start().await;
+        lab.client().update("v", b"one", 1).await.unwrap();
+        let old = lab.forked();
+        for index in 2..=3 {
+            lab.client().update("v", b"dropped", index).await.unwrap();
+        }
+        let new = old.found(Salvage::from_store(&old, old.identity).await.unwrap()).await;
+        // Twice, so that an entry has been signed for an identity before the last.
+        let new = new.found(Salvage::from_store(&new, new.identity).await.unwrap()).await;
+        new.client().update("v", b"two", 2).await.unwrap();
+        let swapped = new.forked();
+        swapped.entries.lock().extend(lab.entries.lock().clone());
+        refused(swapped.client().read("v").await);
+        assert_eq!(new.client().read("v").await, Ok(Some((2, b"two".into()))));
+    });
+}
+
+#[test]
 fn of_two_rival_replacements_one_takes_over() {
     block_on(async {
         let lab = Lab::start().await;
@@ -151,7 +171,7 @@ fn only_the_owner_appends_and_only_the_operator_replaces() {
             async |request| lab.call("a", mandate.view.members[0], &request).await.unwrap_err();
         let block = b"forged".to_vec();
         let own = Entry::new(
-            operator().public(),
+            (operator().public(), lab.identity),
             &stranger,
             hash("name", "v"),
             Tail::default(),

@@ -55,7 +55,7 @@ impl World {
     }
 
     fn enlist(&mut self, earlier: Option<Mandate>) -> usize {
-        let size = self.rng.usize(2..=5);
+        let size = [2, 3, 3, 3, 4, 5][self.rng.usize(..6)];
         let seed = |_| Endorser::bootstrap(&std::array::from_fn(|_| self.rng.u8(..)));
         let mut endorsers: Vec<_> = (0..size).map(seed).collect();
         let view = View {
@@ -81,29 +81,29 @@ impl World {
         group: usize,
         state: &State,
         finalized: Option<(Mandate, Vec<Testimony>)>,
-    ) -> bool {
+    ) {
         let endorsers = &mut self.groups[group].endorsers;
-        let sign = |it: &mut Endorser| Some((it.public_key(), it.initialize(state.clone()).ok()?));
-        let proof =
-            Proof { finalized, initialized: endorsers.iter_mut().filter_map(sign).collect() };
-        let activated =
-            endorsers.iter_mut().filter_map(|endorser| endorser.activate(&proof).ok()).count() > 0;
+        let (proof, mut activated) = (Proof { finalized }, false);
+        // Those that it skips may get another state at the next attempt.
+        for endorser in endorsers.iter_mut().filter(|_| group == 0 || self.rng.bool()) {
+            activated |=
+                endorser.initialize(state.clone()).and_then(|()| endorser.activate(&proof)).is_ok();
+        }
         if activated {
             self.activated.insert(group);
         }
         self.refused_handovers += usize::from(!activated);
-        activated
     }
 
     /// Mostly the newest that is active.
     fn group(&mut self) -> usize {
         let newest = *self.activated.last().unwrap();
-        if self.rng.u8(..5) == 0 { self.rng.usize(..self.groups.len()) } else { newest }
+        if self.rng.u8(..8) == 0 { self.rng.usize(..self.groups.len()) } else { newest }
     }
 
     /// Puts a request to some of a group's endorsers, and keeps their votes.
     fn ask(&mut self, group: usize, call: impl Fn(&mut Endorser) -> Option<Vote>) {
-        let (share, group) = ([30, 60, 100][self.rng.usize(..3)], &mut self.groups[group]);
+        let (share, group) = ([30, 60, 100, 100][self.rng.usize(..4)], &mut self.groups[group]);
         let asked = group.endorsers.iter_mut().filter(|_| self.rng.u8(..100) < share);
         group.votes.extend(asked.filter_map(call));
     }
@@ -132,7 +132,7 @@ impl World {
             let group = self.group();
             self.ask(group, |endorser| endorser.append(&stored.entry).ok());
         }
-        if self.rng.u8(..12) > 0 {
+        if self.rng.u8(..20) > 0 {
             return;
         }
         let old = *self.activated.last().unwrap();
@@ -140,7 +140,7 @@ impl World {
         let rivals = [(); 2].map(|()| self.enlist(Some(earlier.clone())));
         // One that is left active can still vote for old tails.
         for nth in 0..earlier.view.members.len() {
-            let next = self.groups[rivals[usize::from(self.rng.u8(..12) == 0)]].mandate.clone();
+            let next = self.groups[rivals[usize::from(self.rng.u8(..24) == 0)]].mandate.clone();
             let Group { endorsers, farewells, .. } = &mut self.groups[old];
             if nth < earlier.view.majority() || self.rng.bool() {
                 let member = endorsers[nth].public_key();
@@ -148,7 +148,7 @@ impl World {
                     .extend(endorsers[nth].finalize(&next).ok().map(|it| (member, it.clone())));
             }
         }
-        for attempt in 0..12 {
+        for attempt in 0..16 {
             let mut farewells = self.groups[old].farewells.clone();
             self.rng.shuffle(&mut farewells);
             farewells.truncate(if attempt < 4 {
@@ -171,11 +171,7 @@ impl World {
                     Testimony { member: *member, behind: behind.collect(), signature: *signature }
                 });
             let finalized = Some((earlier.clone(), testimonies.collect()));
-            for rival in rivals
-                .into_iter()
-                .filter(|rival| !self.activated.contains(rival))
-                .collect::<Vec<_>>()
-            {
+            for rival in rivals {
                 self.install(rival, &state, finalized.clone());
             }
         }
@@ -223,8 +219,13 @@ impl Service for Malicious {
         let (group, operator) = (world.group(), world.operator);
         let mut own: Vec<_> =
             world.entries.iter().filter(|it| it.entry.label(operator) == label).cloned().collect();
-        own.sort_by_key(|stored| stored.entry.previous.height);
-        let skipped = [0, 0, 0, 1, 2, 99][world.rng.usize(..6)];
+        // Of rivals, the last is the one that most members have had.
+        own.sort_by_cached_key(|Stored { entry, .. }| {
+            let (tail, votes) = (entry.tail(operator), &world.groups[group].votes);
+            let backers = votes.iter().filter(|vote| vote.tail == tail).map(|vote| vote.member);
+            (tail.height, BTreeSet::from_iter(backers).len())
+        });
+        let skipped = [0, 0, 0, 0, 0, 1, 2, 99][world.rng.usize(..8)];
         let mut stored = own.into_iter().rev().nth(skipped);
         let tail = stored.as_ref().map_or_else(Tail::default, |stored| stored.entry.tail(operator));
         world.ask(group, |endorser| match &stored {

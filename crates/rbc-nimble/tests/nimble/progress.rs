@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use rbc_endorser::Label;
 use rbc_ledger::{Ledger, LedgerError};
-use rbc_nimble::Salvage;
+use rbc_nimble::{Network, Request, Salvage};
 
 use crate::block_on;
 use crate::lab::{FIRST, Lab, operator};
@@ -146,6 +147,56 @@ fn nothing_is_finalized_for_endorsers_that_have_gone() {
         extend(&lab, 2..=2).await;
         lab.coordinator().replace(&operator(), &others).await.unwrap();
         assert_eq!(lab.client().read("v").await, Ok(entry(2)));
+    });
+}
+
+#[test]
+fn a_replacement_whose_endorsers_are_out_of_reach_can_be_superseded() {
+    block_on(async {
+        let lab = Lab::start().await;
+        extend(&lab, 1..=1).await;
+        let (lost, others) = (lab.recruit(&["d", "e", "f"]).await, lab.recruit(&FIRST).await);
+        lab.dying_after(5).coordinator().replace(&operator(), &lost).await.unwrap_err();
+        let lab = lab.without(&["d", "e"]);
+        // Not once a coordinator that reaches them has said that it will finalize.
+        let begun = lab.forked();
+        begun.without(&FIRST).coordinator().resume().await.unwrap_err();
+        assert_eq!(
+            begun.coordinator().replace(&operator(), &others).await,
+            Err(LedgerError::Conflict)
+        );
+        lab.coordinator().replace(&operator(), &others).await.unwrap();
+        assert_eq!(lab.client().read("v").await, Ok(entry(1)));
+    });
+}
+
+#[test]
+fn new_endorsers_that_start_from_different_states_go_on_together() {
+    block_on(async {
+        // The entry that only "c" has is in the first state, and not in the second.
+        let lab = Lab::start().await;
+        extend(&lab, 1..=1).await;
+        let client = lab.without(&["a", "b"]).client();
+        client.update("w", b"half", 1).await.unwrap_err();
+        let recruits = lab.recruit(&["d", "e", "f"]).await;
+        // It dies when it has activated one.
+        lab.without(&["a"])
+            .dying_after(16)
+            .coordinator()
+            .replace(&operator(), &recruits)
+            .await
+            .unwrap_err();
+        let next = lab.coordinator().roster().await.unwrap().next.unwrap().mandate.view.members;
+        let vote = Request::ReadLatest(Label([0; 32]), [0; 16]);
+        assert!(
+            lab.call("d", next[0], &vote).await.is_ok()
+                && lab.call("e", next[1], &vote).await.is_err()
+        );
+
+        let lab = lab.without(&["c", "f"]);
+        lab.coordinator().resume().await.unwrap();
+        assert_eq!(lab.client().read("v").await, Ok(entry(1)));
+        assert_eq!(lab.client().read("w").await, Ok(Some((1, b"half".into()))));
     });
 }
 

@@ -1,8 +1,8 @@
-//! Ledger URLs, and opening what they name.
+//! Opening the ledger that a URL names.
 
-use std::fmt;
+mod url;
+
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
 
 use rbc_crypto::Keys;
@@ -12,94 +12,10 @@ use rbc_nimble::{Client, Coordinator, GrpcNetwork};
 use rbc_node::Register;
 use rbc_transport::ledger_identity;
 
+pub(crate) use self::url::{LedgerUrl, StoreUrl};
 use crate::cli::EtcdArgs;
 use crate::config::Config;
 use crate::exit::usage;
-use crate::units::{host, parse_address, parse_hex, same_name};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct LedgerUrl {
-    /// The identity of the Nimble instance over the store, if there is one.
-    pub(crate) nimble: Option<[u8; 32]>,
-    pub(crate) store: StoreUrl,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum StoreUrl {
-    File(PathBuf),
-    Etcd(Vec<String>),
-}
-
-impl FromStr for LedgerUrl {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("nimble")) {
-            Some((_, rest)) => {
-                let (identity, store) = rest.split_once('/').ok_or_else(|| {
-                    format!(
-                        "{text:?} is not nimble://IDENTITY/STORE, as `rbc ledger init` prints it"
-                    )
-                })?;
-                Ok(Self { nimble: Some(parse_hex(identity)?), store: store.parse()? })
-            }
-            None => Ok(Self { nimble: None, store: text.parse()? }),
-        }
-    }
-}
-
-impl FromStr for StoreUrl {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (scheme, rest) = text.split_once(':').unwrap_or_default();
-        match (scheme.to_ascii_lowercase().as_str(), rest.strip_prefix("//")) {
-            ("file", Some(path)) if path.starts_with('/') => Ok(Self::File(path.into())),
-            ("file", _) if !rest.is_empty() => Ok(Self::File(rest.into())),
-            ("etcd", Some(list)) => list
-                .trim_end_matches('/')
-                .split(',')
-                .map(parse_address)
-                .collect::<Result<_, _>>()
-                .map(Self::Etcd),
-            _ => Err(format!(
-                "{text:?} is not a ledger or a store; write file:PATH or etcd://HOST:PORT[,HOST:PORT...]"
-            )),
-        }
-    }
-}
-
-impl fmt::Display for LedgerUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(identity) = self.nimble {
-            write!(f, "nimble://{}/", hex::encode(identity))?;
-        }
-        match &self.store {
-            StoreUrl::File(path) => write!(f, "file:{}", path.display()),
-            StoreUrl::Etcd(endpoints) => write!(f, "etcd://{}", endpoints.join(",")),
-        }
-    }
-}
-
-impl StoreUrl {
-    /// Whether one of etcd's endpoints has the same host as `address`.
-    pub(crate) fn is_at(&self, address: &str) -> bool {
-        let is_there = |endpoint: &String| same_name(host(endpoint), host(address));
-        matches!(self, Self::Etcd(endpoints) if endpoints.iter().any(is_there))
-    }
-}
-
-impl LedgerUrl {
-    /// The same, with a relative path taken from `folder`.
-    pub(crate) fn resolved(&self, folder: &Path) -> Self {
-        match &self.store {
-            StoreUrl::File(path) => {
-                Self { store: StoreUrl::File(folder.join(path).components().collect()), ..*self }
-            }
-            StoreUrl::Etcd(_) => self.clone(),
-        }
-    }
-}
 
 /// The way to a ledger. Its files are read once, so that what a report states is what is trusted.
 pub(crate) struct Access {
