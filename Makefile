@@ -5,6 +5,8 @@ export PATH := $(HOME)/.cargo/bin:$(TOOLS)/usr/bin:$(PATH):/usr/sbin:/sbin:$(TOO
 WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
 PYTHON = target/tools/python/bin/python
 export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
+# Options for `test` or `bench`.
+ARGS =
 
 .PHONY: demo build package test test-install lint bench microbench soak simulate model-check adversaries workloads fuzz mutants
 
@@ -20,7 +22,7 @@ package: build
 
 test:
 	scripts/setup test
-	$(WITH_POSTGRES) cargo test --locked --workspace --no-fail-fast
+	$(WITH_POSTGRES) cargo test --locked --workspace --no-fail-fast $(ARGS)
 
 # Installs the last commit as a user would, and runs the demo away from the checkout.
 test-install:
@@ -39,7 +41,6 @@ lint:
 	$(PYTHON) -m mypy --strict --cache-dir target/mypy benches/suite
 
 # `make bench ARGS=--help` lists the sections and options.
-ARGS =
 bench:
 	scripts/setup bench
 	cargo build --locked --release -p rbc -p rbc-nimble -p rbc-lcm --bin rbc --example load --example kv

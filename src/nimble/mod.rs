@@ -108,7 +108,9 @@ impl Instance {
             }
         };
         if replaced == Err(LedgerError::Conflict) {
-            bail!("another replacement is under way; finish it with `rbc ledger replace --resume`");
+            bail!(
+                "another replacement is under way; finish it with `rbc ledger replace --resume` or, if its endorsers are lost, start blank ones at their addresses"
+            );
         }
         replaced
             .context("the replacement has not finished; mend this, and see `rbc ledger status`")?;

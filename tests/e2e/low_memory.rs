@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use crate::harness::{Cluster, Mount, Need, Spec, Suite, sh, small_vm_mebibytes};
+use crate::harness::{Cluster, Mount, Need, Spec, Suite, scale, sh, small_vm_mebibytes};
 
 /// `PF_MEMALLOC_NOIO` and `PF_LOCAL_THROTTLE`, which `PR_SET_IO_FLUSHER` sets.
 const IO_FLUSHER: u64 = 0x8_0000 | 0x10_0000;
 
 pub(crate) fn add(suite: &mut Suite) {
-    for via in ["ublk", "loop"] {
+    for via in ["ublk", "loop"].into_iter().take(scale(1, 2) as usize) {
         let name = format!("buffered_writes_of_four_times_the_memory_finish_on_{via}");
         suite.add(module_path!(), &name, &[Need::SmallVm], move || writes_finish(via));
     }
@@ -16,7 +16,7 @@ pub(crate) fn add(suite: &mut Suite) {
 
 fn writes_finish(via: &str) {
     let mebibytes = 4 * small_vm_mebibytes();
-    let nodes = &["a", "b"][..crate::harness::scale(1, 2) as usize];
+    let nodes = &["a", "b"][..scale(1, 2) as usize];
     let mut cluster = Cluster::create(Spec {
         nodes,
         mebibytes: mebibytes * 5 / 4,

@@ -1,7 +1,7 @@
 //! One node's folder in the run directory.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 

@@ -60,9 +60,12 @@ fn verify_state(
     next: Hash,
     state: &State,
 ) -> Result<(), Refusal> {
+    let whole = hash("state", state);
     for testimony in testimonies {
-        let mut own = state.clone();
+        // Mostly nobody lags, and then nothing is copied or hashed again.
+        let mut own = None;
         for (label, tail) in &testimony.behind {
+            let own = own.get_or_insert_with(|| state.clone());
             let newest =
                 if tail.height == 0 { own.remove(label) } else { own.insert(*label, *tail) };
             let has_a_source = testimonies.iter().any(|other| !other.behind.contains_key(label));
@@ -70,7 +73,8 @@ fn verify_state(
                 return Err(Refusal::WrongState);
             }
         }
-        let statement = Statement::Finalized { view, next, state: hash("state", &own) };
+        let state = own.map_or(whole, |own| hash("state", &own));
+        let statement = Statement::Finalized { view, next, state };
         if !testimony.member.has_signed(&statement, &testimony.signature) {
             return Err(Refusal::WrongState);
         }

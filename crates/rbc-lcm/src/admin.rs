@@ -19,7 +19,7 @@ struct State {
     memory: Memory,
     group_key: Key,
     last_id: u64,
-    /// Where the client `last_id` was added, if it is not a founder.
+    /// Where the client `last_id` was added, while it is the newcomer.
     added_at: Option<Point>,
 }
 
@@ -49,12 +49,14 @@ pub fn found(
 impl Admin {
     /// Begins to add a client.
     pub fn add(&mut self) -> Result<(), Error> {
-        self.0.memory.begin(Operation::Add(self.0.last_id + 1))
+        self.0.memory.begin(Operation::Add(self.0.last_id + 1))?;
+        self.0.added_at = None;
+        Ok(())
     }
 
     /// Begins to remove a client, and to give the group a new key.
     pub fn remove(&mut self, id: u64) -> Result<(), Error> {
-        self.0.memory.begin(Operation::Remove(id, Key::random()))
+        self.0.memory.begin(Operation::Remove(id))
     }
 
     /// As [`Client::request`].
@@ -65,16 +67,19 @@ impl Admin {
     /// After `Unsettled`, `GroupSize` or `NoSuchClient`, the change is over and has had no effect.
     pub fn complete(&mut self, reply: &[u8]) -> Result<(), Error> {
         let (operation, executed) = self.0.memory.complete(reply)?;
-        executed.result?;
+        let result = Zeroizing::new(executed.result?);
         match operation {
             Operation::Add(id) => (self.0.last_id, self.0.added_at) = (id, Some(executed.point)),
-            Operation::Remove(_, key) => self.0.group_key = key,
+            Operation::Remove(id) => {
+                self.0.group_key = borsh::from_slice(&result).map_err(|_| Error::Unreadable)?;
+                self.0.added_at.take_if(|_| id == self.0.last_id);
+            }
             Operation::Execute(_) => return Err(Error::Unreadable),
         }
         Ok(())
     }
 
-    /// The client that was added last. Save first, and then hand it over a secure channel.
+    /// The client that the last `add` has made, if it has. Save, and then hand it over securely.
     pub fn newcomer(&self) -> Option<Client> {
         Some(Client(Memory::new(self.0.last_id, self.0.group_key.clone(), self.0.added_at?)))
     }
@@ -120,7 +125,7 @@ mod tests {
 
         clients[0].invoke(b"").unwrap();
         let forged = [ADMIN, 1].map(|client| {
-            let operation = Operation::Remove(2, Key::random());
+            let operation = Operation::Remove(2);
             key.seal(
                 Kind::Request,
                 &Request { client, operation, ..open(clients[0].request()).unwrap() },

@@ -69,6 +69,7 @@ impl Group {
     pub(crate) fn handle(
         &mut self,
         request: &Request,
+        salt: [u8; 16],
         application: &mut impl Application,
     ) -> Result<Executed, Error> {
         match self.slots.get(&request.client).filter(|_| !self.is_halted) {
@@ -86,11 +87,11 @@ impl Group {
                 return Err(Error::Forked);
             }
         }
-        self.head = self.head.after(request);
+        self.head = self.head.after(request, salt);
         let result = match &request.operation {
             Operation::Execute(operation) => Ok(application.execute(operation)),
             Operation::Add(id) => self.add(*id).map(|()| Vec::new()),
-            Operation::Remove(id, key) => self.remove(*id, key).map(|()| Vec::new()),
+            Operation::Remove(id) => self.remove(*id).map(|()| self.key.expose().to_vec()),
         };
         let last = Executed { point: self.head, result };
         let slot =
@@ -113,13 +114,13 @@ impl Group {
         Ok(())
     }
 
-    fn remove(&mut self, id: u64, key: &Key) -> Result<(), Error> {
+    fn remove(&mut self, id: u64) -> Result<(), Error> {
         if id == ADMIN || !self.slots.contains_key(&id) {
             return Err(Error::NoSuchClient);
         }
         self.change_to(self.clients() - 1)?;
         self.slots.remove(&id);
-        self.key = key.clone();
+        self.key = Key::random();
         Ok(())
     }
 

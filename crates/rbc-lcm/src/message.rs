@@ -4,8 +4,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use borsh::{BorshDeserialize, BorshSerialize};
 use zeroize::Zeroizing;
 
-use crate::key::{encode, random};
-use crate::{Error, Key};
+use crate::Error;
+use crate::key::encode;
 
 /// The administrator's number. It has a key of its own, and no vote on what is stable.
 pub(crate) const ADMIN: u64 = 0;
@@ -24,7 +24,8 @@ pub(crate) struct Point {
 pub(crate) enum Operation {
     Execute(Vec<u8>),
     Add(u64),
-    Remove(u64, Key),
+    /// The result is the group's next key. The server draws it, so a replay gives another.
+    Remove(u64),
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]
@@ -51,12 +52,11 @@ pub(crate) struct Reply {
 }
 
 impl Point {
-    /// Each link has a random part, so a request that runs again after a rollback gives another
+    /// `salt` is random for each batch, so a request that runs again after a rollback gives another
     /// chain. It may well give another state: the host picks the batches, and an application need
     /// not be deterministic.
-    pub(crate) fn after(self, request: &Request) -> Self {
-        let link =
-            Zeroizing::new(encode(&(self, request.client, &request.operation, random::<16>())));
+    pub(crate) fn after(self, request: &Request, salt: [u8; 16]) -> Self {
+        let link = Zeroizing::new(encode(&(self, request.client, &request.operation, salt)));
         let chain = digest(&SHA256, &link).as_ref().try_into().expect("SHA-256 gives 32 bytes");
         Self { sequence: self.sequence + 1, chain }
     }

@@ -3,7 +3,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::group::Group;
-use crate::key::Kind;
+use crate::key::{Kind, random};
 use crate::{Error, Key};
 
 /// The state machine that clients share.
@@ -36,9 +36,10 @@ impl<A: Application> Server<A> {
         store: impl FnOnce(&[u8]) -> Result<(), E>,
     ) -> Result<Vec<Result<Vec<u8>, Error>>, E> {
         let Self { sealing, group, application } = self;
+        let salt = random();
         let handle = |request: &[u8]| {
             let request = group.open(request)?;
-            Ok((group.handle(&request, application), request))
+            Ok((group.handle(&request, salt, application), request))
         };
         let requests = Vec::from_iter(requests);
         let handled: Vec<Result<_, Error>> =

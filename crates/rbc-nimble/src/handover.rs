@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rbc_endorser::{Farewell, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
+use rbc_endorser::{Farewell, Label, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
 use rbc_ledger::LedgerError;
 
 use crate::{Answer, Coordinator, Network, Panel, Recruits, Request, Roster};
@@ -41,14 +41,20 @@ impl Coordinator {
     /// Finishes the replacement that is under way, if one is.
     pub async fn resume(&self) -> Result<(), LedgerError> {
         let _turn = self.resuming.lock().await;
-        let mut outcome = Ok(());
-        for _ in 0..MAX_ATTEMPTS {
-            outcome = self.try_to_finish().await;
-            if matches!(outcome, Ok(()) | Err(LedgerError::Unproved(_))) {
-                break;
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            match self.try_to_finish().await {
+                Ok(()) => return Ok(()),
+                // Any error may mean only that a rival has got further.
+                Err(_) if self.roster().await?.next.is_none() => return Ok(()),
+                Err(_) if attempts < MAX_ATTEMPTS => {}
+                Err(LedgerError::Conflict) => {
+                    return Err(LedgerError::Unavailable("the endorsers keep changing".into()));
+                }
+                Err(error) => return Err(error),
             }
         }
-        outcome
     }
 
     async fn try_to_finish(&self) -> Result<(), LedgerError> {
@@ -57,7 +63,16 @@ impl Coordinator {
         // Nothing is finalized unless the new ones are there to take over.
         let pick = |answer| if let Answer::Proof(proof) = answer { Some(proof) } else { None };
         let proofs = new.ask_all(&self.network, Request::Proof, pick).await;
-        if !new.has_majority(&proofs) {
+        if proofs.is_hopeless() {
+            let vote = Request::ReadLatest(Label([0; 32]), [0; 16]);
+            let old = roster.current.ask_all(&self.network, vote, |_| Some(())).await;
+            let why = "the new endorsers have restarted; start over with `rbc ledger replace`";
+            return Err(if old.is_hopeless() {
+                old.shortfall()
+            } else {
+                LedgerError::Unavailable(why.into())
+            });
+        } else if !new.has_majority(&proofs) {
             return Err(proofs.shortfall());
         }
         if !roster.is_finalizing {

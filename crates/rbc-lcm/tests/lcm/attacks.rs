@@ -115,6 +115,19 @@ fn a_removed_client_is_locked_out_and_a_new_one_notices_a_state_without_it() {
 }
 
 #[test]
+fn a_removal_that_is_rolled_back_and_replayed_gives_another_key() {
+    let (mut host, mut admin, mut clients) = start(2);
+    let mut old = host.clone();
+    admin.remove(2).unwrap();
+    let request = admin.request();
+    admin.complete(&host.answer(request.clone()).unwrap()).unwrap();
+    clients[0].rekey(admin.group_key().clone());
+    old.run(&mut clients[1], b"late").unwrap();
+    old.answer(request).unwrap();
+    assert_eq!(old.run(&mut clients[0], b"x"), Err(Error::Unreadable));
+}
+
+#[test]
 fn a_migrated_state_opens_on_the_next_host_alone_and_the_old_one_is_a_fork() {
     let (mut origin, _, mut clients) = start(1);
     origin.run(&mut clients[0], b"a").unwrap();

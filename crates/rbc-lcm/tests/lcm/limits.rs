@@ -42,6 +42,17 @@ fn a_group_keeps_within_its_bounds() {
 }
 
 #[test]
+fn no_newcomer_is_left_after_a_refusal_or_its_removal() {
+    let (mut host, mut admin, mut clients) = start(3);
+    host.add(&mut admin).unwrap();
+    assert!(host.add(&mut admin).is_err() && admin.newcomer().is_none());
+    host.settle(&mut clients);
+    let id = host.add(&mut admin).unwrap().id();
+    host.settle(&mut clients);
+    assert!(host.remove(&mut admin, id).is_ok() && admin.newcomer().is_none());
+}
+
+#[test]
 fn a_newer_format_and_the_wrong_file_are_refused() {
     let (mut host, admin, clients) = start(1);
     assert_eq!(Client::restore(&admin.save()).err(), Some(Error::Unreadable));

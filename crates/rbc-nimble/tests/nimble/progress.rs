@@ -143,7 +143,8 @@ fn nothing_is_finalized_for_endorsers_that_have_gone() {
             Err(LedgerError::Conflict)
         );
         ["d", "e"].iter().for_each(|address| lab.restart(address));
-        lab.coordinator().resume().await.unwrap_err();
+        let error = lab.coordinator().resume().await.unwrap_err().to_string();
+        assert!(error.contains("start over"), "{error}");
         extend(&lab, 2..=2).await;
         lab.coordinator().replace(&operator(), &others).await.unwrap();
         assert_eq!(lab.client().read("v").await, Ok(entry(2)));
