@@ -65,7 +65,7 @@ model-check:
 
 adversaries:
 	scripts/setup build
-	RBC_SOAK=1 cargo test --locked --profile soak -p rbc-nimble -p rbc-lcm --tests campaign -- --nocapture
+	RBC_SOAK=1 cargo test --locked --workspace --test nimble --test lcm campaign -- --nocapture
 
 workloads:
 	scripts/setup test
