@@ -11,6 +11,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_disk_that_is_too_small,
         a_foreign_disk,
         a_busy_disk,
+        a_disk_that_is_busy_for_a_moment_is_awaited,
         a_wrong_key,
         a_taken_port,
         a_taken_socket_path,
@@ -60,6 +61,16 @@ fn a_foreign_disk() {
     fs::copy(other.disk("a"), cluster.disk("a")).unwrap();
     refused(&cluster, 1, "another rbc volume");
     cluster.attach("a", &["--overwrite"]).ok();
+}
+
+fn a_disk_that_is_busy_for_a_moment_is_awaited() {
+    let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
+    let holder = std::fs::File::open(cluster.disk("a")).unwrap();
+    holder.lock().unwrap();
+    cluster.serve_until("a", None);
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    holder.unlock().unwrap();
+    cluster.protected("a");
 }
 
 fn a_busy_disk() {

@@ -8,6 +8,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -28,6 +29,9 @@ pub enum Engine {
     IoUring,
     Threads,
 }
+
+/// The kernel can hold the disk of a process that has just ended, while it takes down its rings.
+const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) struct FileDisk {
     file: Arc<File>,
@@ -65,16 +69,26 @@ impl FileDisk {
         }
         // For a block device, O_EXCL fails while the kernel has any claim on it.
         let flags = libc::O_DIRECT | if kind.is_block_device() { libc::O_EXCL } else { 0 };
-        let file = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .custom_flags(flags)
-            .open(path)
-            .map_err(explain)?;
-        file.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => explain(io::ErrorKind::ResourceBusy.into()),
-            TryLockError::Error(error) => explain(error),
-        })?;
+        let claim = || {
+            let file = OpenOptions::new().read(true).write(true).custom_flags(flags).open(path)?;
+            file.try_lock().map_err(|error| match error {
+                TryLockError::WouldBlock => io::ErrorKind::ResourceBusy.into(),
+                TryLockError::Error(error) => error,
+            })?;
+            io::Result::Ok(file)
+        };
+        let began = Instant::now();
+        let file = loop {
+            match claim() {
+                Err(error)
+                    if error.kind() == io::ErrorKind::ResourceBusy
+                        && began.elapsed() < BUSY_PATIENCE =>
+                {
+                    std::thread::sleep(BUSY_PATIENCE / 40);
+                }
+                claimed => break claimed.map_err(explain)?,
+            }
+        };
         if let Some(holder) = crate::holders::loop_device_over(path).filter(|_| kind.is_file()) {
             return Err(refuse(format!("it is busy: in use by {holder}")));
         }
