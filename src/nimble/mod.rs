@@ -7,7 +7,7 @@ mod survey;
 
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use rbc_endorser::Hash;
 use rbc_ledger::{LedgerError, Store};
 use rbc_nimble::{Coordinator, GrpcNetwork, Network, Salvage, found};
@@ -40,7 +40,7 @@ pub(crate) fn run(common: &Common, command: LedgerCommand) -> anyhow::Result<()>
                 let url = LedgerUrl { nimble: None, store };
                 init(Access::new(&url, &etcd, &std::env::current_dir()?)?, &recruits).await
             }
-            LedgerCommand::Status { ledger, json } => open(ledger)?.status(json).await,
+            LedgerCommand::Status { ledger, json } => open(ledger)?.status(json).await.map(drop),
             LedgerCommand::Replace { ledger, recruits, resume } => {
                 open(ledger)?.replace((!resume).then_some(&recruits)).await
             }
@@ -85,7 +85,7 @@ impl Instance {
         Ok(Self { identity, url: access.url, store, network, coordinator })
     }
 
-    async fn status(&self, json: bool) -> anyhow::Result<()> {
+    async fn status(&self, json: bool) -> anyhow::Result<Survey> {
         let survey = Survey::take(&self.coordinator).await?;
         if json {
             say!("{}", serde_json::to_string_pretty(&survey)?);
@@ -94,7 +94,7 @@ impl Instance {
                 say!("{label:<10} {text}");
             }
         }
-        Ok(())
+        Ok(survey)
     }
 
     async fn replace(&self, args: Option<&RecruitArgs>) -> anyhow::Result<()> {
@@ -103,7 +103,9 @@ impl Instance {
             Some(args) => {
                 let present = self.coordinator.roster().await?.current;
                 let operator = args.operator(Some(&present))?;
-                let recruits = args.recruit(&*self.network, Some(&present)).await?;
+                let mut recruits = args.recruit(&*self.network, Some(&present)).await?;
+                // Clients still trust the earlier views, so the ledger is only as good as those.
+                recruits.voucher = recruits.voucher.min(present.mandate.view.voucher);
                 self.coordinator.replace(&operator, &recruits).await
             }
         };
@@ -114,7 +116,9 @@ impl Instance {
         }
         replaced
             .context("the replacement has not finished; mend this, and see `rbc ledger status`")?;
-        self.status(false).await
+        let survey = self.status(false).await?;
+        ensure!(survey.state == Health::Healthy, "the ledger is not whole: {}", survey.verdict());
+        Ok(())
     }
 
     async fn refound(&self, args: &RecruitArgs, token: Option<&str>) -> anyhow::Result<()> {

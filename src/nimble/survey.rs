@@ -87,10 +87,10 @@ impl Survey {
         match self.voucher {
             Voucher::Hardware => "the endorsers have shown SEV-SNP reports",
             Voucher::TestRoot => {
-                "the endorsers are not hardware-attested: their policy trusts a test root"
+                "the endorsers are not hardware-attested: their policy, or an earlier one, trusts a test root"
             }
             Voucher::Operator => {
-                "the endorsers are not attested: only the operator vouches for their keys"
+                "the endorsers are not attested: only the operator vouches for their keys, or for those of an earlier view"
             }
         }
     }

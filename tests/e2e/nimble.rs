@@ -94,6 +94,7 @@ fn losing_one_endorser_changes_nothing_and_losing_two_needs_consent() {
     let status = cluster.wait("a", "it warns", |status| status["ledger_warning"].is_string());
     assert!(status["state"] == "protected" && status["ledger_error"].is_null(), "{status}");
     assert_eq!(endorsers.status()["state"], "degraded");
+    endorsers.ledger("replace --resume").fails(1, "2 of 3 endorsers are alive");
 
     endorsers.start(0, &[]);
     endorsers.ledger("replace --key key --vouch").ok();
@@ -108,6 +109,7 @@ fn losing_one_endorser_changes_nothing_and_losing_two_needs_consent() {
     cluster.kill(&["a"]);
     cluster.attach("a", &[]).fails(3, "rbc ledger refound");
     endorsers.ledger("replace --key key --vouch").fails(3, "rbc ledger refound");
+    assert_eq!(endorsers.status()["state"], "unavailable");
     let survey = endorsers.ledger("refound").ok();
     let token = survey.split_whitespace().last().unwrap();
     endorsers.ledger("refound --key key --vouch --accept-rollback 00").fails(1, "the token");
@@ -175,7 +177,11 @@ fn without_hardware_the_operator_vouches_for_keys() {
     init(&vouched(0, 1)).fails(1, "see the last key in its log");
     init(&[vouched(0, 0), vouched(0, 0)].join(" ")).fails(2, "the same endorser");
     assert!(!endorsers.path("key").exists());
-    endorsers.url = init(&[0, 1, 2].map(|nth| vouched(nth, nth)).join(" ")).ok().trim().into();
+    let logged = || [0, 1, 2].map(|nth| vouched(nth, nth)).join(" ");
+    let url = init(&logged()).ok().trim().into();
+    let successors = logged();
+    endorsers.url = url;
+    endorsers.ledger(&format!("replace --key key {successors}")).ok();
 
     fs::write(endorsers.path("other"), "ab".repeat(32)).unwrap();
     endorsers.ledger("replace --key other --vouch").fails(2, "is not this ledger's");
@@ -209,6 +215,18 @@ fn attested_endorsers_pass_the_policy_or_are_refused() {
     endorsers.url = init(format!("--policy policy {attested}")).ok().trim().into();
     endorsers.ledger("replace --key key --vouch").fails(2, "give --policy");
     endorsers.ledger("replace --key key --policy policy").ok();
+    assert_eq!(endorsers.status()["vouched_by"], "test-root");
+
+    // Only a new identity ends the trust in endorsers that were not attested.
+    endorsers.url.clear();
+    let founded = endorsers.ledger(&format!("init --store file:other --key key --vouch {bare}"));
+    endorsers.url = founded.ok().trim().into();
+    endorsers.ledger(&format!("replace --key key --policy policy {attested}")).ok();
+    assert_eq!(endorsers.status()["vouched_by"], "operator");
+    let survey = endorsers.ledger("refound").ok();
+    let token = survey.split_whitespace().last().unwrap();
+    let consent = format!("refound --key key --policy policy --accept-rollback {token}");
+    endorsers.url = endorsers.ledger(&consent).ok().trim().into();
     assert_eq!(endorsers.status()["vouched_by"], "test-root");
 }
 

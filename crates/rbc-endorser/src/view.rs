@@ -29,7 +29,8 @@ pub struct View {
     pub voucher: Voucher,
 }
 
-/// What convinced the operator that the members' keys are those of true endorsers.
+/// What convinced the operator that the members' keys are those of true endorsers, in this view
+/// and in all before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
 pub enum Voucher {
     Operator,

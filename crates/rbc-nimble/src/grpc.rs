@@ -120,10 +120,7 @@ impl AsRef<[u8]> for Unsent {
 
 /// Serves `host` to anyone, for ever.
 pub async fn serve(listener: TcpListener, host: Host) {
-    let server = Arc::new(Server {
-        host: Mutex::new(host),
-        transfers: Semaphore::new(MAX_TRANSFERS).into(),
-    });
+    let server = Arc::new(Server::new(host));
     serve_connections(
         MAX_CONNECTIONS,
         || listener.accept(),
@@ -133,6 +130,10 @@ pub async fn serve(listener: TcpListener, host: Host) {
 }
 
 impl Server {
+    fn new(host: Host) -> Self {
+        Self { host: Mutex::new(host), transfers: Semaphore::new(MAX_TRANSFERS).into() }
+    }
+
     async fn converse(self: Arc<Self>, socket: TcpStream) {
         socket.set_nodelay(true).ok();
         let (called, stalled) = (Notify::new(), Arc::new(Notify::new()));
@@ -213,4 +214,28 @@ impl Endorser for Server {
 
 fn encode(message: &impl borsh::BorshSerialize) -> Vec<u8> {
     borsh::to_vec(message).expect("nothing here has 2^32 items")
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_transfer_waits_until_another_ends_or_is_cut_off() {
+        let server = Server::new(Host::new(|_| Ok(None)));
+        let (began, stalled) = (Instant::now(), Arc::new(Notify::new()));
+        let mut turns = Vec::new();
+        for _ in 0..MAX_TRANSFERS {
+            turns.push(server.take_turn(stalled.clone()).await);
+        }
+        turns.pop();
+        turns.push(server.take_turn(stalled.clone()).await);
+        assert!(began.elapsed().is_zero() && stalled.notified().now_or_never().is_none());
+
+        assert!(server.take_turn(Arc::default()).await.is_some());
+        assert!(began.elapsed() >= TRANSFER.1 && stalled.notified().now_or_never().is_some());
+    }
 }

@@ -29,6 +29,11 @@ impl Coordinator {
                 return Err(LedgerError::Conflict);
             }
         }
+        // An announcement that can never be carried out would hide that the ledger is lost.
+        if let Some(loss) = self.loss_of(&current).await {
+            let is_overtaken = Roster::load(&*self.store, self.identity).await?.0 != index;
+            return Err(if is_overtaken { LedgerError::Conflict } else { loss });
+        }
         let Mandate { charter, view, .. } = current.mandate.clone();
         let next = recruits
             .enlist(&self.network, operator, (charter, view.number.saturating_add(1)))
@@ -57,6 +62,13 @@ impl Coordinator {
         }
     }
 
+    /// Says so if a majority of `panel` will never vote again.
+    async fn loss_of(&self, panel: &Panel) -> Option<LedgerError> {
+        let vote = Request::ReadLatest(Label([0; 32]), [0; 16]);
+        let votes = panel.ask_all(&self.network, vote, |_| Some(())).await;
+        votes.is_hopeless().then(|| votes.shortfall())
+    }
+
     async fn try_to_finish(&self) -> Result<(), LedgerError> {
         let (mut index, roster) = Roster::load(&*self.store, self.identity).await?;
         let Some(new) = &roster.next else { return Ok(()) };
@@ -64,14 +76,9 @@ impl Coordinator {
         let pick = |answer| if let Answer::Proof(proof) = answer { Some(proof) } else { None };
         let proofs = new.ask_all(&self.network, Request::Proof, pick).await;
         if proofs.is_hopeless() {
-            let vote = Request::ReadLatest(Label([0; 32]), [0; 16]);
-            let old = roster.current.ask_all(&self.network, vote, |_| Some(())).await;
             let why = "the new endorsers have restarted; start over with `rbc ledger replace`";
-            return Err(if old.is_hopeless() {
-                old.shortfall()
-            } else {
-                LedgerError::Unavailable(why.into())
-            });
+            let loss = self.loss_of(&roster.current).await;
+            return Err(loss.unwrap_or_else(|| LedgerError::Unavailable(why.into())));
         } else if !new.has_majority(&proofs) {
             return Err(proofs.shortfall());
         }

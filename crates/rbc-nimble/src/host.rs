@@ -94,6 +94,8 @@ impl Host {
             votes: LruCache::new(KEPT_VOTES),
         }));
         tracing::info!(event = "enlisted", "that key is now in view {}", mandate.view.number);
+        // The log names the next key before the operator needs it. `Bootstrap` retries a failure.
+        self.offer().ok();
         Ok(())
     }
 }

@@ -136,7 +136,7 @@ fn nothing_is_finalized_for_endorsers_that_have_gone() {
         extend(&lab, 1..=1).await;
         let recruits = lab.recruit(&["d", "e", "f"]).await;
         // As far as the announcement.
-        lab.dying_after(5).coordinator().replace(&operator(), &recruits).await.unwrap_err();
+        lab.dying_after(8).coordinator().replace(&operator(), &recruits).await.unwrap_err();
         let others = lab.recruit(&FIRST).await;
         assert_eq!(
             lab.coordinator().replace(&operator(), &others).await,
@@ -157,7 +157,7 @@ fn a_replacement_whose_endorsers_are_out_of_reach_can_be_superseded() {
         let lab = Lab::start().await;
         extend(&lab, 1..=1).await;
         let (lost, others) = (lab.recruit(&["d", "e", "f"]).await, lab.recruit(&FIRST).await);
-        lab.dying_after(5).coordinator().replace(&operator(), &lost).await.unwrap_err();
+        lab.dying_after(8).coordinator().replace(&operator(), &lost).await.unwrap_err();
         let lab = lab.without(&["d", "e"]);
         // Not once a coordinator that reaches them has said that it will finalize.
         let begun = lab.forked();
@@ -182,7 +182,7 @@ fn new_endorsers_that_start_from_different_states_go_on_together() {
         let recruits = lab.recruit(&["d", "e", "f"]).await;
         // It dies when it has activated one.
         lab.without(&["a"])
-            .dying_after(16)
+            .dying_after(18)
             .coordinator()
             .replace(&operator(), &recruits)
             .await
