@@ -100,7 +100,7 @@ pub(crate) enum Command {
     },
     /// Show whether the volume is protected
     #[command(
-        after_help = "Examples:\n  rbc status\n  [ \"$(rbc status --json | jq .safe_to_stop)\" = true ] && reboot"
+        after_help = "Examples:\n  rbc status\n  rbc status --json | jq -en 'input | .safe_to_stop and (.ledger_error // .ledger_warning | not)' && reboot"
     )]
     Status {
         /// Print one JSON object

@@ -58,6 +58,9 @@ fn can_it_reboot(
         }
         (true, None) => "You can reboot this node now.",
         (true, Some(_)) => "You can reboot this node now. The device is away until it is back.",
+        (false, _) if status.nodes.is_empty() => {
+            "It cannot tell yet whether a reboot is safe. Ask another node."
+        }
         (false, _) if status.nodes.len() == 1 => {
             "A reboot takes the only copy offline. The volume reopens from this disk."
         }

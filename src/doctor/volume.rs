@@ -7,7 +7,6 @@ use futures::future::join_all;
 use rbc_crypto::Keys;
 use rbc_daemon::{DaemonStatus, Engine, try_disk};
 use rbc_endorser::{Hash, Voucher};
-use rbc_nimble::Coordinator;
 use rbc_node::Network;
 use rbc_recovery::{NodeEntry, Record};
 use rbc_transport::{Credentials, GrpcNetwork, ProcessKey};
@@ -88,7 +87,7 @@ fn check_key(
     findings: &mut Vec<Finding>,
 ) -> Option<Arc<Keys>> {
     // A service's credential or key command is out of this command's sight.
-    let node_has_it = running.is_some_and(|status| status.node.primary.is_some());
+    let node_has_it = running.is_some_and(|status| status.node.has_tried_ledger());
     let key = if node_has_it { key::find(config) } else { key::for_node(config) };
     findings.push(match &key {
         Ok(Some(_)) => Verdict::Ok.on("key", "it is the one that the configuration pins"),
@@ -137,7 +136,7 @@ async fn check_ledger(
     running: Option<&DaemonStatus>,
     findings: &mut Vec<Finding>,
 ) -> Option<Arc<Record>> {
-    let seen = running.map(|status| &status.node).filter(|status| status.primary.is_some());
+    let seen = running.map(|status| &status.node).filter(|status| status.has_tried_ledger());
     let read = match (keys, seen) {
         (Some(keys), _) => ledger.register(keys).await.map(|register| Some(register.record())),
         (None, Some(seen)) => {
@@ -157,10 +156,7 @@ async fn check_ledger(
 }
 
 async fn check_endorsers(ledger: &Access, identity: Hash, keys: Option<&Keys>) -> Vec<Finding> {
-    let survey = async {
-        let network = Arc::new(rbc_nimble::GrpcNetwork::default());
-        anyhow::Ok(Survey::take(&Coordinator::new(identity, ledger.store(keys)?, network)).await?)
-    };
+    let survey = async { anyhow::Ok(Survey::take(&ledger.coordinator(identity, keys)?).await?) };
     let survey = match survey.await {
         Ok(survey) => survey,
         // The store may admit only those who have the key.
@@ -172,7 +168,7 @@ async fn check_endorsers(ledger: &Access, identity: Hash, keys: Option<&Keys>) -
         Health::Degraded | Health::Replacing => Verdict::Warning,
         Health::Unavailable => Verdict::Failed,
     };
-    let remedy = "run them in confidential VMs, and use `rbc ledger replace --policy`";
+    let remedy = "run them in confidential VMs, and use `rbc ledger refound --policy`";
     let place = match survey.voucher {
         Voucher::Hardware => Verdict::Ok.on("ledger place", survey.vouching()),
         _ => Verdict::Warning.on("ledger place", format!("{}; {remedy}", survey.vouching())),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rbc_crypto::Keys;
 use rbc_daemon::SystemRuntime;
+use rbc_endorser::Hash;
 use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, Store};
 use rbc_nimble::{Client, Coordinator, GrpcNetwork};
 use rbc_node::Register;
@@ -80,10 +81,17 @@ impl Access {
         Ok(Arc::new(EtcdLedger::new(options).map_err(usage)?))
     }
 
+    pub(crate) fn coordinator(
+        &self,
+        identity: Hash,
+        keys: Option<&Keys>,
+    ) -> anyhow::Result<Coordinator> {
+        Ok(Coordinator::new(identity, self.store(keys)?, Arc::new(GrpcNetwork::default())))
+    }
+
     pub(crate) fn open(&self, keys: &Keys) -> anyhow::Result<Arc<dyn Ledger>> {
-        let store = self.store(Some(keys))?;
-        let Some(identity) = self.url.nimble else { return Ok(store) };
-        let coordinator = Coordinator::new(identity, store, Arc::new(GrpcNetwork::default()));
+        let Some(identity) = self.url.nimble else { return Ok(self.store(Some(keys))?) };
+        let coordinator = self.coordinator(identity, Some(keys))?;
         Ok(Arc::new(Client::new(identity, &keys.owner_seed(), Arc::new(coordinator))))
     }
 

@@ -10,6 +10,7 @@ use crate::harness::{Cluster, Etcd, Model, Need, Ran, Spec, Suite, eventually, s
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Program("openssl")];
         keyless_nodes_get_the_key_from_the_operator_and_then_from_each_other,
+        a_node_that_is_added_gets_the_key_from_its_peers,
         a_node_that_cannot_attest_says_so_and_disturbs_nobody,
         a_guest_outside_the_policy_gets_no_key_and_no_place,
         a_laxer_configuration_gets_no_key_until_the_operator_gives_it,
@@ -102,6 +103,22 @@ fn keyless_nodes_get_the_key_from_the_operator_and_then_from_each_other() {
         model.check(&mut cluster.client("a"));
         ["a", "b"].iter().for_each(|node| cluster.stop(node));
     }
+}
+
+fn a_node_that_is_added_gets_the_key_from_its_peers() {
+    let (mut cluster, _, model) = pair_in_service();
+    cluster.add_node("d", &["--remove", "c"]);
+    let unlisted = Ran::of(&mut cluster.on_disk("serve", "d"));
+    assert!(unlisted.code != 0 && unlisted.stderr.contains("set `listen`"), "{unlisted:?}");
+    let listen = format!("listen = '{}'\n", cluster.addresses["d"]);
+    cluster.configure_node("d", |text| listen.clone() + &text);
+    cluster.serve("d");
+    cluster.wait("a", "d is complete", |status| {
+        status["state"] == "protected" && status["nodes"][2]["name"] == "d"
+    });
+    cluster.kill(&["a"]);
+    cluster.attach("d", &["--takeover"]).ok();
+    model.check(&mut cluster.client("d"));
 }
 
 fn a_node_that_cannot_attest_says_so_and_disturbs_nobody() {

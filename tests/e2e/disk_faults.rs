@@ -3,6 +3,7 @@
 use crate::harness::{Cluster, Fault, FaultyDisk, Model, Need, Spec, Suite, Writer};
 
 pub(crate) fn add(suite: &mut Suite) {
+    crate::tests!(suite, &[Need::Loop]; detach_gives_up_on_a_stuck_disk_and_says_so);
     for node in ["a", "b"] {
         for fault in [Fault::Io, Fault::NoSpace, Fault::ShortReads] {
             let name =
@@ -11,6 +12,19 @@ pub(crate) fn add(suite: &mut Suite) {
             suite.add(module_path!(), &name, &[Need::Loop], move || survives(node, fault));
         }
     }
+}
+
+fn detach_gives_up_on_a_stuck_disk_and_says_so() {
+    // Unlike a disk's driver, FUSE blocks the thread that submits to io_uring.
+    let mut cluster = Cluster::create(Spec { settings: "io = 'threads'", ..Spec::default() });
+    let disk = FaultyDisk::over(&cluster.disk("b"));
+    ["b", "a"].iter().for_each(|node| cluster.serve(node));
+    cluster.protected("a");
+    let mut model = Model::new();
+    model.fill(&mut cluster.client("a"));
+    disk.set(Fault::Stuck);
+    cluster.rbc("b", &["detach"]).fails(1, "b.img does not answer");
+    model.check(&mut cluster.client("a"));
 }
 
 fn survives(node: &str, fault: Fault) {

@@ -54,6 +54,7 @@ fn the_chart_passes_lint_and_refuses_bad_values() {
         ("primary", json!("z"), "not among its nodes"),
         ("ledger", json!("file:x"), "ledger"),
         ("settings", json!({"timeuot": 5}), "timeuot"),
+        ("etcdClientSecret", json!("client"), "etcdCA"),
         ("sise", json!("1Gi"), "sise"),
     ] {
         let mut bad = good.clone();

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use crate::harness::{Cluster, Model, Mount, Need, Spec, Suite, Writer, own_address, sh};
+use crate::harness::{Cluster, Model, Mount, Need, Spec, Suite, Writer, sh};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
@@ -16,12 +16,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn add_node(cluster: &mut Cluster, name: &str, more: &[&str]) {
-    let address = format!("{}:7400", own_address());
-    cluster
-        .rbc("a", &[&["reconfigure", "--add", &format!("{name}={address}")], more].concat())
-        .ok();
-    cluster.addresses.insert(name.to_owned(), address);
-    cluster.blank(name);
+    cluster.add_node(name, more);
     cluster.serve(name);
 }
 

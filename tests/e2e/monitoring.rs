@@ -17,13 +17,17 @@ pub(crate) fn add(suite: &mut Suite) {
         metrics_follow_the_volume_and_feed_every_alert,
         the_alert_rules_pass_their_own_tests,
     );
-    crate::tests!(suite, &[]; a_node_is_ready_by_its_own_copy_and_healthy_by_all);
+    crate::tests!(suite, &[];
+        a_node_is_ready_by_its_own_copy_and_healthy_by_all,
+        a_node_that_has_met_damage_is_not_ready_until_it_has_scrubbed,
+    );
+    crate::tests!(suite, &[Need::Program("openssl")]; a_waiting_node_reports_only_what_it_has_tried);
 }
 
 /// Returns where `node` will serve HTTP.
 pub(crate) fn monitor(cluster: &mut Cluster, node: &'static str) -> String {
     let address = format!("{}:9740", own_address());
-    cluster.configure_node(node, |text| format!("{text}metrics = '{address}'\n"));
+    cluster.configure_node(node, |text| format!("metrics = '{address}'\n{text}"));
     address
 }
 
@@ -122,4 +126,44 @@ fn a_node_is_ready_by_its_own_copy_and_healthy_by_all() {
     cluster.stop("a");
     answers([200, 200, 503]);
     assert_eq!(get(&address, "/other").0, 404);
+}
+
+fn a_node_that_has_met_damage_is_not_ready_until_it_has_scrubbed() {
+    let mut cluster = Cluster::create(Spec { settings: "scrub_rate = '256K'", ..Spec::default() });
+    let address = monitor(&mut cluster, "a");
+    let answers = |code: u16| {
+        let is_right = || (get(&address, "/readyz").0 == code).then_some(());
+        eventually(&format!("it answers {code}"), is_right);
+    };
+    ["b", "a"].iter().for_each(|node| cluster.serve(node));
+    cluster.protected("a");
+    let (mut model, mut client) = (Model::new(), cluster.client("a"));
+    model.fill(&mut client);
+    cluster.rbc("a", &["scrub"]).ok();
+    answers(200);
+    scribble(&cluster, "a", home(0), BLOCK);
+    model.check(&mut client);
+    answers(503);
+    cluster.rbc("a", &["scrub"]).ok();
+    answers(200);
+}
+
+fn a_waiting_node_reports_only_what_it_has_tried() {
+    let (mut cluster, _) = crate::attestation::attested(Spec::default());
+    let address = monitor(&mut cluster, "a");
+    let ledger_up = || value(&get(&address, "/metrics").1, "ledger_up", "");
+    let ledger = cluster.path("ledger");
+    std::fs::rename(&ledger, cluster.path("away")).unwrap();
+    std::fs::write(&ledger, "").unwrap();
+    cluster.serve_until("a", None);
+    cluster.state("a", "waiting");
+    assert_eq!(ledger_up(), None);
+    assert!(cluster.rbc("a", &["status"]).ok().contains("cannot tell yet"));
+
+    cluster.rbc("operator", &["provision", "a"]).ok();
+    cluster.wait("a", "the ledger is missed", |status| status["ledger_error"].is_string());
+    assert_eq!(eventually("the metric is there", ledger_up), 0.0);
+    let findings = cluster.rbc("a", &["doctor"]).stdout;
+    assert!(findings.contains("the running node has it"), "{findings}");
+    assert!(findings.contains("\nfailed   ledger  "), "{findings}");
 }

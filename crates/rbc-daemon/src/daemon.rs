@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rbc_node::{Node, State, Status};
+use rbc_node::{Node, State};
 use rbc_types::{Backoff, BlockDevice, Mutex, Signal};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
@@ -52,7 +52,6 @@ struct DaemonState {
     device_error: Option<String>,
     waiting: Wait,
     has_attested: bool,
-    is_ready: bool,
     stopping: bool,
     stopped: Option<Result<(), String>>,
 }
@@ -81,7 +80,6 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         device_error: None,
         waiting: "this node is starting".to_owned().into(),
         has_attested: false,
-        is_ready: false,
         stopping: false,
         stopped: None,
     };
@@ -134,7 +132,7 @@ impl Daemon {
             }
         };
         let start = async {
-            let disk = open_disk(&self.options)?;
+            let disk = open_disk(&self.options).await?;
             let process = attest(&self.options, |reason| waiting(reason.into())).await?;
             self.state.lock().has_attested = true;
             start_node(&self.options, disk, &process, &waiting).await
@@ -334,17 +332,10 @@ impl Daemon {
     pub(crate) async fn status(&self) -> DaemonStatus {
         let mut node = match self.node.get() {
             Some(node) => node.status().await,
-            None => {
-                let Wait { reason, unproved } = self.state.lock().waiting.clone();
-                Status::waiting(self.options.settings.name.clone(), reason, unproved)
-            }
+            None => self.state.lock().waiting.status(&self.options.settings.name),
         };
         let is_primary = self.node.get().is_some_and(|node| node.volume().is_some());
-        let mut state = self.state.lock();
-        // A further scrub takes nothing from a copy that was complete.
-        state.is_ready = node.own().is_some_and(|own| {
-            own.complete || (state.is_ready && own.member && node.damaged_blocks == 0)
-        });
+        let state = self.state.lock();
         let device_error = state.device_error.clone().filter(|_| is_primary);
         if is_primary && state.device.is_none() && node.state != State::Failed {
             node.state = State::Waiting;
@@ -357,7 +348,7 @@ impl Daemon {
             disk: self.options.disk.clone(),
             device: state.device.clone().filter(|_| is_primary),
             device_error,
-            ready: state.is_ready,
+            ready: node.own().is_some_and(|own| own.complete),
             attestation: match &self.options.attester {
                 None => Attestation::None,
                 Some(_) if !state.has_attested => Attestation::Pending,

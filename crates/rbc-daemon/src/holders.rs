@@ -1,10 +1,32 @@
-//! Finds who else is using a disk or a device.
+//! Who else is using a disk, a device or a lock.
 
 use std::fs::{self, OpenOptions};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+/// The kernel can keep the claims of a process that has just ended, while it takes down its rings.
+const LINGERING: Duration = Duration::from_secs(2);
+
+/// Repeats `claim` while a process that has ended may be in its way. `None` if a holder remains.
+pub(crate) async fn claim_when_free<T>(claim: impl Fn() -> io::Result<T>) -> io::Result<Option<T>> {
+    let deadline = Instant::now() + LINGERING;
+    while Instant::now() < deadline {
+        match claim() {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::WouldBlock) =>
+            {
+                sleep(LINGERING / 40).await;
+            }
+            claimed => return claimed.map(Some),
+        }
+    }
+    Ok(None)
+}
 
 /// The loop device that has `file` as its backing file.
 pub(crate) fn loop_device_over(file: &Path) -> Option<String> {

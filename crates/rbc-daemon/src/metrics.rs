@@ -28,9 +28,9 @@ pub(crate) fn render(
     page.gauge("primary", "Whether this node is the primary.", status.role == Role::Primary)?;
     page.gauge("device_up", "Whether this node serves the device.", daemon.device.is_some())?;
     page.gauge("safe_to_stop", "Whether another node has a complete copy.", status.safe_to_stop)?;
-    let has_record = status.primary.is_some();
-    let ledger_up = has_record && status.ledger_error.is_none();
-    page.gauge("ledger_up", "Whether the ledger answers.", ledger_up)?;
+    if status.has_tried_ledger() {
+        page.gauge("ledger_up", "Whether the ledger answers.", status.ledger_error.is_none())?;
+    }
     let is_short = status.ledger_warning.is_some();
     page.gauge("ledger_degraded", "Whether an endorser is missing.", is_short)?;
 
@@ -43,7 +43,7 @@ pub(crate) fn render(
     page.gauge("scrub_progress_ratio", "How far the last scrub has got.", scrubbed)?;
 
     // Until the record is read these are unknown, and zeros would set off alerts.
-    if has_record {
+    if status.primary.is_some() {
         page.volume(status)?;
     }
     TextEncoder.encode_to_string(&page.0.gather())

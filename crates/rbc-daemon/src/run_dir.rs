@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use crate::holders::claim_when_free;
+
 /// `RUN_DIR/VOLUME@NODE`, so that several nodes and volumes can share a run directory.
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
@@ -43,16 +45,6 @@ impl RunDir {
     /// Claims this node until the file is closed. `None` if another process has.
     pub(crate) async fn lock(&self) -> io::Result<Option<File>> {
         let file = File::create(self.0.join("lock"))?;
-        // A process that was just killed, or `is_locked`, may hold it for a moment.
-        for _ in 0..40 {
-            match file.try_lock() {
-                Ok(()) => return Ok(Some(file)),
-                Err(TryLockError::WouldBlock) => {
-                    tokio::time::sleep(std::time::Duration::from_millis(50)).await
-                }
-                Err(TryLockError::Error(error)) => return Err(error),
-            }
-        }
-        Ok(None)
+        Ok(claim_when_free(|| Ok(file.try_lock()?)).await?.map(|()| file))
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rbc_attest::Attester;
 use rbc_crypto::Keys;
 use rbc_ledger::Ledger;
-use rbc_node::{Node, Register, RegisterError, Settings};
+use rbc_node::{Node, Register, RegisterError, Settings, Status};
 use rbc_recovery::Record;
 use rbc_store::{Contents, Layout, Store};
 use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, KeyPin, PinnedKey, ProcessKey, TlsError};
@@ -26,13 +26,26 @@ type OpenLedger = dyn Fn(&Keys) -> Result<Arc<dyn Ledger>, String> + Send + Sync
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Wait {
     pub(crate) reason: String,
+    is_for_ledger: bool,
     /// The ledger cannot prove that it is fresh.
-    pub(crate) unproved: bool,
+    unproved: bool,
+}
+
+impl Wait {
+    pub(crate) fn status(&self, node: &str) -> Status {
+        Status {
+            node: node.to_owned(),
+            reason: Some(self.reason.clone()),
+            ledger_error: self.is_for_ledger.then(|| self.reason.clone()),
+            unproved: self.unproved,
+            ..Status::default()
+        }
+    }
 }
 
 impl From<String> for Wait {
     fn from(reason: String) -> Self {
-        Self { reason, unproved: false }
+        Self { reason, is_for_ledger: false, unproved: false }
     }
 }
 
@@ -92,8 +105,8 @@ pub enum StartError {
 }
 
 /// Claims the disk, and refuses what can be refused before any wait.
-pub(crate) fn open_disk(options: &Options) -> Result<Arc<FileDisk>, StartError> {
-    let disk = FileDisk::open(&options.disk, options.engine)?;
+pub(crate) async fn open_disk(options: &Options) -> Result<Arc<FileDisk>, StartError> {
+    let disk = FileDisk::open(&options.disk, options.engine).await?;
     // `auto` may never need a device, and is settled when it does.
     if options.via != Via::Auto {
         options.via.resolve().map_err(StartError::FrontEnd)?;
@@ -162,9 +175,9 @@ async fn open_register(
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
     loop {
         match Register::open(ledger.clone(), &options.volume, keys.clone(), runtime.clone()).await {
-            Err(error @ RegisterError::Unavailable(_)) => waiting(error.to_string().into()),
-            Err(error @ RegisterError::Unproved(_)) => {
-                waiting(Wait { reason: error.to_string(), unproved: true })
+            Err(error @ (RegisterError::Unavailable(_) | RegisterError::Unproved(_))) => {
+                let unproved = matches!(error, RegisterError::Unproved(_));
+                waiting(Wait { reason: error.to_string(), is_for_ledger: true, unproved });
             }
             opened => return Ok(opened?),
         }

@@ -36,7 +36,7 @@ pub async fn try_disk(
     keys: Option<&Keys>,
 ) -> Result<(), StartError> {
     let refuse = |reason| StartError::Disk(path.to_owned(), reason);
-    let disk = FileDisk::open(path, engine)?;
+    let disk = FileDisk::open(path, engine).await?;
     let layout = Layout { journal_blocks: rbc_store::Options::DEFAULT.journal_blocks };
     check_size(&disk, layout, blocks).map_err(refuse)?;
     if let Some(keys) = keys {

@@ -37,13 +37,12 @@ impl<A: Application> Server<A> {
     ) -> Result<Vec<Result<Vec<u8>, Error>>, E> {
         let Self { sealing, group, application } = self;
         let salt = random();
-        let handle = |request: &[u8]| {
+        let mut handle = |request: &[u8]| {
             let request = group.open(request)?;
             Ok((group.handle(&request, salt, application), request))
         };
-        let requests = Vec::from_iter(requests);
         let handled: Vec<Result<_, Error>> =
-            requests.iter().map(AsRef::as_ref).map(handle).collect();
+            requests.into_iter().map(|request| handle(request.as_ref())).collect();
         // A retry counts too, since its first try may not have been stored.
         if handled.iter().any(Result::is_ok) {
             group.settle();

@@ -52,7 +52,7 @@ impl Node {
         let (ballot, record) = self.propose(seen).await?;
 
         let promises = present.iter().map(|report| async move {
-            let peer = self.peer(&self.entry(&report.node.name));
+            let peer = self.peer_named(&report.node.name);
             self.within(self.patience(), peer.promise(ballot)).await.ok()
         });
         let reports: Vec<_> = join_all(promises).await.into_iter().flatten().collect();
@@ -68,7 +68,7 @@ impl Node {
             floor: plan.floor,
             last_resort: plan.last_resort,
         };
-        let source = self.peer(&self.entry(&plan.source.name));
+        let source = self.peer_named(&plan.source.name);
         let prepared = self.within(self.settings.timeout * 12, source.prepare(request)).await;
         let (parent, root) =
             prepared.map_err(|error| BallotError::Node(plan.source.name.clone(), error))?;
@@ -187,7 +187,7 @@ impl Node {
         };
         let mut joins = FuturesUnordered::new();
         for backup in backups.iter().filter(|backup| record.has_node(&backup.name)) {
-            let (peer, request) = (self.peer(&self.entry(&backup.name)), request(backup));
+            let (peer, request) = (self.peer_named(&backup.name), request(backup));
             joins.push(async move {
                 (backup, self.within(patience.needed, peer.reconfigure(request)).await)
             });

@@ -78,7 +78,7 @@ impl Node {
         let mut last_attempt: Option<(Member, Duration)> = None;
         while self.register.record().has_node(name) {
             self.changed.wait_until(|| !is_member()).await;
-            let peer = self.peer(&self.entry(name));
+            let peer = self.peer_named(name);
             let probed = self.within(self.settings.timeout / 4, peer.probe()).await;
             let member = match probed {
                 Ok(probed) if probed.report.capacity >= volume.blocks() => probed.report.node,

@@ -78,7 +78,7 @@ impl Link {
                 let frame = link.next_frame(&*flow.upgrade()?).await;
                 Some((frame, (link, flow)))
             });
-        let peer = self.node.peer(&self.node.entry(&self.backup.name));
+        let peer = self.node.peer_named(&self.backup.name);
         let mut acks = match peer.replicate(self.ballot, self.backup.identity, frames.boxed()).await
         {
             Ok(acks) => acks,

@@ -263,6 +263,10 @@ impl Node {
         known.unwrap_or_else(|| self.network.peer(node))
     }
 
+    pub(crate) fn peer_named(self: &Arc<Self>, name: &str) -> Arc<dyn Peer> {
+        self.peer(&self.entry(name))
+    }
+
     /// The entry of the node called `name`, which may have been removed since.
     pub(crate) fn entry(&self, name: &str) -> NodeEntry {
         let listed = self.register.record().nodes.iter().find(|node| node.name == name).cloned();

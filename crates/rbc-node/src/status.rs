@@ -91,9 +91,9 @@ impl State {
 }
 
 impl Status {
-    /// The status of a node that has not read the ledger or opened its disk yet.
-    pub fn waiting(node: String, reason: String, unproved: bool) -> Self {
-        Self { node, reason: Some(reason), unproved, ..Self::default() }
+    /// Whether the node has called the ledger, which it does once it has the key.
+    pub fn has_tried_ledger(&self) -> bool {
+        self.primary.is_some() || self.ledger_error.is_some()
     }
 
     /// The entry of the node that answered.

@@ -142,6 +142,15 @@ impl Cluster {
         cluster
     }
 
+    /// Has node a add a node, which gets a blank disk and is not started.
+    pub(crate) fn add_node(&mut self, name: &str, more: &[&str]) {
+        let address = format!("{}:7400", own_address());
+        self.rbc("a", &[&["reconfigure", "--add", &format!("{name}={address}")], more].concat())
+            .ok();
+        self.addresses.insert(name.to_owned(), address);
+        self.blank(name);
+    }
+
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -299,6 +308,7 @@ impl Cluster {
         }
         for node in nodes {
             self.children.remove(*node).map(|mut child| child.wait());
+            // Until then one of its writes could still land, on a disk that the test has changed.
             eventually("the disk is free", || File::open(self.disk(node)).unwrap().try_lock().ok());
         }
     }

@@ -22,6 +22,8 @@ pub(crate) enum Fault {
     ShortReads,
     /// Writes go at this many bytes per second.
     Slow(f64),
+    /// Writes are not answered until the fault is lifted.
+    Stuck,
 }
 
 pub(crate) struct FaultyDisk {
@@ -126,6 +128,9 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        while self.fault() == Fault::Stuck {
+            std::thread::sleep(Duration::from_millis(50));
+        }
         match self.fault() {
             Fault::Io => return reply.error(Errno::EIO),
             Fault::NoSpace => return reply.error(Errno::ENOSPC),

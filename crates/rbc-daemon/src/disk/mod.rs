@@ -3,12 +3,11 @@
 mod pool;
 mod uring;
 
-use std::fs::{File, OpenOptions, TryLockError};
+use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -16,6 +15,7 @@ use rbc_types::{BLOCK_BYTES, Buffer, Disk, Durability};
 use serde::Deserialize;
 
 use crate::StartError;
+use crate::holders::{claim_when_free, loop_device_over};
 pub use uring::check_io_uring;
 pub(crate) use uring::leave_thread;
 
@@ -29,9 +29,6 @@ pub enum Engine {
     IoUring,
     Threads,
 }
-
-/// The kernel can hold the disk of a process that has just ended, while it takes down its rings.
-const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) struct FileDisk {
     file: Arc<File>,
@@ -47,15 +44,12 @@ enum Operation {
 }
 
 impl FileDisk {
-    pub(crate) fn open(path: &Path, engine: Engine) -> Result<Self, StartError> {
+    pub(crate) async fn open(path: &Path, engine: Engine) -> Result<Self, StartError> {
         let refuse = |reason: String| StartError::Disk(path.to_owned(), reason);
         let explain = |error: io::Error| {
             refuse(match error.kind() {
                 io::ErrorKind::NotFound => {
                     "it does not exist; name a block device or an existing file".into()
-                }
-                io::ErrorKind::ResourceBusy => {
-                    "it is busy: mounted, or in use by another process".into()
                 }
                 io::ErrorKind::InvalidInput => {
                     "its file system does not support O_DIRECT; put it on another".into()
@@ -71,25 +65,12 @@ impl FileDisk {
         let flags = libc::O_DIRECT | if kind.is_block_device() { libc::O_EXCL } else { 0 };
         let claim = || {
             let file = OpenOptions::new().read(true).write(true).custom_flags(flags).open(path)?;
-            file.try_lock().map_err(|error| match error {
-                TryLockError::WouldBlock => io::ErrorKind::ResourceBusy.into(),
-                TryLockError::Error(error) => error,
-            })?;
-            io::Result::Ok(file)
+            file.try_lock()?;
+            Ok(file)
         };
-        let began = Instant::now();
-        let file = loop {
-            match claim() {
-                Err(error)
-                    if error.kind() == io::ErrorKind::ResourceBusy
-                        && began.elapsed() < BUSY_PATIENCE =>
-                {
-                    std::thread::sleep(BUSY_PATIENCE / 40);
-                }
-                claimed => break claimed.map_err(explain)?,
-            }
-        };
-        if let Some(holder) = crate::holders::loop_device_over(path).filter(|_| kind.is_file()) {
+        let busy = || refuse("it is busy: mounted, or in use by another process".into());
+        let file = claim_when_free(claim).await.map_err(explain)?.ok_or_else(busy)?;
+        if let Some(holder) = loop_device_over(path).filter(|_| kind.is_file()) {
             return Err(refuse(format!("it is busy: in use by {holder}")));
         }
         let use_uring = match (engine, check_io_uring()) {
@@ -162,7 +143,9 @@ mod tests {
     #[test]
     fn a_write_outlives_the_thread_that_began_it() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let disk = FileDisk::open(file.path(), Engine::Auto).unwrap();
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let disk = runtime().block_on(FileDisk::open(file.path(), Engine::Auto)).unwrap();
         let mut write = disk.write(0, Buffer::zeroed(1).freeze(), Durability::Synchronous);
         let (hand_over, handed) = tokio::sync::oneshot::channel();
         let begin = async move {
@@ -170,8 +153,6 @@ mod tests {
             hand_over.send(write).ok();
             leave_thread().await;
         };
-        let runtime =
-            || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| runtime().block_on(begin));
             scope.spawn(|| runtime().block_on(async { handed.await.unwrap().await.unwrap() }));
@@ -183,7 +164,7 @@ mod tests {
         for engine in [Engine::Auto, Engine::Threads] {
             let file = tempfile::NamedTempFile::new().unwrap();
             file.as_file().set_len(1000 * BLOCK_BYTES).unwrap();
-            let disk = &FileDisk::open(file.path(), engine).unwrap();
+            let disk = &FileDisk::open(file.path(), engine).await.unwrap();
             let round_trip = |block: u64| async move {
                 let durability = if block.is_multiple_of(100) {
                     Durability::Synchronous
