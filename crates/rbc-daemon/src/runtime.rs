@@ -18,6 +18,11 @@ impl SystemRuntime {
     pub fn current() -> Arc<Self> {
         Arc::new(Self { handle: Handle::current(), started: Instant::now() })
     }
+
+    /// One with the same clock and a thread of its own.
+    pub(crate) fn on_new_thread(&self, name: &str) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { handle: start_thread(name.to_owned())?, started: self.started }))
+    }
 }
 
 impl Runtime for SystemRuntime {
@@ -40,12 +45,14 @@ impl Runtime for SystemRuntime {
 
 /// Starts a thread for each core, on which front ends run requests.
 pub(crate) fn start_workers() -> io::Result<Vec<Handle>> {
-    let start = |number| {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.handle().clone();
-        let thread = std::thread::Builder::new().name(format!("rbc-io-{number}"));
-        thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-        Ok(handle)
-    };
-    (0..std::thread::available_parallelism()?.get()).map(start).collect()
+    let cores = std::thread::available_parallelism()?.get();
+    (0..cores).map(|number| start_thread(format!("rbc-io-{number}"))).collect()
+}
+
+fn start_thread(name: String) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    let thread = std::thread::Builder::new().name(name);
+    thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
 }

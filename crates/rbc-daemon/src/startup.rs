@@ -121,7 +121,8 @@ pub(crate) async fn start_node(
     process: &ProcessKey,
     waiting: impl Fn(Wait),
 ) -> Result<Arc<Node>, StartError> {
-    let (runtime, name): (Arc<dyn Runtime>, _) = (SystemRuntime::current(), &options.settings.name);
+    let system = SystemRuntime::current();
+    let (runtime, name): (Arc<dyn Runtime>, _) = (system.clone(), &options.settings.name);
     let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
     let layout = Layout { journal_blocks: options.store.journal_blocks };
     let PinnedKey { key, keys } = match &options.key {
@@ -140,7 +141,9 @@ pub(crate) async fn start_node(
     let listener = bind(&address).await?;
     let credentials = Credentials::new(&keys, name, process)?;
 
-    let store = Store::open(disk, keys.clone(), runtime.clone(), options.store).await;
+    // Checkpoints and writes in place would otherwise hold up the stream to the backups.
+    let beside = system.on_new_thread("rbc-store")?;
+    let store = Store::open(disk, keys.clone(), beside, options.store).await;
     let store = store.map_err(|error| refuse(error.to_string()))?;
     let timeout = options.settings.timeout;
     let network =

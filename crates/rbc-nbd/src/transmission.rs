@@ -3,10 +3,11 @@
 use std::io::{self, IoSlice};
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 
 use bytes::Buf;
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, Stream, StreamExt, future, stream};
 use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, MAX_REQUEST_BYTES};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -34,6 +35,8 @@ const BUDGET_BYTES: usize = MAX_REQUEST_BYTES;
 /// The requests that it may have in progress, since each counts for at least its share.
 const MAX_REQUESTS: usize = 256;
 const MIN_COST_BYTES: usize = BUDGET_BYTES / MAX_REQUESTS;
+/// Replies that are ready share a system call, until they have this much data.
+const GATHER_BYTES: usize = 256 << 10;
 
 struct Request {
     flags: u16,
@@ -52,6 +55,12 @@ struct Reply {
     _budget: OwnedSemaphorePermit,
 }
 
+impl Reply {
+    fn data_bytes(&self) -> usize {
+        self.data.as_deref().map_or(0, <[u8]>::len)
+    }
+}
+
 /// Runs until the client leaves. If it says so first, its requests are carried out and answered.
 /// Otherwise they are abandoned, because a flush can wait for a long time.
 pub(crate) async fn transmit(
@@ -59,16 +68,7 @@ pub(crate) async fn transmit(
     mut writer: impl AsyncWrite + Unpin,
     device: &dyn BlockDevice,
 ) -> io::Result<()> {
-    let budget = Arc::new(Semaphore::new(BUDGET_BYTES));
-    let requests = stream::try_unfold((reader, budget), |(mut reader, budget)| async move {
-        Ok::<_, io::Error>(
-            read_request(&mut reader, &budget).await?.map(|request| (request, (reader, budget))),
-        )
-    });
-    let replies = requests
-        .map_ok(|request| execute(request, device).map(Ok))
-        .try_buffer_unordered(MAX_REQUESTS);
-    let mut replies = pin!(replies);
+    let mut replies = replies(reader, device);
     // Requests go on while replies are written: a client may not read until it has sent all.
     let (mut ready, mut ended) = (Vec::new(), None);
     loop {
@@ -78,9 +78,12 @@ pub(crate) async fn transmit(
                 None => collect(replies.next().await, &mut ready, &mut ended),
             }
         }
+        let mut bytes: usize = ready.iter().map(Reply::data_bytes).sum();
         while ended.is_none()
+            && bytes < GATHER_BYTES
             && let Poll::Ready(next) = futures::poll!(replies.next())
         {
+            bytes += next.iter().flatten().map(Reply::data_bytes).sum::<usize>();
             collect(next, &mut ready, &mut ended);
         }
         let mut writing = pin!(write_replies(&mut writer, std::mem::take(&mut ready)));
@@ -91,7 +94,39 @@ pub(crate) async fn transmit(
                 next = replies.next(), if ended.is_none() => collect(next, &mut ready, &mut ended),
             }
         }
+        if bytes >= GATHER_BYTES {
+            // The requests that came meanwhile go to the disk before more reads are opened.
+            tokio::task::yield_now().await;
+        }
     }
+}
+
+/// Carries out requests, and gives their replies in the order in which they finish.
+fn replies(
+    reader: impl AsyncRead + Unpin,
+    device: &dyn BlockDevice,
+) -> impl Stream<Item = io::Result<Reply>> + Unpin {
+    let budget = Arc::new(Semaphore::new(BUDGET_BYTES));
+    let requests = stream::try_unfold((reader, budget), |(mut reader, budget)| async move {
+        let request = read_request(&mut reader, &budget).await?;
+        io::Result::Ok(request.map(|request| (request, (reader, budget))))
+    });
+    let (mut requests, mut running) = (Box::pin(requests.fuse()), FuturesUnordered::new());
+    stream::poll_fn(move |context| {
+        while let Poll::Ready(Some(request)) = requests.poll_next_unpin(context)? {
+            // Left to wait its turn, it would reach the disk only after every finished read had
+            // been opened, and so the disk and this thread would never work at once.
+            let mut reply = Box::pin(execute(request, device));
+            running.push(match reply.poll_unpin(context) {
+                Poll::Ready(reply) => future::ready(reply).left_future(),
+                Poll::Pending => reply.right_future(),
+            });
+        }
+        match ready!(running.poll_next_unpin(context)) {
+            None if !requests.is_done() => Poll::Pending,
+            reply => Poll::Ready(reply.map(Ok)),
+        }
+    })
 }
 
 fn collect(

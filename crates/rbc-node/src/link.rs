@@ -103,6 +103,7 @@ impl Link {
             if state.configuration.ballot() == self.ballot {
                 state.quorum.acknowledge(self.number, ack.index, self.node.runtime.now());
                 self.volume.release(&mut state);
+                drop(state);
                 self.volume.progress.notify();
             }
         }

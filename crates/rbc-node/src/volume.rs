@@ -233,6 +233,7 @@ impl Volume {
             return Err(StoreError::Recovering);
         }
         self.cut(&mut state, Reason::Checkpoint);
+        self.outgoing.notify();
         Ok(())
     }
 
@@ -280,7 +281,7 @@ impl Volume {
 
     async fn submit(&self, mut extent: Option<Extent>, flush: bool) -> Result<(), DeviceError> {
         self.on_store(self.store.room(1)).await?;
-        let mut barrier = None;
+        let mut cut = None;
         self.wait(&self.progress, |state| {
             if state.paused
                 || self.window.lock().bytes_after(state.quorum.replicated())
@@ -292,17 +293,17 @@ impl Volume {
                 self.add(state, extent);
             }
             if flush {
-                barrier = Some(self.cut(state, Reason::Flush));
+                cut = Some(self.cut(state, Reason::Flush));
             } else if state.sequencer.is_full() {
-                self.cut(state, Reason::Size);
+                cut = Some(self.cut(state, Reason::Size));
             }
             true
         })
         .await?;
-        match barrier {
-            Some((position, sequence)) => self.complete_flush(position, sequence).await,
-            None => Ok(()),
-        }
+        let Some((position, sequence)) = cut else { return Ok(()) };
+        // Under the lock, this would wake a thread only to have it sleep on that.
+        self.outgoing.notify();
+        if flush { self.complete_flush(position, sequence).await } else { Ok(()) }
     }
 
     fn add(&self, state: &mut VolumeState, extent: Extent) {
@@ -318,6 +319,7 @@ impl Volume {
     fn close_batch(&self, state: &mut VolumeState) {
         if !state.sequencer.is_empty() {
             self.cut(state, Reason::Size);
+            self.outgoing.notify();
         }
     }
 
@@ -331,7 +333,6 @@ impl Volume {
         self.window.lock().push(batch.clone());
         state.quorum.advance(position.index);
         self.release(state);
-        self.outgoing.notify();
         (position, self.store.commit(batch, reason == Reason::Flush && self.waits_for_disk(state)))
     }
 

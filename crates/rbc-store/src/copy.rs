@@ -1,10 +1,12 @@
 //! Tree comparison: makes this copy equal to another node's, at a cost that follows what differs.
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
-use rbc_crypto::Leaf;
+use rbc_crypto::{Cipher, Leaf};
 use rbc_types::{
     BLOCK, Blocks, Buffer, Digest, MAX_BLOCKS, Mutex, Reach, Standing, WriteIndex, overlap, random,
+    run_there,
 };
 
 use crate::journal::Cursor;
@@ -198,22 +200,32 @@ impl Comparison<'_> {
         if data.len() != wanted.len() * BLOCK {
             return Err(StoreError::Source("it sent the wrong number of blocks".into()));
         }
-        let offset = |block: u64| wanted.partition_point(|other| *other < block) * BLOCK;
-        let authentic = wanted.iter().copied().filter(|&block| {
-            self.store.cipher.verifies(block, leaf(block), &data[offset(block)..][..BLOCK])
-        });
-        let writes: Vec<_> = runs(authentic)
-            .into_iter()
-            .map(|run| {
-                self.store.write_blocks(
-                    run.start,
-                    Buffer::copy_of(&data[offset(run.start)..offset(run.end)]).freeze(),
-                )
-            })
-            .collect();
+        // The caller's thread is busy with the stream, so this goes to the store's.
+        let (cipher, count) = (self.store.cipher.clone(), wanted.len() as u64);
+        let leaves: Vec<Leaf> = wanted.iter().copied().map(leaf).collect();
+        let sift = move || authentic_runs(&cipher, &wanted, &leaves, &data);
+        let authentic = run_there(&*self.store.runtime, sift).await;
+        let writes = authentic.into_iter().map(|(start, run)| self.store.write_blocks(start, run));
         futures::future::join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
-        self.store.state.lock().copied_blocks += wanted.len() as u64;
+        self.store.state.lock().copied_blocks += count;
         tracing::debug!(step = "copied-blocks");
         Ok(())
     }
+}
+
+/// The runs of `data` that verify, aligned, each by its first block. `blocks` are in order.
+fn authentic_runs(
+    cipher: &Cipher,
+    blocks: &[u64],
+    leaves: &[Leaf],
+    data: &[u8],
+) -> Vec<(u64, Bytes)> {
+    let authentic = blocks.iter().zip(leaves).zip(data.chunks_exact(BLOCK));
+    let authentic =
+        authentic.filter(|((block, leaf), sealed)| cipher.verifies(**block, **leaf, sealed));
+    let offset = |block: u64| blocks.partition_point(|other| *other < block) * BLOCK;
+    let aligned = |run: Blocks| {
+        (run.start, Buffer::copy_of(&data[offset(run.start)..offset(run.end)]).freeze())
+    };
+    runs(authentic.map(|((block, _), _)| *block)).into_iter().map(aligned).collect()
 }

@@ -39,7 +39,7 @@ pub struct Store {
     pub(crate) disk: Arc<WatchedDisk>,
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) keys: Arc<Keys>,
-    pub(crate) cipher: Cipher,
+    pub(crate) cipher: Arc<Cipher>,
     pub(crate) layout: Layout,
     pub(crate) buffer_limit: u64,
     pub(crate) tree: Tree,
@@ -192,7 +192,7 @@ impl Store {
             None => format(&*disk, &keys, &*runtime, options.journal_blocks).await?,
         };
         let layout = Layout { journal_blocks: superblock.journal_blocks };
-        let cipher = Cipher::new(keys.clone(), runtime.clone());
+        let cipher = Arc::new(Cipher::new(keys.clone(), runtime.clone()));
         let replay = Replay::read(&*disk, &keys, &cipher, &superblock).await;
         let store = Arc::new(Self {
             tree: Tree::new(disk.clone(), layout, options.cache_bytes),
@@ -313,7 +313,8 @@ impl Store {
         self.state.lock().stage(extent);
     }
 
-    /// Takes a batch whose extents have been staged. It is `urgent` if a flush will wait for it.
+    /// Takes a batch whose extents have been staged. If it is `urgent`, the caller must go on to
+    /// [`Store::hold`] it, which writes its record without waking another thread.
     pub fn commit(&self, batch: Arc<Batch>, urgent: bool) -> Sequence {
         let mut state = self.state.lock();
         let standing = batch.after(&state.standing).expect("the primary continues its own chain");
@@ -357,7 +358,7 @@ impl Store {
             state.cut();
             self.signals.checkpoint.notify();
         }
-        if state.unjournaled.len() == 1 || self.is_crowded(state) {
+        if (state.unjournaled.len() == 1 && !urgent) || self.is_crowded(state) {
             self.signals.journal.notify();
         }
         state.head.sequence

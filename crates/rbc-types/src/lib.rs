@@ -16,7 +16,7 @@ pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteInde
 pub use identity::{Digest, Identity, VolumeId};
 pub use listener::serve_connections;
 pub use mutex::Mutex;
-pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, timeout};
+pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, run_there, timeout};
 
 /// The size in bytes of every block, tree page and disk transfer unit.
 pub const BLOCK: usize = 4096;

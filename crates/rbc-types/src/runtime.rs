@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, Either, select};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
 use crate::Mutex;
 
@@ -56,6 +56,20 @@ pub async fn run_here(runtime: &dyn Runtime, task: BoxFuture<'static, ()>) {
     let mut unfinished = Unfinished(runtime, None);
     unfinished.1.insert(task).await;
     unfinished.1 = None;
+}
+
+/// Runs `work` on the runtime's thread, beside the caller's.
+pub async fn run_there<T: Send + 'static>(
+    runtime: &dyn Runtime,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    let (done, output) = oneshot::channel();
+    runtime.spawn(Box::pin(async move { drop(done.send(work())) }));
+    match output.await {
+        Ok(output) => output,
+        // A runtime drops a task only as its process ends.
+        Err(_) => std::future::pending().await,
+    }
 }
 
 /// A condition variable for futures on any thread and any executor.
