@@ -78,7 +78,7 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         takeover: None,
         device: None,
         device_error: None,
-        waiting: "this node is starting".to_owned().into(),
+        waiting: Wait::default(),
         has_attested: false,
         stopping: false,
         stopped: None,
@@ -127,7 +127,8 @@ impl Daemon {
         let site = self.site.clone();
         spawn_blocking(move || site.remove_leftovers()).await.ok();
         let waiting = |wait: Wait| {
-            if std::mem::replace(&mut self.state.lock().waiting, wait.clone()) != wait {
+            let before = std::mem::replace(&mut self.state.lock().waiting, wait.clone());
+            if wait != before && wait != Wait::default() {
                 tracing::warn!(event = "waiting", "waiting: {}", wait.reason);
             }
         };

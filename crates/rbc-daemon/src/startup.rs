@@ -43,6 +43,12 @@ impl Wait {
     }
 }
 
+impl Default for Wait {
+    fn default() -> Self {
+        "this node is starting".to_owned().into()
+    }
+}
+
 impl From<String> for Wait {
     fn from(reason: String) -> Self {
         Self { reason, is_for_ledger: false, unproved: false }
@@ -130,7 +136,8 @@ pub(crate) async fn start_node(
         None => await_key(options, process, |reason| waiting(reason.into())).await?,
     };
 
-    let register = Arc::new(open_register(options, &keys, &runtime, waiting).await?);
+    let register = Arc::new(open_register(options, &keys, &runtime, &waiting).await?);
+    waiting(Wait::default());
     let record = register.record();
     let address = own_address(options, &record)?;
     check_size(&*disk, layout, record.blocks).map_err(refuse)?;

@@ -8,11 +8,13 @@
 //! - While paused for a ballot, nothing takes an index (R9).
 //! - A failed volume stays failed (R7, R12). A new term as primary is a new volume.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::{Either, select};
 use rbc_crypto::{Extent, Keys, LEAF_BYTES};
 use rbc_recovery::{Commit, Configuration};
 use rbc_replication::{MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
@@ -382,13 +384,13 @@ impl Volume {
         &self,
         work: impl Future<Output = Result<(), StoreError>>,
     ) -> Result<(), DeviceError> {
-        tokio::select! {
-            biased;
-            done = work => done.map_err(|error| {
+        // Unlike tokio's, this `select` always polls `work` at once, which an urgent batch needs.
+        match select(pin!(work), pin!(self.failed())).await {
+            Either::Left((done, _)) => done.map_err(|error| {
                 self.fail(&error.to_string());
                 DeviceError::Failed
             }),
-            () = self.failed() => Err(DeviceError::Failed),
+            Either::Right(_) => Err(DeviceError::Failed),
         }
     }
 

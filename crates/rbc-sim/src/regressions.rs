@@ -89,9 +89,3 @@ fn a_replayed_request_to_join_does_not_take_a_member_back() {
         assert!(before > WriteIndex(1) && after >= before, "from write {before} to {after}");
     });
 }
-
-/// A seed of the campaign. The mutant of the same bug shows whether it still reaches it.
-#[test]
-fn a_read_waits_for_a_page_that_a_scrub_could_not_get() {
-    crate::run_seed(55_526).unwrap();
-}

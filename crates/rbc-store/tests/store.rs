@@ -274,6 +274,43 @@ fn writing_under_a_page_that_no_node_has_loses_only_its_other_blocks() {
     });
 }
 
+/// Another node that does not answer.
+struct Away;
+
+#[async_trait]
+impl Source for Away {
+    async fn page(&self, _: PageRequest) -> Result<Option<Bytes>, Unreachable> {
+        Err(Unreachable("it is away".into()))
+    }
+
+    async fn blocks(&self, _: Vec<Blocks>) -> Result<Bytes, Unreachable> {
+        Err(Unreachable("it is away".into()))
+    }
+}
+
+#[test]
+fn a_read_waits_for_a_page_that_a_scrub_could_not_get() {
+    simulate(async {
+        let (disk, other_disk) = (blank_disk(), blank_disk());
+        let mut source = Driver::start(&other_disk, 1, WriteIndex(0)).await;
+        source.write(0..1, 1);
+        source.checkpoint().await;
+        disk.restore(other_disk.image());
+        let slots = LAYOUT.slots(PageId::new(0, 0).unwrap());
+        corrupt(&disk, slots..slots + 2);
+        let driver = Driver::start(&disk, 2, WriteIndex(0)).await;
+        driver.store.set_sources(vec![Arc::new(Away)]);
+        driver.store.scrub(SIZE, &Throttle::default()).await.unwrap();
+        assert_eq!(driver.store.health().damaged_blocks, 128);
+
+        let returns = async {
+            driver.process.sleep(Duration::from_millis(100)).await;
+            driver.store.set_sources(vec![Arc::new(Other(source.store.clone()))]);
+        };
+        assert_eq!(tokio::join!(driver.read(0), returns).0, Ok(1));
+    });
+}
+
 /// Another node that has nothing, and takes 10 ms to say so.
 struct Slow(Arc<SimRuntime>);
 
