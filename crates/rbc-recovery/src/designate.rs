@@ -29,7 +29,7 @@ pub enum Blocked {
     )]
     Unproved,
     #[error(
-        "freshness cannot be proved: no disk that answered reaches write {0}, so they are old, blank or damaged"
+        "freshness cannot be proved: no disk that answered reaches write {0}, so they are behind, blank or damaged"
     )]
     Behind(WriteIndex),
     #[error(
@@ -100,7 +100,13 @@ fn proved_sources<'a>(record: &Record, reports: &'a [Report]) -> Result<Sources<
         // MatchA has fenced it: the anchor cannot move again.
         _ => record.anchor().index,
     };
-    sources(reports, record.anchor(), floor, |_| true).ok_or(Blocked::Behind(floor))
+    // A backup that crashed can have a flushed write's record without its data. A member that is
+    // away may have that write, or a later one in its place, which the new ballot would destroy.
+    let has_answered = |member: &Member| reports.iter().any(|it| it.node.name == member.name);
+    let are_all_here = record.active.iter().flat_map(Configuration::members).all(has_answered);
+    sources(reports, record.anchor(), floor, |_| true)
+        .filter(|(_, sources)| are_all_here || sources.iter().any(|(.., held)| *held >= floor))
+        .ok_or(Blocked::Behind(floor))
 }
 
 fn consented_sources<'a>(record: &Record, reports: &'a [Report]) -> Option<Sources<'a>> {

@@ -93,6 +93,16 @@ fn an_anchor_admits_any_state_at_or_past_it() {
 }
 
 #[test]
+fn a_state_that_lacks_flushed_data_waits_for_every_member() {
+    let mut lacking = crashed(1, 7);
+    lacking.offer.as_mut().unwrap().held = WriteIndex(4);
+    let record = record(3, 2, Commit::Ledger);
+    assert_eq!(opens(&record, std::slice::from_ref(&lacking)), Err(Blocked::Behind(WriteIndex(5))));
+    assert_eq!(opens(&record, &[lacking.clone(), stopped(0, 9)]), Ok(("a".into(), 9)));
+    assert_eq!(opens(&record, &[lacking, crashed(0, 0)]), Ok(("b".into(), 7)));
+}
+
+#[test]
 fn a_disk_whose_mark_counts_is_not_overwritten_to_open() {
     let reports = [stopped(1, 7), stopped(2, 9)];
     assert_eq!(
