@@ -280,11 +280,11 @@ struct Away;
 #[async_trait]
 impl Source for Away {
     async fn page(&self, _: PageRequest) -> Result<Option<Bytes>, Unreachable> {
-        Err(Unreachable("it is away".into()))
+        Err(Unreachable("gone".into()))
     }
 
     async fn blocks(&self, _: Vec<Blocks>) -> Result<Bytes, Unreachable> {
-        Err(Unreachable("it is away".into()))
+        Err(Unreachable("gone".into()))
     }
 }
 
@@ -466,24 +466,11 @@ fn a_tree_comparison_copies_only_what_differs_and_a_scrub_repairs_from_the_other
 
 #[test]
 fn a_half_overwritten_disk_claims_no_position_after_a_restart() {
-    struct Gone;
-
-    #[async_trait]
-    impl Source for Gone {
-        async fn page(&self, _: PageRequest) -> Result<Option<Bytes>, Unreachable> {
-            Err(Unreachable("gone".into()))
-        }
-
-        async fn blocks(&self, _: Vec<Blocks>) -> Result<Bytes, Unreachable> {
-            Err(Unreachable("gone".into()))
-        }
-    }
-
     simulate(async {
         let disk = blank_disk();
         let driver = Driver::start(&disk, 1, WriteIndex(0)).await;
         let copied =
-            driver.store.copy_exactly(&Gone, SIZE, Digest([1; 32]), Default::default()).await;
+            driver.store.copy_exactly(&Away, SIZE, Digest([1; 32]), Default::default()).await;
         assert_eq!(copied, Err(StoreError::Source("gone".into())));
         driver.process.kill();
         disk.cut_power(&mut Rng::with_seed(0));
