@@ -69,9 +69,19 @@ async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
     );
 }
 
+/// A store can be emptied or restored, and then gives an index out again.
+async fn takes_no_append_from_another_life(store: &dyn Ledger) {
+    store.create("w", b"new life").await.unwrap();
+    assert_eq!(store.append_after("w", b"old life", b"late", 2).await, Err(LedgerError::Conflict));
+    assert_eq!(store.append_after("w", b"new life", b"far", 3).await, Err(LedgerError::Conflict));
+    store.append_after("w", b"new life", b"next", 2).await.unwrap();
+    assert_eq!(store.read_latest("w", NONCE).await, Ok((2, b"next".to_vec())));
+}
+
 fn file_conforms() {
     let folder = tempfile::tempdir().unwrap();
     block_on(conforms(|| Arc::new(FileLedger::new(folder.path().join("new/ledger")))));
+    block_on(takes_no_append_from_another_life(&FileLedger::new(folder.path().into())));
     assert!(
         fs::read_dir(folder.path().join("new/ledger/v")).unwrap().count() <= 5,
         "old entries pile up"
@@ -148,6 +158,7 @@ fn etcd_conforms() {
         conforms(|| connect(&etcd, None)).await;
         assert!(has_revision(90));
         let ledger = connect(&etcd, None);
+        takes_no_append_from_another_life(&*ledger).await;
         for index in 102..=2010 {
             ledger.append("v", b"entry", index).await.unwrap();
         }

@@ -13,6 +13,7 @@ mod api {
     tonic::include_proto!("etcdserverpb");
 }
 
+use api::compare::{CompareTarget, TargetUnion};
 use api::kv_client::KvClient;
 
 /// How long one endpoint gets to answer.
@@ -103,14 +104,24 @@ impl EtcdLedger {
 #[async_trait]
 impl Ledger for EtcdLedger {
     async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
-        self.put(label, entry, 1).await
+        self.put(label, None, entry, 1).await
     }
 
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
         if index < 2 {
             return Err(LedgerError::Conflict);
         }
-        self.put(label, entry, index).await
+        self.put(label, None, entry, index).await
+    }
+
+    async fn append_after(
+        &self,
+        label: &str,
+        previous: &[u8],
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
+        self.put(label, Some(previous), entry, index).await
     }
 
     async fn read_latest(
@@ -149,16 +160,29 @@ impl Store for EtcdLedger {
 }
 
 impl EtcdLedger {
-    async fn put(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
-        let version = api::compare::TargetUnion::Version((index - 1).cast_signed());
+    async fn put(
+        &self,
+        label: &str,
+        previous: Option<&[u8]>,
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
+        let equal = |target: CompareTarget, to| api::Compare {
+            target: target.into(),
+            key: key(label),
+            target_union: Some(to),
+        };
+        let version = TargetUnion::Version(index.wrapping_sub(1).cast_signed());
+        let mut compare = vec![equal(CompareTarget::Version, version)];
+        compare.extend(
+            previous.map(|entry| equal(CompareTarget::Value, TargetUnion::Value(entry.to_vec()))),
+        );
         let put = api::request_op::Request::RequestPut(api::PutRequest {
             key: key(label),
             value: entry.to_vec(),
         });
-        let transaction = &api::TxnRequest {
-            compare: vec![api::Compare { key: key(label), target_union: Some(version) }],
-            success: vec![api::RequestOp { request: Some(put) }],
-        };
+        let transaction =
+            &api::TxnRequest { compare, success: vec![api::RequestOp { request: Some(put) }] };
         let response =
             self.call(|mut client| async move { client.txn(transaction.clone()).await }).await?;
         if !response.succeeded {

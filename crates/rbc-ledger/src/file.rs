@@ -55,7 +55,18 @@ impl Ledger for FileLedger {
 
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
         let entry = entry.to_vec();
-        self.run(label, move |folder| append(folder, &entry, index)).await
+        self.run(label, move |folder| append(folder, None, &entry, index)).await
+    }
+
+    async fn append_after(
+        &self,
+        label: &str,
+        previous: &[u8],
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
+        let (previous, entry) = (previous.to_vec(), entry.to_vec());
+        self.run(label, move |folder| append(folder, Some(&previous), &entry, index)).await
     }
 
     async fn read_latest(
@@ -107,10 +118,17 @@ fn create(root: &Path, folder: &Path, entry: &[u8]) -> Outcome<()> {
     Ok(Ok(()))
 }
 
-fn append(folder: &Path, entry: &[u8], index: u64) -> Outcome<()> {
+fn append(folder: &Path, previous: Option<&[u8]>, entry: &[u8], index: u64) -> Outcome<()> {
     let (latest, old) = head(folder)?;
     if latest.checked_add(1) != Some(index) {
         return Ok(Err(LedgerError::Conflict));
+    }
+    if let Some(previous) = previous {
+        match read_entry(&folder.join(&old)) {
+            Ok(found) if found == previous => {}
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => return Ok(Err(LedgerError::Conflict)),
+        }
     }
     let name = entry_name(index)?;
     write_durably(folder, &name, entry)?;
@@ -140,17 +158,21 @@ fn read_latest(folder: &Path) -> Outcome<(u64, Vec<u8>)> {
     }
     for _ in 0..MAX_READ_ATTEMPTS {
         let (index, name) = head(folder)?;
-        let file = match File::open(folder.join(name)) {
+        let entry = match read_entry(&folder.join(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
-            file => file?,
+            entry => entry?,
         };
-        let mut entry = Vec::new();
-        file.take(MAX_STORED_BYTES as u64).read_to_end(&mut entry)?;
         // The writer may not have synced its rename yet, and a power cut must not undo a read.
         File::open(folder)?.sync_all()?;
         return Ok(Ok((index, entry)));
     }
     Err(io::Error::other("the latest entry is missing"))
+}
+
+fn read_entry(path: &Path) -> io::Result<Vec<u8>> {
+    let mut entry = Vec::new();
+    File::open(path)?.take(MAX_STORED_BYTES as u64).read_to_end(&mut entry)?;
+    Ok(entry)
 }
 
 /// The latest index and the name of its entry. A listing can miss a name that is being renamed.

@@ -26,6 +26,19 @@ pub trait Ledger: Send + Sync + 'static {
     /// Adds entry number `index`, if the latest is the one before. Otherwise fails with `Conflict`.
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError>;
 
+    /// The same, but only on top of `previous`. A store that was emptied or restored gives an index
+    /// out twice, and an append from its former life must not land in the new one. A back end that
+    /// cannot go back needs no more than the index.
+    async fn append_after(
+        &self,
+        label: &str,
+        _previous: &[u8],
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
+        self.append(label, entry, index).await
+    }
+
     /// The latest entry and its index. A back end that signs its answers covers the fresh `nonce`.
     async fn read_latest(
         &self,
@@ -58,4 +71,7 @@ pub enum LedgerError {
     /// The same, and no wait will mend it: the ledger cannot show that its answer is the latest.
     #[error("{0}")]
     Unproved(String),
+    /// Nothing has changed, and the same call will always fail.
+    #[error("{0}")]
+    Refused(String),
 }

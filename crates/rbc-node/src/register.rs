@@ -193,7 +193,9 @@ impl From<LedgerError> for RegisterError {
         match error {
             LedgerError::Conflict => Self::Exists,
             LedgerError::NotFound => Self::NotFound,
-            LedgerError::Unavailable(reason) => Self::Unavailable(reason),
+            LedgerError::Unavailable(reason) | LedgerError::Refused(reason) => {
+                Self::Unavailable(reason)
+            }
             LedgerError::Unproved(reason) => Self::Unproved(reason),
         }
     }
