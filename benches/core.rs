@@ -21,16 +21,15 @@ fn sealing(criterion: &mut Criterion) {
     let cipher = Cipher::new(keys(), SimRuntime::new(1));
     let mut group = criterion.benchmark_group("sealing");
     for (name, blocks) in [("4k", 1), ("1M", 256)] {
-        let mut data = Buffer::zeroed(blocks);
-        group.throughput(Throughput::Bytes(data.len() as u64));
-        group.bench_function(format!("seal {name}"), |bencher| {
-            bencher.iter(|| cipher.seal(0, &mut data))
-        });
-        group.bench_function(format!("seal and open {name}"), |bencher| {
+        let seal = || cipher.seal(0, Buffer::dirty(blocks).into());
+        group.throughput(Throughput::Bytes((blocks * BLOCK) as u64));
+        group.bench_function(format!("seal {name}"), |bencher| bencher.iter(seal));
+        group.bench_function(format!("seal, copy and open {name}"), |bencher| {
             bencher.iter(|| {
-                let extent =
-                    Extent { leaves: cipher.seal(0, &mut data), ..Extent::zeros(0..blocks as u64) };
-                assert!(cipher.open(0, extent.leaves(), &mut data).is_empty());
+                let (leaves, data) = seal();
+                let extent = Extent { blocks: 0..blocks as u64, leaves, data };
+                let copy = Buffer::copy_of(&extent.data);
+                assert!(cipher.open(0, extent.leaves(), copy).1.is_empty());
             });
         });
     }
@@ -59,12 +58,8 @@ const SIZE: u64 = 1 << 22;
 /// Stages a write of one block at each of `blocks`, and waits until all are in place.
 async fn write(store: &Arc<Store>, sequencer: &mut Sequencer, blocks: impl Iterator<Item = u64>) {
     for block in blocks {
-        let mut data = Buffer::zeroed(1);
-        let extent = Extent {
-            blocks: block..block + 1,
-            leaves: store.cipher().seal(block, &mut data),
-            data: data.freeze(),
-        };
+        let (leaves, data) = store.cipher().seal(block, Buffer::zeroed(1).into());
+        let extent = Extent { blocks: block..block + 1, leaves, data };
         store.stage(&extent);
         sequencer.push(extent);
     }

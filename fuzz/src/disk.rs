@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use rbc_crypto::{Cipher, Codec, Extent};
 use rbc_sim::{Image, SimDisk, SimRuntime, simulate};
 use rbc_store::{Layout, Losses, Options, Store, inspect};
-use rbc_types::{BLOCK, Digest, Position, Standing, WriteIndex};
+use rbc_types::{BLOCK, Digest, Plaintext, Position, Standing, WriteIndex};
 
 use crate::messages::sample_batch;
 use crate::{KEYS, edited};
@@ -44,7 +44,10 @@ fn recover(image: Image) -> (Standing, bool) {
             && store.capacity() == SIZE
             && let Ok(data) = store.read(0..8).await
         {
-            assert!(data.iter().all(|byte| [0, 0x5A].contains(byte)), "bytes that nobody sealed");
+            assert!(
+                data.expose().iter().all(|byte| [0, 0x5A].contains(byte)),
+                "bytes that nobody sealed"
+            );
         }
         found
     })
@@ -95,8 +98,8 @@ fn journaled(input: &[u8]) -> Vec<u8> {
     let mut disk = NEW_SUPERBLOCK.clone();
     let (mut link, mut previous) = (disk[LINK_AT..][..32].to_vec(), Position::default());
     for (sequence, input) in (0u64..8).zip(input.split(|byte| *byte == 0xFE)) {
-        let mut data = [0x5A; BLOCK];
-        let extent = Extent { leaves: cipher.seal(3, &mut data), ..Extent::zeros(3..4) };
+        let (leaves, data) = cipher.seal(3, Plaintext::copy_of(&[0x5A; BLOCK]));
+        let extent = Extent { leaves, ..Extent::zeros(3..4) };
         // The header's place, what is durable, an error in its length, its data, then the batch.
         let offset = (disk.len() / BLOCK - 1) as u64;
         let fields = [offset, sequence, 0, 0, 1 - sequence % 2].map(u64::to_le_bytes).concat();

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use rbc_sim::simulate;
-use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, MAX_REQUEST_BYTES};
+use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, MAX_REQUEST_BYTES, Plaintext};
 
 use crate::edited;
 
@@ -21,13 +21,13 @@ impl BlockDevice for Zeros {
         SIZE
     }
 
-    async fn read(&self, offset: u64, length: usize) -> Result<Buffer, DeviceError> {
-        check(offset, length as u64).map(|()| Buffer::zeroed(length / BLOCK))
+    async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
+        check(offset, length as u64).map(|()| Buffer::zeroed(length / BLOCK).into())
     }
 
-    async fn write(&self, offset: u64, data: Buffer, _: bool) -> Result<(), DeviceError> {
-        assert!(data.len() <= MAX_REQUEST_BYTES);
-        check(offset, data.len() as u64)
+    async fn write(&self, offset: u64, data: Plaintext, _: bool) -> Result<(), DeviceError> {
+        assert!(data.expose().len() <= MAX_REQUEST_BYTES);
+        check(offset, data.expose().len() as u64)
     }
 
     async fn zero(&self, offset: u64, length: u64, _: bool) -> Result<(), DeviceError> {
@@ -43,7 +43,7 @@ impl BlockDevice for Zeros {
 fn session() -> Vec<u8> {
     let mut bytes = 3u32.to_be_bytes().to_vec();
     for (option, data) in [(3u32, &[][..]), (6, &[0, 0, 0, 1, b'x', 0, 1, 0, 3]), (7, &[0; 6])] {
-        let length = data.len() as u32;
+        let length = data.expose().len() as u32;
         bytes
             .extend([b"IHAVEOPT", &option.to_be_bytes()[..], &length.to_be_bytes(), data].concat());
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use lru::LruCache;
-use rbc_types::{BLOCK, Mutex, Runtime, random};
+use rbc_types::{BLOCK, Buffer, Mutex, Plaintext, Runtime, random};
 use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
 
 use crate::Keys;
@@ -62,15 +62,16 @@ impl Cipher {
         Self { keys, runtime, idle: Mutex::default() }
     }
 
-    /// Encrypts the blocks from number `start` in place, and returns their leaves.
-    pub fn seal(&self, start: u64, data: &mut [u8]) -> Bytes {
-        let mut leaves = Vec::with_capacity(data.len() / BLOCK * LEAF_BYTES);
-        self.with_lane(|lane| {
-            for (number, block) in (start..).zip(data.chunks_exact_mut(BLOCK)) {
+    /// Encrypts the blocks from number `start` in place, and returns them after their leaves.
+    pub fn seal(&self, start: u64, data: Plaintext) -> (Bytes, Bytes) {
+        let mut leaves = Vec::with_capacity(data.expose().len() / BLOCK * LEAF_BYTES);
+        let sealed = self.with_lane(|lane| {
+            data.encrypt(|block| {
                 if lane.counter == BLOCKS_PER_SALT {
                     lane.salt = random(&*self.runtime);
                     lane.counter = 0;
                 }
+                let number = start + (leaves.len() / LEAF_BYTES) as u64;
                 let counter = lane.counter.to_be_bytes();
                 lane.counter += 1;
                 let mut leaf = Leaf { salt: lane.salt, counter, tag: [0; 16] };
@@ -80,15 +81,21 @@ impl Cipher {
                     .expect("a block is within GCM's length limit");
                 leaf.tag.copy_from_slice(tag.as_ref());
                 leaves.extend_from_slice(bytemuck::bytes_of(&leaf));
-            }
+            })
         });
-        leaves.into()
+        (leaves.into(), sealed.freeze())
     }
 
-    /// Decrypts the blocks from number `start` in place, and returns the numbers of those that
-    /// are not authentic. Those are zeroed, so the host's bytes never reach a caller (R2).
+    /// Decrypts the blocks from number `start` in place, and returns them with the numbers of those
+    /// that are not authentic. Those are zeroed, so the host's bytes never reach a caller (R2).
     #[must_use]
-    pub fn open(&self, start: u64, leaves: &[Leaf], data: &mut [u8]) -> Vec<u64> {
+    pub fn open(&self, start: u64, leaves: &[Leaf], sealed: Buffer) -> (Plaintext, Vec<u64>) {
+        let mut plaintext = Plaintext::from(sealed);
+        let forged = self.open_in_place(start, leaves, plaintext.expose_mut());
+        (plaintext, forged)
+    }
+
+    fn open_in_place(&self, start: u64, leaves: &[Leaf], data: &mut [u8]) -> Vec<u64> {
         assert_eq!(leaves.len() * BLOCK, data.len(), "one leaf for each block");
         let mut forged = Vec::new();
         self.with_lane(|lane| {
@@ -114,18 +121,19 @@ impl Cipher {
     /// Whether `sealed` is the ciphertext that `leaf` names for block `number`.
     pub fn verifies(&self, number: u64, leaf: Leaf, sealed: &[u8]) -> bool {
         <[u8; BLOCK]>::try_from(sealed)
-            .is_ok_and(|mut copy| self.open(number, &[leaf], &mut copy).is_empty())
+            .is_ok_and(|mut copy| self.open_in_place(number, &[leaf], &mut copy).is_empty())
     }
 
-    fn with_lane(&self, work: impl FnOnce(&mut Lane)) {
+    fn with_lane<T>(&self, work: impl FnOnce(&mut Lane) -> T) -> T {
         let idle = self.idle.lock().pop();
         let mut lane = idle.unwrap_or_else(|| Lane {
             salt: random(&*self.runtime),
             counter: 0,
             keys: LruCache::new(CACHED_KEYS),
         });
-        work(&mut lane);
+        let output = work(&mut lane);
         self.idle.lock().push(lane);
+        output
     }
 }
 
@@ -157,8 +165,8 @@ mod tests {
     }
 
     fn seal(cipher: &Cipher, number: u64) -> (Leaf, [u8; BLOCK]) {
-        let mut block = [0x5A; BLOCK];
-        (*bytemuck::from_bytes(&cipher.seal(number, &mut block)), block)
+        let (leaf, sealed) = cipher.seal(number, Plaintext::copy_of(&[0x5A; BLOCK]));
+        (*bytemuck::from_bytes(&leaf), sealed[..].try_into().unwrap())
     }
 
     #[tokio::test]
@@ -208,12 +216,11 @@ mod tests {
         flipped[100] ^= 1;
         let attacks =
             [(3, leaf, flipped), (4, leaf, sealed), (3, leaf, stale), (3, Leaf::LOST, sealed)];
-        for (number, leaf, mut block) in attacks {
-            assert_eq!(cipher.open(number, &[leaf], &mut block), [number]);
-            assert_eq!(block, [0; BLOCK]);
+        for (number, leaf, block) in attacks {
+            let (opened, forged) = cipher.open(number, &[leaf], Buffer::copy_of(&block));
+            assert_eq!((opened.expose(), forged), (&[0; BLOCK][..], vec![number]));
         }
-        let mut block = sealed;
-        assert!(cipher.open(3, &[leaf], &mut block).is_empty());
-        assert_eq!(block, [0x5A; BLOCK]);
+        let (opened, forged) = cipher.open(3, &[leaf], Buffer::copy_of(&sealed));
+        assert_eq!((opened.expose(), forged), (&[0x5A; BLOCK][..], vec![]));
     }
 }

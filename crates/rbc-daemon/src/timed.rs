@@ -8,7 +8,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     exponential_buckets,
 };
-use rbc_types::{BlockDevice, Buffer, DeviceError};
+use rbc_types::{BlockDevice, DeviceError, Plaintext};
 
 /// The figures of every device that a process serves.
 #[derive(Clone)]
@@ -95,11 +95,11 @@ impl BlockDevice for Timed {
         self.device.size()
     }
 
-    async fn read(&self, offset: u64, length: usize) -> Result<Buffer, DeviceError> {
+    async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
         self.time(Kind::Read, self.device.read(offset, length)).await
     }
 
-    async fn write(&self, offset: u64, data: Buffer, fua: bool) -> Result<(), DeviceError> {
+    async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {
         let kind = if fua { Kind::Flush } else { Kind::Write };
         self.time(kind, self.device.write(offset, data, fua)).await
     }

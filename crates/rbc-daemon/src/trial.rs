@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use rbc_crypto::{Keys, VolumeKey};
 use rbc_store::{Contents, Layout};
-use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, VolumeId};
+use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, Plaintext, VolumeId};
 
 use crate::disk::FileDisk;
 use crate::front_end::Site;
@@ -55,12 +55,12 @@ impl BlockDevice for Zeros {
         1 << 20
     }
 
-    async fn read(&self, _: u64, length: usize) -> Result<Buffer, DeviceError> {
+    async fn read(&self, _: u64, length: usize) -> Result<Plaintext, DeviceError> {
         tokio::time::sleep(self.0).await;
-        Ok(Buffer::zeroed(length / BLOCK))
+        Ok(Buffer::zeroed(length / BLOCK).into())
     }
 
-    async fn write(&self, _: u64, _: Buffer, _: bool) -> Result<(), DeviceError> {
+    async fn write(&self, _: u64, _: Plaintext, _: bool) -> Result<(), DeviceError> {
         Err(DeviceError::Failed)
     }
 

@@ -12,7 +12,7 @@ use fuser::{
     ReplyWrite, Request, WriteFlags,
 };
 use futures::FutureExt;
-use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
+use rbc_types::{BLOCK, BlockDevice, DeviceError, Plaintext};
 use rustix::fs::FallocateFlags;
 use tokio::runtime::Handle;
 
@@ -123,7 +123,7 @@ impl Filesystem for VolumeFile {
         let device = self.device.clone();
         self.worker().spawn(async move {
             match device.read(offset, size as usize).await {
-                Ok(data) => reply.data(&data),
+                Ok(data) => reply.data(data.expose()),
                 Err(error) => reply.error(errno(error)),
             }
         });
@@ -145,7 +145,7 @@ impl Filesystem for VolumeFile {
             return reply.error(errno(DeviceError::Malformed));
         }
         let (device, length, data) =
-            (self.device.clone(), data.len() as u32, Buffer::copy_of(data));
+            (self.device.clone(), data.len() as u32, Plaintext::copy_of(data));
         // The loop driver turns FUA into a write and a flush.
         self.begin(async move {
             match device.write(offset, data, false).await {

@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 use bytes::Buf;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, StreamExt, future, stream};
-use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, MAX_REQUEST_BYTES};
+use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, MAX_REQUEST_BYTES, Plaintext};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -45,19 +45,19 @@ struct Request {
     offset: u64,
     length: usize,
     /// `None` for a write that is not in whole blocks.
-    payload: Option<Buffer>,
+    payload: Option<Plaintext>,
     budget: OwnedSemaphorePermit,
 }
 
 struct Reply {
     header: [u8; 16],
-    data: Option<Buffer>,
+    data: Option<Plaintext>,
     _budget: OwnedSemaphorePermit,
 }
 
 impl Reply {
     fn data_bytes(&self) -> usize {
-        self.data.as_deref().map_or(0, <[u8]>::len)
+        self.data.as_ref().map_or(0, |data| data.expose().len())
     }
 }
 
@@ -161,7 +161,8 @@ async fn read_request(
 
     let mut payload = None;
     if command == WRITE && moves_data && length.is_multiple_of(BLOCK) {
-        reader.read_exact(payload.insert(Buffer::dirty(length / BLOCK))).await?;
+        let data = payload.insert(Plaintext::from(Buffer::dirty(length / BLOCK)));
+        reader.read_exact(data.expose_mut()).await?;
     } else if command == WRITE {
         // Skipped, so that the connection can go on after the error.
         tokio::io::copy(&mut reader.take(length as u64), &mut tokio::io::sink()).await?;
@@ -197,9 +198,9 @@ async fn write_replies(
     writer: &mut (impl AsyncWrite + Unpin),
     replies: Vec<Reply>,
 ) -> io::Result<()> {
-    let parts = replies
-        .iter()
-        .flat_map(|reply| std::iter::once(&reply.header[..]).chain(reply.data.as_deref()));
+    let parts = replies.iter().flat_map(|reply| {
+        std::iter::once(&reply.header[..]).chain(reply.data.as_ref().map(Plaintext::expose))
+    });
     let mut slices: Vec<_> = parts.map(IoSlice::new).collect();
     let mut rest = &mut slices[..];
     while !rest.is_empty() {

@@ -20,8 +20,8 @@ use rbc_recovery::{Commit, Configuration};
 use rbc_replication::{MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
 use rbc_store::{Losses, Sequence, Store, StoreError};
 use rbc_types::{
-    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, MAX_REQUEST_BYTES, Mutex,
-    Position, Runtime, Signal, Throttle, WriteIndex, timeout,
+    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
+    Plaintext, Position, Runtime, Signal, Throttle, WriteIndex, timeout,
 };
 
 use crate::{Node, Settings};
@@ -430,7 +430,7 @@ impl BlockDevice for Volume {
         self.blocks() * BLOCK_BYTES
     }
 
-    async fn read(&self, offset: u64, length: usize) -> Result<Buffer, DeviceError> {
+    async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
         let read = self.store.read(self.transfer(offset, length)?).await;
         // Checked afterwards: once the device has failed, the store may be someone else's backup.
         if self.state.lock().failure.is_some() {
@@ -439,11 +439,11 @@ impl BlockDevice for Volume {
         read.map_err(|_| DeviceError::Damaged)
     }
 
-    async fn write(&self, offset: u64, mut data: Buffer, fua: bool) -> Result<(), DeviceError> {
-        let mut blocks = self.transfer(offset, data.len())?;
-        self.pace.admit(&*self.runtime, data.len() as u64).await;
-        let mut leaves = self.store.cipher().seal(blocks.start, &mut data);
-        let mut data = data.freeze();
+    async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {
+        let length = data.expose().len();
+        let mut blocks = self.transfer(offset, length)?;
+        self.pace.admit(&*self.runtime, length as u64).await;
+        let (mut leaves, mut data) = self.store.cipher().seal(blocks.start, data);
         while !blocks.is_empty() {
             let count = (blocks.end - blocks.start).min(MAX_EXTENT_BLOCKS);
             let extent = Extent {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rbc_node::{Node, Volume};
 use rbc_types::{
-    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, Buffer, DeviceError, Mutex, Runtime, random,
+    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, Mutex, Plaintext, Runtime, random,
 };
 
 use crate::SimRuntime;
@@ -122,7 +122,7 @@ impl Client {
         let began = self.note(Era::begin);
         let length = (blocks.end - blocks.start) as usize * BLOCK;
         let data = self.volume.read(blocks.start * BLOCK_BYTES, length).await?;
-        for (block, bytes) in blocks.zip(data.chunks_exact(BLOCK)) {
+        for (block, bytes) in blocks.zip(data.expose().chunks_exact(BLOCK)) {
             let value = u64::from_le_bytes(*bytes.first_chunk().expect("a block is longer"));
             let value = if bytes == content(block, value) { value } else { GARBLED };
             tracing::trace!("era {}: block {block} reads {value}", self.era);
@@ -138,7 +138,7 @@ impl Client {
             seen.last_value
         };
         let data: Vec<_> = blocks.clone().map(|block| content(block, value)).collect();
-        let data = Buffer::copy_of(data.as_flattened());
+        let data = Plaintext::copy_of(data.as_flattened());
         let write = self.volume.write(blocks.start * BLOCK_BYTES, data, fua);
         self.change(blocks, value, fua, write).await
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rbc_crypto::{Leaf, MAX_BATCH_BLOCKS};
-use rbc_types::{BLOCK, Blocks, Buffer};
+use rbc_types::{BLOCK, Blocks, Buffer, Plaintext};
 
 use crate::layout::{FANOUT, runs, split};
 use crate::salvage::read_in_place;
@@ -56,13 +56,13 @@ impl State {
 
 impl Store {
     /// The plaintext of `blocks`, which must be within the capacity and not empty.
-    pub async fn read(&self, blocks: Blocks) -> Result<Buffer, StoreError> {
+    pub async fn read(&self, blocks: Blocks) -> Result<Plaintext, StoreError> {
         let view = self.view(&blocks).await;
         if view.leaves.iter().all(|leaf| *leaf == Leaf::ZERO) {
-            return Ok(Buffer::zeroed(view.leaves.len()));
+            return Ok(Buffer::zeroed(view.leaves.len()).into());
         }
-        let mut data = self.ciphertext(blocks.clone(), &view.buffered).await;
-        let failed = self.cipher.open(blocks.start, &view.leaves, &mut data);
+        let sealed = self.ciphertext(blocks.clone(), &view.buffered).await;
+        let (mut data, failed) = self.cipher.open(blocks.start, &view.leaves, sealed);
         let mut damaged = None;
         for chunk in failed.chunk_by(|a, b| a / MAX_BATCH_BLOCKS == b / MAX_BATCH_BLOCKS) {
             let lost = Box::pin(self.recover(chunk.to_vec(), blocks.start, &mut data)).await;
@@ -136,16 +136,22 @@ impl Store {
 
     /// Tries again for blocks that failed to verify, and returns those that are damaged. A block
     /// also fails if a write overtook its read, so only one whose leaf held still is suspect.
-    async fn recover(&self, mut wanted: Vec<u64>, first: u64, plaintext: &mut [u8]) -> Vec<u64> {
+    async fn recover(
+        &self,
+        mut wanted: Vec<u64>,
+        first: u64,
+        plaintext: &mut Plaintext,
+    ) -> Vec<u64> {
         let span = wanted[0]..wanted[wanted.len() - 1] + 1;
         let leaf = |view: &View, block: u64| view.leaves[(block - span.start) as usize];
         let mut retries = REPAIR_RETRIES.iter();
         loop {
             let before = self.view(&span).await;
             let mut open = |block: u64, sealed: &[u8]| {
-                let out = &mut plaintext[at(first, block)];
-                out.copy_from_slice(&sealed[at(span.start, block)]);
-                self.cipher.open(block, &[leaf(&before, block)], out).is_empty()
+                let sealed = Buffer::copy_of(&sealed[at(span.start, block)]);
+                let (opened, forged) = self.cipher.open(block, &[leaf(&before, block)], sealed);
+                plaintext.expose_mut()[at(first, block)].copy_from_slice(opened.expose());
+                forged.is_empty()
             };
             let local = self.ciphertext(span.clone(), &before.buffered).await;
             wanted.retain(|&block| !open(block, &local));

@@ -83,8 +83,8 @@ impl Replay {
                 if extent.leaves.is_empty() {
                     return Vec::new();
                 }
-                let mut data = read_in_place(disk, layout, extent.blocks.clone()).await;
-                cipher.open(extent.blocks.start, extent.leaves(), &mut data)
+                let data = read_in_place(disk, layout, extent.blocks.clone()).await;
+                cipher.open(extent.blocks.start, extent.leaves(), data).1
             })
             .buffered(PARALLEL_READS)
             .collect()

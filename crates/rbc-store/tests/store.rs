@@ -15,7 +15,9 @@ use rbc_store::{
     Contents, Layout, Losses, Options, PageId, PageRequest, Sequence, Source, Store, StoreError,
     Unreachable, inspect,
 };
-use rbc_types::{BLOCK, Ballot, Blocks, Buffer, Digest, Runtime, Throttle, VolumeId, WriteIndex};
+use rbc_types::{
+    BLOCK, Ballot, Blocks, Digest, Plaintext, Runtime, Throttle, VolumeId, WriteIndex,
+};
 
 const OPTIONS: Options =
     Options { cache_bytes: 4 * BLOCK as u64, buffer_bytes: 1 << 20, journal_blocks: 32 };
@@ -66,10 +68,9 @@ impl Driver {
     fn write(&mut self, blocks: Blocks, byte: u8) {
         let mut extent = Extent::zeros(blocks.clone());
         if byte != 0 {
-            let mut data =
-                Buffer::copy_of(&vec![byte; (blocks.end - blocks.start) as usize * BLOCK]);
-            extent.leaves = self.cipher.seal(blocks.start, &mut data);
-            extent.data = data.freeze();
+            let data =
+                Plaintext::copy_of(&vec![byte; (blocks.end - blocks.start) as usize * BLOCK]);
+            (extent.leaves, extent.data) = self.cipher.seal(blocks.start, data);
         }
         self.store.stage(&extent);
         self.sequencer.push(extent);
@@ -93,6 +94,7 @@ impl Driver {
 
     async fn read(&self, block: u64) -> Result<u8, StoreError> {
         let data = self.store.read(block..block + 1).await?;
+        let data = data.expose();
         assert!(data.iter().all(|byte| *byte == data[0]));
         Ok(data[0])
     }
@@ -226,7 +228,7 @@ fn an_unwritten_or_discarded_block_reads_as_zeros_whatever_the_host_puts_there()
         driver.checkpoint().await;
         corrupt(&disk, [0, 2].map(|block| LAYOUT.data(block)));
         let expected = [[0; BLOCK], [9; BLOCK], [0; BLOCK]].concat();
-        assert_eq!(*driver.store.read(0..3).await.unwrap(), expected);
+        assert_eq!(driver.store.read(0..3).await.unwrap().expose(), expected);
     });
 }
 

@@ -1,4 +1,7 @@
 //! Pooled memory that is aligned for `O_DIRECT`.
+//!
+//! A confidential VM copies all of a buffer to the host, for a read too. So a [`Buffer`] never
+//! holds a secret, not even as stale contents, and a [`Plaintext`] is wiped before it is pooled.
 
 use std::ops::{Deref, DerefMut};
 
@@ -6,11 +9,15 @@ use bytes::Bytes;
 
 use crate::{BLOCK, Mutex};
 
-/// Whole blocks of aligned memory. They return to a process-wide pool on drop.
+/// Whole blocks of aligned memory that the host may see. They return to a process-wide pool on drop.
 pub struct Buffer {
     storage: Vec<Aligned>,
     blocks: usize,
 }
+
+/// Whole blocks that the host must not see. They pass for no other bytes, and become a [`Buffer`]
+/// only by being encrypted.
+pub struct Plaintext(Buffer);
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(4096))]
@@ -30,7 +37,7 @@ static POOL: Mutex<Pool> =
     Mutex::new(Pool { classes: [const { Vec::new() }; CLASSES], idle_blocks: 0 });
 
 impl Buffer {
-    /// A buffer that may still hold an earlier user's plaintext. Overwrite all of it.
+    /// A buffer that may still hold an earlier user's ciphertext. Overwrite all of it.
     pub fn dirty(blocks: usize) -> Self {
         let capacity = blocks.next_power_of_two();
         let class = capacity.ilog2() as usize;
@@ -66,6 +73,43 @@ impl Buffer {
     /// Makes the buffer shareable without moving it.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
+    }
+}
+
+impl Plaintext {
+    pub fn copy_of(bytes: &[u8]) -> Self {
+        let mut plaintext = Self::from(Buffer::dirty(bytes.len().div_ceil(BLOCK)));
+        let (body, padding) = plaintext.0.split_at_mut(bytes.len());
+        body.copy_from_slice(bytes);
+        padding.fill(0);
+        plaintext
+    }
+
+    pub fn expose(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn expose_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+
+    /// `encrypt` must turn each block into ciphertext.
+    pub fn encrypt(mut self, encrypt: impl FnMut(&mut [u8])) -> Buffer {
+        self.0.chunks_exact_mut(BLOCK).for_each(encrypt);
+        std::mem::replace(&mut self.0, Buffer { storage: Vec::new(), blocks: 0 })
+    }
+}
+
+impl From<Buffer> for Plaintext {
+    fn from(buffer: Buffer) -> Self {
+        Self(buffer)
+    }
+}
+
+impl Drop for Plaintext {
+    fn drop(&mut self) {
+        // What the pool does not take is wiped by the allocator.
+        self.0.fill(0);
     }
 }
 
@@ -114,6 +158,17 @@ mod tests {
             assert_eq!(bytes.len(), blocks * BLOCK);
             assert_eq!(bytes.as_ptr() as usize % BLOCK, 0);
         }
+    }
+
+    #[test]
+    fn plaintext_never_comes_back_from_the_pool() {
+        // No other test uses this class, so the same memory returns.
+        let plaintext = Plaintext::copy_of(&[0x5A; 32 * BLOCK]);
+        let address = plaintext.expose().as_ptr();
+        drop(plaintext);
+        let reused = Buffer::dirty(32);
+        assert_eq!(reused.as_ptr(), address);
+        assert!(reused.iter().all(|&byte| byte == 0));
     }
 
     #[test]

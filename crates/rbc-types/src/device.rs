@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::Buffer;
+use crate::Plaintext;
 
 /// The largest read or write that a device takes at once.
 pub const MAX_REQUEST_BYTES: usize = 32 << 20;
@@ -16,10 +16,10 @@ pub trait BlockDevice: Send + Sync + 'static {
     /// The size in bytes. It can grow.
     fn size(&self) -> u64;
 
-    async fn read(&self, offset: u64, length: usize) -> Result<Buffer, DeviceError>;
+    async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError>;
 
     /// With `fua`, the write is durable when this returns.
-    async fn write(&self, offset: u64, data: Buffer, fua: bool) -> Result<(), DeviceError>;
+    async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError>;
 
     /// Discards a range, which then reads as zeros.
     async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError>;

@@ -13,7 +13,7 @@ pub trait Disk: Send + Sync + 'static {
     /// The present size in blocks.
     fn blocks(&self) -> io::Result<u64>;
 
-    /// Reads `count` blocks. A short read is an error.
+    /// Reads `count` blocks into a buffer of its own. A short read is an error.
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer>;
 
     /// Writes whole blocks from memory that began as a [`Buffer`].

@@ -9,7 +9,7 @@ mod listener;
 mod mutex;
 mod runtime;
 
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Plaintext};
 pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES};
 pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};

@@ -10,7 +10,7 @@ use futures::{FutureExt, StreamExt};
 use libublk::helpers::IoBuf;
 use libublk::io::{BufDesc, BufDescList, UblkDev, UblkIOCtx, UblkQueue, with_task_io_ring};
 use libublk::{UblkError, UblkIORes, sys};
-use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError};
+use rbc_types::{BLOCK, BlockDevice, DeviceError, Plaintext};
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio::time::timeout_at;
 
@@ -82,7 +82,8 @@ pub(crate) fn serve_queue(
                 let buffer = &mut buffers[usize::from(tag)];
                 let code = match result {
                     Ok(Outcome::Read(data)) => {
-                        buffer.as_mut_slice()[..data.len()].copy_from_slice(&data);
+                        let data = data.expose();
+                        buffer.as_mut_slice()[..data.len()].copy_from_slice(data);
                         data.len() as i32
                     }
                     Ok(Outcome::Moved(bytes)) => bytes as i32,
@@ -100,7 +101,7 @@ pub(crate) fn serve_queue(
 }
 
 enum Outcome {
-    Read(Buffer),
+    Read(Plaintext),
     Moved(usize),
 }
 
@@ -127,7 +128,7 @@ fn execute<'a>(
     let in_buffer =
         buffer.as_slice().get(..length as usize).filter(|data| data.len().is_multiple_of(BLOCK));
     let fits = in_buffer.is_some();
-    let payload = in_buffer.filter(|_| operation == sys::UBLK_IO_OP_WRITE).map(Buffer::copy_of);
+    let payload = in_buffer.filter(|_| operation == sys::UBLK_IO_OP_WRITE).map(Plaintext::copy_of);
     async move {
         match (operation, payload) {
             (sys::UBLK_IO_OP_READ, _) if fits => {
