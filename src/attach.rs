@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use rbc_daemon::{DaemonStatus, Request, Via};
-use rbc_node::State;
+use rbc_node::{Role, State};
 
 use crate::block_on;
 use crate::cli::{AttachArgs, DiskArgs, LogFormat};
@@ -122,6 +122,8 @@ fn wait_for_device(
                 .primary
                 .as_ref()
                 .filter(|primary| !args.takeover && **primary != status.node.node)
+                // After a consent, a backup can be about to open the volume.
+                && status.node.role != Role::Primary
             {
                 return Err(Exit::NotPrimary(primary.clone()).into());
             }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use rbc_daemon::Via;
-use rbc_recovery::Commit;
+use rbc_recovery::{Commit, NodeEntry};
 
 use crate::ledger::LedgerUrl;
 use crate::names::{parse_name, parse_node};
@@ -115,18 +115,11 @@ pub(crate) enum Command {
         #[command(flatten)]
         node: NodeArg,
     },
-    /// After all members have crashed, show what each disk holds, or consent to reopening
-    #[command(after_help = "Examples:\n  rbc recover\n  rbc recover --accept-rollback TOKEN")]
-    Recover {
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-        /// Reopen from the state that this token names, although it may be old
-        #[arg(long, value_name = "TOKEN")]
-        accept_rollback: Option<String>,
-        #[command(flatten)]
-        node: NodeArg,
-    },
+    /// Show what each disk holds after a crash of all members, a lost record or damage, or consent
+    #[command(
+        after_help = "Examples:\n  rbc recover\n  rbc recover --accept-rollback TOKEN\n  rbc recover --size 100G --f 1 --commit ledger --nodes a,b    If the record is lost"
+    )]
+    Recover(RecoverArgs),
     /// Grow the volume, on the primary, after every node's disk has been enlarged
     #[command(after_help = "Example:\n  rbc grow --size 200G")]
     Grow {
@@ -278,6 +271,40 @@ pub(crate) struct AttachArgs {
     pub(crate) wait: Option<std::time::Duration>,
     #[command(flatten)]
     pub(crate) node: NodeArg,
+}
+
+#[derive(Args)]
+pub(crate) struct RecoverArgs {
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Consent to what this token names, although data may be lost by it
+    #[arg(long, value_name = "TOKEN")]
+    pub(crate) accept_rollback: Option<String>,
+    /// Reopen from this node's disk [default: the one that holds the most]
+    #[arg(long, value_name = "NODE", value_parser = parse_name)]
+    pub(crate) from: Option<String>,
+    /// For a new record: the size [default: the last one known, or what the smallest disk holds]
+    #[arg(long, value_parser = parse_volume_size)]
+    pub(crate) size: Option<u64>,
+    /// For a new record: f [default: the last one known, or one less than the nodes]
+    #[arg(long, value_name = "N")]
+    pub(crate) f: Option<usize>,
+    /// For a new record: memory, disk or ledger [default: the last one known, or disk]
+    #[arg(long, value_parser = parse_commit)]
+    pub(crate) commit: Option<Commit>,
+    /// For a new record: the nodes [default: the last ones known, or the configuration's]
+    #[arg(long, value_name = "NAME[=HOST:PORT]", value_delimiter = ',', value_parser = parse_entry)]
+    pub(crate) nodes: Vec<NodeEntry>,
+    #[command(flatten)]
+    pub(crate) node: NodeArg,
+}
+
+fn parse_entry(text: &str) -> Result<NodeEntry, String> {
+    match text.contains('=') {
+        true => parse_node(text).map(|(name, address)| NodeEntry { name, address: Some(address) }),
+        false => parse_name(text.trim()).map(|name| NodeEntry { name, address: None }),
+    }
 }
 
 #[derive(Args)]

@@ -152,6 +152,8 @@ impl Config {
             |setting: Option<u64>| Some(setting.unwrap_or(DEFAULT_RATE)).filter(|rate| *rate > 0);
         Settings {
             name: node.to_owned(),
+            nodes: self.nodes.keys().cloned().collect(),
+            policy: None,
             timeout: self.timeout(),
             block_on_backup_loss: self.blocks_on_backup_loss(),
             backlog_bytes: self.store_options().buffer_bytes,

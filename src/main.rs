@@ -21,6 +21,7 @@ mod policy;
 mod progress;
 mod provision;
 mod reconfigure;
+mod recover;
 mod serve;
 mod status;
 mod target;
@@ -59,9 +60,7 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Detach { node } => operate::detach(&target(node)?),
         Command::Status { json, node } => status::run(&target(node)?, json),
         Command::Scrub { node } => operate::scrub(&target(node)?),
-        Command::Recover { json, accept_rollback, node } => {
-            operate::recover(&target(node)?, json, accept_rollback)
-        }
+        Command::Recover(args) => recover::run(&target(args.node.clone())?, args),
         Command::Grow { size, node } => operate::grow(&target(node)?, size),
         Command::Reconfigure(args) => reconfigure::run(&Config::find(&common)?, &args),
         Command::Provision(args) => provision::run(&Config::find(&common)?, &args),

@@ -1,11 +1,10 @@
-//! Commands that a running node carries out: `detach`, `scrub`, `recover` and `grow`.
+//! Commands that a running node carries out: `detach`, `scrub` and `grow`.
 
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use rbc_daemon::Request;
-use rbc_node::Outage;
 
 use crate::progress::Progress;
 use crate::target::Target;
@@ -14,7 +13,7 @@ use crate::{say, warn};
 
 const POLL: Duration = Duration::from_millis(20);
 /// The longest that a node takes over a request that needs its disk, its peers or the ledger.
-const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
 pub(crate) fn detach(target: &Target) -> anyhow::Result<()> {
     let status = target.status()?.node;
@@ -58,46 +57,6 @@ pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {
     }
     say!("The disk is intact. {repaired} blocks were repaired.");
     Ok(())
-}
-
-pub(crate) fn recover(target: &Target, json: bool, token: Option<String>) -> anyhow::Result<()> {
-    let consented = token.is_some();
-    let outage: Outage = target.ask(&Request::Recover { token }, Some(PATIENCE))?;
-    if json {
-        say!("{}", serde_json::to_string_pretty(&outage)?);
-    } else if consented {
-        say!(
-            "Your consent is recorded. The volume reopens from the disk of node {}.",
-            outage.chosen.unwrap_or_default()
-        );
-    } else {
-        show(&outage);
-    }
-    Ok(())
-}
-
-fn show(outage: &Outage) {
-    let Some(reason) = &outage.reason else { return say!("The volume needs no consent.") };
-    say!("The volume is closed: {reason}.\n");
-    say!("{:<20} ballot {}, write {}", "ledger's anchor", outage.ballot, outage.anchor_index);
-    for disk in &outage.disks {
-        let holds = match disk.ballot.zip(disk.write_index) {
-            Some((ballot, index)) => format!("ballot {ballot}, write {index}"),
-            None if disk.answered => "nothing usable".to_owned(),
-            None => "no answer".to_owned(),
-        };
-        let chosen = if outage.chosen.as_ref() == Some(&disk.node) { " (the highest)" } else { "" };
-        say!("{:<20} {holds}{chosen}", format!("disk of {}", disk.node));
-    }
-    for warning in &outage.warnings {
-        say!("\nWarning: {warning}.");
-    }
-    if let Some(token) = &outage.token {
-        say!(
-            "\nIf the host has rolled these disks back, later writes are lost and rbc cannot tell."
-        );
-        say!("To accept that and reopen:\n\n  rbc recover --accept-rollback {token}");
-    }
 }
 
 pub(crate) fn grow(target: &Target, blocks: Option<u64>) -> anyhow::Result<()> {

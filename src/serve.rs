@@ -47,7 +47,10 @@ pub(crate) fn run(
             StartError::UnknownNode(..)
             | StartError::NoAddress(_)
             | StartError::LedgerSettings(_)
-            | StartError::Ledger(RegisterError::NotFound | RegisterError::Forged) => usage(error),
+            | StartError::Dismissed(_)
+            | StartError::Ledger(
+                RegisterError::NotFound | RegisterError::Forged | RegisterError::Damaged,
+            ) => usage(error),
             error => anyhow!("{error}"),
         })
     })

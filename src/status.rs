@@ -9,6 +9,9 @@ use crate::say;
 use crate::target::Target;
 use crate::units::show_size;
 
+const MEND_THE_LEDGER: &str =
+    "Mend the ledger before you reboot this node: the volume would need it to go on.";
+
 pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     let status = target.status()?;
     if json {
@@ -47,8 +50,9 @@ fn can_it_reboot(
     let is_needed = device.is_none() && Some(status.live_copies()) <= status.f.map(|f| f + 1);
     let has_etcd = config.nodes.get(&status.node).is_some_and(|own| config.ledger.store.is_at(own));
     match (status.safe_to_stop, device) {
+        _ if status.ledger_error.is_some() && status.live_copies() > 1 => MEND_THE_LEDGER,
         (true, _) if status.ledger_error.is_some() || status.ledger_warning.is_some() => {
-            "Mend the ledger before you reboot this node: the volume would need it to go on."
+            MEND_THE_LEDGER
         }
         (true, _) if has_etcd => {
             "A reboot loses no data, but etcd runs here too: if that has no other members, writes stop."

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use rbc_crypto::{Cipher, Codec, Extent};
 use rbc_sim::{Image, SimDisk, SimRuntime, simulate};
-use rbc_store::{Layout, Losses, Options, Store, inspect};
+use rbc_store::{Layout, Options, Store, inspect};
 use rbc_types::{BLOCK, Digest, Plaintext, Position, Standing, WriteIndex};
 
 use crate::messages::sample_batch;
@@ -39,7 +39,6 @@ fn recover(image: Image) -> (Standing, bool) {
         let store = store.expect("any contents can be opened");
         let found = (store.standing(), disk.writes() > 0);
         assert!(store.capacity() <= SIZE);
-        store.set_losses(Losses::AcceptIfFinal);
         if store.settle(WriteIndex(2)).await.is_ok()
             && store.capacity() == SIZE
             && let Ok(data) = store.read(0..8).await

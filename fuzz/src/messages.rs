@@ -65,7 +65,7 @@ pub fn record(input: &[u8]) -> bool {
         }),
         ..Record::new(KEYS.volume, Some(9), 1, Commit::Disk, vec!["a".into(), "b".into()])
     };
-    let mut sample_entry = 1u64.to_le_bytes().to_vec();
+    let mut sample_entry = 2u64.to_le_bytes().to_vec();
     serde_json::to_writer(&mut sample_entry, &sample).expect("a record is JSON");
     let mut entry = edited(&sample_entry, input);
     // The label's length, the label and the index.
@@ -85,11 +85,12 @@ pub fn record(input: &[u8]) -> bool {
         live: Some(standing),
         marks: Vec::new(),
         offer: Some(Offer { standing, held: anchor.index }),
-        lacks_page: false,
+        is_flawed: false,
+        consent: None,
         capacity: 9,
     });
     designate(&record, &reports[0], &reports).ok();
-    assert!(candidates(&record, &reports).len() <= 2);
-    assert!(record.highest_ballot().0.checked_add(1).is_some(), "no ballot can follow");
+    assert!(candidates(Some(record.anchor().ballot), &reports).len() <= 2);
+    assert!(record.highest_ballot().after(1, 0) > record.highest_ballot(), "no ballot can follow");
     true
 }

@@ -43,7 +43,7 @@ impl BlockDevice for Zeros {
 fn session() -> Vec<u8> {
     let mut bytes = 3u32.to_be_bytes().to_vec();
     for (option, data) in [(3u32, &[][..]), (6, &[0, 0, 0, 1, b'x', 0, 1, 0, 3]), (7, &[0; 6])] {
-        let length = data.expose().len() as u32;
+        let length = data.len() as u32;
         bytes
             .extend([b"IHAVEOPT", &option.to_be_bytes()[..], &length.to_be_bytes(), data].concat());
     }

@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rbc_node::Terms;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
@@ -33,7 +34,11 @@ pub enum Request {
     /// The number of blocks that remain damaged.
     Scrub,
     /// [`rbc_node::Outage`].
-    Recover { token: Option<String> },
+    Recover {
+        token: Option<String>,
+        #[serde(default)]
+        terms: Terms,
+    },
     /// The new size in blocks, and whether the device shows it already.
     Grow { blocks: Option<u64> },
 }

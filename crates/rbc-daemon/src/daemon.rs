@@ -110,7 +110,10 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
         }
     };
     let outcome = tokio::select! {
-        error = daemon.start() => Err(error),
+        dismissal = daemon.start() => match dismissal {
+            Ok(reason) => daemon.stop().await.and(Err(StartError::Dismissed(reason))),
+            Err(error) => Err(error),
+        },
         () = asked_to_stop => daemon.stop().await,
     };
     daemon.state.lock().stopped = Some(outcome.as_ref().copied().map_err(ToString::to_string));
@@ -122,8 +125,8 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
 }
 
 impl Daemon {
-    /// Returns only if the node cannot start.
-    async fn start(self: &Arc<Self>) -> StartError {
+    /// Returns only if the node cannot start, or with the reason why it may no longer run.
+    async fn start(self: &Arc<Self>) -> Result<String, StartError> {
         let site = self.site.clone();
         spawn_blocking(move || site.remove_leftovers()).await.ok();
         let waiting = |wait: Wait| {
@@ -138,10 +141,8 @@ impl Daemon {
             self.state.lock().has_attested = true;
             start_node(&self.options, disk, &process, &waiting).await
         };
-        let node = match start.await {
-            Ok(node) => self.node.get_or_init(|| node),
-            Err(error) => return error,
-        };
+        let node = start.await?;
+        let node = self.node.get_or_init(|| node);
         node.set_takeover(self.state.lock().takeover.is_some());
         if let Via::Nbd(path) = &self.options.via {
             remove_dead_socket(path).ok();
@@ -153,7 +154,7 @@ impl Daemon {
             self.options.disk.display()
         );
         tokio::spawn(self.clone().serve_devices(node.clone()));
-        std::future::pending().await
+        Ok(node.dismissed().await)
     }
 
     /// Gives each term as primary a device of its own.
@@ -257,9 +258,9 @@ impl Daemon {
             Request::Scrub => {
                 json!(node()?.scrub().await.map_err(|error| format!("cannot scrub: {error}"))?)
             }
-            Request::Recover { token: None } => json!(node()?.outage().await?),
-            Request::Recover { token: Some(token) } => {
-                json!(node()?.accept_rollback(&token).await?)
+            Request::Recover { token: None, terms } => json!(node()?.outage(&terms).await?),
+            Request::Recover { token: Some(token), terms } => {
+                json!(node()?.accept_rollback(&terms, &token).await?)
             }
             Request::Grow { blocks } => {
                 let blocks = node()?.grow(blocks).await?;

@@ -58,7 +58,7 @@ impl Page {
             "Whether there are too few backups, so that the ledger must vouch for flushes.",
             status.anchored,
         )?;
-        self.gauge("ballot", "The active ballot.", status.ballot.0 as f64)?;
+        self.gauge("ballot", "The active ballot.", status.ballot as f64)?;
         let rollbacks = status.rollbacks_accepted as f64;
         self.gauge("rollbacks_accepted", "Consents over the volume's life.", rollbacks)?;
 

@@ -9,10 +9,10 @@ use rbc_attest::Attester;
 use rbc_crypto::Keys;
 use rbc_ledger::Ledger;
 use rbc_node::{Node, Register, RegisterError, Settings, Status};
-use rbc_recovery::Record;
+use rbc_recovery::{NodeEntry, Record};
 use rbc_store::{Contents, Layout, Store};
 use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, KeyPin, PinnedKey, ProcessKey, TlsError};
-use rbc_types::{BLOCK_BYTES, Backoff, Disk, Runtime};
+use rbc_types::{BLOCK_BYTES, Backoff, Ballot, Digest, Disk, Runtime};
 use tokio::net::TcpListener;
 
 use crate::disk::FileDisk;
@@ -93,7 +93,7 @@ pub enum StartError {
     )]
     Listen(String, std::io::Error),
     #[error(
-        "a node without the key cannot look up its address in the ledger; add {0:?} to `nodes`, or set `listen`"
+        "without the key and its record, a node cannot look up its address in the ledger; add {0:?} to `nodes`, or set `listen`"
     )]
     NoAddress(String),
     #[error("{0}")]
@@ -106,6 +106,8 @@ pub enum StartError {
     Tls(#[from] TlsError),
     #[error("cannot start: {0}")]
     System(#[from] std::io::Error),
+    #[error("this node has stopped: {0}")]
+    Dismissed(String),
     #[error("the node could not stop in order, so its next start counts as a crash: {0}")]
     Stop(String),
 }
@@ -136,10 +138,13 @@ pub(crate) async fn start_node(
         None => await_key(options, process, |reason| waiting(reason.into())).await?,
     };
 
-    let register = Arc::new(open_register(options, &keys, &runtime, &waiting).await?);
+    let held = rbc_store::checkpointed_ballot(&*disk, &keys).await;
+    let held = held.map_err(|error| refuse(error.to_string()))?;
+    let register =
+        Arc::new(open_register(options, &keys, &runtime, held.is_some(), &waiting).await?);
     waiting(Wait::default());
     let record = register.record();
-    let address = own_address(options, &record)?;
+    let address = own_address(options, &record, held.unwrap_or_default())?;
     check_size(&*disk, layout, record.blocks).map_err(refuse)?;
     check_contents(&*disk, &keys, options.overwrite).await.map_err(refuse)?;
     if record.primary_name() == name {
@@ -159,7 +164,10 @@ pub(crate) async fn start_node(
         tokio::spawn(offer_key(KeyGiver::new(key, attester.clone()), options, register.clone()));
     }
     let node = Node::start(
-        options.settings.clone(),
+        Settings {
+            policy: options.attester.as_ref().map(|it| Digest(it.configuration)),
+            ..options.settings.clone()
+        },
         credentials.identity,
         keys.clone(),
         runtime,
@@ -175,10 +183,12 @@ pub(crate) async fn bind(address: &str) -> Result<TcpListener, StartError> {
     TcpListener::bind(address).await.map_err(|error| StartError::Listen(address.to_owned(), error))
 }
 
+/// A node whose disk `holds_volume` starts even if the record is lost, for `rbc recover` to use.
 async fn open_register(
     options: &Options,
     keys: &Arc<Keys>,
     runtime: &Arc<dyn Runtime>,
+    holds_volume: bool,
     waiting: impl Fn(Wait),
 ) -> Result<Register, StartError> {
     let ledger = (options.ledger)(keys).map_err(StartError::LedgerSettings)?;
@@ -189,23 +199,37 @@ async fn open_register(
                 let unproved = matches!(error, RegisterError::Unproved(_));
                 waiting(Wait { reason: error.to_string(), is_for_ledger: true, unproved });
             }
+            Err(error) if error.is_loss() && holds_volume => {
+                let Settings { name, nodes, .. } = &options.settings;
+                let nodes = nodes.iter().chain((!nodes.contains(name)).then_some(name));
+                let (keys, runtime) = (keys.clone(), runtime.clone());
+                tracing::error!(event = "record_lost", "{error}; see `rbc status`");
+                return Ok(Register::without_record(
+                    ledger,
+                    &options.volume,
+                    keys,
+                    runtime,
+                    nodes.cloned().collect(),
+                ));
+            }
             opened => return Ok(opened?),
         }
         backoff.wait(&**runtime).await;
     }
 }
 
-fn own_address(options: &Options, record: &Record) -> Result<String, StartError> {
+/// A record that is older than the ballot `held` on the disk may be from before this node was added.
+fn own_address(options: &Options, record: &Record, held: Ballot) -> Result<String, StartError> {
     let name = &options.settings.name;
+    let unlisted = NodeEntry { name: name.clone(), address: None };
+    let is_outdated = held.number() > record.highest_ballot().number();
     let entry = record.nodes.iter().find(|node| node.name == *name);
-    let address =
-        entry.and_then(|entry| options.listen.as_ref().or(entry.locate(&options.addresses)));
-    address.cloned().ok_or_else(|| {
-        StartError::UnknownNode(
-            name.clone(),
-            record.nodes.iter().map(|node| node.name.clone()).collect(),
-        )
-    })
+    let Some(entry) = entry.or(is_outdated.then_some(&unlisted)) else {
+        let names = record.nodes.iter().map(|node| node.name.clone());
+        return Err(StartError::UnknownNode(name.clone(), names.collect()));
+    };
+    let address = options.listen.as_ref().or(entry.locate(&options.addresses));
+    address.cloned().ok_or_else(|| StartError::NoAddress(name.clone()))
 }
 
 /// A volume has no size until its first primary has given it one.

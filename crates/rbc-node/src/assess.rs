@@ -6,9 +6,9 @@ use std::time::Duration;
 use rbc_recovery::{Blocked, Record, designate};
 use rbc_types::{BLOCK_BYTES, timeout};
 
-use crate::{Node, PeerError, Probed, RegisterError};
-
+use crate::founding::REMEDY_IN_SERVICE;
 use crate::{CatchUpStatus, NodeStatus, Role, State, Status};
+use crate::{Node, PeerError, Probed, RegisterError};
 
 /// How long a status waits for the ledger and for each node.
 const PATIENCE: Duration = Duration::from_millis(700);
@@ -31,41 +31,61 @@ impl Node {
         let probed: Vec<_> = probed.into_iter().flatten().collect();
         let (volume, health) = (self.volume(), self.store.health());
         let is_open = volume.is_some() || is_served(&record, &probed);
-        let mut blocked = freshness(&record, &probed).err().filter(|_| !is_open);
-        // The reports may be of a ballot that was activated after the record was read.
+        let is_ahead = !record.has_node(&self.me.name) && self.report().is_ahead_of(&record);
+        let mut blocked = is_ahead
+            .then(|| Blocked::RecordBehind(self.me.name.clone()))
+            .or_else(|| needs_consent(&record, &probed))
+            .filter(|_| !is_open);
+        // The reports may be of a ballot that began after the record was read.
         if blocked.is_some() {
             let latest = timeout(&*self.runtime, PATIENCE, self.register.refresh()).await;
-            let ballot = latest.and_then(Result::ok).map(|latest| latest.anchor().ballot);
-            blocked.take_if(|_| ballot != Some(record.anchor().ballot));
+            let ballots = |record: &Record| (record.anchor().ballot, record.highest_ballot());
+            let latest = latest.and_then(Result::ok).map(|latest| ballots(&latest));
+            blocked.take_if(|_| latest != Some(ballots(&record)));
         }
-        let (state, reason) = self.judge(&record, &nodes, &probed, is_open, blocked.as_ref());
-        let is_recorded = record.primary_name() == self.me.name && self.may_propose(&record);
+        let trouble = self.register.trouble();
+        let is_lost = trouble.as_ref().is_some_and(RegisterError::is_loss);
+        let is_open = is_open || (is_lost && probed.iter().any(|node| node.condition.serving));
+        let ledger_error = trouble.as_ref().map(|error| match (is_lost, is_open) {
+            (true, true) => format!(
+                "THE VOLUME'S RECORD IS GONE: {error}. Flushes go on only until a node is lost; {REMEDY_IN_SERVICE}"
+            ),
+            (true, false) => format!("{error}; put back the ledger's true contents, or run `rbc recover`"),
+            (false, _) => error.to_string(),
+        });
+        let loss = ledger_error.clone().filter(|_| is_lost);
+        let (state, reason) = self.judge(&record, &nodes, &probed, is_open, blocked.as_ref(), loss);
+        // A takeover that is only asked for makes no primary.
+        let is_opener = self.has_consent(&record) || record.primary_name() == self.me.name;
+        let has_record = self.register.has_record();
+        let is_recorded = has_record && is_opener && self.may_propose(&record);
         Status {
             node: self.me.name.clone(),
             role: if volume.is_some() || is_recorded { Role::Primary } else { Role::Backup },
             state,
             reason,
-            ballot: record.anchor().ballot,
+            ballot: record.anchor().ballot.number(),
             write_index: volume.map_or_else(
                 || self.store.standing().head.position.index,
                 |volume| volume.write_index(),
             ),
-            primary: Some(record.primary_name().to_owned()),
+            primary: has_record.then(|| record.primary_name().to_owned()),
             size: record.blocks.map(|blocks| blocks * BLOCK_BYTES),
-            f: Some(record.f),
-            commit: Some(record.commit),
+            f: has_record.then_some(record.f),
+            commit: has_record.then_some(record.commit),
             anchored: record.active.as_ref().is_some_and(|active| !active.is_replicated()),
-            unproved: blocked.is_some()
-                || (!is_open
-                    && matches!(self.register.trouble(), Some(RegisterError::Unproved(_)))),
+            unproved: blocked.is_some_and(|blocked| !matches!(blocked, Blocked::Flawed(_)))
+                || (!is_open && (is_lost || matches!(trouble, Some(RegisterError::Unproved(_))))),
             integrity_failures: health.integrity_failures,
             repaired_blocks: health.repaired_blocks,
             damaged_blocks: health.damaged_blocks,
             copied_blocks: health.copied_blocks,
             rollbacks_accepted: record.rollbacks.len(),
-            safe_to_stop: nodes.iter().any(|node| node.complete && node.name != self.me.name),
+            safe_to_stop: !is_lost
+                && nodes.iter().any(|node| node.complete && node.name != self.me.name),
             progress: health.progress,
-            ledger_error: self.register.trouble().map(|error| error.to_string()),
+            ledger_error,
+            record_version: has_record.then_some(record.version),
             ledger_warning: self.register.warning(),
             catch_up: self.catch_ups(),
             nodes,
@@ -79,6 +99,7 @@ impl Node {
         probed: &[Probed],
         is_open: bool,
         blocked: Option<&Blocked>,
+        loss: Option<String>,
     ) -> (State, Option<String>) {
         let health = self.store.health();
         let problems: Vec<_> = nodes
@@ -91,6 +112,13 @@ impl Node {
             (
                 State::Failed,
                 format!("the disk failed: {failure}; replace it and start this node again"),
+            )
+        } else if let Some(loss) = loss {
+            (if is_open { State::Degraded } else { State::NeedsConsent }, loss)
+        } else if let Some(behind @ Blocked::RecordBehind(_)) = blocked {
+            (
+                State::NeedsConsent,
+                format!("{behind}; put back its true contents, or run `rbc recover`"),
             )
         } else if !record.has_node(&self.me.name) {
             (State::Failed, "this node was removed from the volume; stop it".to_owned())
@@ -124,10 +152,27 @@ impl Node {
                 ),
             };
             (State::Waiting, trouble.or_else(|| state.obstacle.clone()).unwrap_or_else(waiting))
+        } else if health.awaits_page {
+            let writes = if health.is_full { "writes wait" } else { "writes will soon wait" };
+            let cause = health.read_error.unwrap_or("it is not on this disk".into());
+            (
+                State::Degraded,
+                format!(
+                    "{writes}, because a checkpoint needs a tree page that cannot be read ({cause}); mend the disk, start any node that is down, or see `rbc recover`"
+                ),
+            )
+        } else if let Some(flawed) =
+            probed.iter().find(|node| node.condition.serving && node.report.is_flawed)
+        {
+            let blocked = Blocked::Flawed(flawed.report.node.name.clone());
+            (
+                State::Degraded,
+                format!(
+                    "{blocked}, so no other copy is overwritten with it; start any node that is down, or see `rbc recover`"
+                ),
+            )
         } else if let Some(error) = health.read_error {
             (State::Degraded, format!("{error}; if `rbc scrub` fails too, replace the disk"))
-        } else if health.awaits_page {
-            (State::Degraded, "a checkpoint needs a tree page that this disk has lost; start any node that is down".to_owned())
         } else if problems.is_empty() && record.highest_ballot() > record.anchor().ballot {
             (State::Syncing, "a ballot is changing the configuration".to_owned())
         } else if problems.is_empty() {
@@ -171,13 +216,11 @@ pub(crate) fn is_served(record: &Record, probed: &[Probed]) -> bool {
         .any(|node| node.condition.serving && node.report.is_live_member(record.active.as_ref()))
 }
 
-/// Fails if no node that answered could open the volume for want of a fresh state.
-pub(crate) fn freshness(record: &Record, probed: &[Probed]) -> Result<(), Blocked> {
+/// Why no node that answered could open the volume without the operator, if none could.
+pub(crate) fn needs_consent(record: &Record, probed: &[Probed]) -> Option<Blocked> {
     let reports: Vec<_> = probed.iter().map(|node| node.report.clone()).collect();
-    match reports.first().map(|any| designate(record, any, &reports)) {
-        Some(Err(blocked @ (Blocked::Unproved | Blocked::Behind(_)))) => Err(blocked),
-        _ => Ok(()),
-    }
+    let blocked = designate(record, reports.first()?, &reports).err()?;
+    (!matches!(blocked, Blocked::NewerElsewhere(_) | Blocked::Unusable)).then_some(blocked)
 }
 
 fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> NodeStatus {

@@ -8,11 +8,11 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use rbc_crypto::Batch;
 use rbc_recovery::{
-    Blocked, Configuration, Member, Proposal, Record, RecordError, Report, designate,
+    Blocked, Configuration, Member, Plan, Proposal, Record, RecordError, Report, designate,
 };
-use rbc_types::{Ballot, Digest, Reach, timeout};
+use rbc_types::{Ballot, Digest, Reach, random, timeout};
 
-use crate::{Node, PeerError, Prepare, Reconfigure, Volume};
+use crate::{Audit, Node, PeerError, Prepare, Reconfigure, Volume};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BallotError {
@@ -29,6 +29,7 @@ struct Designated {
     source: Member,
     parent: Reach,
     root: Option<Digest>,
+    ignores_own_mark: bool,
 }
 
 /// How long a ballot waits for a backup, until `f` have joined and from then on.
@@ -66,19 +67,25 @@ impl Node {
             to: plan.source.identity,
             position: plan.position,
             floor: plan.floor,
-            last_resort: plan.last_resort,
+            check_tree: plan.leaves_a_state,
         };
         let source = self.peer_named(&plan.source.name);
         let prepared = self.within(self.settings.timeout * 12, source.prepare(request)).await;
         let (parent, root) =
             prepared.map_err(|error| BallotError::Node(plan.source.name.clone(), error))?;
+        self.defend(ballot, &record, &plan, root).await?;
         tracing::info!(
             "ballot {ballot} opens from write {} on node {:?}",
             parent.position.index,
             plan.source.name
         );
 
-        let designated = Designated { source: plan.source, parent, root: Some(root) };
+        let designated = Designated {
+            source: plan.source,
+            parent,
+            root: Some(root),
+            ignores_own_mark: plan.ignores_own_mark,
+        };
         let patience = Patience { needed: self.patience() * 6, spare: self.patience() * 6 };
         let configuration =
             self.install(ballot, &record, designated, plan.backups, patience).await?;
@@ -96,6 +103,7 @@ impl Node {
         }
         self.runtime.spawn(Box::pin(self.clone().write_anchors(volume.clone())));
         self.runtime.spawn(Box::pin(self.clone().end_stalls(volume.clone())));
+        self.runtime.spawn(Box::pin(self.clone().upgrade_record(volume.clone())));
         self.link_backups(&volume);
         self.changed.notify();
         Ok(())
@@ -117,8 +125,12 @@ impl Node {
         // Writes go on until the ledger has answered, in case it is down.
         let (ballot, record) = self.propose(&seen).await?;
         let position = volume.pause();
-        let mut designated =
-            Designated { source: self.me.clone(), parent: Reach::exactly(position), root: None };
+        let mut designated = Designated {
+            source: self.me.clone(),
+            parent: Reach::exactly(position),
+            root: None,
+            ignores_own_mark: false,
+        };
         let mut backups = kept;
         if !caught_up.is_empty() {
             let request = Prepare {
@@ -126,7 +138,7 @@ impl Node {
                 to: self.me.identity,
                 position,
                 floor: position.index,
-                last_resort: true,
+                check_tree: false,
             };
             // Without a root the newcomers stay out, and the ballot goes on.
             if let Ok((_, root)) = self.service().prepare(request).await {
@@ -144,17 +156,46 @@ impl Node {
         Ok(())
     }
 
+    /// Fails if the nodes that the plan passes over find that its source is damaged (R16). The
+    /// next ballot then prefers one of them. One that cannot tell counts as absent.
+    async fn defend(
+        self: &Arc<Self>,
+        ballot: Ballot,
+        record: &Record,
+        plan: &Plan,
+        root: Digest,
+    ) -> Result<(), BallotError> {
+        let audits = plan.passed_over.iter().map(|node| async move {
+            let (size, source) = (record.blocks.unwrap_or_default(), self.entry(&plan.source.name));
+            let request = Audit { ballot, to: node.identity, size, source, root };
+            self.within(self.patience() * 6, self.peer_named(&node.name).audit(request)).await
+        });
+        if join_all(audits).await.iter().all(Result::is_ok) {
+            return Ok(());
+        }
+        let name = plan.source.name.clone();
+        match self.within(self.patience(), self.peer_named(&name).probe()).await {
+            Ok(source) if source.report.is_flawed => Err(Blocked::Flawed(name).into()),
+            Ok(_) => Ok(()),
+            Err(error) => Err(BallotError::Node(name, error)),
+        }
+    }
+
+    pub(crate) fn ballot_after(&self, ballot: Ballot, steps: u64) -> Ballot {
+        ballot.after(steps, u64::from_le_bytes(random(&*self.runtime)))
+    }
+
     /// MatchA and MatchB.
     async fn propose(&self, seen: &Record) -> Result<(Ballot, Arc<Record>), BallotError> {
-        let ballot = Ballot(seen.highest_ballot().0 + 1);
+        // A founding that was not recorded can leave a promise that the ledger never gave out.
+        let promised = self.state.lock().acceptor.promised();
+        let ballot = self.ballot_after(seen.highest_ballot().max(promised), 1);
         self.check(ballot).map_err(|refusal| self.own(refusal.into()))?;
         let proposal = Proposal { ballot, by: self.me.clone() };
         self.state.lock().pending = Some(ballot);
         let capacity = self.store.capacity();
-        let proposed = self
-            .register
-            .update(|record| record.propose(&proposal, seen.anchor().ballot, capacity))
-            .await;
+        let proposed =
+            self.register.update(|record| record.propose(&proposal, seen, capacity)).await;
         {
             let mut state = self.state.lock();
             state.pending = None;
@@ -172,14 +213,14 @@ impl Node {
         self: &Arc<Self>,
         ballot: Ballot,
         record: &Record,
-        Designated { source, parent, root }: Designated,
+        Designated { source, parent, root, ignores_own_mark }: Designated,
         backups: Vec<Member>,
         patience: Patience,
     ) -> Result<Configuration, BallotError> {
         let request = |to: &Member| Reconfigure {
             ballot,
             to: to.identity,
-            active: record.active.clone(),
+            active: record.active.clone().filter(|_| !(ignores_own_mark && *to == self.me)),
             size: record.blocks.unwrap_or_default(),
             source: self.entry(&source.name),
             parent,
@@ -230,7 +271,7 @@ impl Node {
         let kind = if configuration.is_replicated() { "replicated" } else { "anchored" };
         tracing::info!(
             event = "ballot_active",
-            ballot = ballot.0,
+            ballot = ballot.number(),
             kind,
             "ballot {ballot} is active and {kind}, with this node as the primary and backups {names:?}"
         );

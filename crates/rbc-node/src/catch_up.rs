@@ -99,6 +99,11 @@ impl Node {
                 }
                 _ => retries.reset(),
             }
+            // Its disk stays a fallback.
+            if !self.register.record().has_node(name) {
+                tracing::trace!(mark = "removed-node-is-left-alone");
+                break;
+            }
             let outcome = self.catch_up(volume, &*peer, &member).await;
             self.slow_writers(volume, name, None);
             last_attempt = Some((member, self.runtime.now()));

@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::FutureExt;
 use rbc_crypto::Batch;
 use rbc_recovery::{Configuration, NodeEntry};
 use rbc_store::{PageRequest, Source, StoreError, Unreachable};
 use rbc_types::{BLOCK_BYTES, Ballot, Blocks, Digest, Reach, Throttle, timeout};
 
-use crate::{CatchUp, Node, PeerError, Prepare, Reconfigure};
+use crate::{Audit, CatchUp, Node, PeerError, Prepare, Reconfigure};
 
 /// The source of a tree comparison. It fails once the ballot is over, which ends the comparison.
 struct Supplier<'a> {
     node: &'a Node,
     ballot: Ballot,
     source: Arc<dyn Source>,
+    is_this_node: bool,
     throttle: Throttle,
 }
 
@@ -28,10 +30,10 @@ impl Node {
         if !self.report().is_at(request.position) {
             return Err(PeerError::Refused("it no longer has the designated state".into()));
         }
-        self.accept_final_losses(request.last_resort);
-        let root = self.store.settle(request.floor).await;
-        self.accept_final_losses(self.volume().is_some());
-        let root = root?;
+        let root = self.store.settle(request.floor).await?;
+        if request.check_tree {
+            self.store.check_top().await?;
+        }
         tracing::debug!(step = "prepared");
         let reach = self
             .store
@@ -52,6 +54,7 @@ impl Node {
         self.check(request.ballot)?;
         // A repeated request would take this copy back to the start of the ballot.
         if self.state.lock().acceptor.follows(request.ballot).is_ok() {
+            tracing::trace!(mark = "joined-already");
             return Err(PeerError::Refused("it has already joined this ballot".into()));
         }
         if self.store.capacity() < request.size {
@@ -61,8 +64,8 @@ impl Node {
             let root = request
                 .root
                 .ok_or_else(|| PeerError::Refused("it has not followed this primary".into()))?;
-            let supplier =
-                self.begin_copy(request.ballot, request.active.as_ref(), &request.source)?;
+            let supplier = self.supplier(request.ballot, &request.source);
+            self.begin_copy(&supplier, request.active.as_ref(), request.size, root).await?;
             self.store.copy_exactly(&supplier, request.size, root, request.parent).await?;
             tracing::debug!(step = "copied");
         }
@@ -92,11 +95,13 @@ impl Node {
             if let Some(done) = timeout(&*self.runtime, self.tick(), &mut work).await {
                 return Ok(done?);
             }
-            self.check(ballot)?;
+            self.check(ballot)
+                .inspect_err(|_| tracing::trace!(mark = "join-ends-while-waiting"))?;
             self.store.can_follow()?;
             let health = self.store.health();
             // Only a serving primary has a way to end such a stall.
             if health.is_full && health.awaits_page && self.volume().is_none() {
+                tracing::trace!(mark = "join-gives-up-on-a-page");
                 return Err(StoreError::PageMissing.into());
             }
             // No news of the primary's checkpoints comes during a ballot.
@@ -154,38 +159,64 @@ impl Node {
     /// One round of a catch-up, as its target.
     pub(crate) async fn copy_round(self: &Arc<Self>, request: CatchUp) -> Result<(), PeerError> {
         let _job = self.job.lock().await;
-        let supplier =
-            self.begin_copy(request.active.ballot(), Some(&request.active), &request.source)?;
+        let supplier = self.supplier(request.active.ballot(), &request.source);
         supplier.throttle.set(request.bytes_per_second);
+        self.begin_copy(&supplier, Some(&request.active), request.size, request.root).await?;
         self.store.copy_roughly(&supplier, request.size, request.root).await?;
         tracing::debug!(step = "copied-round");
         Ok(())
     }
 
-    /// Gives up this copy for `ballot`, unless a recovery may still need it (R10).
-    fn begin_copy(
-        self: &Arc<Self>,
-        ballot: Ballot,
+    /// As a node that a ballot passes over, shows the source any damage where their copies differ.
+    pub(crate) async fn audit(self: &Arc<Self>, request: Audit) -> Result<(), PeerError> {
+        let _job = self.job.lock().await;
+        let supplier = self.supplier(request.ballot, &request.source);
+        Ok(self.store.audit(&supplier, request.size, request.root).await?)
+    }
+
+    fn supplier(self: &Arc<Self>, ballot: Ballot, source: &NodeEntry) -> Supplier<'_> {
+        let (is_this_node, source) = (source.name == self.me.name, self.source(self.peer(source)));
+        Supplier { node: self, ballot, source, is_this_node, throttle: Throttle::default() }
+    }
+
+    /// Gives up this copy, unless a recovery may still need it (R10), or the supplier cannot read
+    /// what would replace it (R16).
+    async fn begin_copy(
+        &self,
+        supplier: &Supplier<'_>,
         active: Option<&Configuration>,
-        source: &NodeEntry,
-    ) -> Result<Supplier<'_>, PeerError> {
-        if source.name == self.me.name || self.report().is_protected(active) {
+        size: u64,
+        root: Digest,
+    ) -> Result<(), PeerError> {
+        if supplier.is_this_node || self.report().is_protected(active) {
             return Err(PeerError::Refused(
                 "its disk has a different state that still counts".into(),
             ));
         }
-        let source = self.source(self.peer(source));
+        self.state.lock().copying = Some(self.runtime.now());
+        let audited = self.store.audit(supplier, size, root).await;
         let mut state = self.state.lock();
-        state.acceptor.check(ballot)?;
+        if let Err(error) = audited
+            .map_err(PeerError::from)
+            .and(state.acceptor.check(supplier.ballot).map_err(PeerError::from))
+        {
+            tracing::trace!(mark = "copy-is-kept");
+            state.copying = None;
+            return Err(error);
+        }
         state.acceptor.forget();
         state.scrubs.invalidate();
-        state.copying = Some(self.runtime.now());
         self.window.lock().clear();
-        Ok(Supplier { node: self, ballot, source, throttle: Throttle::default() })
+        Ok(())
     }
 }
 
-impl Supplier<'_> {
+impl<'a> Supplier<'a> {
+    fn pace<'s>(&'s self, runs: &[Blocks]) -> impl Future<Output = ()> + use<'s, 'a> {
+        let blocks: u64 = runs.iter().map(|run| run.end - run.start).sum();
+        self.throttle.admit(&*self.node.runtime, blocks * BLOCK_BYTES)
+    }
+
     async fn fetch<T>(
         &self,
         call: impl Future<Output = Result<T, Unreachable>>,
@@ -197,7 +228,7 @@ impl Supplier<'_> {
             answer = call => answer?,
         };
         let mut state = node.state.lock();
-        state.copying = Some(node.runtime.now());
+        state.copying = state.copying.map(|_| node.runtime.now());
         state.fetches += 1;
         Ok(answer)
     }
@@ -210,11 +241,10 @@ impl Source for Supplier<'_> {
     }
 
     async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, Unreachable> {
-        let blocks: u64 = runs.iter().map(|run| run.end - run.start).sum();
-        self.fetch(async {
-            self.throttle.admit(&*self.node.runtime, blocks * BLOCK_BYTES).await;
-            self.source.blocks(runs).await
-        })
-        .await
+        self.fetch(self.pace(&runs).then(|()| self.source.blocks(runs))).await
+    }
+
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, Unreachable> {
+        self.fetch(self.pace(&runs).then(|()| self.source.verify(runs))).await
     }
 }

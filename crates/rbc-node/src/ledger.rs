@@ -1,9 +1,11 @@
-//! A node's standing business with the ledger: watching it, and anchoring flushes.
+//! A node's standing business with the ledger: watching it, upgrading it and anchoring flushes.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Node, Volume};
+use rbc_recovery::{RECORD_VERSION, Record, RecordError};
+
+use crate::{Node, Probed, RegisterError, Volume};
 
 /// How often every node reads the ledger, which is how a primary that is cut off from its backups
 /// learns that it has been replaced.
@@ -13,9 +15,40 @@ impl Node {
     pub(crate) async fn watch_ledger(self: Arc<Self>) {
         while !self.is_stopped() {
             self.runtime.sleep(LEDGER_INTERVAL).await;
-            if let Ok(record) = self.register.refresh().await {
-                self.observe(&record);
+            match self.register.refresh().await {
+                Ok(record) => self.observe(&record),
+                // This process could no longer tell that it has been replaced.
+                Err(error @ (RegisterError::Newer(_) | RegisterError::UnknownFeature(_))) => {
+                    self.dismiss(&mut self.state.lock(), error.to_string());
+                }
+                Err(_) => {}
             }
+        }
+    }
+
+    /// Moves the record to the newest format, once every node has said that it reads that.
+    pub(crate) async fn upgrade_record(self: Arc<Self>, volume: Arc<Volume>) {
+        while let seen = self.register.record()
+            && seen.version < RECORD_VERSION
+            && volume.failure().is_none()
+        {
+            let probed = self.probe_all(&seen, self.patience()).await;
+            let reads_it = |node: &Probed| node.condition.record_version >= RECORD_VERSION;
+            if probed.iter().all(|node| node.as_ref().is_ok_and(reads_it)) {
+                let upgrade = |record: &mut Record| {
+                    if record.nodes != seen.nodes {
+                        return Err(RecordError::Changed);
+                    }
+                    record.version = RECORD_VERSION;
+                    Ok(())
+                };
+                if self.register.update(upgrade).await.is_ok() {
+                    tracing::info!(
+                        "every node is upgraded, so the record now has version {RECORD_VERSION}"
+                    );
+                }
+            }
+            self.runtime.sleep(LEDGER_INTERVAL).await;
         }
     }
 

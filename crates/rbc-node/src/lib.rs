@@ -7,12 +7,16 @@ mod assess;
 mod ballot;
 mod catch_up;
 mod consent;
+mod entry;
+mod error_log;
 mod follow;
+mod founding;
 mod join;
 mod ledger;
 mod link;
 mod node;
 mod operator;
+mod outage;
 mod peer;
 mod register;
 mod scrubber;
@@ -23,11 +27,11 @@ mod status;
 mod supervisor;
 mod volume;
 
-pub use consent::{DiskState, Outage};
 pub use node::{Node, Settings};
+pub use outage::{DiskState, Founding, Outage, Terms};
 pub use peer::{
-    Ack, CatchUp, Condition, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure,
-    WireBatch,
+    Ack, Audit, CatchUp, Condition, Consent, Frame, Network, Peer, PeerError, Prepare, Probed,
+    Reconfigure, WireBatch,
 };
 pub use register::{Register, RegisterError};
 pub use status::{CatchUpStatus, NodeStatus, Role, State, Status};

@@ -9,15 +9,19 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rbc_crypto::Keys;
-use rbc_recovery::{Acceptor, Member, NodeEntry, Record, Refusal, Report, Rollback};
+use rbc_recovery::{
+    Acceptor, Member, NodeEntry, RECORD_VERSION, Record, Refusal, Report, Rollback,
+};
 use rbc_replication::Window;
 use rbc_store::{MAX_MARKS, Store, StoreError};
-use rbc_types::{Ballot, FinalMark, Identity, Mutex, Runtime, Signal, Throttle, timeout};
+use rbc_types::{Ballot, Digest, FinalMark, Identity, Mutex, Runtime, Signal, Throttle, timeout};
 
 use crate::catch_up::Straggler;
 use crate::scrubber::Scrubs;
 use crate::service::Service;
 use crate::{Condition, Network, Peer, PeerError, Probed, Register, Volume};
+
+const POLICY_DROPPED: &str = "the ledger's record does not allow this node's attestation policy; give the node the present configuration or, to allow this one, run `rbc provision` with it";
 
 /// One process's part in a volume.
 pub struct Node {
@@ -40,6 +44,10 @@ pub struct Node {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub name: String,
+    /// The nodes that the configuration names, for when the record is lost.
+    pub nodes: Vec<String>,
+    /// The fingerprint of this node's attestation policy.
+    pub policy: Option<Digest>,
     /// The longest that a silent backup holds up flushes.
     pub timeout: Duration,
     /// Hold flushes while there are too few backups, instead of anchoring them.
@@ -63,8 +71,12 @@ pub(crate) struct NodeState {
     /// When someone else's ballot last raised the promise.
     pub(crate) rival_seen: Duration,
     pub(crate) takeover: bool,
-    /// While this consent is in force, the volume is this node's to open.
+    /// The operator's consent to reopen from this copy.
     pub(crate) consent: Option<Rollback>,
+    /// While this is the record's consent, the volume is this node's to open.
+    pub(crate) opens_for: Option<Rollback>,
+    /// Why the process must end.
+    dismissal: Option<String>,
     pub(crate) proposing: bool,
     /// Counts streams from a primary. Only the newest may deliver batches.
     pub(crate) stream: u64,
@@ -126,6 +138,22 @@ impl Node {
         self.changed.wait_for(|| self.volume()).await
     }
 
+    /// Waits until the record no longer lets this process run, and returns why. The caller must then
+    /// [stop](Node::stop) it, and let go of the key.
+    pub async fn dismissed(&self) -> String {
+        self.changed.wait_for(|| self.state.lock().dismissal.clone()).await
+    }
+
+    pub(crate) fn dismiss(&self, state: &mut NodeState, reason: String) {
+        state.dismissal.get_or_insert(reason);
+        self.changed.notify();
+    }
+
+    /// Whether a tree comparison is overwriting this copy, or is about to.
+    pub fn is_copying(&self) -> bool {
+        self.state.lock().copying.is_some()
+    }
+
     /// Stops for good, and leaves a final mark so that the volume can reopen without this process.
     /// It needs neither the ledger nor any peer.
     pub async fn stop(&self) -> Result<(), StoreError> {
@@ -152,6 +180,13 @@ impl Node {
     /// Applies what a record means for this node: old ballots are over, and nodes come and go.
     pub(crate) fn observe(&self, record: &Record) {
         let mut state = self.state.lock();
+        // A record that is older than this disk may be from before the policy was allowed.
+        let is_outdated = || {
+            self.store.standing().head.position.ballot.number() > record.highest_ballot().number()
+        };
+        if self.settings.policy.is_some_and(|policy| !record.allows(policy)) && !is_outdated() {
+            self.dismiss(&mut state, POLICY_DROPPED.into());
+        }
         let rival = record.rival_of(self.me.identity).is_some();
         if record.highest_ballot() > state.acceptor.promised() || rival {
             self.raise_promise(&mut state, record.highest_ballot(), rival).ok();
@@ -227,7 +262,8 @@ impl Node {
             live: state.acceptor.has_opened().then(|| self.store.standing()),
             marks: self.store.marks(),
             offer: self.store.offer(),
-            lacks_page: self.store.health().awaits_page,
+            is_flawed: self.store.is_flawed(),
+            consent: state.consent,
             capacity: if usable { self.store.capacity() } else { 0 },
         }
     }
@@ -244,6 +280,13 @@ impl Node {
             damaged_blocks: health.damaged_blocks,
             fetches: state.fetches,
             progress: health.progress,
+            record_version: RECORD_VERSION,
+            blocks_at_stake: match report.is_flawed {
+                true => self
+                    .store
+                    .blocks_at_stake(self.register.record().blocks.unwrap_or(report.capacity)),
+                false => 0,
+            },
         };
         Probed { report, condition }
     }
@@ -279,13 +322,16 @@ impl Node {
         record: &Record,
         limit: Duration,
     ) -> Vec<Result<Probed, PeerError>> {
-        join_all(
-            record
-                .nodes
-                .iter()
-                .map(|node| async move { self.within(limit, self.peer(node).probe()).await }),
-        )
-        .await
+        self.probe_each(&record.nodes, limit).await
+    }
+
+    pub(crate) async fn probe_each(
+        self: &Arc<Self>,
+        nodes: &[NodeEntry],
+        limit: Duration,
+    ) -> Vec<Result<Probed, PeerError>> {
+        let probe = |node| async move { self.within(limit, self.peer(node).probe()).await };
+        join_all(nodes.iter().map(probe)).await
     }
 
     pub(crate) async fn within<T>(

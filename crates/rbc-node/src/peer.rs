@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use rbc_crypto::{Batch, BatchError, Keys};
-use rbc_recovery::{Configuration, Member, NodeEntry, Refusal, Report};
+use rbc_recovery::{Configuration, Member, NodeEntry, Refusal, Report, Rollback};
 use rbc_store::{PageRequest, StoreError};
 use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, WriteIndex};
 
@@ -49,6 +49,17 @@ pub trait Peer: Send + Sync + 'static {
 
     /// Has the node take up space added to its disk, and returns its capacity in blocks.
     async fn resize(&self) -> Result<u64, PeerError>;
+
+    /// Has a node that a ballot passes over check the source, wherever their copies differ.
+    async fn audit(&self, request: Audit) -> Result<(), PeerError>;
+
+    /// Whether the node can read `runs`, or the operator has given up what it cannot.
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, PeerError>;
+
+    /// The smallest size, in blocks, that covers all that is written in the node's copy.
+    async fn written(&self) -> Result<u64, PeerError>;
+
+    async fn consent(&self, request: Consent) -> Result<(), PeerError>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -83,6 +94,10 @@ pub struct Condition {
     pub fetches: u64,
     /// How far its tree comparison or scrub is, from 0 to 1.
     pub progress: f64,
+    /// The newest version of the record that it reads, or zero for version 1.
+    pub record_version: u64,
+    /// If its copy is flawed, how many blocks a consent would give up.
+    pub blocks_at_stake: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -91,8 +106,25 @@ pub struct Prepare {
     pub to: Identity,
     pub position: Position,
     pub floor: WriteIndex,
-    /// No node has a better state, so it may give up the blocks under a page that none has.
-    pub last_resort: bool,
+    /// Another state is left behind for this one, so its tree must be seen to be there.
+    pub check_tree: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Audit {
+    pub ballot: Ballot,
+    pub to: Identity,
+    pub size: u64,
+    pub source: NodeEntry,
+    pub root: Digest,
+}
+
+/// The operator's consent, for the process whose copy it is about.
+#[derive(Clone, Debug)]
+pub struct Consent {
+    pub to: Identity,
+    /// To reopen from that copy or, with `None`, to give up its damaged blocks.
+    pub rollback: Option<Rollback>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,17 +1,15 @@
-//! The volume's record in the ledger: its format, and changes whose outcome is always learned.
-//!
-//! An entry is the format version, the record as JSON, and an HMAC over the label, the entry's
-//! index and those bytes. So the ledger can neither make up a record nor move one.
+//! The volume's record in the ledger, and changes to it whose outcome is always learned.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_crypto::{Codec, Keys};
+use rbc_crypto::Keys;
 use rbc_ledger::{Ledger, LedgerError};
-use rbc_recovery::{Record, RecordError};
-use rbc_types::{Backoff, Mutex, Runtime, random};
+use rbc_recovery::{Commit, Record, RecordError};
+use rbc_types::{Backoff, Ballot, Mutex, Runtime, random};
 
-const VERSION: u64 = 1;
+use crate::entry::{decode, encode};
+
 const CREATE_ATTEMPTS: usize = 5;
 
 pub struct Register {
@@ -19,11 +17,23 @@ pub struct Register {
     label: String,
     keys: Arc<Keys>,
     runtime: Arc<dyn Runtime>,
-    /// The newest entry seen.
-    latest: Mutex<(u64, Arc<Record>)>,
+    latest: Mutex<Arc<Seen>>,
     /// Why the last call failed, until one succeeds.
     trouble: Mutex<Option<RegisterError>>,
     turn: tokio::sync::Mutex<()>,
+}
+
+/// An entry as the ledger has it. Index zero is none.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Entry {
+    index: u64,
+    bytes: Vec<u8>,
+}
+
+/// The newest entry seen.
+struct Seen {
+    entry: Entry,
+    record: Arc<Record>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,12 +52,35 @@ pub enum RegisterError {
         "the ledger's record was not written with this volume's key; check `ledger` in the configuration"
     )]
     Forged,
+    #[error("the ledger's record is damaged, or was not written with this volume's key")]
+    Damaged,
     #[error("the ledger's record has format version {0}, which needs a newer rbc")]
     Newer(u64),
-    #[error("the ledger has gone back from entry {seen} to {now}; put back its true contents")]
+    #[error("the ledger's record uses the feature {0:?}, which needs a newer rbc")]
+    UnknownFeature(String),
+    #[error("the ledger has gone back from entry {seen} to {now}")]
     RolledBack { seen: u64, now: u64 },
     #[error(transparent)]
     Record(#[from] RecordError),
+}
+
+impl RegisterError {
+    /// Whether the ledger works, but no longer has the volume's record. A founding mends that.
+    pub fn is_loss(&self) -> bool {
+        matches!(self, Self::NotFound | Self::Damaged | Self::RolledBack { .. })
+    }
+}
+
+impl Seen {
+    /// Later is greater. A founding begins at any index, but with a higher ballot.
+    fn order(&self) -> (Ballot, u64) {
+        (self.record.highest_ballot(), self.entry.index)
+    }
+
+    fn could_follow(&self, earlier: &Self) -> bool {
+        self.entry == earlier.entry
+            || (self.order() > earlier.order() && self.record.anchor() >= earlier.record.anchor())
+    }
 }
 
 impl Register {
@@ -60,28 +93,11 @@ impl Register {
         record: &Record,
     ) -> Result<(), RegisterError> {
         record.validate()?;
-        let entry = encode(keys, label, 1, record);
         match ledger.read_latest(label, random(runtime)).await {
             Err(LedgerError::NotFound) => {}
             found => return Err(found.map_or_else(Into::into, |_| RegisterError::Exists)),
         }
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
-        let mut trouble = String::new();
-        for _ in 0..CREATE_ATTEMPTS {
-            let found = match ledger.create(label, &entry).await {
-                Ok(()) => return Ok(()),
-                // It may have met its own earlier try (R8).
-                Err(LedgerError::Conflict) => ledger.read_latest(label, random(runtime)).await,
-                Err(error) => Err(error),
-            };
-            match found {
-                Ok((_, found)) if found == entry => return Ok(()),
-                Ok(_) => return Err(RegisterError::Exists),
-                Err(error) => trouble = error.to_string(),
-            }
-            backoff.wait(runtime).await;
-        }
-        Err(RegisterError::Undecided(trouble))
+        begin(ledger, label, runtime, &Entry::default(), &encode(keys, label, 1, record)).await
     }
 
     pub async fn open(
@@ -90,22 +106,41 @@ impl Register {
         keys: Arc<Keys>,
         runtime: Arc<dyn Runtime>,
     ) -> Result<Self, RegisterError> {
-        let (index, entry) = ledger.read_latest(label, random(&*runtime)).await?;
-        let latest = Mutex::new((index, Arc::new(decode(&keys, label, index, &entry)?)));
-        Ok(Self {
-            ledger,
+        let register = Self::without_record(ledger, label, keys, runtime, Vec::new());
+        register.read().await.0?;
+        register.trouble.lock().take();
+        Ok(register)
+    }
+
+    /// For a ledger that has lost the record. Until there is one, only `nodes` are known.
+    pub fn without_record(
+        ledger: Arc<dyn Ledger>,
+        label: &str,
+        keys: Arc<Keys>,
+        runtime: Arc<dyn Runtime>,
+        nodes: Vec<String>,
+    ) -> Self {
+        let record =
+            Record::new(keys.volume, None, nodes.len().saturating_sub(1), Commit::Disk, nodes);
+        Self {
+            latest: Mutex::new(Arc::new(Seen { entry: Entry::default(), record: record.into() })),
+            trouble: Mutex::new(Some(RegisterError::NotFound)),
+            turn: ().into(),
             label: label.to_owned(),
+            ledger,
             keys,
             runtime,
-            latest,
-            trouble: Mutex::default(),
-            turn: ().into(),
-        })
+        }
     }
 
     /// The newest record seen, which may be out of date.
     pub fn record(&self) -> Arc<Record> {
-        self.latest.lock().1.clone()
+        self.latest.lock().record.clone()
+    }
+
+    /// Whether [`Register::record`] has come from the ledger.
+    pub(crate) fn has_record(&self) -> bool {
+        self.latest.lock().entry.index > 0
     }
 
     pub(crate) fn trouble(&self) -> Option<RegisterError> {
@@ -118,20 +153,46 @@ impl Register {
     }
 
     /// Reads the latest record.
-    pub(crate) async fn refresh(&self) -> Result<Arc<Record>, RegisterError> {
-        let seen = self.latest.lock().0;
-        let read = async {
-            let (index, entry) =
-                self.ledger.read_latest(&self.label, random(&*self.runtime)).await?;
-            let record = decode(&self.keys, &self.label, index, &entry)?;
-            if index < seen {
-                return Err(RegisterError::RolledBack { seen, now: index });
-            }
-            Ok(self.remember(index, record))
+    pub async fn refresh(&self) -> Result<Arc<Record>, RegisterError> {
+        self.look().await.0
+    }
+
+    /// The same, with the entry that a founding would replace.
+    pub(crate) async fn look(&self) -> (Result<Arc<Record>, RegisterError>, Entry) {
+        let (record, entry) = self.read().await;
+        self.note(record.as_ref().err());
+        (record, entry)
+    }
+
+    async fn read(&self) -> (Result<Arc<Record>, RegisterError>, Entry) {
+        let before = self.latest.lock().clone();
+        let entry = match self.ledger.read_latest(&self.label, random(&*self.runtime)).await {
+            Ok((index, bytes)) => Entry { index, bytes },
+            Err(error) => return (Err(error.into()), Entry::default()),
         };
-        let result = read.await;
-        self.note(result.as_ref().err());
-        result
+        let record =
+            decode(&self.keys, &self.label, entry.index, &entry.bytes).and_then(|record| {
+                let seen = Seen { entry: entry.clone(), record: record.into() };
+                if !seen.could_follow(&before) {
+                    return Err(RegisterError::RolledBack {
+                        seen: before.entry.index,
+                        now: entry.index,
+                    });
+                }
+                Ok(self.remember(seen))
+            });
+        (record, entry)
+    }
+
+    /// Puts `record` in the place of `lost`, which [`Register::look`] has found.
+    pub(crate) async fn found(&self, lost: &Entry, record: &Record) -> Result<(), RegisterError> {
+        record.validate()?;
+        let index = lost.index.saturating_add(1);
+        let bytes = encode(&self.keys, &self.label, index, record);
+        begin(&*self.ledger, &self.label, &*self.runtime, lost, &bytes).await?;
+        self.note(None);
+        self.remember(Seen { entry: Entry { index, bytes }, record: record.clone().into() });
+        Ok(())
     }
 
     /// Applies `change` to the latest record, and returns the result once the ledger has it.
@@ -145,47 +206,88 @@ impl Register {
         let _turn = self.turn.lock().await;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
         loop {
-            let (index, old) = self.latest.lock().clone();
-            let mut new = Record::clone(&old);
+            let old = self.latest.lock().clone();
+            let mut new = Record::clone(&old.record);
             change(&mut new)?;
-            if new == *old {
-                return Ok(old);
+            if new == *old.record {
+                return Ok(old.record.clone());
             }
             new.validate()?;
-            let entry = encode(&self.keys, &self.label, index + 1, &new);
+            let index = old.entry.index + 1;
+            let bytes = encode(&self.keys, &self.label, index, &new);
             loop {
-                match self.ledger.append(&self.label, &entry, index + 1).await {
+                match self.ledger.append_after(&self.label, &old.entry.bytes, &bytes, index).await {
                     Ok(()) => {
+                        let record = Arc::new(new);
                         self.note(None);
-                        self.remember(index + 1, new.clone());
-                        return Ok(Arc::new(new));
+                        self.remember(Seen {
+                            entry: Entry { index, bytes },
+                            record: record.clone(),
+                        });
+                        return Ok(record);
                     }
-                    Err(LedgerError::Conflict) => break,
+                    Err(LedgerError::Conflict | LedgerError::NotFound) => break,
                     Err(error) => self.note(Some(&error.into())),
                 }
                 backoff.wait(&*self.runtime).await;
             }
-            while self.refresh().await.is_err() || self.latest.lock().0 == index {
+            while self.refresh().await.is_err() || self.latest.lock().order() == old.order() {
                 backoff.wait(&*self.runtime).await;
             }
         }
     }
 
-    fn remember(&self, index: u64, record: Record) -> Arc<Record> {
+    fn remember(&self, seen: Seen) -> Arc<Record> {
         let mut latest = self.latest.lock();
-        if index > latest.0 {
-            *latest = (index, Arc::new(record));
+        if seen.order() > latest.order() {
+            *latest = Arc::new(seen);
         }
-        latest.1.clone()
+        latest.record.clone()
     }
 
     fn note(&self, error: Option<&RegisterError>) {
         match (std::mem::replace(&mut *self.trouble.lock(), error.cloned()), error) {
+            (before, Some(error))
+                if error.is_loss() && !before.as_ref().is_some_and(RegisterError::is_loss) =>
+            {
+                tracing::error!(event = "record_lost", "{error}; see `rbc status`");
+            }
             (None, Some(error)) => tracing::warn!(event = "ledger_lost", "{error}"),
             (Some(_), None) => tracing::info!("the ledger answers again"),
             _ => {}
         }
     }
+}
+
+/// Writes the first `entry` of a history, on top of whatever is `there`.
+async fn begin(
+    ledger: &dyn Ledger,
+    label: &str,
+    runtime: &dyn Runtime,
+    there: &Entry,
+    entry: &[u8],
+) -> Result<(), RegisterError> {
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+    let mut trouble = String::new();
+    for _ in 0..CREATE_ATTEMPTS {
+        let written = match there.index {
+            0 => ledger.create(label, entry).await,
+            index => ledger.append_after(label, &there.bytes, entry, index.saturating_add(1)).await,
+        };
+        let found = match written {
+            Ok(()) => return Ok(()),
+            // It may have met its own earlier try (R8).
+            Err(LedgerError::Conflict) => ledger.read_latest(label, random(runtime)).await,
+            Err(error) => Err(error),
+        };
+        match found {
+            Ok((_, found)) if found == entry => return Ok(()),
+            Ok(_) => return Err(RegisterError::Exists),
+            Err(error) => trouble = error.to_string(),
+        }
+        backoff.wait(runtime).await;
+    }
+    Err(RegisterError::Undecided(trouble))
 }
 
 impl From<LedgerError> for RegisterError {
@@ -198,70 +300,5 @@ impl From<LedgerError> for RegisterError {
             }
             LedgerError::Unproved(reason) => Self::Unproved(reason),
         }
-    }
-}
-
-fn signed_part(label: &str, index: u64, body: &[u8]) -> Vec<u8> {
-    [&(label.len() as u64).to_le_bytes(), label.as_bytes(), &index.to_le_bytes(), body].concat()
-}
-
-fn encode(keys: &Keys, label: &str, index: u64, record: &Record) -> Vec<u8> {
-    let mut entry = VERSION.to_le_bytes().to_vec();
-    serde_json::to_writer(&mut entry, record).expect("a record has only string keys");
-    keys.ledger.sign(&signed_part(label, index, &entry)).put(&mut entry);
-    entry
-}
-
-fn decode(keys: &Keys, label: &str, index: u64, entry: &[u8]) -> Result<Record, RegisterError> {
-    let (mut body, tag) = entry.split_last_chunk::<32>().ok_or(RegisterError::Forged)?;
-    if index >= 1 << 62 || !keys.ledger.verify(&signed_part(label, index, body), tag) {
-        return Err(RegisterError::Forged);
-    }
-    match u64::take(&mut body) {
-        Some(VERSION) => {}
-        Some(newer) if newer > VERSION => return Err(RegisterError::Newer(newer)),
-        _ => return Err(RegisterError::Forged),
-    }
-    let record: Record = serde_json::from_slice(body).map_err(|_| RegisterError::Forged)?;
-    record.validate()?;
-    Ok(record)
-}
-
-#[cfg(test)]
-mod tests {
-    use rbc_crypto::VolumeKey;
-    use rbc_recovery::Commit;
-    use rbc_types::VolumeId;
-
-    use super::*;
-
-    fn sample() -> (Keys, Record) {
-        let volume = VolumeId([1; 16]);
-        (
-            VolumeKey::new([7; 32].into()).derive(volume),
-            Record::new(volume, Some(9), 0, Commit::Disk, vec!["a".into()]),
-        )
-    }
-
-    #[test]
-    fn an_entry_counts_only_under_its_own_label_and_index() {
-        let (keys, record) = sample();
-        let entry = encode(&keys, "v", 5, &record);
-        assert_eq!(decode(&keys, "v", 5, &entry), Ok(record));
-        assert_eq!(decode(&keys, "v", 6, &entry), Err(RegisterError::Forged));
-        assert_eq!(decode(&keys, "w", 5, &entry), Err(RegisterError::Forged));
-        for at in 0..entry.len() {
-            let mut changed = entry.clone();
-            changed[at] ^= 1;
-            assert_eq!(decode(&keys, "v", 5, &changed), Err(RegisterError::Forged));
-        }
-    }
-
-    #[test]
-    fn a_newer_format_is_named() {
-        let (keys, _) = sample();
-        let mut entry = 2u64.to_le_bytes().to_vec();
-        keys.ledger.sign(&signed_part("v", 1, &entry)).put(&mut entry);
-        assert_eq!(decode(&keys, "v", 1, &entry), Err(RegisterError::Newer(2)));
     }
 }

@@ -126,6 +126,7 @@ impl Node {
             self.store.scrub(size, &self.scrub_pace).await?;
         }
         if !self.store.journal_is_intact().await {
+            tracing::trace!(mark = "scrub-mends-the-journal");
             match self.volume() {
                 Some(volume) => volume.force_checkpoint()?,
                 None => self.store.begin_checkpoint(),

@@ -11,7 +11,10 @@ use rbc_store::{PageRequest, StoreError};
 use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, WriteIndex};
 
 use crate::peer::addressed;
-use crate::{Ack, CatchUp, Frame, Node, Peer, PeerError, Prepare, Probed, Reconfigure, WireBatch};
+use crate::{
+    Ack, Audit, CatchUp, Consent, Frame, Node, Peer, PeerError, Prepare, Probed, Reconfigure,
+    WireBatch,
+};
 
 /// An answer to [`Peer::batches`] stops once it has passed this cost.
 const MAX_REPLAY_BYTES: u64 = 1 << 20;
@@ -122,5 +125,28 @@ impl Peer for Service {
 
     async fn resize(&self) -> Result<u64, PeerError> {
         self.detached(|node| async move { Ok(node.store.resize().await?) }).await
+    }
+
+    async fn audit(&self, request: Audit) -> Result<(), PeerError> {
+        addressed(&self.0.me, request.to)?;
+        self.0.promise(request.ballot)?;
+        self.0.audit(request).await
+    }
+
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, PeerError> {
+        Ok(self.0.store.verify_blocks(&runs).await?)
+    }
+
+    async fn written(&self) -> Result<u64, PeerError> {
+        Ok(self.0.store.written_end().await)
+    }
+
+    async fn consent(&self, request: Consent) -> Result<(), PeerError> {
+        addressed(&self.0.me, request.to)?;
+        match request.rollback {
+            Some(rollback) => self.0.state.lock().consent = Some(rollback),
+            None => self.0.store.waive(),
+        }
+        Ok(())
     }
 }

@@ -40,4 +40,11 @@ impl Source for PeerSource {
             .await
             .map_err(|error| Unreachable(error.to_string()))
     }
+
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, Unreachable> {
+        // The node may ask all others in turn, several times.
+        within(&*self.runtime, self.limit * 8, self.peer.verify(runs))
+            .await
+            .map_err(|error| Unreachable(error.to_string()))
+    }
 }

@@ -1,7 +1,7 @@
 //! A node's answer to "is my data protected?".
 
 use rbc_recovery::Commit;
-use rbc_types::{Ballot, WriteIndex};
+use rbc_types::WriteIndex;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -11,8 +11,8 @@ pub struct Status {
     pub state: State,
     /// Why the state is not `protected`.
     pub reason: Option<String>,
-    /// The active ballot.
-    pub ballot: Ballot,
+    /// The active ballot's number.
+    pub ballot: u64,
     pub write_index: WriteIndex,
     /// The node that the ledger names as the primary.
     pub primary: Option<String>,
@@ -34,6 +34,8 @@ pub struct Status {
     pub progress: f64,
     pub ledger_error: Option<String>,
     pub ledger_warning: Option<String>,
+    /// The format of the ledger's record.
+    pub record_version: Option<u64>,
     pub nodes: Vec<NodeStatus>,
     pub catch_up: Vec<CatchUpStatus>,
 }

@@ -79,12 +79,15 @@ impl Node {
     /// Whether the volume is this node's to open. A replaced primary stays out, even if its
     /// replacement has the same name.
     pub(crate) fn may_propose(&self, record: &Record) -> bool {
-        let state = self.state.lock();
+        let (has_consent, state) = (self.has_consent(record), self.state.lock());
         let still_recorded = record.active.as_ref().is_some_and(|active| active.primary == self.me);
         let is_recorded =
             record.primary_name() == self.me.name && (state.volume.is_none() || still_recorded);
-        let has_consent = state.consent.is_some() && state.consent.as_ref() == record.consent();
         record.has_node(&self.me.name) && (state.takeover || is_recorded || has_consent)
+    }
+
+    pub(crate) fn has_consent(&self, record: &Record) -> bool {
+        self.state.lock().opens_for.is_some_and(|given| record.consent() == Some(&given))
     }
 
     /// Whether a rival's unfinished ballot deserves more time. If the rival has died, the primary
@@ -138,10 +141,11 @@ impl Node {
         let record = self.register.record();
         let caught_up = self.caught_up();
         let (now, patience) = (self.runtime.now(), self.patience());
-        let state = volume.state.lock();
+        let mut state = volume.state.lock();
         if state.is_closing() {
             return None;
         }
+        state.quorum.watch(now, patience);
         let (mut kept, mut lost) = (Vec::new(), Vec::new());
         for (number, backup) in state.configuration.backups.iter().cloned().enumerate() {
             let removed = (!record.has_node(&backup.name))
@@ -153,7 +157,11 @@ impl Node {
         }
         // A ballot that failed has left the volume paused, or at least the backups fenced.
         let unfinished = record.highest_ballot() > state.configuration.ballot();
+        // A consent that was given where this primary was thought dead must not wait for its death.
+        let has_consent =
+            record.consent().is_some_and(|it| it.anchor.ballot == state.configuration.ballot());
         let wanted = unfinished
+            || has_consent
             || !lost.is_empty()
             || !caught_up.is_empty()
             || record.f != state.configuration.f;

@@ -18,12 +18,13 @@ use futures::future::{Either, select};
 use rbc_crypto::{Extent, Keys, LEAF_BYTES};
 use rbc_recovery::{Commit, Configuration};
 use rbc_replication::{MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
-use rbc_store::{Losses, Sequence, Store, StoreError};
+use rbc_store::{Sequence, Store, StoreError};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
     Plaintext, Position, Runtime, Signal, Throttle, WriteIndex, timeout,
 };
 
+use crate::error_log::ErrorLog;
 use crate::{Node, Settings};
 
 /// Writes that no flush has followed gather for this long before they are sent.
@@ -48,6 +49,7 @@ pub struct Volume {
     pub(crate) outgoing: Signal,
     pub(crate) anchor_wanted: Signal,
     opened_batch: Signal,
+    errors: ErrorLog,
     /// The node's own signal.
     changed: Arc<Signal>,
 }
@@ -107,7 +109,6 @@ impl Volume {
             written_bytes: 0,
             dirty_since: None,
         };
-        node.store.set_losses(Losses::AcceptIfFinal);
         let volume = Arc::new(Self {
             store: node.store.clone(),
             keys: node.keys.clone(),
@@ -122,6 +123,7 @@ impl Volume {
             outgoing: Signal::default(),
             anchor_wanted: Signal::default(),
             opened_batch: Signal::default(),
+            errors: ErrorLog::new(node.runtime.clone()),
             changed: node.changed.clone(),
         });
         node.runtime.spawn(Box::pin(volume.clone().send_lingering_writes()));
@@ -174,7 +176,6 @@ impl Volume {
         tracing::warn!(event = "device_closed", "the device is closed: {reason}");
         self.close_batch(&mut state);
         state.failure = Some(reason.to_owned());
-        self.store.set_losses(Losses::Refuse);
         for signal in [
             &self.progress,
             &self.outgoing,
@@ -281,7 +282,18 @@ impl Volume {
         window.release(state.quorum.released());
     }
 
-    async fn submit(&self, mut extent: Option<Extent>, flush: bool) -> Result<(), DeviceError> {
+    /// The error for a request to a device that has failed.
+    fn closed(&self) -> DeviceError {
+        self.errors
+            .note(format!("the device is closed: {}", self.failure().unwrap_or_default()), None);
+        DeviceError::Failed
+    }
+
+    async fn submit(&self, extent: Option<Extent>, flush: bool) -> Result<(), DeviceError> {
+        self.sequence(extent, flush).await.map_err(|_| self.closed())
+    }
+
+    async fn sequence(&self, mut extent: Option<Extent>, flush: bool) -> Result<(), DeviceError> {
         self.on_store(self.store.room(1)).await?;
         let mut cut = None;
         self.wait(&self.progress, |state| {
@@ -434,9 +446,15 @@ impl BlockDevice for Volume {
         let read = self.store.read(self.transfer(offset, length)?).await;
         // Checked afterwards: once the device has failed, the store may be someone else's backup.
         if self.state.lock().failure.is_some() {
-            return Err(DeviceError::Failed);
+            return Err(self.closed());
         }
-        read.map_err(|_| DeviceError::Damaged)
+        read.map_err(|error| {
+            match error {
+                StoreError::Damaged(block, cause) => self.errors.note(cause, Some(block)),
+                other => self.errors.note(other.to_string(), None),
+            }
+            DeviceError::Damaged
+        })
     }
 
     async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {

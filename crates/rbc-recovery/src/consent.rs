@@ -2,31 +2,37 @@
 
 use rbc_types::{Ballot, Position, WriteIndex};
 
-use crate::{Record, Report, Rollback};
+use crate::{Member, Record, Report, Rollback};
 
 /// What one node's disk has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidate {
-    pub node: String,
+    pub node: Member,
     pub position: Position,
     pub held: WriteIndex,
+    pub is_flawed: bool,
 }
 
-/// The disks that have any state of the volume, best first.
+/// The disks that have any state of the volume, best first. Without an `active` ballot, as when the
+/// record is lost, any ballot may have been the last.
 ///
 /// They rank by the data that they hold and not by their last record: a backup's journal can run
 /// ahead of the primary's while it still lacks the data of a flushed write.
-pub fn candidates(record: &Record, reports: &[Report]) -> Vec<Candidate> {
+pub fn candidates(active: Option<Ballot>, reports: &[Report]) -> Vec<Candidate> {
+    // A founding may have left behind a ballot with the active one's number.
+    let rank = |ballot: Ballot| (Some(ballot) == active, ballot);
+    let is_past = |ballot: &Ballot| {
+        *ballot > Ballot(0) && active.is_none_or(|active| ballot.number() <= active.number())
+    };
     let candidate = |report: &Report| {
         let ballots = report.offer?.standing.reaches().map(|reach| reach.position.ballot);
-        let ballot =
-            ballots.filter(|ballot| (Ballot(1)..=record.anchor().ballot).contains(ballot)).max()?;
-        let (reach, held) = report.supply(ballot)?;
-        Some(Candidate { node: report.node.name.clone(), position: reach.position, held })
+        let (reach, held) = report.supply(ballots.filter(is_past).max_by_key(|it| rank(*it))?)?;
+        let (node, is_flawed) = (report.node.clone(), report.is_flawed);
+        Some(Candidate { node, position: reach.position, held, is_flawed })
     };
     let mut candidates: Vec<_> = reports.iter().filter_map(candidate).collect();
-    candidates.sort_by_key(|candidate| {
-        std::cmp::Reverse((candidate.position.ballot, candidate.held, candidate.position.index))
+    candidates.sort_by_key(|Candidate { position, held, is_flawed, .. }| {
+        std::cmp::Reverse((rank(position.ballot), *held, !is_flawed, position.index))
     });
     candidates
 }

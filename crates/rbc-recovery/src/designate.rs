@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use rbc_types::{Position, Reach, WriteIndex};
 
-use crate::{Configuration, Member, Record, Report};
+use crate::{Configuration, Member, Record, Report, Rollback};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
@@ -16,10 +16,16 @@ pub struct Plan {
     pub position: Position,
     /// The source must keep every write up to here, even as a damaged block.
     pub floor: WriteIndex,
-    /// Every node has answered, and each one that has the state lacks a page of it.
-    pub last_resort: bool,
     /// The other nodes that can reach `position` quickly. The rest catch up afterwards.
     pub backups: Vec<Member>,
+    /// The nodes that sit out with a state that would have done too. The source must be able to
+    /// read all in which it differs from them (R16).
+    pub passed_over: Vec<Member>,
+    /// Some state that may be as good is left behind, here or on a member that did not answer.
+    pub leaves_a_state: bool,
+    /// Running members prove the floor, so the proposer's disk may be overwritten whatever marks
+    /// it has (R10).
+    pub ignores_own_mark: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
@@ -36,6 +42,12 @@ pub enum Blocked {
         "node {0:?} has a newer state than this one, which may not be overwritten yet; take over there instead"
     )]
     NewerElsewhere(String),
+    #[error(
+        "the ledger's record is older than the disk of node {0:?}, so the ledger has gone back"
+    )]
+    RecordBehind(String),
+    #[error("the best copy, on node {0:?}, has damage that no running node can repair")]
+    Flawed(String),
     #[error("this node's disk has failed or is too small; replace it")]
     Unusable,
 }
@@ -46,25 +58,41 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
     let active = record.active.as_ref();
     let fits =
         |report: &Report| report.capacity >= record.blocks.unwrap_or(proposer.capacity).max(1);
-    let (floor, mut sources) = proved_sources(record, reports)
-        .or_else(|blocked| consented_sources(record, reports).ok_or(blocked))?;
-    if !fits(proposer) {
-        return Err(Blocked::Unusable);
+    if let Some(ahead) = ahead_of_record(record, reports) {
+        return Err(Blocked::RecordBehind(ahead.node.name.clone()));
     }
+    let proved = proved_sources(record, reports);
+    let is_sound = |(_, sources): &Sources| sources.iter().any(|(report, ..)| !report.is_flawed);
+    let consented =
+        consented_sources(record, reports).filter(|_| !proved.as_ref().is_ok_and(is_sound));
+    let is_consented = consented.is_some();
+    let (floor, mut sources) = consented.map_or(proved, Ok)?;
 
     // A running member is trusted memory and has scrubbed or is scrubbing. A disk is neither.
     sources.sort_by_key(|(report, _, held)| {
         let is_live = report.is_live_member(active);
-        (!report.lacks_page, *held >= floor, is_live, *held, *report == proposer)
+        (!report.is_flawed, *held >= floor, is_live, *held, *report == proposer)
     });
     let joins_cheaply = |report: &Report, source, position| {
         report.is_at(position) || report.can_replay(source, position, active)
     };
     let protected = proposer.is_protected(active);
-    let (best, ..) = sources[sources.len() - 1];
+    let (best, best_reach, _) = sources[sources.len() - 1];
+    if best.is_flawed {
+        return Err(Blocked::Flawed(best.node.name.clone()));
+    }
+    if !fits(proposer) {
+        return Err(Blocked::Unusable);
+    }
+    let ignores_own_mark = protected
+        && !proposer.is_live_member(active)
+        && !proposer.is_at(best_reach.position)
+        && best.is_live_member(active)
+        && live_floor(record, reports).is_some_and(|floor| best_reach.whole >= floor);
+    let protected = protected && !ignores_own_mark;
     let reachable = sources
         .iter()
-        .filter(|(source, ..)| source.lacks_page == best.lacks_page)
+        .filter(|(source, ..)| !source.is_flawed)
         .rfind(|(source, reach, _)| !protected || joins_cheaply(proposer, source, reach.position));
     let Some(&(source, Reach { position, .. }, _)) = reachable else {
         return Err(Blocked::NewerElsewhere(best.node.name.clone()));
@@ -79,38 +107,73 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
         report.node.name != proposer.node.name && record.has_node(&report.node.name)
     });
     let backups = others.filter(|report| fits(report) && joins_cheaply(report, source, position));
+    let backups: Vec<_> = backups.map(|report| report.node.clone()).collect();
+    let takes_part =
+        |node: &Member| [&proposer.node, &source.node].contains(&node) || backups.contains(node);
+    // A consent names one state, but was given without knowing whether that is damaged.
+    let would_do = |report: &&Report| {
+        let reach = report.supply(position.ballot).filter(|_| !report.is_flawed);
+        reach.is_some_and(|(reach, _)| is_consented || reach.whole >= floor)
+    };
+    let passed_over = reports.iter().filter(would_do).map(|report| report.node.clone());
+    let passed_over: Vec<_> = passed_over.filter(|node| !takes_part(node)).collect();
     let whole = source.supply(position.ballot).map_or(floor, |(reach, _)| reach.whole);
     Ok(Plan {
         source: source.node.clone(),
         position,
         floor: if source.is_protected(active) { whole } else { floor },
-        last_resort: best.lacks_page && reports.len() >= record.nodes.len(),
-        backups: backups.map(|report| report.node.clone()).collect(),
+        leaves_a_state: !passed_over.is_empty() || !are_all_here(record, reports),
+        backups,
+        passed_over,
+        ignores_own_mark,
     })
+}
+
+/// A node whose disk shows that the ledger has gone back. A member that still runs in the active
+/// ballot shows the opposite, and then that disk is merely from before a founding.
+pub fn ahead_of_record<'a>(record: &Record, reports: &'a [Report]) -> Option<&'a Report> {
+    let runs_in_it = |report: &Report| {
+        report.is_live_member(record.active.as_ref()) && !report.is_ahead_of(record)
+    };
+    let ahead = reports.iter().find(|report| report.is_ahead_of(record));
+    ahead.filter(|_| !reports.iter().any(runs_in_it))
+}
+
+fn are_all_here(record: &Record, reports: &[Report]) -> bool {
+    let has_answered = |member: &Member| reports.iter().any(|it| it.node.name == member.name);
+    record.active.iter().flat_map(Configuration::members).all(has_answered)
+}
+
+fn proved_floor(record: &Record, reports: &[Report]) -> Option<WriteIndex> {
+    match &record.active {
+        Some(active) if !active.anchors_flushes(record.commit) => fenced_floor(active, reports),
+        // MatchA has fenced it: the anchor cannot move again.
+        _ => Some(record.anchor().index),
+    }
+}
+
+/// The floor that holds without any final mark.
+fn live_floor(record: &Record, reports: &[Report]) -> Option<WriteIndex> {
+    let unmarked = reports.iter().map(|report| Report { marks: Vec::new(), ..report.clone() });
+    proved_floor(record, &Vec::from_iter(unmarked))
 }
 
 /// A floor, and the nodes (at least one) that can supply it, with their reach and held index.
 type Sources<'a> = (WriteIndex, Vec<(&'a Report, Reach, WriteIndex)>);
 
 fn proved_sources<'a>(record: &Record, reports: &'a [Report]) -> Result<Sources<'a>, Blocked> {
-    let floor = match &record.active {
-        Some(active) if !active.anchors_flushes(record.commit) => {
-            fenced_floor(active, reports).ok_or(Blocked::Unproved)?
-        }
-        // MatchA has fenced it: the anchor cannot move again.
-        _ => record.anchor().index,
-    };
+    let floor = proved_floor(record, reports).ok_or(Blocked::Unproved)?;
     // A backup that crashed can have a flushed write's record without its data. A member that is
     // away may have that write, or a later one in its place, which the new ballot would destroy.
-    let has_answered = |member: &Member| reports.iter().any(|it| it.node.name == member.name);
-    let are_all_here = record.active.iter().flat_map(Configuration::members).all(has_answered);
+    let are_all_here = are_all_here(record, reports);
     sources(reports, record.anchor(), floor, |_| true)
         .filter(|(_, sources)| are_all_here || sources.iter().any(|(.., held)| *held >= floor))
         .ok_or(Blocked::Behind(floor))
 }
 
 fn consented_sources<'a>(record: &Record, reports: &'a [Report]) -> Option<Sources<'a>> {
-    let consent = record.consent()?;
+    let is_carried = |consent: &&Rollback| reports.iter().any(|it| it.consent == Some(**consent));
+    let consent = record.consent().filter(is_carried)?;
     sources(reports, consent.position, consent.held, |reach| reach.position == consent.position)
 }
 

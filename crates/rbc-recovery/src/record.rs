@@ -1,18 +1,30 @@
 //! The volume's record in the ledger, and the changes that ballots make to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use rbc_types::{Ballot, FinalMark, Identity, MAX_BLOCKS, Position, VolumeId, WriteIndex};
+use rbc_types::{Ballot, Digest, FinalMark, Identity, MAX_BLOCKS, Position, VolumeId, WriteIndex};
 use serde::{Deserialize, Serialize};
 
 /// The most nodes that a volume has.
 pub const MAX_NODES: usize = 9;
 /// The most accepted rollbacks that a record lists.
 const MAX_ROLLBACKS: usize = 1024;
+/// The most policies that a record allows at once.
+const MAX_POLICIES: usize = 64;
+
+/// The newest format. It is the last: later work adds to [`Record::features`] instead.
+pub const RECORD_VERSION: u64 = 2;
 
 /// All that decides a volume's identity, size and rules. Nothing on a disk does (R13).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Record {
+    /// The format that it is written in, which rises only when every node reads the next.
+    #[serde(skip)]
+    pub version: u64,
+    /// What a reader must know, by name. Whatever adds a field or a rule adds one.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub features: BTreeSet<String>,
     pub volume: VolumeId,
     /// The size. `None` until the first primary's disk has decided it.
     pub blocks: Option<u64>,
@@ -25,6 +37,9 @@ pub struct Record {
     pub proposed: Option<Proposal>,
     pub active: Option<Configuration>,
     pub rollbacks: Vec<Rollback>,
+    /// The fingerprints of the attestation policies that may have the key. Without any, all may.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub policies: BTreeSet<Digest>,
 }
 
 /// What a flush waits for in a replicated configuration.
@@ -131,6 +146,8 @@ impl Record {
     ) -> Self {
         let nodes = names.into_iter().map(|name| NodeEntry { name, address: None }).collect();
         Self {
+            version: RECORD_VERSION,
+            features: BTreeSet::new(),
             volume,
             blocks,
             f,
@@ -139,6 +156,7 @@ impl Record {
             proposed: None,
             active: None,
             rollbacks: Vec::new(),
+            policies: BTreeSet::new(),
         }
     }
 
@@ -169,6 +187,10 @@ impl Record {
             format!(
                 "the record already lists {MAX_ROLLBACKS} accepted rollbacks, which is its limit"
             )
+        } else if self.policies.len() > MAX_POLICIES {
+            format!("the record already allows {MAX_POLICIES} policies, which is its limit")
+        } else if self.version < 2 && !(self.features.is_empty() && self.policies.is_empty()) {
+            "that needs version 2 of the record; upgrade every node, and start them all".to_owned()
         } else {
             return Ok(());
         };
@@ -177,6 +199,10 @@ impl Record {
 
     pub fn has_node(&self, name: &str) -> bool {
         self.nodes.iter().any(|node| node.name == name)
+    }
+
+    pub fn allows(&self, policy: Digest) -> bool {
+        self.policies.is_empty() || self.policies.contains(&policy)
     }
 
     /// The node that opens the volume without being told to take over.
@@ -201,22 +227,21 @@ impl Record {
             || (ballot > self.anchor().ballot && ballot >= self.highest_ballot())
     }
 
-    /// MatchA. The proposer decided to go ahead while `seen` was the active ballot. If the size
+    /// MatchA. The proposer decided to go ahead on the record `seen`. If the size
     /// is still open, `capacity` becomes it. Like every change here, it can be applied twice (R8).
     pub fn propose(
         &mut self,
         proposal: &Proposal,
-        seen: Ballot,
+        seen: &Self,
         capacity: u64,
     ) -> Result<(), RecordError> {
         if self.proposed.as_ref() == Some(proposal) {
             return Ok(());
         }
-        if let Some(higher) = self.proposed.as_ref().filter(|other| other.ballot >= proposal.ballot)
-        {
+        if let Some(higher) = self.proposed.as_ref().filter(|_| self.proposed != seen.proposed) {
             return Err(RecordError::Superseded(higher.clone()));
         }
-        if self.anchor().ballot != seen {
+        if self.anchor().ballot != seen.anchor().ballot {
             return Err(RecordError::Changed);
         }
         self.proposed = Some(proposal.clone());
@@ -270,7 +295,23 @@ impl Record {
         Ok(())
     }
 
-    /// The consent that is in force.
+    /// Starts the record's history anew in `ballot`, with `primary` to open it from the state that
+    /// the operator has chosen. No disk has a state of that ballot, so nothing else can open it.
+    pub fn found(&mut self, ballot: Ballot, primary: &str, position: Position, held: WriteIndex) {
+        let nobody = Member { name: primary.to_owned(), identity: Identity::default() };
+        let anchor = Position { ballot, index: held, ..Position::default() };
+        self.proposed = Some(Proposal { ballot, by: nobody.clone() });
+        self.active =
+            Some(Configuration { primary: nobody, backups: Vec::new(), f: self.f, anchor });
+        self.rollbacks.push(Rollback { anchor, position, held });
+    }
+
+    /// Whether it has not been opened since [`Record::found`].
+    pub fn is_newly_founded(&self) -> bool {
+        self.active.as_ref().is_some_and(|active| active.primary.identity == Identity::default())
+    }
+
+    /// The consent that was last given in this ballot. It is in force while a report carries it.
     pub fn consent(&self) -> Option<&Rollback> {
         self.rollbacks.last().filter(|rollback| rollback.anchor == self.anchor())
     }

@@ -2,7 +2,7 @@
 
 use rbc_types::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};
 
-use crate::{Configuration, Member};
+use crate::{Configuration, Member, Rollback};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Report {
@@ -12,8 +12,11 @@ pub struct Report {
     /// The answers of earlier processes, from its disk.
     pub marks: Vec<FinalMark>,
     pub offer: Option<Offer>,
-    /// Its disk has lost a tree page that it needs to supply `offer`.
-    pub lacks_page: bool,
+    /// It has found damage that keeps it from supplying `offer`, such as a lost tree page.
+    pub is_flawed: bool,
+    /// The operator's consent to reopen from this process's copy. It ends with the process, so it
+    /// never reaches a later outage (R14).
+    pub consent: Option<Rollback>,
     /// The largest volume that its disk can take, in blocks. Zero if the disk has failed.
     pub capacity: u64,
 }
@@ -44,15 +47,26 @@ impl Report {
     }
 
     /// Whether its disk has the state behind an answer that still counts. Such a disk is never
-    /// overwritten by tree comparison (R10). One that lacks a page has only part of that state.
+    /// overwritten by tree comparison (R10). A flawed one has only part of that state.
     pub fn is_protected(&self, active: Option<&Configuration>) -> bool {
-        let Some(configuration) = active.filter(|_| !self.lacks_page) else { return false };
+        let Some(configuration) = active.filter(|_| !self.is_flawed) else { return false };
         let ballot = configuration.ballot();
         let has_state = |answer: FinalMark| {
             let both = answer.standing.within(ballot).zip(self.supply(ballot));
             both.is_some_and(|(answered, (reach, _))| reach.position == answered.position)
         };
         self.is_live_member(active) || self.answers(configuration).any(has_state)
+    }
+
+    /// The last ballot that its copy has been in.
+    pub fn newest_ballot(&self) -> Ballot {
+        let standings = self.offer.map(|offer| offer.standing).into_iter().chain(self.live);
+        standings.map(|standing| standing.head.position.ballot).max().unwrap_or_default()
+    }
+
+    /// Whether its copy has been in a ballot that `record` has never given out.
+    pub fn is_ahead_of(&self, record: &crate::Record) -> bool {
+        self.newest_ballot().number() > record.highest_ballot().number()
     }
 
     /// Whether its copy is at `position`, or at an opening batch that ranks as it.

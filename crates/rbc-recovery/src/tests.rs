@@ -23,7 +23,7 @@ fn record(nodes: usize, members: usize, commit: Commit) -> Record {
     let names = NAMES[..nodes].iter().map(|name| name.to_string()).collect();
     let mut record = Record::new(VolumeId::default(), Some(1), 1, commit, names);
     let (primary, backups) = (member(0), (1..members).map(member).collect());
-    record.propose(&Proposal { ballot: ACTIVE, by: member(0) }, Ballot(0), 1).unwrap();
+    record.propose(&Proposal { ballot: ACTIVE, by: member(0) }, &record.clone(), 1).unwrap();
     record.activate(&Configuration { primary, backups, f: 1, anchor: position(5) }).unwrap();
     record
 }
@@ -35,7 +35,8 @@ fn crashed(nth: usize, index: u64) -> Report {
         live: None,
         marks: Vec::new(),
         offer: Some(Offer { standing, held: WriteIndex(index) }),
-        lacks_page: false,
+        is_flawed: false,
+        consent: None,
         capacity: 1,
     }
 }
@@ -111,33 +112,90 @@ fn a_disk_whose_mark_counts_is_not_overwritten_to_open() {
     );
 }
 
+fn flawed(report: Report) -> Report {
+    Report { is_flawed: true, ..report }
+}
+
 #[test]
-fn a_state_that_lacks_a_page_is_the_last_resort() {
-    let (record, lacking) =
-        (record(2, 2, Commit::Disk), |report| Report { lacks_page: true, ..report });
-    let plan = |reports: &[Report]| {
-        let plan = designate(&record, &reports[0], reports).unwrap();
-        (plan.source.name, plan.last_resort)
+fn a_flawed_state_is_never_the_source() {
+    let record = record(2, 2, Commit::Disk);
+    assert_eq!(opens(&record, &[flawed(stopped(0, 9)), stopped(1, 8)]), Ok(("b".into(), 8)));
+    for others in [vec![], vec![flawed(stopped(1, 8))], vec![crashed(1, 0)]] {
+        let reports = [vec![flawed(stopped(0, 9))], others].concat();
+        assert_eq!(opens(&record, &reports), Err(Blocked::Flawed("a".into())));
+    }
+}
+
+#[test]
+fn a_mark_gives_way_to_running_members_that_prove_the_floor() {
+    let reports = [stopped(0, 9), live(1, 8)];
+    let plan = designate(&record(2, 2, Commit::Disk), &reports[0], &reports).unwrap();
+    assert_eq!((&*plan.source.name, plan.ignores_own_mark), ("b", true));
+    // Of three, one backup proves nothing.
+    assert_eq!(opens(&record(3, 3, Commit::Disk), &reports), Ok(("a".into(), 9)));
+}
+
+#[test]
+fn a_state_that_is_left_behind_has_the_source_checked() {
+    let checks = |reports: &[Report]| {
+        let plan = designate(&record(2, 2, Commit::Disk), &reports[0], reports).unwrap();
+        (plan.passed_over.len(), plan.leaves_a_state)
     };
-    assert_eq!(plan(&[lacking(stopped(0, 9)), stopped(1, 9)]), ("b".into(), false));
-    assert_eq!(plan(&[lacking(stopped(0, 9))]), ("a".into(), false));
-    assert_eq!(plan(&[lacking(stopped(0, 9)), lacking(stopped(1, 9))]), ("a".into(), true));
+    assert_eq!(checks(&[stopped(0, 9), stopped(1, 8)]), (1, true));
+    assert_eq!(checks(&[stopped(0, 9)]), (0, true));
+    assert_eq!(checks(&[stopped(0, 9), stopped(1, 9)]), (0, false));
+}
+
+#[test]
+fn a_disk_from_a_ballot_that_the_record_lacks_stops_the_opening_unless_a_member_runs() {
+    let (record, mut ahead) = (record(2, 2, Commit::Disk), crashed(1, 20));
+    ahead.offer.as_mut().unwrap().standing.head.position.ballot = Ballot(3);
+    let blocked = Err(Blocked::RecordBehind("b".into()));
+    assert_eq!(opens(&record, &[stopped(0, 9), ahead.clone()]), blocked);
+    assert_eq!(opens(&record, &[live(0, 9), ahead]), Ok(("a".into(), 9)));
+}
+
+/// Both have crashed, and the operator has chosen b's disk.
+fn consented() -> (Record, [Report; 2]) {
+    let (mut record, mut reports) = (record(2, 2, Commit::Disk), [crashed(0, 3), crashed(1, 4)]);
+    let rollback = candidates(Some(ACTIVE), &reports)[0].rollback(&record);
+    record.accept(rollback).unwrap();
+    reports[1].consent = Some(rollback);
+    (record, reports)
 }
 
 #[test]
 fn consent_opens_the_chosen_state_and_is_void_in_the_next_ballot() {
-    let (mut record, reports) = (record(2, 2, Commit::Disk), [crashed(0, 3), crashed(1, 4)]);
-    let rollback = candidates(&record, &reports)[0].rollback(&record);
-    record.accept(rollback).unwrap();
+    let (mut record, reports) = consented();
     assert_eq!(opens(&record, &reports), Ok(("b".into(), 4)));
     assert_eq!(opens(&record, &reports[..1]), Err(Blocked::Unproved));
 
     record.active.as_mut().unwrap().anchor.ballot = Ballot(3);
     assert_eq!(opens(&record, &reports), Err(Blocked::Unproved));
-    assert_eq!(
-        record.accept(Rollback { held: WriteIndex(3), ..rollback }),
-        Err(RecordError::Changed)
-    );
+    let late = Rollback { held: WriteIndex(3), ..reports[1].consent.unwrap() };
+    assert_eq!(record.accept(late), Err(RecordError::Changed));
+}
+
+#[test]
+fn consent_ends_with_the_process_that_took_it() {
+    assert_eq!(opens(&consented().0, &[crashed(0, 3), crashed(1, 4)]), Err(Blocked::Unproved));
+}
+
+#[test]
+fn a_founding_opens_from_the_chosen_state_alone() {
+    let (mut record, mut reports) = (record(2, 2, Commit::Disk), [stopped(0, 9), live(1, 8)]);
+    record.found(ACTIVE.after(1000, 7), "a", position(8), WriteIndex(8));
+    assert_eq!(opens(&record, &reports), Err(Blocked::Behind(WriteIndex(8))));
+    reports[1].consent = record.consent().copied();
+    assert_eq!(opens(&record, &reports), Ok(("b".into(), 8)));
+}
+
+#[test]
+fn ballots_with_one_number_differ_and_follow_those_without_a_tag() {
+    let [one, other] = [1, u64::MAX].map(|random| Ballot(17).after(1, random));
+    assert!(Ballot(17) < one && one < other && other < one.after(1, 0));
+    assert_eq!([one.number(), other.number(), one.after(1, 0).number()], [18, 18, 19]);
+    assert_eq!(one.after(1 << 28, 0), Ballot(u64::MAX));
 }
 
 #[test]
@@ -145,12 +203,13 @@ fn a_higher_proposal_stops_activation_and_anchoring() {
     let mut record = record(2, 1, Commit::Disk);
     let (old, rival) =
         (record.active.clone().unwrap(), Proposal { ballot: Ballot(3), by: member(1) });
-    record.propose(&rival, ACTIVE, 1).unwrap();
+    let seen = record.clone();
+    record.propose(&rival, &seen, 1).unwrap();
     let superseded = Err(RecordError::Superseded(rival));
     assert_eq!(record.activate(&old), superseded);
     assert_eq!(record.raise_anchor(member(0).identity, position(6)), superseded);
     assert_eq!(
-        record.propose(&Proposal { ballot: Ballot(3), by: member(0) }, ACTIVE, 1),
+        record.propose(&Proposal { ballot: Ballot(4), by: member(0) }, &seen, 1),
         superseded
     );
 }

@@ -2,7 +2,8 @@
 //!
 //! The decisions are the shipped ones: [`Record`], [`designate`], [`Acceptor`] and [`Report`].
 //! The model supplies what surrounds them. Any message may be late or lost, any node may take
-//! over at any time, and a restarted node's disk may have any state that a disk ever had.
+//! over at any time, and a restarted node's disk may have any state that a disk ever had,
+//! with or without the data of its last write. Any copy may turn out to be flawed.
 //! With `RBC_SOAK` set, the bounds are wider.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -43,7 +44,10 @@ struct State {
     marks: Vec<FinalMark>,
     flushed: BTreeMap<Ballot, WriteIndex>,
     faulty: BTreeSet<usize>,
+    /// Whether anything but orderly stops has happened.
     has_crashed: bool,
+    /// A ballot went on without the data of a flushed write, and whether every member had answered.
+    lost_data: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -53,6 +57,9 @@ struct Node {
     /// `None` while a tree comparison overwrites the disk.
     standing: Option<Standing>,
     marks: Vec<FinalMark>,
+    /// Its disk has the record of its last write, but not the data.
+    lacks_data: bool,
+    is_flawed: bool,
     role: Role,
 }
 
@@ -81,8 +88,13 @@ enum Action {
     Overwrite(usize),
     Activate,
     Stop,
-    /// With the state that its disk has afterwards, and whether that has every mark ever written.
-    Crash(Standing, bool),
+    Crash {
+        disk: Standing,
+        has_every_mark: bool,
+        lacks_data: bool,
+    },
+    /// Damage comes to light. It counts as a restart in the budget.
+    Flaw,
 }
 
 fn at(ballot: Ballot, index: WriteIndex) -> Position {
@@ -101,13 +113,15 @@ impl State {
     }
 
     fn report(&self, nth: usize) -> Report {
-        let Node { acceptor, standing, marks, .. } = &self.nodes[nth];
+        let Node { acceptor, standing, marks, lacks_data, is_flawed, .. } = &self.nodes[nth];
+        let held = |at: Standing| WriteIndex(at.head.position.index.0 - u64::from(*lacks_data));
         Report {
             node: self.member(nth),
             live: standing.filter(|_| acceptor.has_opened()),
             marks: marks.clone(),
-            offer: standing.map(|standing| Offer { standing, held: standing.head.position.index }),
-            lacks_page: false,
+            offer: standing.map(|standing| Offer { standing, held: held(standing) }),
+            is_flawed: *is_flawed,
+            consent: None,
             capacity: 1,
         }
     }
@@ -173,7 +187,8 @@ impl State {
         self.promise(nth, ballot, by)?;
         (!self.report(nth).is_protected(active)).then_some(())?;
         self.nodes[nth].acceptor.forget();
-        self.nodes[nth].standing = None;
+        let node = &mut self.nodes[nth];
+        (node.standing, node.lacks_data, node.is_flawed) = (None, false, false);
         Some(())
     }
 
@@ -182,15 +197,22 @@ impl State {
         let (ballot, by) = (Ballot(self.record.highest_ballot().0 + 1), self.member(me));
         let designates_itself = matches!(self.nodes[me].role, Role::Serving(..))
             && self.record.rival_of(by.identity).is_none();
-        let seen = self.record.anchor().ballot;
-        self.record.propose(&Proposal { ballot, by: by.clone() }, seen, 1).ok()?;
+        let seen = self.record.clone();
+        self.record.propose(&Proposal { ballot, by: by.clone() }, &seen, 1).ok()?;
         self.promise(me, ballot, me)?;
         let (record, count) = (self.record.clone(), self.nodes.len());
         self.nodes[me].role = if designates_itself {
             let position = self.head(me)?;
             let backups = (0..count).map(|nth| self.member(nth)).collect();
-            let plan =
-                Plan { source: by, position, floor: position.index, last_resort: false, backups };
+            let plan = Plan {
+                source: by,
+                position,
+                floor: position.index,
+                backups,
+                passed_over: Vec::new(),
+                leaves_a_state: false,
+                ignores_own_mark: false,
+            };
             Role::Installing(record, plan, vec![None; count])
         } else {
             let own = (0..count).map(|nth| (nth == me).then(|| self.report(me))).collect();
@@ -210,6 +232,7 @@ impl State {
             (Role::Fencing(record, answers), Action::Designate) => {
                 let reports: Vec<_> = answers.iter().flatten().cloned().collect();
                 let plan = designate(&record, answers[me].as_ref()?, &reports).ok()?;
+                self.judge(&record, &plan, &reports);
                 Role::Installing(record, plan, vec![None; answers.len()])
             }
             (
@@ -223,6 +246,7 @@ impl State {
                 self.promise(source, ballot, me)?;
                 self.report(source).is_at(plan.position).then_some(())?;
                 if *action == Action::Overwrite(nth) {
+                    let active = active.filter(|_| !(plan.ignores_own_mark && nth == me));
                     (nth != source).then(|| self.overwrite(nth, ballot, me, active))??;
                 } else {
                     self.join(nth, ballot, me, plan.position, active)?;
@@ -242,6 +266,28 @@ impl State {
             _ => return None,
         };
         Some(())
+    }
+
+    /// Notes a plan that none of its nodes has the flushed data for. One that passes over such a
+    /// node is stopped by that node's audit.
+    fn judge(&mut self, record: &Record, plan: &Plan, reports: &[Report]) {
+        let ballot = plan.position.ballot;
+        let Some(&flushed) = self.flushed.get(&ballot) else { return };
+        let has_data = |report: &Report| {
+            !report.is_flawed && report.supply(ballot).is_some_and(|(_, held)| held >= flushed)
+        };
+        let is_considered = |report: &&Report| {
+            report.node == plan.source
+                || report.is_at(plan.position)
+                || plan.passed_over.contains(&report.node)
+        };
+        if !reports.iter().filter(is_considered).any(has_data) {
+            let has_answered =
+                |member: &Member| reports.iter().any(|it| it.node.name == member.name);
+            let all_answered =
+                record.active.iter().flat_map(Configuration::members).all(has_answered);
+            self.lost_data = Some(all_answered && !reports.iter().any(has_data));
+        }
     }
 
     /// Takes the opening batch, being at its parent already, or by replay, or by a copy.
@@ -264,17 +310,21 @@ impl State {
         let standing = opening(ballot, parent);
         self.chains.entry(ballot).or_insert((parent, standing.head.position.index));
         self.nodes[nth].acceptor.open(ballot);
-        self.nodes[nth].standing = Some(standing);
+        (self.nodes[nth].standing, self.nodes[nth].lacks_data) = (Some(standing), false);
         Some(())
     }
 
     fn restart(&mut self, me: usize, action: &Action) -> Option<()> {
         self.budget.restarts = self.budget.restarts.checked_sub(1)?;
         let Report { node, live, mut marks, .. } = self.report(me);
-        let mut standing = self.nodes[me].standing;
-        if let Action::Crash(disk, has_marks) = *action {
-            (standing, marks) =
-                (Some(disk), if has_marks { self.marks.clone() } else { Vec::new() });
+        let Node { mut standing, mut lacks_data, .. } = self.nodes[me];
+        self.faulty.insert(me);
+        if *action == Action::Flaw {
+            (self.nodes[me].is_flawed, self.has_crashed) = (true, true);
+            return Some(());
+        } else if let Action::Crash { disk, has_every_mark, lacks_data: lacks } = *action {
+            marks = if has_every_mark { self.marks.clone() } else { Vec::new() };
+            (standing, lacks_data) = (Some(disk), lacks);
             self.has_crashed = true;
         } else if let Some(standing) = live {
             let mark = FinalMark { identity: node.identity, standing };
@@ -283,9 +333,8 @@ impl State {
             marks.retain(|mark| self.record.counts(mark));
         }
         let restarts = self.nodes[me].restarts + 1;
-        self.nodes[me] = Node { restarts, standing, marks, ..Node::default() };
+        self.nodes[me] = Node { restarts, standing, marks, lacks_data, ..Node::default() };
         self.nodes[me].acceptor.promise(self.record.highest_ballot()).ok()?;
-        self.faulty.insert(me);
         Some(())
     }
 
@@ -334,6 +383,7 @@ impl Model for Volume {
             flushed: BTreeMap::new(),
             faulty: BTreeSet::new(),
             has_crashed: false,
+            lost_data: None,
         };
         let steps = [Action::Propose].into_iter().chain((1..self.nodes).map(Action::Fence));
         let steps = steps.chain([Action::Designate]).chain((0..self.nodes).map(Action::Join));
@@ -360,10 +410,15 @@ impl Model for Volume {
             };
             own.extend((state.budget.ballots > 0).then_some(Action::Propose));
             if state.budget.restarts > 0 {
-                let disks = state
-                    .disks()
-                    .flat_map(|disk| [true, false].map(|marks| Action::Crash(disk, marks)));
-                own.extend(disks.chain([Action::Stop]));
+                for disk in state.disks() {
+                    let is_write = disk.parent.is_none() && disk != Standing::default();
+                    for lacks_data in [false].into_iter().chain(is_write.then_some(true)) {
+                        let crash =
+                            |has_every_mark| Action::Crash { disk, has_every_mark, lacks_data };
+                        own.extend([true, false].map(crash));
+                    }
+                }
+                own.extend([Action::Stop, Action::Flaw]);
             }
             actions.extend(own.into_iter().map(|action| (me, action)));
         }
@@ -372,7 +427,7 @@ impl Model for Volume {
     fn next_state(&self, state: &State, (me, action): Self::Action) -> Option<State> {
         let mut state = state.clone();
         match (&action, &state.nodes[me].role) {
-            (Action::Stop | Action::Crash(..), _) => state.restart(me, &action),
+            (Action::Stop | Action::Crash { .. } | Action::Flaw, _) => state.restart(me, &action),
             (Action::Propose, _) => state.propose(me),
             (_, Role::Serving(..)) => state.serve(me, &action),
             _ => state.lead(me, &action),
@@ -384,7 +439,14 @@ impl Model for Volume {
         vec![
             Property::always("One history", |_, state: &State| state.has_one_history()),
             Property::always("Resistance", |volume: &Self, state: &State| {
-                state.faulty.len() > volume.f || state.can_reopen()
+                state.faulty.len() > volume.f || (state.can_reopen() && state.lost_data.is_none())
+            }),
+            Property::always(
+                "flushed data is left only if no member has it",
+                |_, state: &State| state.lost_data != Some(false),
+            ),
+            Property::sometimes("a ballot goes on without flushed data", |_, state: &State| {
+                state.lost_data.is_some()
             }),
             Property::always("Outage", |_, state: &State| state.has_crashed || state.can_reopen()),
             Property::sometimes("a flush outlives its primary", |_, state: &State| {

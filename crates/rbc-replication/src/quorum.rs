@@ -9,6 +9,7 @@ pub struct Quorum {
     backups: Vec<Backup>,
     needed: usize,
     head: WriteIndex,
+    last_watched: Duration,
 }
 
 struct Backup {
@@ -31,7 +32,12 @@ impl Quorum {
     /// All `backups` start with the opening batch. A flush needs `f` of them, or all if fewer.
     pub fn new(backups: usize, f: usize, opening: WriteIndex, now: Duration) -> Self {
         let backup = |_| Backup { acknowledged: opening, last_progress: now, loss: None };
-        Self { backups: (0..backups).map(backup).collect(), needed: f.min(backups), head: opening }
+        Self {
+            backups: (0..backups).map(backup).collect(),
+            needed: f.min(backups),
+            head: opening,
+            last_watched: now,
+        }
     }
 
     /// Notes that the primary has cut a batch that ends at `head`.
@@ -63,6 +69,17 @@ impl Quorum {
             if backup.acknowledged < replicated && is_too_large(backup.acknowledged) {
                 backup.loss.get_or_insert(Loss::FellBehind);
             }
+        }
+    }
+
+    /// Call it often. After a gap, as when the primary was paused or its clock jumped, the backups
+    /// have had no chance to be heard, and get half of `patience` more.
+    pub fn watch(&mut self, now: Duration, patience: Duration) {
+        if now.saturating_sub(std::mem::replace(&mut self.last_watched, now)) >= patience / 2 {
+            let reprieve = now - patience / 2;
+            self.backups
+                .iter_mut()
+                .for_each(|it| it.last_progress = it.last_progress.max(reprieve));
         }
     }
 
@@ -127,6 +144,16 @@ mod tests {
         assert_eq!(quorum.loss(0, SECOND, SECOND), Some(Loss::FellBehind));
         assert_eq!(quorum.loss(1, SECOND, SECOND), None);
         assert_eq!(quorum.released(), WriteIndex(7));
+    }
+
+    #[test]
+    fn a_pause_of_the_primary_is_no_silence_of_a_backup() {
+        let mut quorum = quorum(1, 1, &[6]);
+        let silent_at = |second| {
+            quorum.watch(second * SECOND, 4 * SECOND);
+            quorum.loss(0, second * SECOND, 4 * SECOND).is_some()
+        };
+        assert_eq!([60, 61, 62].map(silent_at), [false, false, true]);
     }
 
     #[test]

@@ -9,7 +9,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 use futures::stream::{self, BoxStream, StreamExt};
 use rbc_node::{
-    Ack, CatchUp, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure, WireBatch,
+    Ack, Audit, CatchUp, Consent, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure,
+    WireBatch,
 };
 use rbc_recovery::{NodeEntry, Report};
 use rbc_store::PageRequest;
@@ -217,5 +218,22 @@ impl Peer for Route {
 
     async fn resize(&self) -> Result<u64, PeerError> {
         self.call(|peer| async move { peer.resize().await }).await
+    }
+
+    async fn audit(&self, request: Audit) -> Result<(), PeerError> {
+        self.call(|peer| async move { peer.audit(request).await }).await
+    }
+
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, PeerError> {
+        self.call(|peer| async move { peer.verify(runs).await }).await
+    }
+
+    async fn written(&self) -> Result<u64, PeerError> {
+        self.call(|peer| async move { peer.written().await }).await
+    }
+
+    async fn consent(&self, request: Consent) -> Result<(), PeerError> {
+        // TLS lets no call be replayed, and this is the one whose repeat would mean something else.
+        self.round_trip(|(_, peer)| async move { peer.consent(request).await }).await
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rbc_node::Reconfigure;
 use rbc_recovery::Commit;
-use rbc_types::{Ballot, Digest, Reach, WriteIndex};
+use rbc_types::{Digest, Reach, WriteIndex};
 
 use crate::campaign::run;
 use crate::host::Fault::{self, *};
@@ -70,7 +70,7 @@ fn a_replayed_request_to_join_does_not_take_a_member_back() {
         tokio::time::sleep(Duration::from_secs(2)).await;
         let record = world.ledger.record();
         let active = record.active.unwrap();
-        assert_eq!(active.ballot(), Ballot(1));
+        assert_eq!(active.ballot().number(), 1);
         let first_request = Reconfigure {
             ballot: active.ballot(),
             to: active.backups[0].identity,

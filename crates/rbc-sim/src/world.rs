@@ -107,6 +107,8 @@ impl World {
         };
         let settings = Settings {
             name: name.to_owned(),
+            nodes: Vec::new(),
+            policy: None,
             timeout: TIMEOUT,
             block_on_backup_loss: self.block_on_backup_loss,
             backlog_bytes: buffer_bytes,
@@ -181,8 +183,8 @@ impl Process {
     /// Does what `rbc recover` suggests. `None` unless there was a token.
     pub(crate) fn consent(&self) -> impl Future<Output = Option<Option<bool>>> + use<> {
         self.ask(|node| async move {
-            let token = node.outage().await.ok()?.token?;
-            Some(node.accept_rollback(&token).await.is_ok())
+            let token = node.outage(&Default::default()).await.ok()?.token?;
+            Some(node.accept_rollback(&Default::default(), &token).await.is_ok())
         })
     }
 

@@ -9,7 +9,7 @@ use crate::journal::Cursor;
 use crate::overlay::Overlay;
 use crate::store::State;
 use crate::superblock::Superblock;
-use crate::tree::{Losses, MergeError, Root};
+use crate::tree::{MergeError, Root};
 use crate::{PageId, Store, StoreError};
 
 /// A checkpoint is due once this many separate runs have changed, which bounds how many pages it
@@ -68,6 +68,9 @@ impl Store {
         }
         {
             let mut state = self.state.lock();
+            if state.has_unread_journal() && !state.syncing {
+                return Err(StoreError::Unread);
+            }
             if let Some(replay) = state.replay.take() {
                 (state.overlay, state.standing) = replay.resolve(floor);
                 // A new chain. Otherwise the old superblock would lead through the dropped writes
@@ -98,7 +101,11 @@ impl Store {
     /// staying at most one checkpoint ahead. A primary that loses a page can use no other version.
     /// With `None`, checkpoints go on freely.
     pub fn keep_checkpoint(&self, index: Option<WriteIndex>) {
-        if std::mem::replace(&mut self.state.lock().kept, index) != index {
+        let mut state = self.state.lock();
+        if !state.cuts.is_empty() && index.is_some_and(|kept| state.root.position.index > kept) {
+            tracing::trace!(mark = "checkpoint-waits-for-the-primary");
+        }
+        if std::mem::replace(&mut state.kept, index) != index {
             self.signals.checkpoint.notify();
         }
     }
@@ -158,19 +165,19 @@ impl Store {
 
     async fn write_checkpoint(&self) -> Result<(), StoreError> {
         let _writer = self.tree_writer.lock().await;
-        let (cut, root, losses) = {
+        let (cut, root, syncing) = {
             let state = self.state.lock();
-            let losses = if state.syncing { Losses::Accept } else { state.losses };
-            (state.cuts[0].clone(), state.root, losses)
+            (state.cuts[0].clone(), state.root, state.syncing)
         };
         let merged = match cut.overlay.runs() {
             0 => Ok(root.hash),
-            _ => self.tree.merge(root, (PageId::ROOT, root.hash), &cut.overlay, losses).await,
+            _ => self.tree.merge(root, (PageId::ROOT, root.hash), &cut.overlay, syncing).await,
         };
         let hash = match merged {
             Ok(hash) => hash,
             Err(MergeError::Disk(error)) => return Err(self.fail(error)),
             Err(MergeError::Missing(missing)) => {
+                tracing::trace!(mark = "merge-lacks-a-page");
                 self.tree.conclude(false);
                 let mut state = self.state.lock();
                 state.missing_page = Some(missing);

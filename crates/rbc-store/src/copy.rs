@@ -52,6 +52,8 @@ impl Store {
         let mut state = self.state.lock();
         (state.standing, state.head, state.syncing) = (standing, cursor, false);
         state.damaged.remove(&(0..MAX_BLOCKS));
+        state.contested.remove(&(0..MAX_BLOCKS));
+        self.tree.absent(std::mem::take);
         Ok(())
     }
 

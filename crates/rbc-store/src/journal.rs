@@ -11,6 +11,7 @@ use rbc_crypto::{Batch, Codec, Keys, codec};
 use rbc_types::{BLOCK, Blocks, Buffer, Digest, Disk};
 
 use crate::layout::split;
+use crate::salvage::salvage_with_gaps;
 use crate::{Layout, Sequence};
 
 /// A journal's size in blocks. The largest record without data must fit in a quarter of it.
@@ -143,12 +144,29 @@ pub(crate) struct Reader<'a> {
     lap_end: u64,
     /// The blocks from `cursor` on that have been read so far.
     ahead: bytes::BytesMut,
+    /// The first offset that could not be read, and the end of the last record that was tried.
+    first_gap: Option<u64>,
+    tried: u64,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(disk: &'a dyn Disk, keys: &'a Keys, layout: Layout, cursor: Cursor) -> Self {
         let lap_end = cursor.offset + layout.journal_blocks;
-        Self { disk, keys, layout, cursor, lap_end, ahead: bytes::BytesMut::new() }
+        Self {
+            disk,
+            keys,
+            layout,
+            cursor,
+            lap_end,
+            ahead: bytes::BytesMut::new(),
+            first_gap: None,
+            tried: 0,
+        }
+    }
+
+    /// Whether a read error may have cut a record short, or hidden further ones.
+    pub(crate) fn has_gap(&self) -> bool {
+        self.first_gap.is_some_and(|gap| gap < self.tried)
     }
 
     /// `None` where the chain ends, whether by a crash, damage or an attack.
@@ -183,10 +201,14 @@ impl<'a> Reader<'a> {
     async fn fill(&mut self, blocks: u64) -> Option<()> {
         let needed = self.cursor.offset.checked_add(blocks).filter(|end| *end <= self.lap_end)?;
         let from = self.cursor.offset + (self.ahead.len() / BLOCK) as u64;
+        self.tried = needed;
         if from < needed {
             let to = needed.max(from + READ_AHEAD).min(self.lap_end);
             for piece in addresses(self.layout, from..to) {
-                self.ahead.extend_from_slice(&crate::salvage::salvage(self.disk, piece).await);
+                let offset = self.cursor.offset + (self.ahead.len() / BLOCK) as u64;
+                let (read, gaps) = salvage_with_gaps(self.disk, piece).await;
+                self.first_gap = self.first_gap.or(gaps.first().map(|nth| offset + nth));
+                self.ahead.extend_from_slice(&read);
             }
         }
         Some(())

@@ -25,7 +25,7 @@ pub struct Layout {
 }
 
 /// A page of the tree. Level 0 holds leaves, and the others hold hashes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId {
     level: u8,
     index: u64,

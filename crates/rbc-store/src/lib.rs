@@ -5,9 +5,12 @@
 //! the crash argument. The store reaches the world only through [`rbc_types::Disk`],
 //! [`rbc_types::Runtime`] and [`Source`].
 
+mod absent;
+mod audit;
 mod checkpoint;
 mod conflict;
 mod copy;
+mod flaws;
 mod integrity;
 mod journal;
 mod journal_writer;
@@ -32,5 +35,4 @@ pub use conflict::{ConflictTree, Ticket};
 pub use layout::{Layout, PageId};
 pub use source::{PageRequest, Source, Unreachable};
 pub use store::{Health, Options, Sequence, Store, StoreError};
-pub use superblock::{Contents, MAX_MARKS, inspect};
-pub use tree::Losses;
+pub use superblock::{Contents, MAX_MARKS, checkpointed_ballot, inspect};

@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 use rbc_crypto::{Extent, Leaf};
-use rbc_types::Blocks;
+use rbc_types::{Blocks, MAX_BLOCKS};
 
 use crate::range_map::RangeMap;
 
@@ -40,6 +40,12 @@ impl Overlay {
 
     pub(crate) fn has_data_in(&self, blocks: Blocks) -> bool {
         self.0.within(blocks).any(|piece| !piece.value.is_empty())
+    }
+
+    /// The end of the last run that has data.
+    pub(crate) fn data_end(&self) -> u64 {
+        let written = self.0.within(0..MAX_BLOCKS).filter(|piece| !piece.value.is_empty());
+        written.last().map_or(0, |piece| piece.blocks.end)
     }
 
     /// Whether one run of zeros covers all of `blocks`.

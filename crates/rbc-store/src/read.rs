@@ -10,7 +10,7 @@ use rbc_types::{BLOCK, Blocks, Buffer, Plaintext};
 use crate::layout::{FANOUT, runs, split};
 use crate::salvage::read_in_place;
 use crate::store::State;
-use crate::tree::{Missing, Root};
+use crate::tree::Root;
 use crate::{PageId, Store, StoreError};
 
 /// The waits before asking the other nodes again. They may be a little behind or ahead.
@@ -27,6 +27,13 @@ pub(crate) struct View {
     buffered: Vec<(usize, Bytes)>,
     /// Some leaves are marked lost only because their page is out of reach.
     partial: bool,
+}
+
+/// Blocks that no node has supplied.
+pub(crate) struct Damage {
+    pub(crate) blocks: Vec<u64>,
+    /// What is wrong with the first.
+    cause: String,
 }
 
 /// The byte range of block `number` in a buffer that begins with block `first`.
@@ -57,18 +64,23 @@ impl State {
 impl Store {
     /// The plaintext of `blocks`, which must be within the capacity and not empty.
     pub async fn read(&self, blocks: Blocks) -> Result<Plaintext, StoreError> {
+        let (data, damage) = self.read_around_damage(blocks).await;
+        let first = damage.into_iter().next();
+        first.map_or(Ok(data), |first| Err(StoreError::Damaged(first.blocks[0], first.cause)))
+    }
+
+    pub(crate) async fn read_around_damage(&self, blocks: Blocks) -> (Plaintext, Vec<Damage>) {
         let view = self.view(&blocks).await;
         if view.leaves.iter().all(|leaf| *leaf == Leaf::ZERO) {
-            return Ok(Buffer::zeroed(view.leaves.len()).into());
+            return (Buffer::zeroed(view.leaves.len()).into(), Vec::new());
         }
-        let sealed = self.ciphertext(blocks.clone(), &view.buffered).await;
+        let (sealed, _) = self.ciphertext(blocks.clone(), &view.buffered).await;
         let (mut data, failed) = self.cipher.open(blocks.start, &view.leaves, sealed);
-        let mut damaged = None;
+        let mut damage = Vec::new();
         for chunk in failed.chunk_by(|a, b| a / MAX_BATCH_BLOCKS == b / MAX_BATCH_BLOCKS) {
-            let lost = Box::pin(self.recover(chunk.to_vec(), blocks.start, &mut data)).await;
-            damaged = damaged.or(lost.first().copied());
+            damage.extend(Box::pin(self.recover(chunk.to_vec(), blocks.start, &mut data)).await);
         }
-        damaged.map_or(Ok(data), |block| Err(StoreError::Damaged(block)))
+        (data, damage)
     }
 
     pub(crate) async fn view(&self, blocks: &Blocks) -> View {
@@ -98,7 +110,7 @@ impl Store {
                     }
                     // Later checkpoints have reused the slots under that root.
                     Err(_) if self.state.lock().root != root => continue 'again,
-                    Err(missing) => partial |= missing == Missing::ForNow,
+                    Err(missing) => partial |= !missing.is_everywhere,
                 }
             }
             let leaves = known.into_iter().map(|leaf| leaf.unwrap_or(Leaf::LOST)).collect();
@@ -120,18 +132,23 @@ impl Store {
         }
     }
 
-    pub(crate) async fn ciphertext(&self, blocks: Blocks, buffered: &[(usize, Bytes)]) -> Buffer {
+    /// With the blocks that could not be read.
+    pub(crate) async fn ciphertext(
+        &self,
+        blocks: Blocks,
+        buffered: &[(usize, Bytes)],
+    ) -> (Buffer, Vec<u64>) {
         let count = (blocks.end - blocks.start) as usize;
-        let mut data =
+        let (mut data, unread) =
             if buffered.iter().map(|(_, piece)| piece.len()).sum::<usize>() == count * BLOCK {
-                Buffer::dirty(count)
+                (Buffer::dirty(count), Vec::new())
             } else {
                 read_in_place(&*self.disk, self.layout, blocks).await
             };
         for (offset, piece) in buffered {
             data[offset * BLOCK..][..piece.len()].copy_from_slice(piece);
         }
-        data
+        (data, unread)
     }
 
     /// Tries again for blocks that failed to verify, and returns those that are damaged. A block
@@ -141,11 +158,11 @@ impl Store {
         mut wanted: Vec<u64>,
         first: u64,
         plaintext: &mut Plaintext,
-    ) -> Vec<u64> {
+    ) -> Option<Damage> {
         let span = wanted[0]..wanted[wanted.len() - 1] + 1;
         let leaf = |view: &View, block: u64| view.leaves[(block - span.start) as usize];
         let mut retries = REPAIR_RETRIES.iter();
-        loop {
+        let cause = loop {
             let before = self.view(&span).await;
             let mut open = |block: u64, sealed: &[u8]| {
                 let sealed = Buffer::copy_of(&sealed[at(span.start, block)]);
@@ -153,14 +170,16 @@ impl Store {
                 plaintext.expose_mut()[at(first, block)].copy_from_slice(opened.expose());
                 forged.is_empty()
             };
-            let local = self.ciphertext(span.clone(), &before.buffered).await;
+            let (local, unread) = self.ciphertext(span.clone(), &before.buffered).await;
             wanted.retain(|&block| !open(block, &local));
 
             let sources = self.tree.sources();
             let mut fetched = Vec::new();
+            let mut silence = None;
             for source in &sources {
                 if wanted.iter().any(|&block| leaf(&before, block) != Leaf::LOST)
-                    && let Ok(remote) = source.blocks(vec![span.clone()]).await
+                    && let Ok(remote) =
+                        source.blocks(vec![span.clone()]).await.map_err(|why| silence = Some(why))
                     && remote.len() == local.len()
                 {
                     for block in wanted.extract_if(.., |block| open(*block, &remote)) {
@@ -182,18 +201,29 @@ impl Store {
                 Some(delay) if !sources.is_empty() && wanted.iter().any(is_news) => {
                     self.runtime.sleep(*delay).await
                 }
-                _ => break,
+                _ => {
+                    let block = *wanted.first()?;
+                    let is_unread = unread.binary_search(&block).is_ok();
+                    let here = match self.disk.read_error() {
+                        _ if leaf(&before, block) == Leaf::LOST => "its tree page is lost".into(),
+                        Some(error) if is_unread => error,
+                        _ => "it is corrupt or rolled back on this node's disk".into(),
+                    };
+                    break match silence {
+                        Some(why) => format!("{here}, and another node did not answer ({why})"),
+                        None if before.partial => format!("{here}, and another node may have it"),
+                        None => format!("{here}, and no other node has it"),
+                    };
+                }
             }
-        }
-        if let Some(block) = wanted.first() {
-            self.integrity.note(wanted.len(), format_args!("block {block}"), false);
-        }
+        };
+        self.integrity.note(wanted.len(), format_args!("block {}", wanted[0]), false);
         let mut state = self.state.lock();
         for run in runs(wanted.iter().copied()) {
             state.suspect |= state.damaged.covered(run.clone()) < run.end - run.start;
             state.mark_damaged(run);
         }
-        wanted
+        Some(Damage { blocks: wanted, cause })
     }
 
     /// Rewrites the fetched blocks whose leaves are still current, and returns the view that

@@ -22,6 +22,8 @@ pub(crate) struct Replay {
     pub(crate) end: Cursor,
     /// Journaled data that is not in place yet, by first block.
     pub(crate) copies: Vec<(u64, Bytes)>,
+    /// A read failed, so the disk may hold more than this says.
+    pub(crate) is_partial: bool,
     /// Oldest first.
     writes: Vec<Write>,
 }
@@ -49,6 +51,7 @@ impl Replay {
             standing: superblock.standing,
             end: superblock.cursor,
             copies: Vec::new(),
+            is_partial: false,
             writes: Vec::new(),
         };
         let mut reader = Reader::new(disk, keys, layout, superblock.cursor);
@@ -59,6 +62,7 @@ impl Replay {
             (replay.standing, replay.end) = (standing, found.end);
             records.push(found);
         }
+        replay.is_partial = reader.has_gap();
         let durable = records.last().map(|found| found.durable);
         for Found { batch, mut data, end, .. } in records {
             replay.writes.extend(batch.extents().iter().map(|extent| Write {
@@ -78,26 +82,29 @@ impl Replay {
         let first_doubtful = self.writes.partition_point(|write| write.settled);
         let doubtful = &mut self.writes[first_doubtful..];
         let extents: Vec<_> = doubtful.iter().map(|write| write.extent.clone()).collect();
-        let absent: Vec<Vec<u64>> = stream::iter(extents)
+        let absent: Vec<(Vec<u64>, Vec<u64>)> = stream::iter(extents)
             .map(|extent| async move {
                 if extent.leaves.is_empty() {
-                    return Vec::new();
+                    return Default::default();
                 }
-                let data = read_in_place(disk, layout, extent.blocks.clone()).await;
-                cipher.open(extent.blocks.start, extent.leaves(), data).1
+                let (data, unread) = read_in_place(disk, layout, extent.blocks.clone()).await;
+                (cipher.open(extent.blocks.start, extent.leaves(), data).1, unread)
             })
             .buffered(PARALLEL_READS)
             .collect()
             .await;
 
         let mut decided = RangeMap::default();
-        for (write, absent) in doubtful.iter_mut().zip(absent).rev() {
+        for (write, (absent, unread)) in doubtful.iter_mut().zip(absent).rev() {
             for &block in absent.iter().filter(|&&block| !decided.touches(block..block + 1)) {
                 let nth = (block - write.extent.blocks.start) as usize;
                 let copy = write.journaled.as_ref().map(|data| &data[nth * BLOCK..][..BLOCK]);
                 match copy.filter(|copy| cipher.verifies(block, write.extent.leaves()[nth], copy)) {
                     Some(copy) => self.copies.push((block, Buffer::copy_of(copy).freeze())),
-                    None => write.missing.push(block),
+                    None => {
+                        self.is_partial |= unread.binary_search(&block).is_ok();
+                        write.missing.push(block);
+                    }
                 }
             }
             for present in write.present() {

@@ -6,7 +6,8 @@ use rbc_types::{Blocks, Digest, Position};
 
 use crate::PageId;
 
-/// The other end of [`crate::Store::serve_page`] and [`crate::Store::serve_blocks`].
+/// The other end of [`crate::Store::serve_page`], [`crate::Store::serve_blocks`] and
+/// [`crate::Store::verify_blocks`].
 #[async_trait]
 pub trait Source: Send + Sync {
     /// `None` means that the node does not have the page, and will not get it by waiting.
@@ -14,6 +15,9 @@ pub trait Source: Send + Sync {
 
     /// Whatever ciphertext the node has for `runs`, end to end.
     async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, Unreachable>;
+
+    /// Has the node read `runs` itself. False if it finds damage that has not been given up.
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, Unreachable>;
 }
 
 #[derive(Clone, Copy, Debug)]

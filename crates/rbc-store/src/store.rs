@@ -21,6 +21,7 @@ use rbc_types::{
     Signal, Standing, WriteIndex, random,
 };
 
+use crate::absent::AbsentPages;
 use crate::checkpoint::Cut;
 use crate::integrity::Integrity;
 use crate::journal::{Cursor, JOURNAL_LIMITS, Record, addresses};
@@ -30,7 +31,7 @@ use crate::placer::Placement;
 use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::superblock::Superblock;
-use crate::tree::{Losses, Missing, Root, Tree, ZERO};
+use crate::tree::{Missing, Root, Tree, ZERO};
 use crate::watched::WatchedDisk;
 use crate::{Layout, Source};
 
@@ -72,8 +73,15 @@ pub struct Sequence(pub(crate) u64);
 pub enum StoreError {
     #[error("the disk failed: {0}")]
     Disk(Arc<str>),
-    #[error("no node that answered has an authentic copy of block {0}")]
-    Damaged(u64),
+    /// The first block that could not be had, and why.
+    #[error("block {0} cannot be read: {1}")]
+    Damaged(u64, String),
+    #[error("this disk's journal cannot be read just now")]
+    Unread,
+    #[error(
+        "this copy is kept, because the one that would replace it is damaged where they differ; see `rbc recover` on the primary"
+    )]
+    SourceDamaged,
     #[error(
         "a checkpoint needs a tree page that this disk has lost and no other node has supplied"
     )]
@@ -128,7 +136,6 @@ pub(crate) struct State {
     /// Whether the superblock leads to `head`, so that a new record would be found.
     pub(crate) linked: bool,
     pub(crate) syncing: bool,
-    pub(crate) losses: Losses,
 
     pub(crate) root: Root,
     /// Frozen overlays that are waiting to be merged, oldest first.
@@ -164,6 +171,10 @@ pub(crate) struct State {
 
     pub(crate) failure: Option<Arc<str>>,
     pub(crate) damaged: RangeMap<()>,
+    /// Damaged blocks that another node has a version of, each with whether it is given up.
+    pub(crate) contested: RangeMap<bool>,
+    /// Whether the operator has given up pages since this copy last followed another.
+    pub(crate) has_waived: bool,
     /// Whether a read has found new damage since `take_suspicion`.
     pub(crate) suspect: bool,
     pub(crate) repaired_blocks: u64,
@@ -213,6 +224,7 @@ impl Store {
         store.runtime.spawn(Box::pin(store.clone().write_in_place()));
         store.runtime.spawn(Box::pin(store.clone().sync_on_demand()));
         store.runtime.spawn(Box::pin(store.clone().write_checkpoints()));
+        store.runtime.spawn(Box::pin(store.clone().retry_flaws()));
         Ok(store)
     }
 
@@ -269,7 +281,7 @@ impl Store {
     pub fn can_follow(&self) -> Result<(), StoreError> {
         let state = self.state.lock();
         state.check()?;
-        if state.missing_page == Some(Missing::Everywhere) {
+        if state.missing_page.is_some_and(|missing| missing.is_everywhere) {
             Err(StoreError::PageMissing)
         } else {
             Ok(())
@@ -284,12 +296,6 @@ impl Store {
     /// Sets the nodes that repairs ask, in order.
     pub fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
         self.tree.set_sources(sources);
-    }
-
-    /// Says when a checkpoint may give up the blocks under a lost page. Only the copy that others
-    /// follow may; any other would come to differ from it.
-    pub fn set_losses(&self, losses: Losses) {
-        self.state.lock().losses = losses;
     }
 
     /// The size of the write-back buffer.
@@ -332,6 +338,10 @@ impl Store {
         let capacity = self.layout.capacity(state.disk_blocks);
         if batch.extents().iter().any(|extent| extent.blocks.end > capacity) {
             return Err(StoreError::OutOfRange);
+        }
+        // A copy that follows another would come to differ from it by giving up a page.
+        if batch.header().opens_from.is_none() && std::mem::take(&mut state.has_waived) {
+            self.tree.absent(AbsentPages::revoke_waivers);
         }
         batch.extents().iter().for_each(|extent| state.stage(extent));
         Ok(self.enqueue(&mut state, standing, batch, false))
@@ -399,7 +409,6 @@ impl State {
             replay: Some(replay),
             linked: false,
             syncing: superblock.syncing,
-            losses: Losses::Refuse,
             root: Root { hash: superblock.root, position: superblock.standing.head.position },
             cuts: VecDeque::new(),
             overlay: Overlay::default(),
@@ -425,6 +434,8 @@ impl State {
             sync_wanted: sequence,
             failure: None,
             damaged: RangeMap::default(),
+            contested: RangeMap::default(),
+            has_waived: false,
             suspect: false,
             repaired_blocks: 0,
             copied_blocks: 0,
@@ -444,6 +455,7 @@ impl State {
     fn stage(&mut self, extent: &Extent) {
         self.overlay.add(extent);
         self.damaged.remove(&extent.blocks);
+        self.contested.remove(&extent.blocks);
         if !extent.data.is_empty() {
             self.buffer.insert(extent.blocks.clone(), extent.data.clone());
         }

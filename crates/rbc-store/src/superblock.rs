@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::Bytes;
 use rbc_crypto::{Codec, Keys, codec};
-use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, FinalMark, Standing, VolumeId};
+use rbc_types::{BLOCK, Ballot, Buffer, Digest, Disk, Durability, FinalMark, Standing, VolumeId};
 
 use crate::journal::{Cursor, JOURNAL_LIMITS};
 
@@ -47,7 +47,7 @@ pub enum Contents {
 
 /// Looks at a disk without writing to it.
 pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
-    let copies = read_copies(disk).await?;
+    let copies = read_copies(disk, keys).await?;
     let labels: Vec<_> = copies.iter().filter_map(|copy| label(&mut &copy[..])).collect();
     let version =
         labels.iter().filter(|(_, id)| *id == keys.volume).map(|(version, _)| *version).max();
@@ -65,6 +65,11 @@ pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
     })
 }
 
+/// The ballot of the disk's checkpoint, if it has an authentic one of this volume.
+pub async fn checkpointed_ballot(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Ballot>> {
+    Ok(Superblock::read(disk, keys).await?.map(|found| found.standing.head.position.ballot))
+}
+
 async fn is_blank(disk: &dyn Disk) -> io::Result<bool> {
     let size = disk.blocks()?;
     let count = BLANK_BLOCKS.min(size);
@@ -76,11 +81,12 @@ async fn is_blank(disk: &dyn Disk) -> io::Result<bool> {
     Ok(true)
 }
 
-/// The copies that can be read, which is at least one.
-async fn read_copies(disk: &dyn Disk) -> io::Result<Vec<Buffer>> {
+/// Both copies, or one that is authentic. Any less could pass for a disk that holds nothing.
+async fn read_copies(disk: &dyn Disk, keys: &Keys) -> io::Result<Vec<Buffer>> {
     match (disk.read(0, 1).await, disk.read(disk.blocks()?.saturating_sub(1), 1).await) {
-        (Err(error), Err(_)) => Err(error),
-        (first, last) => Ok(first.into_iter().chain(last).collect()),
+        (Ok(first), Ok(last)) => Ok(vec![first, last]),
+        (Ok(only), _) | (_, Ok(only)) if keys.superblock.open(&only).is_some() => Ok(vec![only]),
+        (Err(error), _) | (_, Err(error)) => Err(error),
     }
 }
 
@@ -93,7 +99,7 @@ fn label(input: &mut &[u8]) -> Option<(u64, VolumeId)> {
 impl Superblock {
     /// The newest authentic copy.
     pub(crate) async fn read(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Self>> {
-        let copies = read_copies(disk).await?;
+        let copies = read_copies(disk, keys).await?;
         Ok(copies
             .iter()
             .filter_map(|copy| Self::decode(keys, copy))

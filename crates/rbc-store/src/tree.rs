@@ -5,6 +5,8 @@
 //! - A page has two slots. The committed version is in the one that matches that entry, and a
 //!   new version goes into the other, so nothing needs to record which is which.
 //! - The cache holds only pages that a checkpoint has written or will write, so evicting is free.
+//! - The leaves of a page that cannot be had are replaced only with the operator's consent, or
+//!   on a copy that is being overwritten anyway.
 
 use std::io;
 use std::sync::{Arc, LazyLock};
@@ -15,6 +17,7 @@ use futures::{FutureExt, StreamExt, stream};
 use rbc_crypto::{Leaf, sha256};
 use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, Mutex, Position};
 
+use crate::absent::AbsentPages;
 use crate::integrity::Integrity;
 use crate::overlay::Overlay;
 use crate::page_cache::PageCache;
@@ -40,6 +43,7 @@ struct Cache {
     commits: u64,
     /// Whether a page had to be sought on other nodes since the last call to `take_missed`.
     missed: bool,
+    absent: AbsentPages,
 }
 
 /// The top of a checkpoint.
@@ -58,26 +62,12 @@ pub(crate) struct Page {
     slot: Option<u64>,
 }
 
-/// Why a page could not be had.
+/// A page that could not be had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Missing {
-    /// Every node has said that it lacks the page.
-    Everywhere,
-    /// Some node did not answer.
-    ForNow,
-}
-
-/// What a merge does about a page that this disk has lost.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Losses {
-    /// Get it from another node, or give up the merge.
-    Refuse,
-    /// The same, but if no node has it, mark the blocks beneath it as lost.
-    AcceptIfFinal,
-    /// The same, without waiting for nodes that do not answer.
-    AcceptIfUnanswered,
-    /// Mark them as lost without asking, because a tree comparison is about to fetch them.
-    Accept,
+pub(crate) struct Missing {
+    pub(crate) page: (PageId, Digest),
+    /// Every other node has said that it lacks the page.
+    pub(crate) is_everywhere: bool,
 }
 
 pub(crate) enum MergeError {
@@ -96,6 +86,10 @@ impl Page {
 
     pub(crate) fn lost() -> Self {
         Self::uniform(LOST).expect("LOST is uniform")
+    }
+
+    pub(crate) fn is_uniform(&self) -> bool {
+        [ZERO, LOST].contains(&self.hash)
     }
 
     pub(crate) fn hashes(&self) -> &[Digest] {
@@ -125,7 +119,13 @@ pub(crate) fn parallelism(level: u8) -> usize {
 impl Tree {
     pub(crate) fn new(disk: Arc<dyn Disk>, layout: Layout, cache_bytes: u64) -> Self {
         let pages = PageCache::new(cache_bytes as usize / BLOCK);
-        let cache = Cache { pages, replaced: Vec::new(), commits: 0, missed: false };
+        let cache = Cache {
+            pages,
+            replaced: Vec::new(),
+            commits: 0,
+            missed: false,
+            absent: AbsentPages::default(),
+        };
         Self { disk, layout, cache: Mutex::new(cache), sources: Mutex::default() }
     }
 
@@ -139,6 +139,19 @@ impl Tree {
 
     pub(crate) fn take_missed(&self) -> bool {
         std::mem::take(&mut self.cache.lock().missed)
+    }
+
+    pub(crate) fn absent<T>(&self, work: impl FnOnce(&mut AbsentPages) -> T) -> T {
+        work(&mut self.cache.lock().absent)
+    }
+
+    /// The same page, or lost leaves in its place if the operator has given it up. Otherwise this
+    /// copy cannot do without it.
+    pub(crate) fn require(&self, loaded: Result<Page, Missing>) -> Result<Page, Missing> {
+        match loaded {
+            Err(missing) if !self.absent(|absent| absent.need(missing.page)) => Ok(Page::lost()),
+            loaded => loaded,
+        }
     }
 
     /// The hash of page `id` under `root`.
@@ -157,7 +170,7 @@ impl Tree {
     }
 
     /// The page with this hash, from the cache, the disk or another node.
-    async fn load(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
+    pub(crate) async fn load(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
         match self.load_here(id, hash).await {
             Some(page) => Ok(page),
             None => Box::pin(self.load_elsewhere(root, id, hash)).await,
@@ -196,7 +209,7 @@ impl Tree {
         };
         let request =
             PageRequest { page: id, hash, checkpoint: Some(root.position), or_newer: false };
-        let mut missing = Missing::Everywhere;
+        let mut is_everywhere = true;
         for source in self.sources() {
             match source.page(request).await {
                 Ok(Some(bytes)) if bytes.len() == BLOCK && hash_of(&bytes) == hash => {
@@ -205,15 +218,17 @@ impl Tree {
                     return Ok(page);
                 }
                 Ok(_) => {}
-                Err(_) => missing = Missing::ForNow,
+                Err(_) => is_everywhere = false,
             }
         }
-        Err(missing)
+        self.absent(|absent| absent.notice((id, hash)));
+        Err(Missing { page: (id, hash), is_everywhere })
     }
 
     /// Caches a page that a reader found, unless a writer may know its slot better.
     fn remember(&self, id: PageId, page: &Page, commits: u64) {
         let mut cache = self.cache.lock();
+        cache.absent.forget(&(id, page.hash));
         if cache.commits == commits && cache.pages.get(&(id, page.hash)).is_none() {
             cache.pages.put((id, page.hash), page.clone());
         }
@@ -227,6 +242,15 @@ impl Tree {
             return Ok(hash);
         }
         if Page::uniform(hash).is_none() {
+            // A read that failed hides which slot has the old version, and a crash would need it.
+            if old.slot.is_none() && Page::uniform(old.hash).is_none() {
+                let aligned = Buffer::copy_of(&old.bytes).freeze();
+                self.disk
+                    .write(self.layout.slots(id) + 1, aligned, Durability::Synchronous)
+                    .await?;
+                let moved = Page { slot: Some(1), ..old.clone() };
+                self.cache.lock().pages.put((id, old.hash), moved);
+            }
             self.write(id, hash, new, old.slot.map_or(0, |slot| 1 - slot)).await?;
         }
         self.cache.lock().replaced.push((id, old.hash));
@@ -262,7 +286,9 @@ impl Tree {
             return Ok(page);
         }
         if let Some(page) = self.read_slots(id, hash).await {
-            self.cache.lock().pages.put((id, hash), page.clone());
+            let mut cache = self.cache.lock();
+            cache.absent.forget(&(id, hash));
+            cache.pages.put((id, hash), page.clone());
             return Ok(page);
         }
         let page = self.load(root, id, hash).await;
@@ -276,12 +302,13 @@ impl Tree {
     }
 
     /// Saves the pages that `overlay` changes beneath page `id`, and returns that page's new hash.
+    /// While `syncing`, a page that is not here is lost at once: a tree comparison will fetch it.
     pub(crate) fn merge<'a>(
         &'a self,
         root: Root,
         (id, hash): (PageId, Digest),
         overlay: &'a Overlay,
-        losses: Losses,
+        syncing: bool,
     ) -> BoxFuture<'a, Result<Digest, MergeError>> {
         async move {
             let span = id.span();
@@ -289,14 +316,10 @@ impl Tree {
             {
                 return Ok(ZERO);
             }
-            let old = if losses == Losses::Accept {
+            let old = if syncing {
                 self.load_here(id, hash).await.unwrap_or_else(Page::lost)
             } else {
-                match self.load(root, id, hash).await {
-                    Err(Missing::Everywhere) if losses == Losses::AcceptIfFinal => Page::lost(),
-                    Err(_) if losses == Losses::AcceptIfUnanswered => Page::lost(),
-                    loaded => loaded.map_err(MergeError::Missing)?,
-                }
+                self.require(self.load(root, id, hash).await).map_err(MergeError::Missing)?
             };
             let mut new = old.bytes.to_vec();
             if id.level() == 0 {
@@ -310,8 +333,12 @@ impl Tree {
                 });
                 let merges: Vec<_> = changed
                     .map(|child| {
-                        let merge =
-                            self.merge(root, (child, old.hashes()[child.entry()]), overlay, losses);
+                        let merge = self.merge(
+                            root,
+                            (child, old.hashes()[child.entry()]),
+                            overlay,
+                            syncing,
+                        );
                         merge.map(move |hash| (child, hash))
                     })
                     .collect();

@@ -12,7 +12,7 @@ use rbc_crypto::{Batch, Cipher, Extent, Keys, VolumeKey};
 use rbc_replication::Sequencer;
 use rbc_sim::{SimDisk, SimRuntime, simulate};
 use rbc_store::{
-    Contents, Layout, Losses, Options, PageId, PageRequest, Sequence, Source, Store, StoreError,
+    Contents, Layout, Options, PageId, PageRequest, Sequence, Source, Store, StoreError,
     Unreachable, inspect,
 };
 use rbc_types::{
@@ -55,7 +55,6 @@ impl Driver {
     /// Opens, replays with `floor`, and begins a new ballot.
     async fn start(disk: &SimDisk, seed: u64, floor: WriteIndex) -> Self {
         let mut driver = Self::open(disk, seed).await;
-        driver.store.set_losses(Losses::AcceptIfFinal);
         driver.store.settle(floor).await.unwrap();
         let head = driver.store.standing().head;
         let opening = Arc::new(Batch::opening(&keys(1), Ballot(head.position.ballot.0 + 1), head));
@@ -92,8 +91,12 @@ impl Driver {
         self.store.settle(WriteIndex(0)).await.unwrap()
     }
 
-    async fn read(&self, block: u64) -> Result<u8, StoreError> {
-        let data = self.store.read(block..block + 1).await?;
+    /// The error is the damaged block.
+    async fn read(&self, block: u64) -> Result<u8, u64> {
+        let data = self.store.read(block..block + 1).await.map_err(|error| match error {
+            StoreError::Damaged(block, _) => block,
+            other => panic!("{other}"),
+        })?;
         let data = data.expose();
         assert!(data.iter().all(|byte| *byte == data[0]));
         Ok(data[0])
@@ -110,6 +113,10 @@ impl Source for Other {
 
     async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, Unreachable> {
         Ok(self.0.serve_blocks(&runs).await.unwrap())
+    }
+
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, Unreachable> {
+        Ok(self.0.verify_blocks(&runs).await.unwrap())
     }
 }
 
@@ -246,7 +253,7 @@ fn a_block_that_fails_verification_is_an_error_and_the_rest_stays_in_service() {
         image.insert(LAYOUT.data(0), old[&LAYOUT.data(0)].clone());
         disk.restore(image);
 
-        assert_eq!(driver.read(0).await, Err(StoreError::Damaged(0)));
+        assert_eq!(driver.read(0).await, Err(0));
         assert_eq!(driver.read(1).await, Ok(1));
         assert_eq!(driver.store.health().damaged_blocks, 1);
         driver.write(0..1, 3);
@@ -255,7 +262,7 @@ fn a_block_that_fails_verification_is_an_error_and_the_rest_stays_in_service() {
 }
 
 #[test]
-fn writing_under_a_page_that_no_node_has_loses_only_its_other_blocks() {
+fn giving_up_a_page_that_no_node_has_loses_only_its_other_blocks() {
     simulate(async {
         let disk = blank_disk();
         let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
@@ -267,9 +274,13 @@ fn writing_under_a_page_that_no_node_has_loses_only_its_other_blocks() {
 
         let mut driver = Driver::start(&disk, 2, WriteIndex(0)).await;
         driver.write(126..127, 2);
+        driver.cut(false);
+        assert_eq!(driver.store.settle(WriteIndex(0)).await, Err(StoreError::PageMissing));
+        assert_eq!((driver.store.is_flawed(), driver.store.blocks_at_stake(SIZE)), (true, 128));
+        driver.store.waive();
         driver.checkpoint().await;
         assert_eq!(driver.read(126).await, Ok(2));
-        assert_eq!(driver.read(127).await, Err(StoreError::Damaged(127)));
+        assert_eq!(driver.read(127).await, Err(127));
         assert_eq!(driver.read(128).await, Ok(1));
         driver.store.scrub(SIZE, &Throttle::default()).await.unwrap();
         assert_eq!(driver.store.health().damaged_blocks, 127);
@@ -286,6 +297,10 @@ impl Source for Away {
     }
 
     async fn blocks(&self, _: Vec<Blocks>) -> Result<Bytes, Unreachable> {
+        Err(Unreachable("gone".into()))
+    }
+
+    async fn verify(&self, _: Vec<Blocks>) -> Result<bool, Unreachable> {
         Err(Unreachable("gone".into()))
     }
 }
@@ -326,6 +341,10 @@ impl Source for Slow {
     async fn blocks(&self, _: Vec<Blocks>) -> Result<Bytes, Unreachable> {
         Err(Unreachable("it is blank".into()))
     }
+
+    async fn verify(&self, _: Vec<Blocks>) -> Result<bool, Unreachable> {
+        Ok(true)
+    }
 }
 
 #[test]
@@ -356,7 +375,7 @@ fn a_block_that_is_written_during_a_scrub_does_not_count_as_damaged() {
 
 #[test]
 fn replay_keeps_a_flushed_leaf_as_damage_and_never_falls_back_past_it() {
-    for (is_flushed, expected) in [(true, Err(StoreError::Damaged(0))), (false, Ok(1))] {
+    for (is_flushed, expected) in [(true, Err(0)), (false, Ok(1))] {
         simulate(async {
             let disk = blank_disk();
             let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;

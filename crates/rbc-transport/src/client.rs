@@ -12,11 +12,13 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, stream};
 use hyper_util::rt::TokioIo;
 use rbc_node::{
-    Ack, CatchUp, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure, WireBatch,
+    Ack, Audit, CatchUp, Consent, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure,
+    WireBatch,
 };
 use rbc_recovery::{NodeEntry, Report};
 use rbc_store::PageRequest;
 use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
+use tonic::Code;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::proto::node_client::NodeClient;
@@ -147,5 +149,25 @@ impl Peer for GrpcPeer {
 
     async fn resize(&self) -> Result<u64, PeerError> {
         Ok(reply(self.0.clone().resize(proto::Empty {}).await)?.blocks)
+    }
+
+    async fn audit(&self, request: Audit) -> Result<(), PeerError> {
+        reply(self.0.clone().audit(request.encode()).await).map(drop)
+    }
+
+    async fn verify(&self, runs: Vec<Blocks>) -> Result<bool, PeerError> {
+        match self.0.clone().verify(proto::BlocksRequest { runs: runs.encode() }).await {
+            // An upgraded node has to rejoin a primary that is not upgraded yet.
+            Err(status) if status.code() == Code::Unimplemented => Ok(true),
+            response => Ok(reply(response)?.is_intact),
+        }
+    }
+
+    async fn written(&self) -> Result<u64, PeerError> {
+        Ok(reply(self.0.clone().written(proto::Empty {}).await)?.blocks)
+    }
+
+    async fn consent(&self, request: Consent) -> Result<(), PeerError> {
+        reply(self.0.clone().consent(request.encode()).await).map(drop)
     }
 }

@@ -147,4 +147,30 @@ impl Node for Service {
     async fn resize(&self, _: Request<proto::Empty>) -> Result<Response<proto::Capacity>, Status> {
         respond(self.0.resize().await, |blocks| proto::Capacity { blocks })
     }
+
+    async fn audit(
+        &self,
+        request: Request<proto::AuditRequest>,
+    ) -> Result<Response<proto::Empty>, Status> {
+        respond(self.0.audit(argument(request.into_inner())?).await, |()| proto::Empty {})
+    }
+
+    async fn verify(
+        &self,
+        request: Request<proto::BlocksRequest>,
+    ) -> Result<Response<proto::Verified>, Status> {
+        let verified = self.0.verify(argument(request.into_inner().runs)?).await;
+        respond(verified, |is_intact| proto::Verified { is_intact })
+    }
+
+    async fn written(&self, _: Request<proto::Empty>) -> Result<Response<proto::Capacity>, Status> {
+        respond(self.0.written().await, |blocks| proto::Capacity { blocks })
+    }
+
+    async fn consent(
+        &self,
+        request: Request<proto::ConsentRequest>,
+    ) -> Result<Response<proto::Empty>, Status> {
+        respond(self.0.consent(argument(request.into_inner())?).await, |()| proto::Empty {})
+    }
 }

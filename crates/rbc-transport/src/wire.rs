@@ -1,8 +1,10 @@
 //! Between rbc's types and their protobuf messages. Nothing from a peer is taken on trust.
 
 use bytes::Bytes;
-use rbc_node::{Ack, CatchUp, Condition, PeerError, Prepare, Probed, Reconfigure, WireBatch};
-use rbc_recovery::{Configuration, Member, NodeEntry, Report};
+use rbc_node::{
+    Ack, Audit, CatchUp, Condition, Consent, PeerError, Prepare, Probed, Reconfigure, WireBatch,
+};
+use rbc_recovery::{Configuration, Member, NodeEntry, Report, Rollback};
 use rbc_store::{PageId, PageRequest};
 use rbc_types::{
     Ballot, Blocks, Digest, FinalMark, Identity, Offer, Position, Reach, Standing, WriteIndex,
@@ -94,10 +96,13 @@ messages! {
     Member => Member { name, identity }
     NodeEntry => NodeEntry { name, address }
     Configuration => Configuration { backups, f; primary, anchor }
-    Report => Report { live, marks, offer, lacks_page, capacity; node }
-    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress }
+    Report => Report { live, marks, offer, is_flawed, consent, capacity; node }
+    Rollback => Rollback { held; anchor, position }
+    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress, record_version, blocks_at_stake }
     Probed => Probed { ; report, condition }
-    Prepare => PrepareRequest { ballot, to, floor, last_resort; position }
+    Prepare => PrepareRequest { ballot, to, floor, check_tree; position }
+    Audit => AuditRequest { ballot, to, size, root; source }
+    Consent => ConsentRequest { to, rollback }
     Reconfigure => ReconfigureRequest { ballot, to, active, size, root; source, parent }
     CatchUp => CatchUpRequest { to, size, root, bytes_per_second; active, source }
     WireBatch => Batch { signed, data }
@@ -170,7 +175,7 @@ impl Wire<proto::PageRequest> for PageRequest {
 
 pub(crate) fn to_status(error: PeerError) -> Status {
     match error {
-        PeerError::Superseded(ballot) => Status::aborted(ballot.to_string()),
+        PeerError::Superseded(ballot) => Status::aborted(ballot.0.to_string()),
         PeerError::Refused(reason) => Status::failed_precondition(reason),
         PeerError::Unreachable(reason) => Status::unavailable(reason),
     }
@@ -181,7 +186,7 @@ pub(crate) fn from_status(status: Status) -> PeerError {
         (Code::Aborted, Ok(ballot)) => PeerError::Superseded(Ballot(ballot)),
         (Code::FailedPrecondition, _) => PeerError::Refused(status.message().to_owned()),
         (Code::Unimplemented, _) => PeerError::Refused(
-            "it does not speak version 1 of rbc's wire format; upgrade this node".into(),
+            "it runs another version of rbc, which lacks this call; upgrade the older node".into(),
         ),
         _ => PeerError::Unreachable(
             std::error::Error::source(&status)

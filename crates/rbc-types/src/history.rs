@@ -8,6 +8,10 @@ use crate::{Digest, Identity};
 
 /// One primary's term of office. A higher ballot fences off every lower one. Zero is the empty
 /// volume before its first primary.
+///
+/// Its high bits count, and its low bits are a random *tag*. A ledger that is founded anew gives
+/// the same numbers out again, and the tag keeps a state of its former life from passing for a
+/// present one (R15).
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -60,6 +64,21 @@ pub struct FinalMark {
     pub standing: Standing,
 }
 
+impl Ballot {
+    const TAG_BITS: u32 = 36;
+
+    /// What people see. The ballots of rbc 0.1 have no tag.
+    pub fn number(self) -> u64 {
+        if self.0 >> Self::TAG_BITS == 0 { self.0 } else { self.0 >> Self::TAG_BITS }
+    }
+
+    /// One whose number is higher by `steps`, or the highest of all if the numbers have run out.
+    pub fn after(self, steps: u64, random: u64) -> Self {
+        let untagged = (self.number() + steps).checked_mul(1 << Self::TAG_BITS);
+        Self(untagged.map_or(u64::MAX, |untagged| untagged | random >> (64 - Self::TAG_BITS)))
+    }
+}
+
 impl Reach {
     pub fn exactly(position: Position) -> Self {
         Self { position, whole: position.index }
@@ -89,7 +108,7 @@ impl Standing {
 
 impl fmt::Display for Ballot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.number().fmt(f)
     }
 }
 

@@ -1,0 +1,200 @@
+//! Founding a new record, when the ledger has lost the volume's or has only an older one.
+//!
+//! The disks only suggest its terms. The operator confirms or states them (R13).
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use rbc_recovery::{Candidate, NodeEntry, RECORD_VERSION, Record, Report, candidates};
+use rbc_types::{BLOCK_BYTES, Ballot};
+
+use crate::consent::{Remedy, Survey, log_rollback};
+use crate::register::Entry;
+use crate::{Consent, Founding, Node, PeerError, RegisterError, Terms};
+
+/// A founding skips this many ballots. A silent node may have seen a few more than any that
+/// answered, and must not take the new record for an old one when it returns.
+const BALLOT_MARGIN: u64 = 1000;
+/// How often a fence is raised past the promise of an earlier founding that came to nothing.
+const FENCE_ATTEMPTS: usize = 4;
+
+/// What an operator does about a record that is lost under a volume in service.
+pub(crate) const REMEDY_IN_SERVICE: &str = "put back the ledger's true contents. If they are gone, stop the application, run `rbc detach` on the primary, start that node again and run `rbc recover` there";
+
+impl Node {
+    pub(crate) async fn offer_founding(
+        self: &Arc<Self>,
+        survey: &mut Survey,
+        terms: &Terms,
+        loss: String,
+        lost: Entry,
+    ) -> Result<(), String> {
+        for node in &survey.probed {
+            let name = &node.report.node.name;
+            if node.condition.serving {
+                return Err(format!(
+                    "{loss}, but node {name:?} still serves the volume; {REMEDY_IN_SERVICE}"
+                ));
+            } else if node.condition.record_version < RECORD_VERSION {
+                return Err(format!(
+                    "{loss}, and node {name:?} could not read a new one; upgrade it first"
+                ));
+            }
+        }
+        let candidates = candidates(None, &survey.reports());
+        survey.list_disks(&candidates);
+        let Some(chosen) = survey.choose(candidates, terms, loss)? else { return Ok(()) };
+        let known = survey.record.clone();
+        let nodes = self.nodes_to_found(survey, terms, &chosen)?;
+        let is_valid = |f: &usize| (nodes.len() / 2..nodes.len()).contains(f);
+        let record = Record {
+            version: RECORD_VERSION,
+            blocks: Some(self.size_to_found(survey, terms, &chosen, &nodes).await?),
+            f: terms.f.or(Some(known.f).filter(is_valid)).unwrap_or(nodes.len() - 1),
+            commit: terms.commit.unwrap_or(known.commit),
+            policies: self.settings.policy.into_iter().collect(),
+            active: None,
+            nodes,
+            ..Record::clone(&known)
+        };
+        record.validate().map_err(|error| error.to_string())?;
+        let silent = survey.outage.disks.iter().filter(|disk| !disk.answered);
+        survey.outage.founding = Some(Founding {
+            size: record.blocks.unwrap_or_default() * BLOCK_BYTES,
+            f: record.f,
+            commit: record.commit,
+            nodes: record.nodes.iter().map(|node| node.name.clone()).collect(),
+            primary: self.me.name.clone(),
+            silent: silent.map(|disk| disk.node.clone()).collect(),
+            policy: self.settings.policy,
+        });
+        if (chosen.position.ballot, chosen.held) < (known.anchor().ballot, known.anchor().index) {
+            survey.outage.warn_of_losses(&known, &chosen, self.settings.block_on_backup_loss);
+        }
+        survey.remedy = Some(Remedy::Found(chosen, record.into(), lost));
+        Ok(())
+    }
+
+    /// By default those of the last record that is known, and any that has joined since.
+    fn nodes_to_found(
+        &self,
+        survey: &Survey,
+        terms: &Terms,
+        chosen: &Candidate,
+    ) -> Result<Vec<NodeEntry>, String> {
+        let needed = [&self.me.name, &chosen.node.name];
+        let belongs = |name: &String| match &terms.nodes {
+            Some(stated) => stated.iter().any(|node| node.name == *name),
+            None => {
+                survey.record.has_node(name)
+                    || needed.contains(&name)
+                    || survey.report(name).is_some_and(|report| report.is_ahead_of(&survey.record))
+            }
+        };
+        let nodes: Vec<_> =
+            survey.asked.iter().filter(|node| belongs(&node.name)).cloned().collect();
+        let has_no_address =
+            |node: &&NodeEntry| node.address.is_none() && !self.settings.nodes.contains(&node.name);
+        if let Some(name) = needed.into_iter().find(|name| !belongs(name)) {
+            Err(format!("node {name:?} is needed to reopen the volume, so --nodes must name it"))
+        } else if let Some(NodeEntry { name, .. }) = nodes.iter().find(has_no_address) {
+            Err(format!("node {name:?} has no address; give it with --nodes {name}=HOST:PORT"))
+        } else {
+            Ok(nodes)
+        }
+    }
+
+    /// By default the last size that is known, or else what the smallest disk holds.
+    async fn size_to_found(
+        self: &Arc<Self>,
+        survey: &Survey,
+        terms: &Terms,
+        chosen: &Candidate,
+        nodes: &[NodeEntry],
+    ) -> Result<u64, String> {
+        let name = &chosen.node.name;
+        let source = self.peer(&survey.entry(name));
+        let written = self.within(self.settings.timeout * 6, source.written()).await;
+        let least = written
+            .map_err(|error| format!("cannot tell what node {name:?} holds: {error}"))?
+            .max(1);
+        let capacity = |name: &str| survey.report(name).map(|report| report.capacity);
+        let most = capacity(name).min(capacity(&self.me.name)).unwrap_or_default();
+        let smallest =
+            nodes.iter().filter_map(|node| capacity(&node.name)).filter(|it| *it >= least).min();
+        let known = survey.record.blocks.filter(|blocks| (least..=most).contains(blocks));
+        match terms.blocks.or(known).or(smallest).unwrap_or(least) {
+            blocks if blocks < least => Err(format!(
+                "blocks are written up to byte {}, so the size cannot be less",
+                least * BLOCK_BYTES
+            )),
+            blocks if blocks > most => Err(format!(
+                "the size would be {} bytes, and this node's disk or the chosen one holds only {}; enlarge it, or run this on another node",
+                blocks * BLOCK_BYTES,
+                most * BLOCK_BYTES
+            )),
+            blocks => Ok(blocks),
+        }
+    }
+
+    /// Fences the nodes that answered, and writes the record. This node then opens the volume.
+    pub(crate) async fn found(
+        self: &Arc<Self>,
+        survey: &Survey,
+        chosen: &Candidate,
+        mut record: Record,
+        lost: &Entry,
+    ) -> Result<(), String> {
+        let ballot = self.fence(survey).await?;
+        record.found(ballot, &self.me.name, chosen.position, chosen.held);
+        let rollback = record.consent().copied();
+        self.tell(survey, &chosen.node, Consent { to: chosen.node.identity, rollback }).await?;
+        self.state.lock().opens_for = rollback;
+        self.register.found(lost, &record).await.map_err(|error| match error {
+            RegisterError::Exists => {
+                "the ledger's record has changed meanwhile; run `rbc recover` again".into()
+            }
+            error => format!("{error}; see `rbc status`"),
+        })?;
+        log_rollback(chosen);
+        tracing::warn!(
+            event = "record_founded",
+            "the operator founded a new record, from ballot {ballot} on"
+        );
+        self.observe(&record);
+        Ok(())
+    }
+
+    /// Returns a ballot that they have all promised.
+    async fn fence(self: &Arc<Self>, survey: &Survey) -> Result<Ballot, String> {
+        let reports = survey.reports();
+        let newest = reports
+            .iter()
+            .map(Report::newest_ballot)
+            .fold(survey.record.highest_ballot(), Ballot::max);
+        let mut ballot = self.ballot_after(newest, BALLOT_MARGIN);
+        'attempts: for _ in 0..FENCE_ATTEMPTS {
+            let promises = reports.iter().map(|report| async move {
+                let peer = self.peer(&survey.entry(&report.node.name));
+                (report, self.within(self.settings.timeout, peer.promise(ballot)).await)
+            });
+            for (before, promised) in join_all(promises).await {
+                let why = match promised {
+                    Ok(now) if (&now.node, now.offer) == (&before.node, before.offer) => continue,
+                    Ok(_) => "it has changed meanwhile".to_owned(),
+                    Err(PeerError::Superseded(higher)) => {
+                        ballot = self.ballot_after(higher, 1);
+                        continue 'attempts;
+                    }
+                    Err(error) => error.to_string(),
+                };
+                return Err(format!(
+                    "cannot fence node {:?} ({why}); run `rbc recover` again",
+                    before.node.name
+                ));
+            }
+            return Ok(ballot);
+        }
+        Err("another founding is under way; run `rbc recover` again".into())
+    }
+}

@@ -1,0 +1,123 @@
+//! What an operator is shown before consenting, and the terms that they can state.
+
+use rbc_recovery::{Candidate, Commit, NodeEntry, Record};
+use rbc_types::{Digest, WriteIndex};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outage {
+    /// The active ballot's number, and the last write that the ledger knows of.
+    pub ballot: u64,
+    pub anchor_index: WriteIndex,
+    /// Why consent is needed. `None` if it is not.
+    pub reason: Option<String>,
+    pub disks: Vec<DiskState>,
+    /// The node whose copy the consent is about.
+    pub chosen: Option<String>,
+    /// The new record, if the consent founds one.
+    pub founding: Option<Founding>,
+    /// If the consent gives up damaged blocks and nothing else, how many are known.
+    pub blocks_at_stake: Option<u64>,
+    pub warnings: Vec<String>,
+    pub token: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DiskState {
+    pub node: String,
+    pub answered: bool,
+    /// The ballot and index that it holds. `None` if it is blank, failed or half overwritten.
+    pub ballot: Option<u64>,
+    pub write_index: Option<WriteIndex>,
+    /// It has found damage, or cannot read its journal.
+    pub damaged: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Founding {
+    /// In bytes.
+    pub size: u64,
+    pub f: usize,
+    pub commit: Commit,
+    pub nodes: Vec<String>,
+    pub primary: String,
+    /// The nodes that cannot be fenced, and so may go on beside the new founding.
+    pub silent: Vec<String>,
+    /// The only attestation policy that it allows.
+    pub policy: Option<Digest>,
+}
+
+/// Where the operator departs from what is suggested.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Terms {
+    /// The node whose disk to reopen from.
+    pub from: Option<String>,
+    pub blocks: Option<u64>,
+    pub f: Option<usize>,
+    pub commit: Option<Commit>,
+    pub nodes: Option<Vec<NodeEntry>>,
+}
+
+impl Terms {
+    pub(crate) fn are_for_a_founding(&self) -> bool {
+        self.blocks.is_some() || self.f.is_some() || self.commit.is_some() || self.nodes.is_some()
+    }
+}
+
+impl Outage {
+    /// Warns of the disks that may hold more than they show.
+    pub(crate) fn warn_of_unknowns(&mut self) {
+        for DiskState { node, answered, damaged, .. } in &self.disks {
+            if !answered {
+                self.warnings.push(format!(
+                    "node {node:?} did not answer; its disk may hold more, or it may still be running"
+                ));
+            } else if *damaged && self.blocks_at_stake.is_none() {
+                self.warnings.push(format!(
+                    "the disk of node {node:?} is damaged or gives read errors, so it may hold more or less than it shows"
+                ));
+            }
+        }
+    }
+
+    /// Warns of what the record shows that `chosen` lacks.
+    pub(crate) fn warn_of_losses(
+        &mut self,
+        record: &Record,
+        chosen: &Candidate,
+        blocks_flushes: bool,
+    ) {
+        let Some(active) = record.active.as_ref().filter(|_| !record.is_newly_founded()) else {
+            return;
+        };
+        let (primary, anchor) = (&active.primary.name, active.anchor);
+        if !self.disks.iter().any(|disk| disk.node == *primary && disk.ballot >= Some(self.ballot))
+        {
+            self.warnings.push(format!(
+                "the disk of the last primary, {primary:?}, is absent or old; the others may lack flushed writes"
+            ));
+        }
+        let ballots_since = anchor.ballot.number().saturating_sub(chosen.position.ballot.number());
+        let is_astray = anchor.ballot.number() == chosen.position.ballot.number()
+            && anchor.ballot != chosen.position.ballot;
+        // Each ballot takes an index without writing anything.
+        let is_behind = anchor.index.0 > chosen.held.0.saturating_add(ballots_since);
+        if is_astray {
+            self.warnings.push(
+                "the chosen disk is from before the ledger was founded anew, so all that was written since is lost".into(),
+            );
+        } else if ballots_since > 0 && blocks_flushes && active.f > 0 && !active.is_replicated() {
+            self.warnings.push(format!(
+                "the primary went on with too few backups, but held its flushes; no flushed write is lost if node {:?} was the last backup to leave, and this is its true disk",
+                chosen.node.name
+            ));
+        } else if is_behind {
+            self.warnings.push(format!(
+                "the chosen disk is behind the anchor at write {}, so writes are certain to be lost",
+                anchor.index
+            ));
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The tree pages that neither this disk nor another node has supplied.
+
+use std::collections::BTreeMap;
+
+use rbc_types::Digest;
+
+use crate::PageId;
+
+/// Past this many, a page is remembered only once it is needed.
+const MAX_NOTICED: usize = 1 << 18;
+
+/// With its hash, so that nothing here applies to a later version.
+type Version = (PageId, Digest);
+
+#[derive(Default)]
+pub(crate) struct AbsentPages {
+    fates: BTreeMap<Version, Fate>,
+    needed: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    /// Only reads have missed it.
+    Noticed,
+    /// A checkpoint, a ballot or another node's copy waits for it.
+    Needed,
+    /// The operator has given it up.
+    Waived,
+}
+
+impl AbsentPages {
+    pub(crate) fn notice(&mut self, page: Version) {
+        if self.fates.len() < MAX_NOTICED {
+            self.fates.entry(page).or_insert(Fate::Noticed);
+        }
+    }
+
+    /// False if it has been given up.
+    pub(crate) fn need(&mut self, page: Version) -> bool {
+        let fate = self.fates.entry(page).or_insert(Fate::Noticed);
+        if *fate == Fate::Noticed {
+            (*fate, self.needed) = (Fate::Needed, self.needed + 1);
+        }
+        *fate == Fate::Needed
+    }
+
+    pub(crate) fn forget(&mut self, page: &Version) {
+        self.needed -= usize::from(self.fates.remove(page) == Some(Fate::Needed));
+    }
+
+    pub(crate) fn needed(&self) -> impl Iterator<Item = Version> {
+        let needed = self.fates.iter().filter(|(_, fate)| **fate == Fate::Needed);
+        needed.map(|(page, _)| *page).take(self.needed)
+    }
+
+    pub(crate) fn waive(&mut self) {
+        self.fates.values_mut().for_each(|fate| *fate = Fate::Waived);
+        self.needed = 0;
+    }
+
+    pub(crate) fn revoke_waivers(&mut self) {
+        self.fates.retain(|_, fate| *fate != Fate::Waived);
+    }
+}

@@ -1,0 +1,149 @@
+//! Damage that keeps a copy from going on, or from replacing another.
+//!
+//! A flaw is a needed tree page that cannot be had, a journal that cannot be read, or a damaged
+//! block that another node has a version of. It is tried again for as long as it lasts. Only the
+//! operator gives one up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use rbc_crypto::MAX_BATCH_BLOCKS;
+use rbc_types::{Blocks, MAX_BLOCKS, overlap};
+
+use crate::absent::AbsentPages;
+use crate::layout::runs;
+use crate::range_map::RangeMap;
+use crate::replay::Replay;
+use crate::store::State;
+use crate::tree::Page;
+use crate::{PageId, Store, StoreError};
+
+const RETRY: Duration = Duration::from_millis(500);
+/// The pages that [`Store::check_top`] reads, at most: the whole tree over 500 MiB of data, and
+/// all that is above the leaves over 63 GiB.
+const TOP_PAGES: usize = 1024;
+const PARALLEL_PAGES: usize = 32;
+
+impl State {
+    pub(crate) fn has_unread_journal(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| replay.is_partial)
+    }
+
+    fn first_contested(&self) -> Option<Blocks> {
+        self.contested.within(0..MAX_BLOCKS).find(|piece| !piece.value).map(|piece| piece.blocks)
+    }
+}
+
+impl Store {
+    pub fn is_flawed(&self) -> bool {
+        let state = self.state.lock();
+        state.has_unread_journal()
+            || state.first_contested().is_some()
+            || self.tree.absent(|absent| absent.needed().next().is_some())
+    }
+
+    /// How many of the first `size` blocks [`Store::waive`] would give up.
+    pub fn blocks_at_stake(&self, size: u64) -> u64 {
+        let mut lost = RangeMap::default();
+        let state = self.state.lock();
+        state.damaged.within(0..size).for_each(|piece| lost.insert(piece.blocks, ()));
+        self.tree.absent(|absent| absent.needed().for_each(|(id, _)| lost.insert(id.span(), ())));
+        lost.covered(0..size)
+    }
+
+    /// Gives up the damage that is known now, and no other. What turns up after all is still used.
+    pub fn waive(&self) {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let contested = state.contested.within(0..MAX_BLOCKS).map(|piece| piece.blocks);
+        let damaged = state.damaged.within(0..MAX_BLOCKS).map(|piece| piece.blocks);
+        for blocks in Vec::from_iter(contested.chain(damaged)) {
+            state.contested.insert(blocks, true);
+        }
+        state.replay.iter_mut().for_each(|replay| replay.is_partial = false);
+        state.has_waived = true;
+        self.tree.absent(AbsentPages::waive);
+    }
+
+    /// Notes that another node has a version of these `damaged` blocks, which are in order. True
+    /// if they have all been given up.
+    pub(crate) fn contest(&self, damaged: impl Iterator<Item = u64>) -> bool {
+        let mut state = self.state.lock();
+        let is_waived =
+            |block: &u64| state.contested.within(*block..block + 1).any(|piece| *piece.value);
+        let open = runs(damaged.filter(|block| !is_waived(block)));
+        open.iter().for_each(|run| state.contested.insert(run.clone(), false));
+        open.is_empty()
+    }
+
+    /// Reads the tree from the root down, as far as is quick. That is where a lost page costs most.
+    pub async fn check_top(&self) -> Result<(), StoreError> {
+        let _writer = self.tree_writer.lock().await;
+        let root = self.state.lock().root;
+        let (mut level, mut budget) = (vec![(PageId::ROOT, root.hash)], TOP_PAGES);
+        let mut outcome = Ok(());
+        while !level.is_empty() {
+            budget -= level.len();
+            let load = |(id, hash)| async move { (id, self.tree.load(root, id, hash).await) };
+            let loads = Vec::from_iter(level.drain(..).map(load));
+            for (id, page) in stream::iter(loads).buffered(PARALLEL_PAGES).collect::<Vec<_>>().await
+            {
+                match self.tree.require(page) {
+                    Ok(page) if id.level() > 0 => {
+                        let children = id.children().zip(page.hashes().iter().copied());
+                        let stored = children.filter(|(_, hash)| Page::uniform(*hash).is_none());
+                        level.extend(stored.take(budget - level.len()));
+                    }
+                    Ok(_) => {}
+                    Err(_) => outcome = Err(StoreError::PageMissing),
+                }
+            }
+        }
+        outcome
+    }
+
+    pub(crate) async fn retry_flaws(self: Arc<Self>) {
+        while self.state.lock().failure.is_none() {
+            self.runtime.sleep(RETRY).await;
+            self.retry_journal().await;
+            self.retry_pages().await;
+            self.retry_blocks().await;
+        }
+    }
+
+    async fn retry_journal(&self) {
+        if self.state.lock().has_unread_journal() {
+            let superblock = self.superblock.lock().await.clone();
+            let again = Replay::read(&*self.disk, &self.keys, &self.cipher, &superblock).await;
+            let mut state = self.state.lock();
+            let is_better = !again.is_partial
+                || state.replay.as_ref().is_some_and(|first| again.held() > first.held());
+            if state.has_unread_journal() && is_better {
+                tracing::trace!(mark = "journal-read-again");
+                (state.standing, state.replay) = (again.standing, Some(again));
+            }
+        }
+    }
+
+    async fn retry_pages(&self) {
+        while let Some((id, hash)) = self.tree.absent(|absent| absent.needed().next()) {
+            let root = self.state.lock().root;
+            let is_obsolete = self.tree.hash(root, id).await.is_ok_and(|now| now != hash);
+            if !is_obsolete && self.tree.load(root, id, hash).await.is_err() {
+                return;
+            }
+            self.tree.absent(|absent| absent.forget(&(id, hash)));
+        }
+    }
+
+    async fn retry_blocks(&self) {
+        while let Some(run) = { self.state.lock().first_contested() } {
+            let run = overlap(&run, &(0..run.start + MAX_BATCH_BLOCKS));
+            if self.read(run.clone()).await.is_err() {
+                return;
+            }
+            self.state.lock().contested.remove(&run);
+        }
+    }
+}
