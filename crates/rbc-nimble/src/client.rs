@@ -10,12 +10,16 @@ use rbc_endorser::{Entry, Hash, Label, Mandate, Nonce, PublicKey, SecretKey, Tai
 use rbc_ledger::{Ledger, LedgerError, MAX_ENTRY_BYTES};
 use rbc_types::Mutex;
 
+use crate::claims::{Claim, Claims};
 use crate::{Latest, Receipt, Service, Stored, random};
 
 /// Ledgers whose tail is remembered. An update of any other begins with a read.
 const REMEMBERED_LEDGERS: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
 
-/// One owner's ledgers, by name. It is also a [`Ledger`].
+/// One owner's ledgers, by name.
+///
+/// It is also a [`Ledger`], for entries that name their writer: there, equal entries at one index
+/// are the same append, and may all succeed. Anything else needs [`Client::update`].
 pub struct Client {
     identity: Hash,
     owner: SecretKey,
@@ -23,6 +27,7 @@ pub struct Client {
     /// The last mandate that has passed, which most receipts share.
     checked: Mutex<Option<Mandate>>,
     committed: Mutex<LruCache<Label, (Tail, Receipt)>>,
+    claims: Claims,
 }
 
 /// A ledger's latest entry, as proved.
@@ -42,6 +47,7 @@ impl Client {
             service,
             checked: Mutex::default(),
             committed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
+            claims: Claims::new(),
         }
     }
 
@@ -51,33 +57,46 @@ impl Client {
         self.read_with(name, random()).await
     }
 
-    /// Adds entry number `index`, counting from 1, if the latest is the one before.
+    /// Adds entry number `index`, counting from 1, if the latest is the one before. Of all calls
+    /// for one index, in any process, at most one returns `Ok`, even if their blocks are equal.
     ///
-    /// After `Conflict`, read again: the entry there may be from an earlier try of this call. After
-    /// any other error it may or may not be added, so repeat the call with the same arguments.
+    /// After `Conflict`, read again: if others have followed it, this call's own entry may have been
+    /// added. `Refused` has changed nothing, and is final. After any other error the entry may or
+    /// may not be added, so repeat the call on this client, with the same arguments.
     pub async fn update(&self, name: &str, block: &[u8], index: u64) -> Result<(), LedgerError> {
-        if block.len() > MAX_ENTRY_BYTES {
-            return Err(LedgerError::Unavailable(
-                "a block has at most 1 MiB; keep a hash instead".into(),
-            ));
-        }
+        check(block, index)?;
+        let update = hash("update", &(name, block, index));
+        let claim = self.claims.open(update);
+        let outcome = self.add(name, block, index, Some(&claim)).await;
+        self.claims.settle(update, &claim, outcome)
+    }
+
+    /// `Ok` if the entry is committed, whoever has sent it.
+    async fn add(
+        &self,
+        name: &str,
+        block: &[u8],
+        index: u64,
+        claim: Option<&Claim>,
+    ) -> Result<(), LedgerError> {
         let (operator, name) = (self.operator().await?, hash("name", name));
         let label = Label::new(operator, self.owner.public(), name);
-        let (previous, previous_receipt) = self.before(label, index).await?;
-        let entry = Entry::new(
-            (operator, self.identity),
-            &self.owner,
-            name,
-            previous,
-            hash("block", block),
-        );
+        let before = match claim.and_then(|claim| claim.previous.get()) {
+            Some(before) => before.clone(),
+            None => self.before(label, index).await?,
+        };
+        claim.map(|claim| claim.previous.get_or_init(|| before.clone()));
+        let ((previous, previous_receipt), tag) = (before, claim.map(|claim| claim.tag));
+        let digest = Stored::digest(block, tag);
+        let entry = Entry::new((operator, self.identity), &self.owner, name, previous, digest);
         let tail = entry.tail(operator);
-        match self.service.append(Stored { entry, block: block.to_vec(), previous_receipt }).await {
+        let stored = Stored { entry, block: block.to_vec(), previous_receipt, tag };
+        match self.service.append(stored).await {
             Ok(receipt) if self.trusts(&receipt) && receipt.commits(label, tail) => {
                 self.remember(label, tail, receipt);
                 Ok(())
             }
-            Ok(_) | Err(LedgerError::NotFound) => Err(forged()),
+            Ok(_) => Err(forged()),
             // A conflict needs proof too, or the entry could take effect after all.
             Err(LedgerError::Conflict) => match self.prove(label, random()).await? {
                 latest if latest.tail.height < index => Err(forged()),
@@ -85,7 +104,7 @@ impl Client {
                 Proved { stored: Some(next), .. } if next.entry.previous == tail => Ok(()),
                 _ => Err(LedgerError::Conflict),
             },
-            Err(error) => Err(error),
+            Err(error) => Err(unless_claim(error)),
         }
     }
 
@@ -121,9 +140,7 @@ impl Client {
             self.service.read_latest(label, nonce).await.map_err(unless_claim)?;
         let tail = stored.as_ref().map_or_else(Tail::default, |stored| stored.entry.tail(operator));
         // A tail covers the label and the block's hash, and endorsers take it only from the owner.
-        let is_whole =
-            stored.as_ref().is_none_or(|stored| stored.entry.block == hash("block", &stored.block));
-        let is_proved = is_whole
+        let is_proved = stored.as_ref().is_none_or(Stored::is_whole)
             && self.trusts(&fresh)
             && match &committed {
                 None => fresh.is_exact(label, tail, nonce),
@@ -173,14 +190,16 @@ impl Client {
 #[async_trait]
 impl Ledger for Client {
     async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
-        self.update(label, entry, 1).await
+        check(entry, 1)?;
+        self.add(label, entry, 1, None).await
     }
 
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
         if index < 2 {
             return Err(LedgerError::Conflict);
         }
-        self.update(label, entry, index).await
+        check(entry, index)?;
+        self.add(label, entry, index, None).await
     }
 
     async fn read_latest(&self, label: &str, nonce: Nonce) -> Result<(u64, Vec<u8>), LedgerError> {
@@ -192,10 +211,21 @@ impl Ledger for Client {
     }
 }
 
-/// `Conflict` and `NotFound` say something about a ledger, which a coordinator may not unproved.
+fn check(block: &[u8], index: u64) -> Result<(), LedgerError> {
+    if block.len() > MAX_ENTRY_BYTES {
+        return Err(LedgerError::Refused("a block has at most 1 MiB; keep a hash instead".into()));
+    } else if index == 0 {
+        return Err(LedgerError::Refused("entries count from 1; give the first that index".into()));
+    }
+    Ok(())
+}
+
+/// These errors say something about a ledger, which a coordinator may not unproved.
 fn unless_claim(error: LedgerError) -> LedgerError {
     match error {
         LedgerError::Conflict | LedgerError::NotFound => forged(),
+        // It may have passed the entry on all the same.
+        LedgerError::Refused(why) => LedgerError::Unproved(why),
         error => error,
     }
 }

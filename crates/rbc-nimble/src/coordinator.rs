@@ -13,7 +13,6 @@ use rbc_ledger::{Ledger, LedgerError};
 use rbc_types::Mutex;
 use tokio::time::sleep;
 
-use crate::records::save;
 use crate::{Answer, Failure, Latest, Network, Receipt, Request, Roster, Stored, random};
 
 /// A call waits this long for a replacement, and then finishes it in place of whoever began it.
@@ -191,12 +190,12 @@ impl Service for Coordinator {
     async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError> {
         let (operator, entry) = (self.operator().await?, stored.entry.clone());
         if !stored.is_authentic(operator, self.identity) {
-            return Err(LedgerError::Unavailable(Refusal::Unauthorized.to_string()));
+            return Err(LedgerError::Refused(Refusal::Unauthorized.to_string()));
         }
         let (place, tail) = (Stored::place(entry.label(operator)), entry.tail(operator));
         let kept_receipt =
             |later: Stored| later.previous_receipt.filter(|_| later.entry.previous == tail);
-        match save(&*self.store, &place, &stored, tail.height).await {
+        match stored.save(&*self.store, &place, tail.height).await {
             Err(LedgerError::Conflict) => match Stored::load(&*self.store, &place).await? {
                 Some(same) if same.entry == entry => {}
                 other => return other.and_then(kept_receipt).ok_or(LedgerError::Conflict),

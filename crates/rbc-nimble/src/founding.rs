@@ -28,12 +28,13 @@ impl Salvage {
         forebears.push(identity);
         let mut salvage = Self { forebears, ..Self::default() };
         let places = stream::iter(store.labels(ENTRY_PREFIX).await?);
-        let read = async |place: String| (Stored::load(store, &place).await, place);
+        let read = async |place: String| (Stored::find(store, &place).await, place);
         let mut records = places.map(read).buffer_unordered(PARALLEL_READS);
         while let Some((record, place)) = records.next().await {
-            match record {
+            // A newer format is an error: the new instance would lack that ledger for good.
+            match record? {
                 // Any other belongs to another operator, who shares the store.
-                Ok(Some(stored)) if Stored::place(stored.entry.label(operator)) == place => {
+                Some(Some(stored)) if Stored::place(stored.entry.label(operator)) == place => {
                     if salvage.forebears.iter().any(|old| stored.is_authentic(operator, *old)) {
                         salvage
                             .state
@@ -42,9 +43,8 @@ impl Salvage {
                         salvage.damaged += 1;
                     }
                 }
-                Ok(_) => {}
-                Err(LedgerError::Unproved(_)) => salvage.damaged += 1,
-                Err(error) => return Err(error),
+                Some(None) => salvage.damaged += 1,
+                _ => {}
             }
         }
         Ok(salvage)

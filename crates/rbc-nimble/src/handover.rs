@@ -38,7 +38,7 @@ impl Coordinator {
         let next = recruits
             .enlist(&self.network, operator, (charter, view.number.saturating_add(1)))
             .await?;
-        Roster::new(current, Some(next)).save(&*self.store, index + 1).await?;
+        Roster::new(current, Some(next)).save(&*self.store, index.saturating_add(1)).await?;
         tracing::debug!(step = "announced");
         self.resume().await
     }
@@ -83,7 +83,7 @@ impl Coordinator {
             return Err(proofs.shortfall());
         }
         if !roster.is_finalizing {
-            index += 1;
+            index = index.saturating_add(1);
             Roster { is_finalizing: true, ..roster.clone() }.save(&*self.store, index).await?;
         }
         let is_active = match proofs.answers.into_iter().find_map(|(_, proof)| proof) {
@@ -94,7 +94,7 @@ impl Coordinator {
             hand_over(&self.network, &roster.current, new).await?;
         }
         tracing::debug!(step = "activated");
-        Roster::new(new.clone(), None).save(&*self.store, index + 1).await
+        Roster::new(new.clone(), None).save(&*self.store, index.saturating_add(1)).await
     }
 }
 

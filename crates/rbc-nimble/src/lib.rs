@@ -19,6 +19,7 @@
 //!
 //! `examples/counter.rs` is a whole program, and `docs/nimble.md` has the protocol.
 
+mod claims;
 mod client;
 mod coordinator;
 mod founding;
@@ -38,7 +39,7 @@ pub use host::Host;
 pub use messages::{Answer, Failure, Request};
 pub use panel::{Candidate, Network, Panel, Recruits};
 pub use receipt::{Latest, Receipt};
-pub use records::{Roster, Stored};
+pub use records::{Roster, Stored, Tag};
 
 #[allow(unreachable_pub)]
 mod proto {

@@ -26,7 +26,8 @@ pub trait Network: Send + Sync + 'static {
     ) -> Result<Answer, Failure>;
 }
 
-/// A view, and where each member listens. Nobody vouches for the addresses, or needs to.
+/// A view, and where each member listens. Nobody has signed the addresses, so they say
+/// where to look for a key and never which key to trust.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Panel {
     pub mandate: Mandate,
@@ -86,7 +87,7 @@ impl Recruits {
         };
         if !panel.is_of(panel.mandate.charter.identity()) {
             let why = "a view needs 1 to 9 different endorsers, and the ledger's own operator key";
-            return Err(LedgerError::Unavailable(why.into()));
+            return Err(LedgerError::Refused(why.into()));
         }
         let tally =
             panel.ask_all(network, Request::Enlist(panel.mandate.clone()), |_| Some(())).await;
@@ -197,7 +198,13 @@ impl<T> Tally<T> {
         reasons.sort();
         let reasons =
             if reasons.is_empty() { "an endorser is slow".into() } else { reasons.join("; ") };
-        if !self.is_hopeless() {
+        let full = self.failures.iter().filter(|(_, why)| *why == Refusal::Full.into());
+        // No ledger is ever removed. It is not `Refused`, since a minority may have the entry.
+        if full.count() > self.spare {
+            return LedgerError::Unproved(format!(
+                "the endorsers start no more ledgers ({reasons}); create another instance with `rbc ledger init`"
+            ));
+        } else if !self.is_hopeless() {
             return LedgerError::Unavailable(reasons);
         }
         LedgerError::Unproved(format!(

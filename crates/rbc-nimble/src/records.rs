@@ -7,7 +7,12 @@ use rbc_ledger::{Ledger, LedgerError};
 use crate::{Panel, Receipt};
 
 const VERSION: u8 = 1;
+/// The version of an entry that has a tag.
+const TAGGED: u8 = 2;
 pub(crate) const ENTRY_PREFIX: &str = "nimble-ledger-";
+
+/// Random bytes that tell one client's entry from another's with the same block.
+pub type Tag = [u8; 16];
 
 /// A ledger's latest entry. Its index in the store is its height.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -16,6 +21,7 @@ pub struct Stored {
     pub block: Vec<u8>,
     /// The receipt of the entry before, for an owner who has yet to get it.
     pub previous_receipt: Option<Receipt>,
+    pub tag: Option<Tag>,
 }
 
 /// Who the endorsers are.
@@ -34,13 +40,56 @@ impl Stored {
     }
 
     pub(crate) async fn load(store: &dyn Ledger, place: &str) -> Result<Option<Self>, LedgerError> {
-        Ok(load(store, place).await?.map(|(_, stored)| stored))
+        let found = Self::find(store, place).await?;
+        found.map(|stored| stored.ok_or_else(|| damaged(place))).transpose()
+    }
+
+    /// The same, with `Some(None)` for a damaged record.
+    pub(crate) async fn find(
+        store: &dyn Ledger,
+        place: &str,
+    ) -> Result<Option<Option<Self>>, LedgerError> {
+        Ok(load(store, place, TAGGED, Self::decode).await?.map(|(_, stored)| stored))
+    }
+
+    fn decode(version: u8, mut body: &[u8]) -> Option<Self> {
+        let (entry, block, previous_receipt) = BorshDeserialize::deserialize(&mut body).ok()?;
+        let tag = match version {
+            VERSION if body.is_empty() => None,
+            TAGGED => Some(body.try_into().ok()?),
+            _ => return None,
+        };
+        Some(Self { entry, block, previous_receipt, tag })
+    }
+
+    pub(crate) async fn save(
+        &self,
+        store: &dyn Ledger,
+        place: &str,
+        index: u64,
+    ) -> Result<(), LedgerError> {
+        let fields = (&self.entry, &self.block, &self.previous_receipt);
+        match self.tag {
+            None => save(store, place, (VERSION, fields), index).await,
+            Some(tag) => save(store, place, (TAGGED, fields, tag), index).await,
+        }
+    }
+
+    /// What an entry has in place of its block. Endorsers see no more than this.
+    pub(crate) fn digest(block: &[u8], tag: Option<Tag>) -> Hash {
+        match tag {
+            None => hash("block", block),
+            Some(tag) => hash("tagged block", &(tag, block)),
+        }
+    }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        self.entry.block == Self::digest(&self.block, self.tag)
     }
 
     /// Whether the owner has signed this very block.
     pub(crate) fn is_authentic(&self, operator: PublicKey, identity: Hash) -> bool {
-        self.entry.block == hash("block", &self.block)
-            && self.entry.is_authentic(operator, identity)
+        self.is_whole() && self.entry.is_authentic(operator, identity)
     }
 }
 
@@ -58,7 +107,13 @@ impl Roster {
         store: &dyn Ledger,
         identity: Hash,
     ) -> Result<(u64, Self), LedgerError> {
-        let found = load::<Self>(store, &Self::place(identity)).await?;
+        let place = Self::place(identity);
+        let decode =
+            |version, body: &[u8]| borsh::from_slice(body).ok().filter(|_| version == VERSION);
+        let found: Option<(u64, Self)> = match load(store, &place, VERSION, decode).await? {
+            Some((index, roster)) => Some((index, roster.ok_or_else(|| damaged(&place))?)),
+            None => None,
+        };
         let found = found.filter(|(_, Self { current, next, .. })| {
             current.is_of(identity) && next.as_ref().is_none_or(|next| next.is_of(identity))
         });
@@ -70,37 +125,41 @@ impl Roster {
     }
 
     pub(crate) async fn save(&self, store: &dyn Ledger, index: u64) -> Result<(), LedgerError> {
-        save(store, &Self::place(self.current.mandate.charter.identity()), self, index).await
+        save(store, &Self::place(self.current.mandate.charter.identity()), (VERSION, self), index)
+            .await
     }
 }
 
-async fn load<T: BorshDeserialize>(
+/// A record's index and, unless it is damaged, what `decode` makes of its version and body.
+async fn load<T>(
     store: &dyn Ledger,
     place: &str,
-) -> Result<Option<(u64, T)>, LedgerError> {
+    newest: u8,
+    decode: fn(u8, &[u8]) -> Option<T>,
+) -> Result<Option<(u64, Option<T>)>, LedgerError> {
     let (index, bytes) = match store.read_latest(place, [0; 16]).await {
         Err(LedgerError::NotFound) => return Ok(None),
         read => read?,
     };
-    let problem = match bytes.split_first() {
-        Some((&newer, _)) if newer > VERSION => {
-            format!("has format version {newer}, which needs a newer rbc")
-        }
-        Some((&VERSION, body)) if let Ok(value) = borsh::from_slice(body) => {
-            return Ok(Some((index, value)));
-        }
-        _ => "is damaged; put back the true store".to_owned(),
-    };
-    Err(LedgerError::Unproved(format!("the store's record {place} {problem}")))
+    match bytes.split_first() {
+        Some((&newer, _)) if newer > newest => Err(LedgerError::Unproved(format!(
+            "the store's record {place} has format version {newer}, which needs a newer rbc"
+        ))),
+        parts => Ok(Some((index, parts.and_then(|(version, body)| decode(*version, body))))),
+    }
 }
 
-pub(crate) async fn save(
+fn damaged(place: &str) -> LedgerError {
+    LedgerError::Unproved(format!("the store's record {place} is damaged; put back the true store"))
+}
+
+async fn save(
     store: &dyn Ledger,
     place: &str,
-    value: &(impl BorshSerialize + Sync),
+    record: impl BorshSerialize,
     index: u64,
 ) -> Result<(), LedgerError> {
-    let bytes = borsh::to_vec(&(VERSION, value)).expect("nothing here has 2^32 items");
+    let bytes = borsh::to_vec(&record).expect("nothing here has 2^32 items");
     if index == 1 {
         store.create(place, &bytes).await
     } else {

@@ -180,7 +180,7 @@ fn only_the_owner_appends_and_only_the_operator_replaces() {
         let entry = Entry { owner: SecretKey::from_seed(&OWNER).public(), ..own };
         assert_eq!(ask(Request::NewLedger(entry.clone())).await, Refusal::Unauthorized.into());
         lab.coordinator()
-            .append(Stored { entry, block, previous_receipt: None })
+            .append(Stored { entry, block, previous_receipt: None, tag: None })
             .await
             .unwrap_err();
         let theirs = Client::new(lab.identity, &[9; 32], Arc::new(lab.coordinator()));

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use fastrand::Rng;
+use futures::future::join_all;
 use rbc_endorser::{
     Charter, Endorser, Farewell, Label, Mandate, Nonce, Proof, PublicKey, State, Tail, Testimony,
     View, Vote, Voucher, hash,
@@ -202,13 +203,16 @@ impl Service for Malicious {
     }
 
     async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError> {
+        // So that calls overlap.
+        tokio::task::yield_now().await;
         let world = &mut *self.0.lock();
         world.entries.push(stored.clone());
         let (group, tail) = (world.group(), stored.entry.tail(world.operator));
         world.ask(group, |endorser| endorser.append(&stored.entry).ok());
         world.make_mischief();
-        match world.rng.u8(..8) {
-            0 => Err(LedgerError::Conflict),
+        match world.rng.u8(..24) {
+            0..3 => Err(LedgerError::Conflict),
+            3 => Err(LedgerError::Refused("nothing has changed".into())),
             _ => Ok(world.receipt(group, tail, |vote| vote.tail == tail)),
         }
     }
@@ -241,6 +245,7 @@ impl Service for Malicious {
         match trick {
             0 => fresh.votes.iter_mut().for_each(|vote| vote.nonce = Some(nonce)),
             4 => stored.iter_mut().for_each(|stored| stored.block.push(0)),
+            5 => stored.iter_mut().for_each(|stored| stored.tag = None),
             _ => {}
         }
         let other = world.group();
@@ -275,7 +280,7 @@ async fn play(seed: u64, counts: &mut Counts) {
             let index = latest + [0, 1, 1, 1, 1, 2][rng.usize(..6)];
             let updated = client.update(name, &[step], index).await;
             counts.updates += usize::from(updated.is_ok());
-            if updated == Err(LedgerError::Conflict) {
+            if matches!(updated, Err(LedgerError::Conflict | LedgerError::Refused(_))) {
                 refuted.insert(vec![step]);
             }
             updated.map(|()| (index, vec![step]))
@@ -308,10 +313,13 @@ async fn play(seed: u64, counts: &mut Counts) {
     counts.refused_handovers += world.refused_handovers;
 }
 
+fn seeds() -> u64 {
+    if std::env::var_os("RBC_SOAK").is_some() { 5000 } else { 150 }
+}
+
 #[test]
 fn clients_accept_one_history_whatever_the_coordinator_does() {
-    let seeds = if std::env::var_os("RBC_SOAK").is_some() { 5000 } else { 150 };
-    let mut counts = Counts::default();
+    let (seeds, mut counts) = (seeds(), Counts::default());
     block_on(async {
         for seed in 0..seeds {
             play(seed, &mut counts).await;
@@ -324,4 +332,41 @@ fn clients_accept_one_history_whatever_the_coordinator_does() {
             .iter()
             .all(|count| *count as u64 > seeds)
     );
+}
+
+/// Callers append one block at one index, two of them through one client, and repeat a call that
+/// is undecided. Returns how many tries each winner took.
+async fn race(seed: u64) -> Vec<usize> {
+    let service = Arc::new(Malicious(Mutex::new(World::new(seed))));
+    let identity = service.mandate().await.unwrap().charter.identity();
+    let clients = [(); 2].map(|()| Client::new(identity, &OWNER, service.clone()));
+    let mut wins = Vec::new();
+    for index in 1..=3 {
+        let call = async |nth: usize| {
+            for tries in 1..=4 {
+                match clients[nth].update("v", b"same", index).await {
+                    Ok(()) => return Some(tries),
+                    Err(LedgerError::Conflict) => break,
+                    Err(LedgerError::Refused(why)) => panic!("seed {seed}: it believed {why:?}"),
+                    Err(_) => {}
+                }
+            }
+            None
+        };
+        let mut outcomes = join_all([0, 0, 1].map(call)).await;
+        // A latecomer, perhaps through the winner's client.
+        outcomes.push(call(seed as usize % 2).await);
+        let winners = Vec::from_iter(outcomes.into_iter().flatten());
+        assert!(winners.len() <= 1, "seed {seed}: entry {index} counted for {winners:?}");
+        wins.extend(winners);
+    }
+    wins
+}
+
+#[test]
+fn an_entry_counts_for_one_caller_whatever_the_coordinator_does() {
+    let wins = Vec::from_iter((0..seeds()).flat_map(|seed| block_on(race(seed))));
+    let retried = wins.iter().filter(|tries| **tries > 1).count();
+    println!("{} seeds: {} wins, {retried} of them by a retry", seeds(), wins.len());
+    assert!(wins.len() as u64 > seeds() / 2 && retried as u64 > seeds() / 10);
 }

@@ -4,6 +4,7 @@ mod attacks;
 mod campaign;
 mod lab;
 mod progress;
+mod updates;
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)

@@ -1,6 +1,7 @@
 //! With an honest coordinator, calls end well through crashes, lag and races.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rbc_endorser::Label;
 use rbc_ledger::{Ledger, LedgerError};
@@ -98,9 +99,13 @@ fn an_append_that_has_won_gets_its_receipt_although_others_have_followed() {
 
         // The endorsers that voted are gone, so this receipt comes from the store.
         let lab = Lab::start().await;
-        extend(&lab, 1..=2).await;
+        let dying = lab.dying_after(2);
+        let client = dying.client();
+        client.update("v", b"one", 1).await.unwrap_err();
+        extend(&lab, 2..=2).await;
         FIRST.iter().for_each(|address| lab.restart(address));
-        extend(&lab, 1..=1).await;
+        dying.fuse.unwrap().store(i64::MAX, Ordering::Relaxed);
+        assert_eq!(client.update("v", b"one", 1).await, Ok(()));
     });
 }
 
