@@ -88,7 +88,7 @@ pub(crate) struct WhichLedger {
 
 #[derive(Args)]
 pub(crate) struct RecruitArgs {
-    /// An endorser, with the key that its log shows [default, except for `init`: the present addresses]
+    /// An endorser, with the key that its log shows [default with --policy, except for `init`: the present addresses]
     #[arg(long = "endorser", value_name = "[KEY@]HOST:PORT", value_parser = parse_endorser)]
     pub(super) endorsers: Vec<(Option<[u8; 32]>, String)>,
     /// The operator's key, which `init` creates unless it exists
@@ -97,7 +97,7 @@ pub(crate) struct RecruitArgs {
     /// Accept the endorsers whose reports pass this file's [attestation] table
     #[arg(long, value_name = "FILE")]
     pub(super) policy: Option<PathBuf>,
-    /// Accept whichever keys answer at those addresses
+    /// Accept whichever keys answer at the addresses that --endorser gives
     #[arg(long, conflicts_with = "policy")]
     pub(super) vouch: bool,
 }

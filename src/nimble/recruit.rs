@@ -20,15 +20,6 @@ impl RecruitArgs {
         network: &dyn Network,
         present: Option<&Panel>,
     ) -> anyhow::Result<Recruits> {
-        let mut wanted = self.endorsers.clone();
-        if let Some(present) = present.filter(|_| wanted.is_empty()) {
-            wanted.extend(present.addresses.iter().map(|address| (None, address.clone())));
-        }
-        if !(1..=MAX_MEMBERS).contains(&wanted.len()) {
-            return Err(usage(format!(
-                "give --endorser 1 to {MAX_MEMBERS} times; 3 survive the loss of one"
-            )));
-        }
         let attester = self.policy.as_deref().map(policy::for_endorsers).transpose()?;
         let voucher = match &attester {
             None => Voucher::Operator,
@@ -39,6 +30,21 @@ impl RecruitArgs {
             return Err(usage(
                 "the present endorsers are attested, so the new ones must be too; give --policy",
             ));
+        }
+        let mut wanted = self.endorsers.clone();
+        if let Some(present) = present.filter(|_| wanted.is_empty()) {
+            // The store chooses these addresses. A report proves a key wherever it answers.
+            if attester.is_none() {
+                return Err(usage(
+                    "name each new endorser with --endorser, from your own records, or give --policy; the present addresses come from the store, which the host can change",
+                ));
+            }
+            wanted.extend(present.addresses.iter().map(|address| (None, address.clone())));
+        }
+        if !(1..=MAX_MEMBERS).contains(&wanted.len()) {
+            return Err(usage(format!(
+                "give --endorser 1 to {MAX_MEMBERS} times; 3 survive the loss of one"
+            )));
         }
 
         let calls = wanted.iter().map(|(_, address)| Candidate::at(network, address));

@@ -1,6 +1,7 @@
 //! Volumes on a Nimble ledger, with real endorser processes.
 
 use std::fs;
+use std::ops::Range;
 use std::process::Command;
 
 use crate::harness::{
@@ -16,9 +17,16 @@ pub(crate) fn add(suite: &mut Suite) {
         losing_one_endorser_changes_nothing_and_losing_two_needs_consent,
     );
     crate::tests!(suite, &[&etcd[..], &[Need::DebugBuild]].concat(); a_replacement_killed_in_each_phase_loses_no_append);
-    crate::tests!(suite, &[]; without_hardware_the_operator_vouches_for_keys);
-    crate::tests!(suite, &[Need::Program("openssl")]; attested_endorsers_pass_the_policy_or_are_refused);
-    crate::tests!(suite, &[Need::Example("counter")]; the_example_refuses_an_old_copy_of_its_store);
+    crate::tests!(suite, &[];
+        without_hardware_the_operator_vouches_for_keys,
+        the_store_does_not_choose_whom_the_operator_vouches_for,
+    );
+    // Attested endorsers must lock their memory.
+    crate::tests!(suite, &[Need::Root, Need::Program("openssl")]; attested_endorsers_pass_the_policy_or_are_refused);
+    crate::tests!(suite, &[Need::Example("counter")];
+        the_example_refuses_an_old_copy_of_its_store,
+        copies_of_the_example_each_count,
+    );
 
     suite.add_on_nimble(crate::rollback::add, &["rolledback_while_killed", "f_0_reopens"]);
     suite.add_on_nimble(crate::outages::add, &["2_nodes", "rolling_back", "a_crash_of_all"]);
@@ -85,6 +93,10 @@ fn busy_volume(endorsers: &Endorsers) -> (Cluster, Writer) {
     (cluster, writer)
 }
 
+fn named(endorsers: &Endorsers, which: Range<usize>) -> String {
+    Vec::from_iter(which.map(|nth| format!("--endorser {}", endorsers.address(nth)))).join(" ")
+}
+
 fn losing_one_endorser_changes_nothing_and_losing_two_needs_consent() {
     let etcd = Etcd::start(1, false, None);
     let mut endorsers = Endorsers::over(&etcd.url());
@@ -97,7 +109,8 @@ fn losing_one_endorser_changes_nothing_and_losing_two_needs_consent() {
     endorsers.ledger("replace --resume").fails(1, "2 of 3 endorsers are alive");
 
     endorsers.start(0, &[]);
-    endorsers.ledger("replace --key key --vouch").ok();
+    let vouched = format!("--key key --vouch {}", named(&endorsers, 0..3));
+    endorsers.ledger(&format!("replace {vouched}")).ok();
     cluster.wait("a", "the warning ends", |status| status["ledger_warning"].is_null());
     endorsers.kill(1);
     writer.advances();
@@ -108,12 +121,12 @@ fn losing_one_endorser_changes_nothing_and_losing_two_needs_consent() {
     [1, 2].iter().for_each(|nth| endorsers.start(*nth, &[]));
     cluster.kill(&["a"]);
     cluster.attach("a", &[]).fails(3, "rbc ledger refound");
-    endorsers.ledger("replace --key key --vouch").fails(3, "rbc ledger refound");
+    endorsers.ledger(&format!("replace {vouched}")).fails(3, "rbc ledger refound");
     assert_eq!(endorsers.status()["state"], "unavailable");
     let survey = endorsers.ledger("refound").ok();
     let token = survey.split_whitespace().last().unwrap();
-    endorsers.ledger("refound --key key --vouch --accept-rollback 00").fails(1, "the token");
-    let consent = format!("refound --key key --vouch --accept-rollback {token}");
+    endorsers.ledger(&format!("refound {vouched} --accept-rollback 00")).fails(1, "the token");
+    let consent = format!("refound {vouched} --accept-rollback {token}");
     let (old, new) = (endorsers.url.clone(), endorsers.ledger(&consent).ok().trim().to_owned());
     cluster.attach("a", &[]).fails(3, "freshness");
 
@@ -196,6 +209,43 @@ fn without_hardware_the_operator_vouches_for_keys() {
     assert!(findings.contains("3 of 3 endorsers are alive"), "{findings}");
 }
 
+/// Puts the addresses of the endorsers `others` into the roster of the file store.
+fn redirect(endorsers: &Endorsers, others: Range<usize>) {
+    let identity = endorsers.url.split('/').nth(2).unwrap();
+    let folder = fs::read_dir(endorsers.path(&format!("store/nimble-roster-{identity}"))).unwrap();
+    let mut files = folder.map(|file| file.unwrap().path());
+    let file = files.find(|file| file.metadata().unwrap().len() > 0).unwrap();
+    let encoded = |nth| {
+        let address = endorsers.address(nth);
+        [&(address.len() as u32).to_le_bytes(), address.as_bytes()].concat()
+    };
+    let [old, new] = [0..3, others].map(|which| Vec::from_iter(which.flat_map(encoded)));
+    let mut roster = fs::read(&file).unwrap();
+    let at = memchr::memmem::find(&roster, &old).unwrap();
+    roster.splice(at..at + old.len(), new);
+    fs::write(file, roster).unwrap();
+}
+
+fn the_store_does_not_choose_whom_the_operator_vouches_for() {
+    let mut endorsers = Endorsers::over("file:store");
+    endorsers.start_three(&[]);
+    redirect(&endorsers, 3..6);
+    let offered = || Vec::from_iter((3..6).map(|nth| endorsers.offered_key(nth)));
+    let (blank, survey) = (offered(), endorsers.ledger("refound").ok());
+    let refound =
+        format!("refound --accept-rollback {}", survey.split_whitespace().last().unwrap());
+    for command in [&refound, "replace"] {
+        for options in ["--vouch", ""] {
+            let ran = endorsers.ledger(&format!("{command} --key key {options}"));
+            ran.fails(2, "name each new endorser with --endorser");
+            // Nor are the store's addresses offered for pasting.
+            assert!(!ran.stderr.contains(endorsers.address(3)), "{ran:?}");
+        }
+    }
+    assert_eq!(offered(), blank, "one was enlisted");
+    endorsers.ledger(&format!("{refound} --key key --vouch {}", named(&endorsers, 0..3))).ok();
+}
+
 fn attested_endorsers_pass_the_policy_or_are_refused() {
     let mut endorsers = Endorsers::new();
     let measurement =
@@ -228,6 +278,14 @@ fn attested_endorsers_pass_the_policy_or_are_refused() {
     let consent = format!("refound --key key --policy policy --accept-rollback {token}");
     endorsers.url = endorsers.ledger(&consent).ok().trim().into();
     assert_eq!(endorsers.status()["vouched_by"], "test-root");
+
+    // Under a policy the store may name the addresses, since only a true endorser passes.
+    endorsers.url.clear();
+    let founded = endorsers.ledger(&format!("init --store file:store --key key --vouch {bare}"));
+    endorsers.url = founded.ok().trim().into();
+    endorsers.start_three(&[]);
+    redirect(&endorsers, 6..9);
+    endorsers.ledger("replace --key key --policy policy").fails(1, "has no report");
 }
 
 fn the_example_refuses_an_old_copy_of_its_store() {
@@ -239,4 +297,19 @@ fn the_example_refuses_an_old_copy_of_its_store() {
     succeed(Command::new("cp").arg("-r").args([&store, &copy]));
     assert_eq!(run(&store).ok(), "This is run 2.\n");
     run(&copy).fails(1, "rolled back");
+}
+
+fn copies_of_the_example_each_count() {
+    const COPIES: usize = 8;
+    let endorsers = Endorsers::over("file:store");
+    let (identity, store) = (endorsers.url.split('/').nth(2).unwrap(), endorsers.path("store"));
+    let run = || Ran::of(Command::new(example("counter")).arg(identity).arg(&store)).ok();
+    let mut said = Vec::new();
+    for _ in 0..4 {
+        std::thread::scope(|scope| {
+            said.extend([(); COPIES].map(|()| scope.spawn(run)).map(|copy| copy.join().unwrap()));
+        });
+    }
+    said.sort_by_key(|line| (line.len(), line.clone()));
+    assert_eq!(said, Vec::from_iter((1..=4 * COPIES).map(|run| format!("This is run {run}.\n"))));
 }
