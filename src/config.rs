@@ -11,16 +11,16 @@ use rbc_node::{Register, Settings};
 use rbc_store::Options;
 use rbc_transport::KeyPin;
 use rbc_types::{Digest, VolumeId};
-use serde::de::Error as _;
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
 use crate::cli::Common;
 use crate::exit::usage;
-use crate::key;
 use crate::ledger::{Access, LedgerUrl};
 use crate::names::{check_distinct, parse_address, parse_name, same_name};
 use crate::policy::AttestationConfig;
 use crate::units::{parse_seconds, parse_size};
+use crate::{key, redact};
 
 pub(crate) const DEFAULT_DIR: &str = "/etc/rbc";
 
@@ -77,6 +77,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(500)..=Duration::from_secs(3600);
 const DEFAULT_RATE: u64 = 200 << 20;
 const MAX_SIZE_SETTING: u64 = 1 << 40;
+/// Anything longer before a `=` may be a secret in Base64.
+const MAX_SETTING_BYTES: usize = 32;
 
 impl Config {
     /// Reads the one that was named, or else the only one in the default folder.
@@ -93,7 +95,7 @@ impl Config {
         let invalid = |error: String| {
             usage(format!("the configuration {} is invalid: {}", path.display(), error.trim_end()))
         };
-        let mut config: Self = toml::from_str(text).map_err(|error| invalid(error.to_string()))?;
+        let mut config: Self = from_toml(text).map_err(invalid)?;
         let nodes = config
             .nodes
             .iter()
@@ -172,11 +174,34 @@ pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
     let text = fs::read_to_string(path).map_err(|error| {
         usage(format!("cannot read the configuration {}: {error}", path.display()))
     })?;
-    // The parser's error would quote it.
+    redact::note(text.as_bytes());
     if key::parse(text.as_bytes()).is_some() {
         return Err(usage(format!("{} is a key, not a configuration", path.display())));
     }
     Ok(text)
+}
+
+/// The parser's own errors quote the line, with any secret on it. These name only its setting.
+pub(crate) fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    toml::from_str(text).map_err(|error| {
+        let message = error.message();
+        let span = error.span().filter(|span| *span != (0..0) && *span != (0..text.len()));
+        let Some((before, after)) = span.and_then(|span| text.split_at_checked(span.start)) else {
+            return message.to_owned();
+        };
+        let number = before.matches('\n').count() + 1;
+        let line = [before.rsplit('\n').next(), after.lines().next()]
+            .map(Option::unwrap_or_default)
+            .concat();
+        let is_plain = |name: &&str| {
+            name.len() <= MAX_SETTING_BYTES
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '.' | '-'))
+        };
+        match line.split_once('=').map(|(name, _)| name.trim()).filter(is_plain) {
+            Some(name) => format!("line {number}, at `{name}`: {message}"),
+            None => format!("line {number}: {message}"),
+        }
+    })
 }
 
 /// The configurations in the default folder.

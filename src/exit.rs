@@ -1,9 +1,12 @@
 //! Errors that have an exit status of their own. Every other error exits with 1.
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use rbc_ledger::LedgerError;
 use rbc_node::RegisterError;
+
+use crate::redact;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Exit {
@@ -28,8 +31,7 @@ pub(crate) fn usage(message: impl ToString) -> anyhow::Error {
 }
 
 pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
-    use std::io::Write;
-    writeln!(std::io::stderr(), "{PREFIX}{error:#}").ok();
+    writeln!(redact::Stderr, "{PREFIX}{error:#}").ok();
     ExitCode::from(match error.downcast_ref() {
         None if is_unproved(error) => 3,
         None => 1,
@@ -38,6 +40,19 @@ pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
         Some(Exit::NotPrimary(_)) => 4,
         Some(Exit::Node(_, status)) => *status,
     })
+}
+
+/// The parser quotes arguments, and its help shows the values of variables.
+pub(crate) fn report_usage(error: &clap::Error) -> ExitCode {
+    let plain = error.render().to_string();
+    match redact::text(&plain) {
+        // This keeps the colours.
+        same if same == plain => error.print(),
+        redacted if error.use_stderr() => std::io::stderr().write_all(redacted.as_bytes()),
+        redacted => std::io::stdout().write_all(redacted.as_bytes()),
+    }
+    .ok();
+    ExitCode::from(if error.use_stderr() { 2 } else { 0 })
 }
 
 fn is_unproved(error: &anyhow::Error) -> bool {

@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use rbc_crypto::VolumeKey;
@@ -12,9 +14,12 @@ use zeroize::Zeroizing;
 
 use crate::config::Config;
 use crate::exit::usage;
+use crate::redact;
 
 /// No more is read of a key's file or of a command's output.
 const MAX_TEXT_BYTES: usize = 4096;
+/// How long to wait for the end of a key command's messages. An agent that it starts may never end them.
+const LAST_WORDS: Duration = Duration::from_millis(500);
 const REMEDY: &str = "copy it from where `rbc init` wrote it";
 
 /// From the key command if there is one, or else the systemd credential or the key file. A source
@@ -27,7 +32,9 @@ pub(crate) fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
         let place = path.display().to_string();
         match File::open(&path).and_then(read) {
             Ok(text) => return check(config, &place, &text).map(Some),
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                check_file_name("key_file", &path)?
+            }
             Err(error) => {
                 return Err(usage(format!("the key {place} cannot be read ({error}); {REMEDY}")));
             }
@@ -65,6 +72,17 @@ pub(crate) fn parse(text: &[u8]) -> Option<VolumeKey> {
     hex::decode_to_slice(digits, key.expose_mut()).ok().map(|()| key)
 }
 
+/// Refuses a key in place of its file's name, which would pass for a file that is yet to be made.
+pub(crate) fn check_file_name(setting: &str, path: &Path) -> anyhow::Result<()> {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    if parse(name.strip_prefix(b"0x").unwrap_or(name)).is_some() && !path.exists() {
+        return Err(usage(format!(
+            "{setting} seems to be a key, not the name of a file; put the key into a file with mode 600, and name that. Whoever has seen this setting has the key"
+        )));
+    }
+    Ok(())
+}
+
 /// Where a key is looked for, in order.
 pub(crate) fn files(config: &Config) -> impl Iterator<Item = PathBuf> {
     let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from);
@@ -92,10 +110,18 @@ pub(crate) fn read(source: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
 /// Errors quote neither the command nor its output, in case either holds a secret.
 fn output_of(command: &str) -> anyhow::Result<Zeroizing<Vec<u8>>> {
     let mut shell = Command::new("sh");
-    let shell = shell.args(["-c", command]).stdout(Stdio::piped());
+    let shell = shell.args(["-c", command]).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = shell.spawn().context("cannot run the key command")?;
+    let (messages, (ended, end)) = (child.stderr.take().expect("they are piped"), mpsc::channel());
+    // The shell quotes a key that it is asked to run.
+    let relay = move || {
+        redact::relay(messages, io::stderr());
+        ended.send(()).ok();
+    };
+    std::thread::Builder::new().spawn(relay).context("cannot run the key command")?;
     let text = read(child.stdout.take().expect("its output is piped"));
     let status = child.wait()?;
+    end.recv_timeout(LAST_WORDS).ok();
     if !status.success() {
         bail!("the key command failed ({status}); run it by hand to see why");
     }

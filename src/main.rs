@@ -6,8 +6,10 @@ mod cli;
 mod config;
 mod created;
 mod demo;
+mod dm_crypt;
 mod doctor;
 mod exit;
+mod guest;
 mod init;
 mod key;
 mod ledger;
@@ -22,6 +24,7 @@ mod progress;
 mod provision;
 mod reconfigure;
 mod recover;
+mod redact;
 mod serve;
 mod status;
 mod target;
@@ -42,15 +45,17 @@ fn main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
-    match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => exit::report(&error),
+    redact::note_arguments_and_variables();
+    match Cli::try_parse().map(run) {
+        Ok(Ok(())) => ExitCode::SUCCESS,
+        Ok(Err(error)) => exit::report(&error),
+        Err(error) => exit::report_usage(&error),
     }
 }
 
 fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
     memory::forbid_dumps()?;
-    // Only a node says so if this fails, because other commands have the key for a moment at most.
+    // Only nodes and endorsers mind if this fails, because other commands have a key for a moment at most.
     let locked = memory::lock();
     let target = |node| Target::find(&common, node);
     match command {
@@ -69,7 +74,9 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Attest(AttestCommand::Report(args)) => attest::report(&common, &args),
         Command::Endorser(args) => nimble::endorse(&args, locked),
         Command::Ledger(command) => nimble::run(&common, command),
-        Command::Doctor { disk, json, node } => doctor::run(&common, node, disk.as_deref(), json),
+        Command::Doctor { disk, json, node } => {
+            doctor::run(&common, node, disk.as_deref(), json, &locked)
+        }
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { dir } => manual::pages(&dir),
         Command::Demo { via, keep, .. } => demo::run(&via, keep),
@@ -102,6 +109,6 @@ macro_rules! say {
 macro_rules! warn {
     ($($text:tt)*) => {{
         use std::io::Write;
-        writeln!(std::io::stderr(), "warning: {}", format_args!($($text)*)).ok();
+        writeln!($crate::redact::Stderr, "warning: {}", format_args!($($text)*)).ok();
     }};
 }

@@ -35,15 +35,6 @@ pub(crate) fn lock() -> io::Result<()> {
     Err(io::Error::other("RLIMIT_MEMLOCK is set"))
 }
 
-/// Logs what [`lock`] could not do.
-pub(crate) fn warn_unless(locked: io::Result<()>) {
-    if let Err(error) = locked {
-        tracing::warn!(
-            "cannot lock all of its memory ({error}), so keys could be swapped out, and low memory could hang a kernel device; grant CAP_IPC_LOCK"
-        );
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::FileExt;

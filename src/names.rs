@@ -22,6 +22,8 @@ pub(crate) fn parse_address(text: &str) -> Result<String, String> {
         Some(host) => host.parse::<std::net::Ipv6Addr>().is_ok(),
         None => {
             (1..=253).contains(&host.len())
+                // As DNS demands, which also keeps a key from being sent to a resolver.
+                && host.split('.').all(|label| label.len() <= MAX_NAME_BYTES)
                 && host.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'))
         }
     };

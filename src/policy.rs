@@ -9,7 +9,7 @@ use rbc_crypto::sha256;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use crate::config::{Config, beside, read_text};
+use crate::config::{Config, beside, from_toml, read_text};
 use crate::exit::usage;
 use crate::ledger::Access;
 use crate::units::parse_hex;
@@ -71,9 +71,8 @@ pub(crate) fn attester(config: &Config, ledger: &Access) -> anyhow::Result<Optio
 
 /// An endorser has no setting that could weaken it, so its report states none.
 pub(crate) fn for_endorsers(file: &Path) -> anyhow::Result<Attester> {
-    let PolicyFile { attestation } = toml::from_str(&read_text(file)?).map_err(|error| {
-        usage(format!("the policy {} is invalid: {}", file.display(), error.to_string().trim_end()))
-    })?;
+    let PolicyFile { attestation } = from_toml(&read_text(file)?)
+        .map_err(|error| usage(format!("the policy {} is invalid: {error}", file.display())))?;
     Ok(Attester {
         policy: attestation.policy(file)?,
         source: attestation.source(file),

@@ -8,7 +8,7 @@ use crate::cli::DiskArgs;
 use crate::exit::usage;
 use crate::ledger::Access;
 use crate::target::Target;
-use crate::{block_on, key, logging, memory, policy};
+use crate::{block_on, guest, key, logging, policy};
 
 pub(crate) fn run(
     target: Target,
@@ -20,7 +20,7 @@ pub(crate) fn run(
     let Target { config, node, run_dir, .. } = target;
     let ledger = Access::read(&config)?;
     let via = args.via.unwrap_or(Via::Auto);
-    memory::warn_unless(locked);
+    guest::check(&locked, config.attestation.is_some())?;
     // Even a node that was started for NBD can be given a kernel device later.
     if rustix::process::geteuid().is_root() {
         stay_out_of_reclaim(matches!(via, Via::Nbd(_)));

@@ -1,13 +1,13 @@
 //! Whether the key or the ledger lies within the host's reach, as far as a node can tell.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{major, minor, statfs};
+use rustix::fs::statfs;
 
 use super::{Finding, Verdict};
 use crate::config::Config;
+use crate::dm_crypt;
 use crate::ledger::StoreUrl;
 
 /// The numbers of tmpfs and ramfs.
@@ -30,27 +30,16 @@ pub(super) fn key_permissions(file: &Path) -> Finding {
 pub(super) fn key_place(file: &Path, remedy: &str) -> Finding {
     let is_in_memory =
         statfs(file).is_ok_and(|at| MEMORY_FILE_SYSTEMS.contains(&(at.f_type as u32)));
-    let device = file.metadata().map(|found| found.dev()).unwrap_or_default();
-    let device = format!("/sys/dev/block/{}:{}", major(device), minor(device));
     let danger = if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
         "may come from a Secret, which whoever runs the cluster can read"
     } else if is_in_memory {
         return Verdict::Ok.on("key place", "it is in memory; keep swap off, or encrypted");
-    } else if is_encrypted(Path::new(&device)) {
+    } else if dm_crypt::holds(file) {
         return Verdict::Ok.on("key place", "it is on dm-crypt");
     } else {
         "is on a disk that the host can read, unless something that rbc cannot see encrypts it"
     };
     Verdict::Warning.on("key place", format!("{} {danger}; {remedy}", file.display()))
-}
-
-/// Whether the block device with this folder in sysfs is dm-crypt, or lies on nothing else.
-fn is_encrypted(device: &Path) -> bool {
-    let kind = fs::read_to_string(device.join("dm/uuid")).unwrap_or_default();
-    let beneath: Vec<_> =
-        fs::read_dir(device.join("slaves")).into_iter().flatten().flatten().collect();
-    ["CRYPT-LUKS", "CRYPT-PLAIN"].iter().any(|crypt| kind.starts_with(crypt))
-        || (!beneath.is_empty() && beneath.iter().all(|lower| is_encrypted(&lower.path())))
 }
 
 /// For a ledger that is nothing but its store.
@@ -73,22 +62,4 @@ pub(super) fn ledger_place(config: &Config) -> Finding {
     };
     let remedy = "use `rbc ledger init`, or an etcd out of the host's reach with etcd_ca";
     Verdict::Warning.on("ledger place", format!("{danger}; {remedy}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_device_is_encrypted_only_if_every_way_down_is() {
-        let root = tempfile::tempdir().unwrap();
-        let add = |device: &str, kind: &str| {
-            fs::create_dir_all(root.path().join(device).join("dm")).unwrap();
-            fs::write(root.path().join(device).join("dm/uuid"), kind).unwrap();
-            is_encrypted(root.path())
-        };
-        assert!(!add(".", "LVM-1"));
-        assert!(add("slaves/dm-1", "CRYPT-LUKS2-1"));
-        assert!(!add("slaves/dm-2", "CRYPT-VERITY-1"));
-    }
 }

@@ -1,6 +1,7 @@
 //! What the kernel and the processor offer.
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,8 +9,9 @@ use rbc_daemon::{Via, check_io_uring, try_device};
 use rustix::process::geteuid;
 
 use super::{Finding, Verdict};
+use crate::guest;
 
-pub(super) async fn examine() -> Vec<Finding> {
+pub(super) async fn examine(locked: &io::Result<()>) -> Vec<Finding> {
     let fuse = match File::options().read(true).write(true).open("/dev/fuse") {
         Ok(_) => Verdict::Ok.on("fuse", "/dev/fuse opens"),
         Err(error) => Verdict::Warning.on(
@@ -24,7 +26,19 @@ pub(super) async fn examine() -> Vec<Finding> {
     if ublk.verdict != Verdict::Ok && over_fuse.verdict != Verdict::Ok && geteuid().is_root() {
         over_fuse.verdict = Verdict::Failed;
     }
-    vec![ublk, fuse, over_fuse, io_uring(), aes(), sev()]
+    let mut findings = vec![ublk, fuse, over_fuse, io_uring(), aes(), sev()];
+    let fatal = ". An attested node or endorser does not start like this";
+    for (check, outcome, consequence) in [
+        ("memory", guest::memory(locked), fatal),
+        ("randomness", guest::randomness(), fatal),
+        ("swap", guest::swap(), ""),
+    ] {
+        findings.push(match outcome {
+            Ok(found) => Verdict::Ok.on(check, found),
+            Err(problem) => Verdict::Warning.on(check, problem + consequence),
+        });
+    }
+    findings
 }
 
 /// Makes a small device, and removes it again.

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::cli::{Common, NodeArg};
 use crate::target::Target;
-use crate::{block_on, config, say};
+use crate::{block_on, config, redact, say};
 
 #[derive(Serialize)]
 struct Finding {
@@ -34,7 +34,7 @@ enum Verdict {
 
 impl Verdict {
     fn on(self, check: &'static str, detail: impl Display) -> Finding {
-        Finding { check, verdict: self, detail: format!("{detail:#}") }
+        Finding { check, verdict: self, detail: redact::text(&format!("{detail:#}")) }
     }
 }
 
@@ -43,11 +43,12 @@ pub(crate) fn run(
     node: NodeArg,
     disk: Option<&Path>,
     json: bool,
+    locked: &std::io::Result<()>,
 ) -> anyhow::Result<()> {
     let has_volume = common.config.is_some() || !config::installed().is_empty();
     let target = has_volume.then(|| Target::find(common, node)).transpose()?;
     let findings = block_on(async {
-        let mut findings = machine::examine().await;
+        let mut findings = machine::examine(locked).await;
         findings.extend(match &target {
             Some(target) => volume::examine(target, disk).await,
             None => volume::examine_without(disk).await,

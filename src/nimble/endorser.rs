@@ -7,11 +7,11 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::EndorserArgs;
-use crate::{block_on, logging, memory, policy};
+use crate::{block_on, guest, logging, policy};
 
 pub(crate) fn endorse(args: &EndorserArgs, locked: std::io::Result<()>) -> anyhow::Result<()> {
     logging::start(&args.log);
-    memory::warn_unless(locked);
+    guest::check(&locked, args.policy.is_some())?;
     let attester = args.policy.as_deref().map(policy::for_endorsers).transpose()?;
     let mut host = Host::new(move |key| {
         let evidence = attester.as_ref().map(|attester| attester.prove(&key.0)).transpose();

@@ -82,7 +82,9 @@ impl RecruitArgs {
     }
 
     fn key_file(&self) -> anyhow::Result<&Path> {
-        self.key.as_deref().ok_or_else(|| usage("name the operator's key with --key FILE"))
+        let path = self.key.as_deref();
+        let path = path.ok_or_else(|| usage("name the operator's key with --key FILE"))?;
+        key::check_file_name("--key", path).map(|()| path)
     }
 
     /// It is kept whatever follows, because an endorser serves only the first operator it meets.

@@ -2,15 +2,38 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::harness::{Cluster, Need, Spec, Suite, sh};
+use crate::harness::{Cluster, Need, Ran, Spec, Suite, sh};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; it_names_each_fault_with_its_remedy, it_warns_of_a_ledger_in_the_hosts_reach);
+    crate::tests!(suite, &[Need::Root, Need::Program("setpriv"), Need::Program("unshare")]; it_checks_swap_randomness_and_locking);
     crate::tests!(suite, &[Need::Loop]; a_loop_device_that_hangs_fails_in_time_and_leaves_nothing);
+}
+
+/// Runs a command that may not lock its memory.
+pub(crate) const UNLOCKED: [&str; 5] =
+    ["prlimit", "--memlock=65536", "setpriv", "--inh-caps=-ipc_lock", "--bounding-set=-ipc_lock"];
+pub(crate) const PLAIN_SWAP: &str =
+    "Filename Type Size Used Priority\n/dev/plain partition 8 0 -2\n";
+
+/// Runs a command that alone sees `text` in `/proc/FILE`.
+pub(crate) fn faking(cluster: &Cluster, file: &str, text: &str) -> Vec<String> {
+    fs::write(cluster.path(file), text).unwrap();
+    let script = format!(r#"mount --bind {file} /proc/{file} && exec "$@""#);
+    ["unshare", "--mount", "sh", "-c", &script, "sh"].map(String::from).into()
+}
+
+pub(crate) fn under(wrapper: &[String], command: &Command) -> Command {
+    let mut whole = Command::new(&wrapper[0]);
+    whole.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
+    whole.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    whole.current_dir(command.get_current_dir().unwrap());
+    whole
 }
 
 struct Findings(i32, Vec<Value>);
@@ -68,6 +91,21 @@ fn it_names_each_fault_with_its_remedy() {
     fs::write(&key, "ab".repeat(32)).unwrap();
     Findings::of(&cluster, &[]).has("key", "failed", "wrong key").has("ledger", "skipped", "");
     assert!(cluster.rbc("a", &["doctor"]).stdout.contains("\nfailed   key  "));
+}
+
+fn it_checks_swap_randomness_and_locking() {
+    let cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
+    let examine = |wrapper: Vec<String>| {
+        let ran = Ran::of(&mut under(&wrapper, cluster.command("a").args(["doctor", "--json"])));
+        Findings(ran.code, serde_json::from_str(&ran.stdout).unwrap())
+    };
+    let with = |file, text: &str| examine(faking(&cluster, file, text));
+    with("swaps", PLAIN_SWAP).has("swap", "warning", "/dev/plain").has("memory", "ok", "");
+    with("swaps", PLAIN_SWAP.lines().next().unwrap()).has("swap", "ok", "none");
+    with("swaps", &PLAIN_SWAP.replace("plain", "zram99")).has("swap", "ok", "");
+    with("cpuinfo", "flags : aes rdrand\n").has("randomness", "ok", "");
+    with("cpuinfo", "model name : rdrand\nflags : aes\n").has("randomness", "warning", "RDRAND");
+    examine(UNLOCKED.map(String::from).into()).has("memory", "warning", "CAP_IPC_LOCK");
 }
 
 fn it_warns_of_a_ledger_in_the_hosts_reach() {

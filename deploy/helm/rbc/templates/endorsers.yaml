@@ -46,7 +46,7 @@ spec:
           securityContext:
             readOnlyRootFilesystem: true
           {{- if .attestation }}
-            # To get attestation reports.
+            # To get attestation reports, and to lock its memory, without which it does not start.
             privileged: true
           volumeMounts:
             - {name: config, mountPath: /etc/rbc, readOnly: true}
