@@ -48,7 +48,7 @@ impl Node {
         let is_open = is_open || (is_lost && probed.iter().any(|node| node.condition.serving));
         let ledger_error = trouble.as_ref().map(|error| match (is_lost, is_open) {
             (true, true) => format!(
-                "THE VOLUME'S RECORD IS GONE: {error}. Flushes go on only until a node is lost; {REMEDY_IN_SERVICE}"
+                "THE VOLUME'S RECORD IS GONE: {error}. Flushes go on only until a node is lost; {REMEDY_IN_SERVICE}. If only this node says so, restart it"
             ),
             (true, false) => format!("{error}; put back the ledger's true contents, or run `rbc recover`"),
             (false, _) => error.to_string(),

@@ -150,7 +150,8 @@ impl Node {
             needed: self.patience(),
             spare: SPARE_PATIENCE.max(self.settings.timeout / 12),
         };
-        volume.resume(self.install(ballot, &record, designated, backups, patience).await?);
+        let configuration = self.install(ballot, &record, designated, backups, patience).await?;
+        volume.resume(configuration, record.blocks.unwrap_or_default());
         self.link_backups(volume);
         self.changed.notify();
         Ok(())

@@ -12,7 +12,8 @@ use rbc_types::Backoff;
 
 use crate::{CatchUp, Node, Peer, PeerError, Volume};
 
-/// A ballot can take over once a round is this short, or leaves this little to copy.
+/// A ballot can take over once a round is this short, or leaves this little to copy, and no more
+/// than half of what writers may have outstanding.
 const SHORT_ROUND: Duration = Duration::from_millis(250);
 const SMALL_REMAINDER_BYTES: u64 = 2 << 20;
 /// Writers are never slowed below this.
@@ -161,7 +162,9 @@ impl Node {
             }
 
             let (took, remainder) = (self.runtime.now() - began, written() - written_before);
-            if took <= SHORT_ROUND || remainder <= SMALL_REMAINDER_BYTES {
+            if took <= SHORT_ROUND
+                || remainder <= SMALL_REMAINDER_BYTES.min(self.settings.backlog_bytes / 2)
+            {
                 break;
             }
             let rate = |bytes: u64| (bytes as f64 / took.as_secs_f64()) as u64;

@@ -12,7 +12,8 @@ use crate::{Ack, Frame, Node, PeerError};
 
 /// Frames that have already arrived share one acknowledgement, up to this many.
 const FRAMES_PER_ACK: usize = 16;
-/// While credit is short, each time this much more is free is worth an acknowledgement of its own.
+/// While credit is short, each time this much more is free is worth an acknowledgement of its own,
+/// or a quarter of a smaller buffer.
 const CREDIT_STEP_BYTES: u64 = 2 << 20;
 
 struct Following {
@@ -86,7 +87,7 @@ impl Following {
                     }
                 }
                 () = node.changed.wait_until(|| check(&node.state.lock(), ballot, stream).is_err()) => {}
-                _ = node.store.room(granted + CREDIT_STEP_BYTES), if is_short => {}
+                _ = node.store.room(granted + CREDIT_STEP_BYTES.min(node.store.buffer_bytes() / 4)), if is_short => {}
             }
         }
         node.store.can_follow()?;

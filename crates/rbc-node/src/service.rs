@@ -16,7 +16,7 @@ use crate::{
     WireBatch,
 };
 
-/// An answer to [`Peer::batches`] stops once it has passed this cost.
+/// An answer to [`Peer::batches`] stops once it has passed this cost, or that of a quarter of the buffer.
 const MAX_REPLAY_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Service(pub(crate) Arc<Node>);
@@ -100,7 +100,7 @@ impl Peer for Service {
         let window = self.0.window.lock();
         let batches = window.after(after).take_while(|batch| {
             bytes += batch.cost();
-            bytes - batch.cost() < MAX_REPLAY_BYTES
+            bytes - batch.cost() < MAX_REPLAY_BYTES.min(self.0.settings.backlog_bytes / 4)
         });
         Ok(batches.map(|batch| WireBatch::new(batch)).collect())
     }

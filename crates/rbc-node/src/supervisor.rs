@@ -162,6 +162,8 @@ impl Node {
             record.consent().is_some_and(|it| it.anchor.ballot == state.configuration.ballot());
         let wanted = unfinished
             || has_consent
+            // The disks then show up any record from before the growth as old.
+            || record.blocks > Some(state.recorded_blocks)
             || !lost.is_empty()
             || !caught_up.is_empty()
             || record.f != state.configuration.f;

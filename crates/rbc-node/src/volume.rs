@@ -65,6 +65,8 @@ pub(crate) struct VolumeState {
     pub(crate) anchored: WriteIndex,
     pub(crate) to_anchor: Position,
     pub(crate) written_bytes: u64,
+    /// The size that the record had in this ballot.
+    pub(crate) recorded_blocks: u64,
     /// When the first write since the last checkpoint came.
     dirty_since: Option<Duration>,
 }
@@ -107,6 +109,7 @@ impl Volume {
             anchored: opening.index,
             to_anchor: opening,
             written_bytes: 0,
+            recorded_blocks: blocks,
             dirty_since: None,
         };
         let volume = Arc::new(Self {
@@ -145,11 +148,12 @@ impl Volume {
         self.state.lock().configuration.ballot()
     }
 
-    pub(crate) fn configuration(&self) -> Configuration {
+    pub fn configuration(&self) -> Configuration {
         self.state.lock().configuration.clone()
     }
 
-    pub(crate) fn write_index(&self) -> WriteIndex {
+    /// The index of its last write.
+    pub fn write_index(&self) -> WriteIndex {
         self.state.lock().sequencer.last()
     }
 
@@ -196,8 +200,9 @@ impl Volume {
     }
 
     /// Goes on in a configuration that has just been activated.
-    pub(crate) fn resume(&self, configuration: Configuration) {
+    pub(crate) fn resume(&self, configuration: Configuration, blocks: u64) {
         let mut state = self.state.lock();
+        state.recorded_blocks = blocks;
         let opening = configuration.anchor;
         state.sequencer = Sequencer::new(opening);
         state.quorum = Quorum::new(

@@ -418,7 +418,9 @@ impl Model for Volume {
                         own.extend([true, false].map(crash));
                     }
                 }
-                own.extend([Action::Stop, Action::Flaw]);
+                // An empty copy has nothing to lose.
+                let has_pages = node.standing.is_some_and(|it| it != Standing::default());
+                own.extend([Action::Stop].into_iter().chain(has_pages.then_some(Action::Flaw)));
             }
             actions.extend(own.into_iter().map(|action| (me, action)));
         }

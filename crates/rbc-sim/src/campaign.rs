@@ -1,24 +1,27 @@
 //! One seed: rounds of faults, each followed by a calm in which the promises are checked.
 
-use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures::future::join_all;
 use rbc_node::{State, Status};
-use rbc_recovery::{Blocked, Commit, Record};
-use rbc_types::{Ballot, DeviceError};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::harm::{Due, Harm};
 use crate::history::{self, Violation};
-use crate::host::{Blow, Harm};
+use crate::host::{Blow, Fault};
+use crate::lineage::Lineage;
+use crate::operator::Step;
 use crate::simulate;
-use crate::workload::{Client, SIZE};
+use crate::threads::{Threads, on_threads};
 use crate::world::{Shape, World};
 
 const ROUNDS: usize = 2;
 /// How long a volume gets to become whole once the faults have ended. Backoff reaches 30 s.
 const PATIENCE: Duration = Duration::from_secs(200);
+/// How long the operator gives passing trouble before consenting to anything.
+const HESITATION: Duration = Duration::from_secs(2);
 
 /// What a run did, which shows that the checks had something to check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,10 +29,13 @@ pub struct Summary {
     pub devices: u64,
     pub ballots: u64,
     pub consents: u64,
+    pub foundings: u64,
     /// Rounds with faulty nodes in which Resistance applied.
     pub resisted: u64,
     /// Rounds beyond Resistance in which Outage applied.
     pub outages: u64,
+    /// Rounds beyond both, in which some node had kept every flushed write.
+    pub salvaged: u64,
     /// Rounds in which only Detection and One history applied.
     pub overwhelmed: u64,
     /// A hash of the history. The same seed gives the same one.
@@ -42,25 +48,19 @@ pub enum Failure {
     History(Violation, Vec<u64>),
     #[error("{0} is broken: data is damaged")]
     Lost(&'static str),
+    #[error("block {0} is lost, although node {1:?} had an intact copy throughout")]
+    Wasted(u64, String),
+    #[error("no disk has the volume, although one had all of it throughout")]
+    Destroyed,
     #[error("the volume did not become whole after {0}")]
     Stuck(String),
     #[error("a flush neither completes nor fails while some nodes are down")]
     Hung,
 }
 
-/// What the promises demand after a round.
-#[derive(Clone, Copy, Debug)]
-struct Due {
-    resistance: bool,
-    honest: bool,
-    needs_no_consent: bool,
-}
-
 struct Campaign {
     world: World,
     summary: Summary,
-    /// The consents that must lose nothing, by their place in the record.
-    harmless_consents: BTreeSet<usize>,
 }
 
 /// Runs everything that `seed` decides.
@@ -69,218 +69,204 @@ pub fn run_seed(seed: u64) -> Result<Summary, Failure> {
     run(Shape::pick(&mut rng), rng, |_, world| world.plan())
 }
 
+/// Runs the workload in real time on real threads, which `seed` does not decide. One node is faulty
+/// at a time, so that no promise depends on how fast they are.
+pub fn run_on_threads(seed: u64) -> Result<Summary, Failure> {
+    let mut rng = Rng::with_seed(seed);
+    let shape = Shape { block_on_backup_loss: false, ..Shape::pick(&mut rng) };
+    let plan = |_, world: &mut World| {
+        let victim = [world.rng.usize(..world.machines.len()); 2];
+        let faults =
+            [Fault::Takeover, [Fault::Stop, Fault::Crash][world.rng.usize(..2)], Fault::Restart];
+        Vec::from_iter(faults.map(|fault| (world.rng.u64(200..700), fault, victim)))
+    };
+    on_threads(async |threads| play(World::new(shape, rng, threads).await, plan).await)
+}
+
 /// `plan` gives the faults of each round, by its number.
 pub(crate) fn run(
     shape: Shape,
     rng: Rng,
     plan: impl Fn(usize, &mut World) -> Vec<Blow>,
 ) -> Result<Summary, Failure> {
-    simulate(async {
-        let world = World::new(shape, rng).await;
-        let mut campaign =
-            Campaign { world, summary: Summary::default(), harmless_consents: BTreeSet::new() };
-        let outcome = campaign.play(plan).await;
-        campaign.check_history()?;
-        outcome.map(|()| campaign.summary)
-    })
+    simulate(async { play(World::new(shape, rng, Threads::default()).await, plan).await })
 }
 
-/// Whether some node tells the operator to take over on `node`.
-fn is_advised(node: &Status, statuses: &[Status]) -> bool {
-    let advice = Blocked::NewerElsewhere(node.node.clone()).to_string();
-    statuses.iter().any(|status| status.reason.as_ref() == Some(&advice))
+async fn play(
+    world: World,
+    plan: impl Fn(usize, &mut World) -> Vec<Blow>,
+) -> Result<Summary, Failure> {
+    let mut campaign = Campaign { world, summary: Summary::default() };
+    let outcome = campaign.play(plan).await;
+    campaign.check_history()?;
+    outcome.map(|()| campaign.summary)
 }
 
 impl Campaign {
     async fn play(&mut self, plan: impl Fn(usize, &mut World) -> Vec<Blow>) -> Result<(), Failure> {
         for round in 0..ROUNDS {
-            for machine in &mut self.world.machines {
-                machine.snapshots.push(machine.process.disk.image());
+            let world = &mut self.world;
+            let images = Vec::from_iter(world.machines.iter().map(|it| it.process.disk.image()));
+            world
+                .machines
+                .iter_mut()
+                .zip(&images)
+                .for_each(|(it, image)| it.snapshots.push(image.clone()));
+            world.round_starts.push((world.ledger.entries(), images));
+            let blows = plan(round, world);
+            let mut harm = world.attack(blows).await;
+            world.end_faults(&mut harm);
+            tracing::info!("calm");
+            self.flush_without_the_dead(&harm).await?;
+            if !self.mend(&harm).await? {
+                return if harm.has_witness(&self.world) {
+                    Err(Failure::Destroyed)
+                } else {
+                    Ok(())
+                };
             }
-            let entries = self.world.ledger.len();
-            let blows = plan(round, &mut self.world);
-            let harm = self.world.attack(blows).await;
-            tracing::info!("calm after {harm:?}");
-            self.end_faults();
-            self.flush_without_the_dead().await?;
-            if !self.mend(&harm, entries).await? {
-                break;
-            }
-            match self.due(&harm, entries) {
+            let summary = &mut self.summary;
+            match harm.due(&self.world) {
                 Due { resistance: true, .. } => {
-                    self.summary.resisted += u64::from(!harm.struck.is_empty());
+                    summary.resisted += u64::from(!harm.struck.is_empty())
                 }
-                Due { honest: true, .. } => self.summary.outages += 1,
-                _ => self.summary.overwhelmed += 1,
+                Due { honest: true, .. } => summary.outages += 1,
+                _ if harm.has_witness(&self.world) => summary.salvaged += 1,
+                _ => summary.overwhelmed += 1,
             }
+            let record = self.world.ledger.record();
+            let removed = self.world.machines.iter_mut().filter(|it| !record.has_node(&it.name));
+            removed.for_each(|machine| machine.vanish());
         }
         Ok(())
     }
 
-    fn end_faults(&mut self) {
-        let world = &mut self.world;
-        world.reconnect();
-        for machine in &mut world.machines {
-            if let Some(mut twin) = machine.twin.take() {
-                if world.rng.bool() {
-                    std::mem::swap(&mut twin, &mut machine.process);
-                }
-                twin.runtime.kill();
-                // If the twin had replaced it, it would wait for the operator.
-                machine.process.stop();
+    /// A primary that still serves must not need any other node to come back, unless the host has
+    /// destroyed a tree page or the record.
+    async fn flush_without_the_dead(&mut self, harm: &Harm) -> Result<(), Failure> {
+        let may_check =
+            !self.world.block_on_backup_loss && !harm.lost_record && self.world.rng.bool();
+        let Some(client) = self.world.working_device().filter(|_| may_check) else { return Ok(()) };
+        let store = self.world.seen.lock().copies.processes[&client.primary].store.clone();
+        let mut flush = Box::pin(client.process.clone().run(async move { client.flush().await }));
+        for _ in 0..PATIENCE.as_secs() {
+            let has_ended = timeout(Duration::from_secs(1), &mut flush).await.is_ok();
+            if has_ended || (harm.tampered && store.health().awaits_page) {
+                return Ok(());
             }
-            let process = &machine.process;
-            process.runtime.defuse();
-            process.runtime.set_paused(false);
-            process.disk.fail_one_in(0);
-            process.disk.slow_by(Duration::ZERO);
-            process.set_takeover(false);
         }
-    }
-
-    fn working_device(&self) -> Option<Client> {
-        let works =
-            |client: &&Client| !client.process.is_dead() && client.volume.failure().is_none();
-        self.world.seen.lock().devices.iter().rfind(works).cloned()
-    }
-
-    /// A primary that still serves must not need any other node to come back.
-    async fn flush_without_the_dead(&mut self) -> Result<(), Failure> {
-        let may_check = !self.world.block_on_backup_loss && self.world.rng.bool();
-        let Some(client) = self.working_device().filter(|_| may_check) else { return Ok(()) };
-        let flush = client.process.clone().run(async move { client.flush().await });
-        timeout(PATIENCE, flush).await.map(drop).map_err(|_| Failure::Hung)
-    }
-
-    /// The round began when the ledger had this many `entries`.
-    fn due(&self, harm: &Harm, entries: usize) -> Due {
-        let records = self.world.ledger.records_since(entries);
-        let is_left_out = |name: &str| {
-            let mut configurations = records.iter().filter_map(|record| record.active.as_ref());
-            configurations.any(|active| active.members().all(|member| member.name != name))
-        };
-        let machines = self.world.machines.iter().enumerate();
-        let faulty = machines
-            .filter(|(nth, machine)| harm.struck.contains(nth) || is_left_out(&machine.name));
-        let Record { f, commit, .. } = records[0];
-        let (resistance, honest) = (faulty.count() <= f, !harm.tampered);
-        let is_anchored = f == 0 || commit == Commit::Ledger;
-        let needs_no_consent = resistance || (honest && (!harm.crashed || is_anchored));
-        Due { resistance, honest, needs_no_consent }
+        Err(Failure::Hung)
     }
 
     /// Does what the runbook says until the volume is protected. False if it is gone for good.
-    async fn mend(&mut self, harm: &Harm, entries: usize) -> Result<bool, Failure> {
-        let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(40));
+    async fn mend(&mut self, harm: &Harm) -> Result<bool, Failure> {
+        let (began, mut pause) = (Instant::now(), Duration::from_millis(40));
         let mut is_verified = false;
         loop {
             (0..self.world.machines.len()).for_each(|nth| self.world.restart(nth));
             sleep(pause).await;
             pause = (pause * 3 / 2).min(Duration::from_secs(2));
             let statuses = self.statuses().await;
-            let due = self.due(harm, entries);
-            if Instant::now() > deadline {
-                let states = statuses.iter().flatten().map(|status| (status.state, &status.reason));
+            if began.elapsed() > PATIENCE {
+                let states =
+                    statuses.iter().flatten().map(|(_, it)| (&it.node, it.state, &it.reason));
+                let (struck, due) = (&harm.struck, harm.due(&self.world));
                 return Err(Failure::Stuck(format!(
-                    "{harm:?}, {due:?}: {:?}",
+                    "faults on {struck:?}, {due:?}: {:?}",
                     Vec::from_iter(states)
                 )));
             }
             let Some(statuses) = statuses else { continue };
-            let all = |holds: fn(&Status) -> bool| statuses.iter().all(holds);
-            if let Some(nth) = statuses.iter().position(|status| status.state == State::Failed) {
-                self.world.machines[nth].process.stop();
-            } else if all(|status| status.state == State::NeedsConsent) && !due.needs_no_consent {
-                if !self.consent(due).await {
-                    return Ok(false);
-                }
-            } else if let Some(nth) =
-                statuses.iter().position(|status| is_advised(status, &statuses))
-            {
-                self.world.machines[nth].process.set_takeover(true);
-            } else if is_verified && all(|status| status.state == State::Protected) {
+            if statuses.is_empty() {
+                return Ok(false);
+            }
+            match self.world.follow_runbook(&statuses, harm, began.elapsed() > HESITATION).await {
+                Step::Acted => continue,
+                Step::Hopeless => return Ok(false),
+                Step::NothingToDo => {}
+            }
+            if is_verified && statuses.iter().all(|(_, status)| status.state == State::Protected) {
                 return Ok(true);
-            } else if statuses[0].nodes.iter().all(|node| node.member) {
-                let verified = timeout(PATIENCE, self.verify(harm, entries, is_verified)).await;
+            }
+            // Lost pages may have to be given up before this can end.
+            if statuses[0].1.nodes.iter().all(|node| node.member) {
+                let verified = timeout(PATIENCE / 10, self.verify(harm, is_verified)).await;
                 is_verified |= verified.unwrap_or(Ok(false))?;
             }
         }
     }
 
-    /// `None` unless every node answers.
-    async fn statuses(&self) -> Option<Vec<Status>> {
-        let processes = self.world.machines.iter().map(|machine| &machine.process);
-        let asked = processes
-            .filter(|process| !process.stopping)
-            .map(|process| process.ask(|node| async move { node.status().await }));
-        let statuses: Vec<_> =
-            futures::future::join_all(asked).await.into_iter().flatten().collect();
-        (statuses.len() == self.world.machines.len()).then_some(statuses)
-    }
-
-    /// False if no disk has anything to consent to, and no promise says that one must.
-    async fn consent(&mut self, due: Due) -> bool {
-        let Record { rollbacks, commit, .. } = self.world.ledger.record();
-        let nth = self.world.rng.usize(..self.world.machines.len());
-        let accepted = self.world.machines[nth].process.consent().await.flatten();
-        if accepted == Some(true) && due.honest && commit != Commit::Memory {
-            self.harmless_consents.insert(rollbacks.len());
-        }
-        accepted.is_some() || due.honest
+    /// `None` unless every present node answers.
+    async fn statuses(&self) -> Option<Vec<(usize, Status)>> {
+        let ask = async |nth: usize| {
+            let process = Some(&self.world.machines[nth].process).filter(|it| !it.stopping)?;
+            Some((nth, process.ask(|node| async move { node.status().await }).await?))
+        };
+        join_all(self.world.present().into_iter().map(ask)).await.into_iter().collect()
     }
 
     /// Reads everything, and has every node scrub. False if the device went away meanwhile.
-    async fn verify(&mut self, harm: &Harm, entries: usize, again: bool) -> Result<bool, Failure> {
-        let Some(client) = self.working_device() else { return Ok(false) };
+    async fn verify(&mut self, harm: &Harm, again: bool) -> Result<bool, Failure> {
+        let Some(client) = self.world.working_device() else { return Ok(false) };
         let own = client.clone();
-        let read = client.process.run(async move { own.read_all().await.and(own.flush().await) });
-        let mut is_damaged = match read.await {
-            Some(Ok(())) => false,
-            Some(Err(DeviceError::Damaged)) => true,
-            _ => return Ok(false),
+        let Some(Ok(damaged)) = client.process.run(async move { own.read_all().await }).await
+        else {
+            return Ok(false);
         };
-        let due = self.due(harm, entries);
+        let due = harm.due(&self.world);
         let promise = due.resistance.then_some("Resistance").or(due.honest.then_some("Outage"));
-        if let Some(promise) = promise.filter(|_| is_damaged) {
+        if let Some(promise) = promise.filter(|_| !damaged.is_empty()) {
             return Err(Failure::Lost(promise));
         }
-        for machine in self.world.machines.iter().filter(|_| !again || promise.is_none()) {
-            match machine.process.ask(|node| async move { node.scrub().await }).await {
+        for &block in &damaged {
+            if let Some(keeper) = harm.keeper_of(&self.world, block) {
+                return Err(Failure::Wasted(block, keeper));
+            }
+        }
+        let own = client.clone();
+        if client.process.run(async move { own.flush().await }).await != Some(Ok(())) {
+            return Ok(false);
+        }
+        let mut is_damaged = !damaged.is_empty();
+        for nth in self.world.present().into_iter().filter(|_| !again || promise.is_none()) {
+            match self.world.machines[nth]
+                .process
+                .ask(|node| async move { node.scrub().await })
+                .await
+            {
                 Some(Ok(damaged)) => is_damaged |= damaged > 0,
                 _ => return Ok(false),
             }
         }
         if is_damaged && promise.is_none() {
             let own = client.clone();
-            client.process.run(async move { own.zero(0..SIZE, true).await }).await;
+            client.process.run(async move { own.zero(0..own.blocks(), true, None).await }).await;
         }
         Ok(true)
     }
 
     fn check_history(&mut self) -> Result<(), Failure> {
-        let record = self.world.ledger.record();
-        let rollbacks = record.rollbacks.iter().enumerate();
-        let excused: Vec<_> = rollbacks
-            .filter(|(nth, _)| !self.harmless_consents.contains(nth))
-            .map(|(_, rollback)| rollback.anchor.ballot)
-            .collect();
-        let mut eras = std::mem::take(&mut self.world.seen.lock().eras);
-        let mut previous = Ballot(0);
-        for (&ballot, era) in &mut eras {
-            era.consented = excused.iter().any(|outage| (previous..ballot).contains(outage));
-            previous = ballot;
+        let (log, grants) = (self.world.ledger.log(), self.world.grants.lock());
+        let devices = self.world.seen.lock().devices.clone();
+        let (terms, mut eras): (Vec<_>, Vec<_>) =
+            devices.into_iter().map(|(client, era)| (client.term(), era)).unzip();
+        let lineage = Lineage::new(&log, &terms, &grants);
+        for (era, term) in eras.iter_mut().zip(&terms) {
+            era.origins = lineage.origins(*term.ballots.start());
         }
-        let (ballots, eras): (Vec<_>, Vec<_>) =
-            eras.into_iter().map(|(ballot, era)| (ballot.0, era)).unzip();
         let mut hasher = DefaultHasher::new();
         eras.hash(&mut hasher);
+        let proposals =
+            log.windows(2).filter(|pair| pair[0].record.proposed != pair[1].record.proposed);
         self.summary = Summary {
             devices: eras.len() as u64,
-            ballots: record.highest_ballot().0,
-            consents: record.rollbacks.len() as u64,
+            ballots: proposals.count() as u64,
+            consents: grants.len() as u64,
+            foundings: grants.iter().filter(|grant| grant.outage.is_none()).count() as u64,
             fingerprint: hasher.finish(),
             ..self.summary
         };
+        let ballots = terms.iter().map(|term| term.ballots.start().number()).collect();
         history::check(&eras).map_err(|violation| Failure::History(violation, ballots))
     }
 }

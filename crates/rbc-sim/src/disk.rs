@@ -11,6 +11,7 @@ use fastrand::Rng;
 use rbc_types::{BLOCK, Buffer, Disk, Durability, Mutex};
 
 use crate::SimRuntime;
+use crate::workload::assert_no_plaintext;
 
 /// The blocks that have been written, by address.
 pub type Image = BTreeMap<u64, Bytes>;
@@ -28,6 +29,10 @@ struct Platter {
     writes: u64,
     /// One request in this many fails. Zero is none.
     failure_odds: u32,
+    /// The same for reads alone.
+    read_failure_odds: u32,
+    /// No request ends.
+    hangs: bool,
     /// Added to the time of each request.
     delay: Duration,
 }
@@ -77,6 +82,18 @@ impl SimDisk {
         self.0.lock().failure_odds = odds;
     }
 
+    pub fn fail_one_read_in(&self, odds: u32) {
+        self.0.lock().read_failure_odds = odds;
+    }
+
+    pub(crate) fn hang(&self, hangs: bool) {
+        self.0.lock().hangs = hangs;
+    }
+
+    pub(crate) fn enlarge(&self, blocks: u64) {
+        self.0.lock().blocks = blocks;
+    }
+
     pub(crate) fn slow_by(&self, delay: Duration) {
         self.0.lock().delay = delay;
     }
@@ -103,6 +120,9 @@ impl Attached {
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
+        while self.disk.0.lock().hangs {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
         self.process.step().await;
         let platter = self.disk.0.lock();
         if start + count as u64 > platter.blocks {
@@ -125,7 +145,12 @@ impl Disk for Attached {
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
         self.request(start, count).await?;
         let mut buffer = Buffer::dirty(count);
+        // A confidential VM would copy this to the host.
+        assert_no_plaintext(&buffer);
         let platter = self.disk.0.lock();
+        if self.process.one_in(platter.read_failure_odds) {
+            return Err(io::Error::other("injected failure of a read"));
+        }
         for (address, block) in (start..).zip(buffer.chunks_exact_mut(BLOCK)) {
             let cached = platter
                 .cache
@@ -144,6 +169,7 @@ impl Disk for Attached {
             (data.as_ptr() as usize).is_multiple_of(BLOCK) && data.len().is_multiple_of(BLOCK),
             "O_DIRECT would refuse this"
         );
+        assert_no_plaintext(&data);
         let count = data.len() / BLOCK;
         self.request(start, count).await?;
         let last = {

@@ -1,37 +1,39 @@
-//! The hostile host: picks faults, inflicts them, and keeps account of which promises still apply.
+//! The hostile host: picks faults, and inflicts them.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fastrand::Rng;
 use rbc_types::BLOCK;
 
-use crate::workload::{AREAS, SIZE};
+use crate::harm::{Cause, Harm, block_at};
+use crate::workload::{GROWN, SIZE};
 use crate::world::{LAYOUT, LEDGER_HOST, World};
 use crate::{Image, SimDisk};
-
-/// What has been done since the volume was last whole.
-#[derive(Debug, Default)]
-pub(crate) struct Harm {
-    /// The machines that crashed, stopped or had their disks changed.
-    pub(crate) struck: BTreeSet<usize>,
-    pub(crate) crashed: bool,
-    /// Some disk was not honest, or the operator consented without waiting for every node.
-    pub(crate) tampered: bool,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
     Restart,
     Pause,
+    /// Also ends a hang of its disk, and failures of its reads.
     Resume,
     Partition,
+    /// A partition that gives no errors.
+    Silence,
     Noise,
     Reconnect,
     Takeover,
     Snapshot,
     SlowDisk,
+    HangDisk,
+    FailReads,
+    SkewClock,
+    JumpClock,
+    Grow,
 
     Stop,
+    /// The same, while its last batches reach nobody.
+    StopUnheard,
+    Reconfigure,
 
     Crash,
     /// At one of its next contacts with the outside, or those of its successor.
@@ -43,12 +45,22 @@ pub(crate) enum Fault {
     RollBackRegions,
     Blank,
     Rot,
+    /// Every page of the tree, and nothing else.
+    RotTree,
     FailDisk,
     CloneDisk,
     SwapDisks,
     Duplicate,
+    Vanish,
 
     Consent,
+    /// The ledger is emptied or goes back, whatever still runs.
+    LoseRecord,
+    /// All goes back to the start of a round, as when a ledger is founded anew from an old store.
+    Refound,
+
+    /// Every node stops or crashes, and only then is the record lost. It ends a round.
+    Disaster,
 }
 
 /// After this many milliseconds, a fault strikes the first machine. Some involve the second.
@@ -57,7 +69,7 @@ pub(crate) type Blow = (u64, Fault, [usize; 2]);
 /// How bad a fault is.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
-    /// It makes no node faulty, unless one is left out of a configuration for it.
+    /// It makes no node faulty, unless it keeps one out of a configuration.
     Harmless,
     Orderly,
     Honest,
@@ -66,36 +78,48 @@ enum Class {
 }
 
 /// Each fault, with its class and how likely it is.
-const FAULTS: [(Fault, Class, usize); 22] = [
-    (Fault::Restart, Class::Harmless, 4),
+const FAULTS: [(Fault, Class, usize); 34] = [
+    (Fault::Restart, Class::Harmless, 6),
     (Fault::Pause, Class::Harmless, 1),
-    (Fault::Resume, Class::Harmless, 1),
+    (Fault::Resume, Class::Harmless, 2),
     (Fault::Partition, Class::Harmless, 1),
+    (Fault::Silence, Class::Harmless, 1),
     (Fault::Noise, Class::Harmless, 1),
-    (Fault::Reconnect, Class::Harmless, 1),
+    (Fault::Reconnect, Class::Harmless, 2),
     (Fault::Takeover, Class::Harmless, 1),
     (Fault::Snapshot, Class::Harmless, 1),
     (Fault::SlowDisk, Class::Harmless, 1),
-    (Fault::Stop, Class::Orderly, 2),
-    (Fault::Crash, Class::Honest, 2),
-    (Fault::CrashSoon, Class::Honest, 2),
-    (Fault::RollBack, Class::Tampering, 2),
+    (Fault::HangDisk, Class::Harmless, 1),
+    (Fault::FailReads, Class::Harmless, 1),
+    (Fault::SkewClock, Class::Harmless, 1),
+    (Fault::JumpClock, Class::Harmless, 1),
+    (Fault::Grow, Class::Harmless, 1),
+    (Fault::Stop, Class::Orderly, 3),
+    (Fault::StopUnheard, Class::Orderly, 1),
+    (Fault::Reconfigure, Class::Orderly, 1),
+    (Fault::Crash, Class::Honest, 3),
+    (Fault::CrashSoon, Class::Honest, 3),
+    (Fault::RollBack, Class::Tampering, 3),
     (Fault::RollBackInPart, Class::Tampering, 1),
     (Fault::RollBackRegions, Class::Tampering, 1),
     (Fault::Blank, Class::Tampering, 1),
     (Fault::Rot, Class::Tampering, 1),
+    (Fault::RotTree, Class::Tampering, 1),
     (Fault::FailDisk, Class::Tampering, 1),
     (Fault::CloneDisk, Class::Tampering, 1),
     (Fault::SwapDisks, Class::Tampering, 1),
     (Fault::Duplicate, Class::Tampering, 1),
-    (Fault::Consent, Class::Consent, 1),
+    (Fault::Vanish, Class::Tampering, 1),
+    (Fault::Consent, Class::Consent, 3),
+    (Fault::LoseRecord, Class::Consent, 1),
+    (Fault::Refound, Class::Consent, 2),
 ];
 
 /// 0 for a superblock, 1 for the journal, 2 for data and 3 for the tree.
 fn region(address: u64) -> usize {
-    let is_data = AREAS.into_iter().flatten().any(|block| LAYOUT.data(block) == address);
-    let is_superblock = [0, LAYOUT.disk_blocks(SIZE) - 1].contains(&address);
-    [is_superblock, address <= LAYOUT.journal_blocks, is_data]
+    let is_superblock =
+        [0, LAYOUT.disk_blocks(SIZE) - 1, LAYOUT.disk_blocks(GROWN) - 1].contains(&address);
+    [is_superblock, address <= LAYOUT.journal_blocks, block_at(address).is_some()]
         .iter()
         .position(|is| *is)
         .unwrap_or(3)
@@ -104,19 +128,22 @@ fn region(address: u64) -> usize {
 impl World {
     /// A round of faults: orderly, honest, on at most `f` machines, or without limits.
     pub(crate) fn plan(&mut self) -> Vec<Blow> {
-        let mut victims: Vec<_> = (0..self.machines.len()).collect();
-        let (worst, most) = match self.rng.u8(..7) {
+        let mut victims = self.present();
+        let (worst, most) = match self.rng.u8(..8) {
             0 => (Class::Orderly, victims.len()),
             1 | 2 => (Class::Honest, victims.len()),
             3 | 4 => (Class::Tampering, self.ledger.record().f.max(1)),
+            5 => (Class::Tampering, victims.len()),
             _ => (Class::Consent, victims.len()),
         };
         self.rng.shuffle(&mut victims);
         victims.truncate(most);
-        let allowed = FAULTS.into_iter().filter(|(_, class, _)| *class <= worst);
-        let mut faults: Vec<_> = allowed.flat_map(|(fault, _, odds)| vec![fault; odds]).collect();
         // Leaving some kinds out lets the others pile up.
-        faults.retain(|fault| matches!(fault, Fault::Restart) || self.rng.u8(..3) > 0);
+        let odds = self.rng.u8(2..5);
+        let allowed = FAULTS.into_iter().filter(|(fault, class, _)| {
+            *class <= worst && (*fault == Fault::Restart || self.rng.u8(..odds) == 0)
+        });
+        let faults: Vec<_> = allowed.flat_map(|(fault, _, odds)| vec![fault; odds]).collect();
 
         let mut blows = Vec::new();
         for _ in 0..self.rng.usize(2..16) {
@@ -128,119 +155,274 @@ impl World {
                 blows.push((std::mem::take(&mut pause), fault, machines));
             }
         }
+        if worst <= Class::Honest && self.rng.u8(..6) == 0 {
+            blows.push((0, Fault::Disaster, [victims[0]; 2]));
+        }
         blows
     }
 
     pub(crate) async fn attack(&mut self, blows: Vec<Blow>) -> Harm {
-        let mut harm = Harm::default();
+        let mut harm = Harm::begin(self);
         for (pause, fault, [nth, other]) in blows {
             if pause > 0 {
                 tokio::time::sleep(Duration::from_millis(pause)).await;
             }
             tracing::info!("{fault:?} on {}", self.machines[nth].name);
-            harm.note(fault, nth, other);
-            self.inflict(fault, nth, other);
+            self.inflict(&mut harm, fault, nth, other).await;
         }
         harm
     }
 
-    fn inflict(&mut self, fault: Fault, nth: usize, other: usize) {
+    async fn inflict(&mut self, harm: &mut Harm, fault: Fault, nth: usize, other: usize) {
         let mut rng = self.rng.fork();
-        let other_disk = self.machines[other].process.disk.clone();
         let machine = &mut self.machines[nth];
         let (runtime, disk) = (machine.process.runtime.clone(), machine.process.disk.clone());
-        let old = rng.choice(&machine.snapshots).cloned().unwrap_or_default();
+        let name = machine.name.clone();
+        if matches!(fault, Fault::Stop | Fault::StopUnheard | Fault::Crash | Fault::CrashSoon) {
+            harm.struck.insert(name.clone());
+            harm.crashed |= matches!(fault, Fault::Crash | Fault::CrashSoon);
+        }
         match fault {
             Fault::Restart => (0..self.machines.len())
                 .filter(|machine| *machine == nth || rng.bool())
                 .for_each(|machine| self.restart(machine)),
-            Fault::Pause => runtime.set_paused(true),
-            Fault::Resume => runtime.set_paused(false),
-            Fault::Partition => {
-                let name = machine.name.clone();
-                let hosts = self.machines.iter().map(|machine| machine.name.as_str());
-                for host in hosts.chain([LEDGER_HOST]) {
-                    let ways = [(name.clone(), host.to_owned()), (host.to_owned(), name.clone())];
-                    self.wires.lock().cuts.extend(ways.into_iter().filter(|_| rng.u8(..3) == 0));
-                }
+            Fault::Pause => {
+                runtime.set_paused(true);
+                harm.hinder(&name, Cause::Pause);
             }
-            Fault::Noise => self.wires.lock().fault_odds = Some(4 << rng.u8(..6)),
-            Fault::Reconnect => self.reconnect(),
+            Fault::Resume => {
+                runtime.set_paused(false);
+                disk.hang(false);
+                disk.fail_one_read_in(0);
+                disk.slow_by(Duration::ZERO);
+                harm.relieve(|it| {
+                    it.node == name && matches!(it.cause, Cause::Pause | Cause::Disk)
+                });
+            }
+            Fault::Partition | Fault::Silence => {
+                self.cut(harm, &name, fault == Fault::Silence, |_, _| rng.u8(..3) == 0);
+            }
+            Fault::Noise => {
+                self.wires.lock().fault_odds = Some(4 << rng.u8(..6));
+                self.machines.iter().for_each(|machine| harm.hinder(&machine.name, Cause::Network));
+            }
+            Fault::Reconnect => self.reconnect(harm),
             Fault::Takeover => {
                 self.machines[rng.usize(..self.machines.len())].process.set_takeover(true)
             }
             Fault::Snapshot => machine.snapshots.push(disk.image()),
-            Fault::SlowDisk => disk.slow_by(Duration::from_millis(rng.u64(2..50))),
+            Fault::SlowDisk | Fault::HangDisk | Fault::FailReads => {
+                match fault {
+                    Fault::SlowDisk => disk.slow_by(Duration::from_millis(rng.u64(2..50))),
+                    Fault::HangDisk => disk.hang(true),
+                    _ => disk.fail_one_read_in(1 << rng.u8(..3)),
+                }
+                harm.hinder(&name, Cause::Disk);
+            }
+            Fault::SkewClock => runtime.clock().set(Duration::ZERO, rng.u32(50..200)),
+            Fault::JumpClock => {
+                runtime.clock().set(Duration::from_millis(rng.u64(..100_000) >> rng.u8(..8)), 100);
+                // Every call that is under way seems to have taken too long.
+                self.machines.iter().for_each(|machine| harm.hinder(&machine.name, Cause::Clock));
+                harm.relieve(|it| it.cause == Cause::Clock);
+            }
+            Fault::Grow => self.grow(),
             Fault::Stop => machine.process.stop(),
+            Fault::StopUnheard => {
+                self.cut(harm, &name, false, |from, to| from == name && to != LEDGER_HOST);
+                tokio::time::sleep(Duration::from_millis(rng.u64(..200))).await;
+                self.machines[nth].process.stop();
+                tokio::time::sleep(Duration::from_millis(700)).await;
+                self.reconnect(harm);
+            }
+            Fault::Reconfigure => harm.struck.extend(self.reconfigure_at_random(&mut rng).await),
             Fault::Crash => runtime.kill(),
             Fault::CrashSoon => {
                 self.restart(nth);
                 self.machines[nth].process.runtime.kill_after(rng.u32(..200) >> rng.u8(..3));
             }
-            Fault::RollBack => disk.restore(old),
-            Fault::RollBackInPart => {
-                let mut image = disk.image();
-                let odds = rng.u8(2..8);
-                image.extend(old.into_iter().filter(|_| rng.u8(..odds) == 0));
-                disk.restore(image);
-            }
-            Fault::RollBackRegions => {
-                let is_old = [(); 4].map(|()| rng.u8(..3) == 0);
-                let mut image = disk.image();
-                image.retain(|address, _| !is_old[region(*address)]);
-                image.extend(old.into_iter().filter(|(address, _)| is_old[region(*address)]));
-                disk.restore(image);
-            }
-            Fault::Blank => disk.restore(Image::new()),
-            Fault::Rot => {
-                let mut image = disk.image();
-                let odds = rng.u8(3..30);
-                for block in image.values_mut() {
-                    if rng.u8(..odds) == 0 {
-                        let mut bytes = block.to_vec();
-                        bytes[rng.usize(..BLOCK) >> rng.u8(..6)] ^= 1;
-                        *block = bytes.into();
-                    }
-                }
-                disk.restore(image);
-            }
-            Fault::FailDisk => disk.fail_one_in(1 << rng.u8(..7)),
-            Fault::CloneDisk => disk.restore(other_disk.image()),
-            Fault::SwapDisks => {
-                let image = disk.image();
-                disk.restore(other_disk.image());
-                other_disk.restore(image);
+            Fault::FailDisk => {
+                disk.fail_one_in(1 << rng.u8(..7));
+                harm.damage(self, &name, None);
             }
             Fault::Duplicate if machine.twin.is_none() => {
-                let (name, clone) = (machine.name.clone(), SimDisk::new(LAYOUT.disk_blocks(SIZE)));
+                let old = rng.choice(&machine.snapshots).cloned().unwrap_or_default();
+                let clone = SimDisk::new(self.disk_blocks);
                 clone.restore(if rng.bool() { disk.image() } else { old });
                 self.machines[nth].twin = Some(self.start(&name, clone));
+                harm.damage(self, &name, None);
             }
             Fault::Duplicate => {}
-            Fault::Consent => drop(machine.process.consent()),
+            Fault::Vanish => {
+                machine.vanish();
+                harm.crashed = true;
+                harm.damage(self, &name, None);
+            }
+            Fault::Consent => {
+                harm.was_hasty = true;
+                let process =
+                    machine.twin.as_ref().filter(|_| rng.bool()).unwrap_or(&machine.process);
+                // The consent may then outlast the process that took it.
+                drop(process.consent(Default::default(), false, rng.bool()));
+            }
+            Fault::LoseRecord => {
+                (harm.was_hasty, harm.lost_record) = (true, true);
+                self.lose_record(&mut rng, self.ledger.entries().len(), true);
+            }
+            Fault::Refound => {
+                (harm.was_hasty, harm.lost_record) = (true, true);
+                self.refound(&mut rng);
+            }
+            Fault::Disaster => self.disaster(harm, &mut rng).await,
+            Fault::SwapDisks => {
+                let images = [other, nth].map(|from| self.machines[from].process.disk.image());
+                [nth, other]
+                    .into_iter()
+                    .zip(images)
+                    .for_each(|(to, image)| self.tamper(harm, to, image));
+            }
+            Fault::CloneDisk => self.tamper(harm, nth, self.machines[other].process.disk.image()),
+            Fault::Blank => self.tamper(harm, nth, Image::new()),
+            Fault::RollBack
+            | Fault::RollBackInPart
+            | Fault::RollBackRegions
+            | Fault::Rot
+            | Fault::RotTree => {
+                let old = rng.choice(&machine.snapshots).cloned().unwrap_or_default();
+                self.tamper(harm, nth, spoil(fault, disk.image(), old, &mut rng));
+            }
         }
     }
 
-    pub(crate) fn reconnect(&self) {
+    fn tamper(&self, harm: &mut Harm, nth: usize, image: Image) {
+        let machine = &self.machines[nth];
+        harm.damage(self, &machine.name, Some([&machine.process.disk.image(), &image]));
+        machine.process.disk.restore(image);
+    }
+
+    /// Cuts the ways to and from `name` that `is_cut` picks.
+    fn cut(
+        &self,
+        harm: &mut Harm,
+        name: &str,
+        is_silent: bool,
+        mut is_cut: impl FnMut(&str, &str) -> bool,
+    ) {
+        let hosts = self.machines.iter().map(|machine| machine.name.as_str());
+        for host in hosts.chain([LEDGER_HOST]).filter(|host| *host != name) {
+            for (from, to) in
+                [(name, host), (host, name)].into_iter().filter(|way| is_cut(way.0, way.1))
+            {
+                let wires = &mut *self.wires.lock();
+                let ways = if is_silent { &mut wires.silences } else { &mut wires.cuts };
+                ways.insert((from.to_owned(), to.to_owned()));
+                [from, to].iter().for_each(|end| harm.hinder(end, Cause::Network));
+            }
+        }
+    }
+
+    fn reconnect(&self, harm: &mut Harm) {
         let mut wires = self.wires.lock();
         wires.cuts.clear();
+        wires.silences.clear();
         wires.fault_odds = None;
+        harm.relieve(|it| it.cause == Cause::Network);
+    }
+
+    /// Empties the ledger, or takes away fewer than `most` of its entries.
+    fn lose_record(&self, rng: &mut Rng, most: usize, is_accepted: bool) {
+        let mut entries = self.ledger.entries();
+        let kept = if rng.bool() || most == 0 {
+            0
+        } else {
+            entries.len() - (rng.usize(..most) >> rng.u8(..3))
+        };
+        entries.truncate(kept);
+        self.ledger.restore(entries, is_accepted);
+    }
+
+    fn refound(&mut self, rng: &mut Rng) {
+        let (entries, images) = self.round_starts[rng.usize(..self.round_starts.len())].clone();
+        for (nth, machine) in self.machines.iter_mut().enumerate() {
+            machine
+                .twin
+                .iter()
+                .chain([&machine.process])
+                .for_each(|process| process.runtime.kill());
+            machine.snapshots = vec![machine.process.disk.image()];
+            images
+                .get(nth)
+                .into_iter()
+                .for_each(|image| machine.process.disk.restore(image.clone()));
+        }
+        self.ledger.restore(entries, true);
+        (0..self.machines.len()).for_each(|nth| self.restart(nth));
+    }
+
+    async fn disaster(&mut self, harm: &mut Harm, rng: &mut Rng) {
+        self.end_faults(harm);
+        let crashes = rng.bool();
+        (harm.lost_record, harm.crashed) = (true, harm.crashed || crashes);
+        for machine in &mut self.machines {
+            if crashes { machine.process.runtime.kill() } else { machine.process.stop() }
+        }
+        while self.machines.iter().any(|machine| !machine.process.runtime.is_dead()) {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        // Appends may still be on their way.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        self.lose_record(rng, self.ledger.entries_with_these_nodes(), false);
+    }
+
+    pub(crate) fn end_faults(&mut self, harm: &mut Harm) {
+        self.reconnect(harm);
+        harm.relieve(|_| true);
+        for machine in &mut self.machines {
+            if let Some(mut twin) = machine.twin.take() {
+                if self.rng.bool() {
+                    std::mem::swap(&mut twin, &mut machine.process);
+                }
+                twin.runtime.kill();
+                // If the twin had replaced it, it would wait for the operator.
+                machine.process.stop();
+            }
+            let process = &machine.process;
+            process.runtime.defuse();
+            process.runtime.set_paused(false);
+            process.runtime.clock().set(Duration::ZERO, 100);
+            process.disk.fail_one_in(0);
+            process.disk.fail_one_read_in(0);
+            process.disk.hang(false);
+            process.disk.slow_by(Duration::ZERO);
+            process.set_takeover(false);
+        }
     }
 }
 
-impl Harm {
-    fn note(&mut self, fault: Fault, nth: usize, other: usize) {
-        let (_, class, _) = FAULTS.iter().find(|row| row.0 == fault).expect("each fault is listed");
-        match class {
-            Class::Harmless => return,
-            Class::Orderly => {}
-            Class::Honest => self.crashed = true,
-            Class::Tampering | Class::Consent => self.tampered = true,
+/// What `fault` makes of `image`, given an `old` one.
+fn spoil(fault: Fault, mut image: Image, old: Image, rng: &mut Rng) -> Image {
+    match fault {
+        Fault::RollBackInPart => {
+            let odds = rng.u8(2..8);
+            image.extend(old.into_iter().filter(|_| rng.u8(..odds) == 0));
         }
-        match fault {
-            Fault::SwapDisks => self.struck.extend([nth, other]),
-            Fault::Consent => self.struck.extend(0..rbc_recovery::MAX_NODES),
-            _ => self.struck.extend([nth]),
+        Fault::RollBackRegions => {
+            let is_old = [(); 4].map(|()| rng.u8(..3) == 0);
+            image.retain(|address, _| !is_old[region(*address)]);
+            image.extend(old.into_iter().filter(|(address, _)| is_old[region(*address)]));
         }
+        Fault::Rot => {
+            let (odds, spares_the_rest) = (rng.u8(3..30), rng.bool());
+            for (address, block) in &mut image {
+                if rng.u8(..odds) == 0 && !(spares_the_rest && region(*address) != 2) {
+                    let mut bytes = block.to_vec();
+                    bytes[rng.usize(..BLOCK) >> rng.u8(..6)] ^= 1;
+                    *block = bytes.into();
+                }
+            }
+        }
+        Fault::RotTree => image.retain(|address, _| region(*address) != 3),
+        _ => return old,
     }
+    image
 }

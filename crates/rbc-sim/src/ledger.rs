@@ -1,56 +1,127 @@
-//! An honest ledger behind the network, which loses its replies and delivers appends late.
+//! A ledger behind the network, which loses its replies and delivers appends late. It can also be
+//! emptied or go back.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use rbc_ledger::{Ledger, LedgerError};
 use rbc_recovery::Record;
-use rbc_types::Mutex;
+use rbc_types::{Ballot, Mutex};
+use tokio::time::Instant;
 
 use crate::network::Route;
 
 /// Every entry of one label. Clones are the same ledger.
 #[derive(Clone, Default)]
-pub struct SimLedger(Arc<Mutex<Vec<Vec<u8>>>>);
+pub struct SimLedger(Arc<Mutex<Book>>);
+
+#[derive(Default)]
+struct Book {
+    entries: Vec<Vec<u8>>,
+    /// Every record that it has ever taken.
+    log: Vec<Arc<Logged>>,
+    /// The last ballot that was activated, whatever the entries say now.
+    last_active: Ballot,
+    /// The active ballot of each record that it has gone back to, with whether the operator has
+    /// accepted that this loses what came after.
+    returns: Vec<(Ballot, bool)>,
+}
+
+pub(crate) struct Logged {
+    pub(crate) at: Instant,
+    pub(crate) record: Record,
+    /// The ballot whose flushes the next one owes, unless a consent excuses them.
+    pub(crate) follows: Ballot,
+    /// The ledger has gone back to this record's ballot, and that rollback is accepted.
+    pub(crate) is_rolled_back: bool,
+}
 
 /// The ledger as one process reaches it.
 pub(crate) struct Remote(pub(crate) SimLedger, pub(crate) Route);
 
+fn parse(entry: &[u8]) -> Option<Record> {
+    // The JSON lies between the format version and the MAC.
+    serde_json::from_slice(entry.get(8..entry.len().checked_sub(32)?)?).ok()
+}
+
 impl SimLedger {
-    pub(crate) fn len(&self) -> usize {
-        self.0.lock().len()
+    pub(crate) fn log(&self) -> Vec<Arc<Logged>> {
+        self.0.lock().log.clone()
     }
 
-    /// The records from the one that was the latest when the ledger had `len` entries.
-    pub(crate) fn records_since(&self, len: usize) -> Vec<Record> {
-        // The JSON lies between the format version and the MAC.
-        let parse = |entry: &Vec<u8>| serde_json::from_slice(&entry[8..entry.len() - 32]);
-        let records: Result<_, _> = self.0.lock()[len - 1..].iter().map(parse).collect();
-        records.expect("only nodes write entries")
+    /// The last record that it took, which it may have lost since.
+    pub(crate) fn last_taken(&self) -> Record {
+        self.0.lock().log.last().expect("a volume begins with a record").record.clone()
     }
 
+    /// What it has now, or else the last that it had.
     pub(crate) fn record(&self) -> Record {
-        self.records_since(self.len()).remove(0)
+        let present = self.0.lock().entries.last().and_then(|entry| parse(entry));
+        present.unwrap_or_else(|| self.last_taken())
+    }
+
+    pub(crate) fn entries(&self) -> Vec<Vec<u8>> {
+        self.0.lock().entries.clone()
+    }
+
+    /// How many of the last entries have the present nodes.
+    pub(crate) fn entries_with_these_nodes(&self) -> usize {
+        let nodes = self.record().nodes;
+        let is_alike = |entry: &&Vec<u8>| parse(entry).is_some_and(|record| record.nodes == nodes);
+        self.0.lock().entries.iter().rev().take_while(is_alike).count()
+    }
+
+    pub(crate) fn restore(&self, entries: Vec<Vec<u8>>, is_accepted: bool) {
+        let mut book = self.0.lock();
+        let record = entries.last().and_then(|entry| parse(entry));
+        book.returns.extend(record.map(|record| (record.anchor().ballot, is_accepted)));
+        book.entries = entries;
+    }
+
+    fn put(&self, previous: Option<&[u8]>, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        let mut book = self.0.lock();
+        let last = book.entries.last().map(Vec::as_slice);
+        if book.entries.len() as u64 + 1 != index || previous.is_some_and(|it| Some(it) != last) {
+            return Err(LedgerError::Conflict);
+        }
+        let before = last.and_then(parse).map(|record| record.anchor().ballot);
+        book.entries.push(entry.to_vec());
+        let Some(record) = parse(entry) else { return Ok(()) };
+        let active = record.anchor().ballot;
+        if before != Some(active) && !record.is_newly_founded() {
+            book.last_active = active;
+        }
+        let returned = book.returns.iter().rfind(|(to, _)| *to == active).map(|(_, it)| *it);
+        let owes_all = record.is_newly_founded() || returned == Some(false);
+        let follows = if owes_all { book.last_active } else { active };
+        let is_rolled_back = returned == Some(true);
+        book.log.push(Arc::new(Logged { at: Instant::now(), record, follows, is_rolled_back }));
+        Ok(())
     }
 }
 
 #[async_trait]
 impl Ledger for SimLedger {
-    async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
-        self.append(label, entry, 1).await
+    async fn create(&self, _: &str, entry: &[u8]) -> Result<(), LedgerError> {
+        self.put(None, entry, 1)
     }
 
     async fn append(&self, _: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
-        let mut entries = self.0.lock();
-        if entries.len() as u64 + 1 != index {
-            return Err(LedgerError::Conflict);
-        }
-        entries.push(entry.to_vec());
-        Ok(())
+        self.put(None, entry, index)
+    }
+
+    async fn append_after(
+        &self,
+        _: &str,
+        previous: &[u8],
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
+        self.put(Some(previous), entry, index)
     }
 
     async fn read_latest(&self, _: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
-        let entries = self.0.lock();
+        let entries = &self.0.lock().entries;
         Ok((entries.len() as u64, entries.last().ok_or(LedgerError::NotFound)?.clone()))
     }
 }
@@ -78,13 +149,23 @@ impl Ledger for Remote {
     }
 
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        self.call(self.0.append(label, entry, index)).await
+    }
+
+    async fn append_after(
+        &self,
+        label: &str,
+        previous: &[u8],
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
         let Some(delay) = self.1.wires.lock().fault() else {
-            return self.call(self.0.append(label, entry, index)).await;
+            return self.call(self.0.append_after(label, previous, entry, index)).await;
         };
-        let (ledger, label, entry) = (self.0.clone(), label.to_owned(), entry.to_vec());
+        let (ledger, previous, entry) = (self.0.clone(), previous.to_vec(), entry.to_vec());
         tokio::spawn(async move {
             tokio::time::sleep(delay).await;
-            ledger.append(&label, &entry, index).await
+            ledger.put(Some(&previous), &entry, index)
         });
         Err(LedgerError::Unavailable("the append is still on its way".into()))
     }

@@ -4,18 +4,24 @@
 //! `docs/testing.md` says what it inflicts and what it checks.
 
 mod campaign;
+mod clock;
+mod copies;
 mod disk;
+mod harm;
 mod history;
 mod host;
 mod ledger;
+mod lineage;
 mod network;
+mod operator;
 #[cfg(test)]
 mod regressions;
 mod runtime;
+mod threads;
 mod workload;
 mod world;
 
-pub use campaign::{Failure, Summary, run_seed};
+pub use campaign::{Failure, Summary, run_on_threads, run_seed};
 pub use disk::{Image, SimDisk};
 pub use ledger::SimLedger;
 pub use runtime::{SimRuntime, simulate};

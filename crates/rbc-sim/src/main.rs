@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use clap::Parser;
-use rbc_sim::{Summary, run_seed};
+use rbc_sim::{Summary, run_on_threads, run_seed};
 use rbc_types::Mutex;
 use tracing_subscriber::fmt::format::Writer;
 
@@ -20,6 +20,9 @@ struct Cli {
     /// Stop after this many seeds have failed
     #[arg(long, default_value_t = 10)]
     max_failures: u64,
+    /// Run in real time on real threads, with yields before locks. Such a run does not replay
+    #[arg(long)]
+    threads: bool,
     /// Print a log: info has the faults, debug the steps of ballots, and trace every request
     #[arg(long, value_name = "LEVEL")]
     log: Option<tracing::Level>,
@@ -64,7 +67,7 @@ fn main() -> ExitCode {
             && failures.load(Ordering::Relaxed) < cli.max_failures
         {
             RUNNING.set(cli.seed.wrapping_add(nth));
-            match run_seed(RUNNING.get()) {
+            match if cli.threads { run_on_threads } else { run_seed }(RUNNING.get()) {
                 Ok(summary) => summaries.lock().push(summary),
                 Err(failure) => {
                     failures.fetch_add(1, Ordering::Relaxed);
@@ -83,12 +86,14 @@ fn main() -> ExitCode {
     let total = |field: fn(&Summary) -> u64| summaries.iter().map(field).sum::<u64>();
     println!("{} seeds passed, and {failures} failed", summaries.len());
     println!(
-        "{} ballots, {} devices, {} consents; rounds under Resistance {}, under Outage {}, beyond both {}",
+        "{} ballots, {} devices, {} consents, {} foundings; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
         total(|run| run.ballots),
         total(|run| run.devices),
         total(|run| run.consents),
+        total(|run| run.foundings),
         total(|run| run.resisted),
         total(|run| run.outages),
+        total(|run| run.salvaged),
         total(|run| run.overwhelmed),
     );
     if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }

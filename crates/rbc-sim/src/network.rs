@@ -1,4 +1,5 @@
-//! A network that drops, delays, replays and partitions. A call runs in the process that it reaches.
+//! A network that drops, delays, replays, partitions and goes silent.
+//! A call runs in the process that it reaches.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use crate::SimRuntime;
+use crate::workload::assert_no_plaintext;
 
 /// The longest that a message is held up, or that its loss goes unnoticed.
 const MAX_DELAY_MS: u64 = 1000;
@@ -30,6 +32,8 @@ pub(crate) struct Wires {
     listeners: BTreeMap<String, Vec<Listener>>,
     /// Nothing from the first host reaches the second.
     pub(crate) cuts: BTreeSet<(String, String)>,
+    /// The same, and nobody is told for as long as it lasts.
+    pub(crate) silences: BTreeSet<(String, String)>,
     /// One message in this many is dropped, as many are delayed, and as many replayed.
     pub(crate) fault_odds: Option<u32>,
 }
@@ -46,7 +50,13 @@ pub(crate) struct Route {
 impl Wires {
     pub(crate) fn new(seed: u64) -> Self {
         let rng = Rng::with_seed(seed);
-        Self { rng, listeners: BTreeMap::new(), cuts: BTreeSet::new(), fault_odds: None }
+        Self {
+            rng,
+            listeners: BTreeMap::new(),
+            cuts: BTreeSet::new(),
+            silences: BTreeSet::new(),
+            fault_odds: None,
+        }
     }
 
     pub(crate) fn listen(&mut self, name: &str, listener: Listener) {
@@ -78,9 +88,16 @@ impl Wires {
 impl Route {
     /// Carries one message there, or with `back`, a reply.
     pub(crate) async fn carry(&self, back: bool) -> Result<(), PeerError> {
+        let ends = if back { (&self.to, &self.from) } else { (&self.from, &self.to) };
+        let is_silent = || self.wires.lock().silences.iter().any(|(from, to)| (from, to) == ends);
+        if is_silent() {
+            while is_silent() {
+                sleep(Duration::from_millis(100)).await;
+            }
+            return Err(gone());
+        }
         let (lost, delay) = {
             let mut wires = self.wires.lock();
-            let ends = if back { (&self.to, &self.from) } else { (&self.from, &self.to) };
             let is_cut = wires.cuts.iter().any(|(from, to)| (from, to) == ends);
             (if is_cut { Some(wires.delay()) } else { wires.fault() }, wires.fault())
         };
@@ -159,6 +176,10 @@ impl Route {
     }
 }
 
+fn eavesdrop(batch: &WireBatch) {
+    batch.data.iter().for_each(|data| assert_no_plaintext(data));
+}
+
 fn gone() -> PeerError {
     PeerError::Unreachable("the connection failed".into())
 }
@@ -197,6 +218,7 @@ impl Peer for Route {
         to: Identity,
         frames: BoxStream<'static, Frame>,
     ) -> Result<BoxStream<'static, Result<Ack, PeerError>>, PeerError> {
+        let frames = frames.inspect(|frame| frame.batch.iter().for_each(eavesdrop)).boxed();
         let (route, frames) = (self.clone(), self.relay(&self.process, false, frames));
         self.round_trip(|(process, peer)| async move {
             Ok(route.relay(&process, true, peer.replicate(ballot, to, frames).await?))
@@ -205,15 +227,21 @@ impl Peer for Route {
     }
 
     async fn batches(&self, after: WriteIndex) -> Result<Vec<WireBatch>, PeerError> {
-        self.call(move |peer| async move { peer.batches(after).await }).await
+        self.call(move |peer| async move { peer.batches(after).await })
+            .await
+            .inspect(|all| all.iter().for_each(eavesdrop))
     }
 
     async fn page(&self, request: PageRequest) -> Result<Option<Bytes>, PeerError> {
-        self.call(move |peer| async move { peer.page(request).await }).await
+        self.call(move |peer| async move { peer.page(request).await })
+            .await
+            .inspect(|page| page.iter().for_each(|page| assert_no_plaintext(page)))
     }
 
     async fn blocks(&self, runs: Vec<Blocks>) -> Result<Bytes, PeerError> {
-        self.call(|peer| async move { peer.blocks(runs).await }).await
+        self.call(|peer| async move { peer.blocks(runs).await })
+            .await
+            .inspect(|data| assert_no_plaintext(data))
     }
 
     async fn resize(&self) -> Result<u64, PeerError> {

@@ -66,7 +66,7 @@ fn a_node_that_sits_out_a_ballot_stops_waiting_for_a_lost_page() {
 #[test]
 fn a_replayed_request_to_join_does_not_take_a_member_back() {
     crate::simulate(async {
-        let world = World::new(PAIR, Rng::with_seed(1)).await;
+        let world = World::new(PAIR, Rng::with_seed(1), Default::default()).await;
         tokio::time::sleep(Duration::from_secs(2)).await;
         let record = world.ledger.record();
         let active = record.active.unwrap();

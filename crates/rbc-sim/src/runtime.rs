@@ -2,20 +2,28 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::BoxFuture;
 use rbc_types::{Mutex, Runtime};
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
+use crate::clock::Clock;
+
+#[derive(Clone)]
 pub struct SimRuntime {
-    started: Instant,
     process: Arc<Mutex<Process>>,
+    clock: Arc<Clock>,
+    /// On real threads, the one that runs its tasks.
+    thread: Option<Handle>,
+    /// Shared by the tasks that are in the middle of a step.
+    running: Arc<RwLock<()>>,
 }
 
 struct Process {
@@ -23,7 +31,7 @@ struct Process {
     tasks: Vec<AbortHandle>,
     /// `Some` while it is paused, with the tasks that would have run.
     paused: Option<Vec<Waker>>,
-    dead: bool,
+    died: Option<Instant>,
     /// It dies after this many more steps.
     fuse: Option<u32>,
     span: tracing::Span,
@@ -31,7 +39,7 @@ struct Process {
 
 thread_local! {
     /// tokio would let a task's panic pass.
-    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `world` in virtual time.
@@ -50,11 +58,21 @@ impl SimRuntime {
             rng: Rng::with_seed(seed),
             tasks: Vec::new(),
             paused: None,
-            dead: false,
+            died: None,
             fuse: None,
             span: tracing::Span::none(),
         };
-        Arc::new(Self { started: Instant::now(), process: Arc::new(Mutex::new(process)) })
+        let process = Arc::new(Mutex::new(process));
+        Arc::new(Self { process, clock: Arc::default(), thread: None, running: Arc::default() })
+    }
+
+    /// The same process, on another thread if there is one.
+    pub(crate) fn on(&self, thread: Option<&Handle>) -> Arc<Self> {
+        Arc::new(Self { thread: thread.cloned(), ..self.clone() })
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.clock
     }
 
     /// Runs `work` in this process. `None` if the process dies first.
@@ -70,7 +88,7 @@ impl SimRuntime {
     /// Like kill -9: none of its code runs again.
     pub fn kill(&self) {
         let mut process = self.process.lock();
-        process.dead = true;
+        process.died.get_or_insert_with(Instant::now);
         process.tasks.drain(..).for_each(|task| task.abort());
     }
 
@@ -80,7 +98,16 @@ impl SimRuntime {
     }
 
     pub(crate) fn is_dead(&self) -> bool {
-        self.process.lock().dead
+        self.died().is_some()
+    }
+
+    pub(crate) fn died(&self) -> Option<Instant> {
+        self.process.lock().died
+    }
+
+    /// On real threads, a task may still be finishing its step after a kill.
+    pub(crate) fn await_quiet(&self) {
+        drop(self.running.write());
     }
 
     /// Names it in the log.
@@ -131,24 +158,29 @@ impl SimRuntime {
 
 impl Runtime for SimRuntime {
     fn now(&self) -> Duration {
-        self.started.elapsed()
+        self.clock.now()
     }
 
     fn sleep(&self, duration: Duration) -> BoxFuture<'static, ()> {
-        Box::pin(tokio::time::sleep(duration))
+        Box::pin(self.clock.clone().sleep_until(self.now() + duration))
     }
 
     fn spawn(&self, mut task: BoxFuture<'static, ()>) {
         if self.is_dead() {
             return;
         }
-        let process = self.process.clone();
-        let handle = tokio::spawn(std::future::poll_fn(move |context| {
-            if let Some(waiting) = &mut process.lock().paused {
-                waiting.push(context.waker().clone());
-                return Poll::Pending;
-            }
-            let _span = process.lock().span.clone().entered();
+        let (process, running) = (self.process.clone(), self.running.clone());
+        let thread = self.thread.clone().unwrap_or_else(Handle::current);
+        let handle = thread.spawn(std::future::poll_fn(move |context| {
+            let _running = running.read();
+            let _span = match &mut *process.lock() {
+                Process { died: Some(_), .. } => return Poll::Ready(()),
+                Process { paused: Some(waiting), .. } => {
+                    waiting.push(context.waker().clone());
+                    return Poll::Pending;
+                }
+                Process { span, .. } => span.clone().entered(),
+            };
             catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context))).unwrap_or_else(|_| {
                 HAS_PANICKED.set(true);
                 Poll::Ready(())

@@ -1,33 +1,50 @@
 //! The application: clients that read, write, discard and flush, and record what they saw.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures::future::join_all;
 use rbc_node::{Node, Volume};
 use rbc_types::{
-    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, Mutex, Plaintext, Runtime, random,
+    BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, Identity, Mutex, Plaintext,
+    Runtime, random,
 };
 
 use crate::SimRuntime;
+use crate::copies::Copies;
 use crate::history::{Era, Value};
+use crate::lineage::Term;
+use crate::threads::Threads;
 
-/// The volume's blocks.
+/// The volume's blocks, at first and once it has grown.
 pub(crate) const SIZE: u64 = 16_400;
-/// The blocks in use. The first three areas are busy, and straddle the edges of a leaf page and of
-/// a group. The others are written only after they were read, so that no write hides their loss.
-pub(crate) const AREAS: [Blocks; 5] = [0..3, 126..130, 16_382..16_386, 5..7, 16_390..16_392];
+pub(crate) const GROWN: u64 = 16_600;
+/// The blocks whose history is checked. The first three areas are busy, and straddle the edges of a
+/// leaf page and of a group. The next are written only after they were read, so that no write hides
+/// their loss. The last straddles two extents of a large write.
+const AREAS: [Blocks; 7] =
+    [0..3, 126..130, 16_382..16_386, 5..7, 16_390..16_392, 16_520..16_521, 455..457];
 const BUSY: usize = 3;
+const QUIET: std::ops::Range<usize> = BUSY..6;
+/// Where large writes go. It is more than a batch holds.
+const BULK: Blocks = 200..760;
+/// More requests than a batch has extents.
+const BURST: u64 = 520;
 const CLIENTS: usize = 3;
 /// What a block that no client wrote is recorded as.
 const GARBLED: Value = Value::MAX;
+/// In the middle of every block that a client writes.
+const SECRET: &[u8; 16] = b"the PIN is 1234!";
+const SECRET_AT: usize = BLOCK / 2;
 
 #[derive(Default)]
 pub(crate) struct Observations {
-    /// By the ballot that the device opened in.
-    pub(crate) eras: BTreeMap<Ballot, Era>,
-    pub(crate) devices: Vec<Client>,
+    /// In the order in which they opened, each with its era.
+    pub(crate) devices: Vec<(Client, Era)>,
+    pub(crate) copies: Copies,
+    /// Large writes and bursts that may still be made. They are slow to simulate.
+    pub(crate) heavy_requests: u8,
     last_value: Value,
 }
 
@@ -36,7 +53,9 @@ pub(crate) struct Observations {
 pub(crate) struct Client {
     pub(crate) volume: Arc<Volume>,
     pub(crate) process: Arc<SimRuntime>,
-    era: Ballot,
+    pub(crate) primary: Identity,
+    opened: Ballot,
+    era: usize,
     seen: Arc<Mutex<Observations>>,
 }
 
@@ -44,60 +63,93 @@ pub(crate) struct Client {
 pub(crate) async fn use_devices(
     node: Arc<Node>,
     process: Arc<SimRuntime>,
+    threads: Threads,
     seen: Arc<Mutex<Observations>>,
 ) {
     loop {
         let volume = node.serving().await;
-        let client = Client {
-            era: volume.ballot(),
-            volume: volume.clone(),
-            process: process.clone(),
-            seen: seen.clone(),
+        let (opened, primary) = (volume.ballot(), volume.configuration().primary.identity);
+        let client = {
+            let devices = &mut seen.lock().devices;
+            let twice = devices.iter().any(|(other, _)| other.opened == opened);
+            assert!(!twice, "two devices opened in ballot {opened}");
+            let (volume, process, seen) = (volume.clone(), process.clone(), seen.clone());
+            let client = Client { volume, process, primary, opened, era: devices.len(), seen };
+            devices.push((client.clone(), Era::default()));
+            client
         };
-        let twice = seen.lock().eras.insert(client.era, Era::default()).is_some();
-        assert!(!twice, "two devices opened in ballot {}", client.era);
-        seen.lock().devices.push(client.clone());
-        process.spawn(Box::pin(client.start()));
+        process.spawn(Box::pin(client.start(threads.clone())));
         volume.failed().await;
     }
+}
+
+/// `bytes` are whole blocks that the host is about to see.
+pub(crate) fn assert_no_plaintext(bytes: &[u8]) {
+    let is_secret = |block: &[u8]| block[SECRET_AT..].starts_with(SECRET);
+    assert!(!bytes.chunks_exact(BLOCK).any(is_secret), "the host sees plaintext");
 }
 
 fn content(block: u64, value: Value) -> [u8; BLOCK] {
     let mut bytes = [0; BLOCK];
     if value != 0 {
         bytes[..8].copy_from_slice(&value.to_le_bytes());
+        bytes[SECRET_AT..][..SECRET.len()].copy_from_slice(SECRET);
         bytes[BLOCK - 8..].copy_from_slice(&block.to_le_bytes());
     }
     bytes
 }
 
+fn is_checked(block: &u64) -> bool {
+    AREAS.iter().any(|area| area.contains(block))
+}
+
 impl Client {
-    async fn start(self) {
+    pub(crate) fn term(&self) -> Term {
+        Term { primary: self.primary, ballots: self.opened..=self.volume.ballot() }
+    }
+
+    pub(crate) fn blocks(&self) -> u64 {
+        self.volume.size() / BLOCK_BYTES
+    }
+
+    fn areas(&self, which: std::ops::Range<usize>) -> Vec<Blocks> {
+        AREAS[which].iter().filter(|area| area.end <= self.blocks()).cloned().collect()
+    }
+
+    async fn start(self, threads: Threads) {
         let mut rng = Rng::with_seed(u64::from_le_bytes(random(&*self.process)));
         // Looking at everything pins the recovery down. Not looking tests what it does unseen.
-        if rng.u8(..4) > 0 && self.read_all().await.is_ok() {
-            for area in &AREAS[BUSY..] {
-                self.write(area.clone(), false).await.ok();
+        if rng.u8(..4) > 0 && self.read_all().await == Ok(Vec::new()) {
+            for area in self.areas(QUIET) {
+                self.write(area, false, None).await.ok();
             }
         }
-        for _ in 0..CLIENTS {
-            self.process.spawn(Box::pin(self.clone().work(rng.fork())));
+        for nth in 0..CLIENTS {
+            // Threads meet only if they are busy.
+            let is_hasty = threads.client(nth).is_some();
+            let work = self.clone().work(rng.fork(), is_hasty);
+            self.process.on(threads.client(nth)).spawn(Box::pin(work));
         }
     }
 
-    async fn work(self, mut rng: Rng) {
+    async fn work(self, mut rng: Rng, is_hasty: bool) {
         loop {
-            let pause = if rng.u8(..5) == 0 { rng.u64(..600) } else { rng.u64(..3) };
+            let pause = if rng.u8(..5) == 0 && !is_hasty { rng.u64(..600) } else { rng.u64(..3) };
             self.process.sleep(Duration::from_millis(pause)).await;
             let area = &AREAS[rng.usize(..BUSY)];
             let start = rng.u64(area.clone());
             let (blocks, fua) = (start..rng.u64(start..area.end) + 1, rng.u8(..6) == 0);
-            let outcome = match rng.u8(..40) {
-                0 => self.zero(rng.u64(126..130)..rng.u64(16_382..16_386), fua).await,
-                1..3 => self.zero(blocks, fua).await,
-                3..9 => self.flush().await,
-                9..20 => self.read(blocks).await,
-                _ => self.write(blocks, fua).await,
+            let patience = (rng.u8(..16) == 0).then(|| Duration::from_millis(rng.u64(..4)));
+            let outcome = match rng.u8(..41) {
+                0 => self.zero(rng.u64(126..130)..rng.u64(16_382..16_386), fua, patience).await,
+                1..3 => self.zero(blocks, fua, patience).await,
+                3..9 => within(patience, self.flush()).await.unwrap_or(Ok(())),
+                9..20 => within(patience, self.read(blocks)).await.unwrap_or(Ok(())),
+                20 if self.may_be_heavy() => match rng.bool() {
+                    true => self.write(BULK.start..rng.u64(460..=BULK.end), fua, patience).await,
+                    false => self.burst(rng.bool()).await,
+                },
+                _ => self.write(blocks, fua, patience).await,
             };
             if outcome == Err(DeviceError::Failed) {
                 return;
@@ -105,33 +157,64 @@ impl Client {
         }
     }
 
-    fn note<T>(&self, change: impl FnOnce(&mut Era) -> T) -> T {
-        change(self.seen.lock().eras.entry(self.era).or_default())
+    fn may_be_heavy(&self) -> bool {
+        let left = &mut self.seen.lock().heavy_requests;
+        left.checked_sub(1).map(|fewer| *left = fewer).is_some()
     }
 
-    /// Reads every block in use, and returns the last error.
-    pub(crate) async fn read_all(&self) -> Result<(), DeviceError> {
-        let mut outcome = Ok(());
-        for area in AREAS {
-            outcome = self.read(area).await.and(outcome);
+    /// Many separate requests at once.
+    async fn burst(&self, has_data: bool) -> Result<(), DeviceError> {
+        let request = async |nth: u64| {
+            let blocks = BULK.end + 2 * nth..BULK.end + 2 * nth + 1;
+            match has_data && nth.is_multiple_of(3) {
+                true => self.write(blocks, false, None).await,
+                false => self.zero(blocks, false, None).await,
+            }
+        };
+        join_all((0..BURST).map(request)).await.into_iter().collect()
+    }
+
+    fn note<T>(&self, change: impl FnOnce(&mut Era) -> T) -> T {
+        change(&mut self.seen.lock().devices[self.era].1)
+    }
+
+    /// Reads every block whose history is checked, and returns those that are damaged.
+    pub(crate) async fn read_all(&self) -> Result<Vec<u64>, DeviceError> {
+        let mut damaged = Vec::new();
+        for area in self.areas(0..AREAS.len()) {
+            if self.read(area.clone()).await.is_ok() {
+                continue;
+            }
+            for block in area {
+                match self.read(block..block + 1).await {
+                    Err(DeviceError::Damaged) => damaged.push(block),
+                    other => other?,
+                }
+            }
         }
-        outcome
+        Ok(damaged)
     }
 
     async fn read(&self, blocks: Blocks) -> Result<(), DeviceError> {
         let began = self.note(Era::begin);
         let length = (blocks.end - blocks.start) as usize * BLOCK;
         let data = self.volume.read(blocks.start * BLOCK_BYTES, length).await?;
+        let index = self.volume.write_index().0;
         for (block, bytes) in blocks.zip(data.expose().chunks_exact(BLOCK)) {
             let value = u64::from_le_bytes(*bytes.first_chunk().expect("a block is longer"));
             let value = if bytes == content(block, value) { value } else { GARBLED };
             tracing::trace!("era {}: block {block} reads {value}", self.era);
-            self.note(|era| era.read(began, block, value));
+            self.note(|era| era.read(began, block, value, index));
         }
         Ok(())
     }
 
-    async fn write(&self, blocks: Blocks, fua: bool) -> Result<(), DeviceError> {
+    async fn write(
+        &self,
+        blocks: Blocks,
+        fua: bool,
+        patience: Option<Duration>,
+    ) -> Result<(), DeviceError> {
         let value = {
             let mut seen = self.seen.lock();
             seen.last_value += 1;
@@ -140,13 +223,32 @@ impl Client {
         let data: Vec<_> = blocks.clone().map(|block| content(block, value)).collect();
         let data = Plaintext::copy_of(data.as_flattened());
         let write = self.volume.write(blocks.start * BLOCK_BYTES, data, fua);
-        self.change(blocks, value, fua, write).await
+        self.change(blocks, value, fua, within(patience, write)).await
     }
 
-    pub(crate) async fn zero(&self, blocks: Blocks, fua: bool) -> Result<(), DeviceError> {
+    pub(crate) async fn zero(
+        &self,
+        blocks: Blocks,
+        fua: bool,
+        patience: Option<Duration>,
+    ) -> Result<(), DeviceError> {
         let length = (blocks.end - blocks.start) * BLOCK_BYTES;
         let zero = self.volume.zero(blocks.start * BLOCK_BYTES, length, fua);
-        self.change(blocks, 0, fua, zero).await
+        self.change(blocks, 0, fua, within(patience, zero)).await
+    }
+
+    /// Grows the volume, which sets the new blocks to zeros, and then writes some.
+    pub(crate) async fn grow(&self, node: &Arc<Node>) -> bool {
+        let mut has_grown = false;
+        let grow = async {
+            has_grown = node.grow(Some(GROWN)).await.is_ok();
+            has_grown.then_some(Ok(()))
+        };
+        self.change(self.blocks()..GROWN, 0, false, grow).await.ok();
+        if has_grown && self.blocks() == GROWN {
+            self.write(AREAS[QUIET.end - 1].clone(), true, None).await.ok();
+        }
+        has_grown
     }
 
     async fn change(
@@ -154,16 +256,26 @@ impl Client {
         blocks: Blocks,
         value: Value,
         fua: bool,
-        request: impl Future<Output = Result<(), DeviceError>>,
+        request: impl Future<Output = Option<Result<(), DeviceError>>>,
     ) -> Result<(), DeviceError> {
+        if blocks.end - blocks.start == 1 && !is_checked(&blocks.start) {
+            return request.await.unwrap_or(Ok(()));
+        }
         let began = self.note(Era::begin);
         for block in AREAS.into_iter().flatten().filter(|block| blocks.contains(block)) {
             self.note(|era| era.writing(began, block, value, fua));
         }
         tracing::trace!("era {}: writing {value} to {blocks:?}", self.era);
-        request.await?;
-        tracing::trace!("era {}: wrote {value} to {blocks:?}, fua {fua}", self.era);
-        self.note(|era| era.wrote(began));
+        let is_cancelled = request.await.transpose()?.is_none();
+        tracing::trace!(
+            "era {}: wrote {value} to {blocks:?}, fua {fua}, cancelled {is_cancelled}",
+            self.era
+        );
+        let index = self.volume.write_index().0;
+        self.note(|era| era.wrote(began, index, is_cancelled));
+        if fua && !is_cancelled {
+            self.seen.lock().copies.flushed(&self.volume);
+        }
         Ok(())
     }
 
@@ -173,6 +285,15 @@ impl Client {
         self.volume.flush().await?;
         tracing::trace!("era {}: flushed at {began:?}", self.era);
         self.note(|era| era.flushed(began));
+        self.seen.lock().copies.flushed(&self.volume);
         Ok(())
+    }
+}
+
+/// `None` if the client gives up first, as one over NBD can.
+async fn within<T>(patience: Option<Duration>, request: impl Future<Output = T>) -> Option<T> {
+    match patience {
+        Some(patience) => tokio::time::timeout(patience, request).await.ok(),
+        None => Some(request.await),
     }
 }

@@ -1,24 +1,28 @@
 //! A volume's machines, with the processes that run on them.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fastrand::Rng;
 use rbc_crypto::{Keys, VolumeKey};
-use rbc_node::{Node, Register, Settings};
+use rbc_node::{Node, Register, Settings, Terms};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
 use rbc_types::{BLOCK_BYTES, Identity, Mutex, Position, Runtime, VolumeId, random};
 
+use crate::copies::Running;
 use crate::ledger::Remote;
+use crate::lineage::Grant;
 use crate::network::{Route, Wires};
-use crate::workload::{Observations, SIZE, use_devices};
+use crate::threads::Threads;
+use crate::workload::{Client, Observations, SIZE, use_devices};
 use crate::{Image, SimDisk, SimLedger, SimRuntime};
 
 /// Small enough that the journal wraps, and a checkpoint falls, every few flushes.
 pub(crate) const LAYOUT: Layout = Layout { journal_blocks: 32 };
 pub(crate) const LEDGER_HOST: &str = "ledger";
-const LABEL: &str = "volume";
+pub(crate) const LABEL: &str = "volume";
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +39,12 @@ pub(crate) struct World {
     pub(crate) wires: Arc<Mutex<Wires>>,
     pub(crate) ledger: SimLedger,
     pub(crate) seen: Arc<Mutex<Observations>>,
-    keys: Arc<Keys>,
+    pub(crate) grants: Arc<Mutex<Vec<Grant>>>,
+    /// The ledger's entries and every disk, as each round began.
+    pub(crate) round_starts: Vec<(Vec<Vec<u8>>, Vec<Image>)>,
+    pub(crate) disk_blocks: u64,
+    pub(crate) keys: Arc<Keys>,
+    threads: Threads,
     pub(crate) block_on_backup_loss: bool,
 }
 
@@ -45,13 +54,17 @@ pub(crate) struct Machine {
     /// A second process under the same name, on a clone of the disk.
     pub(crate) twin: Option<Process>,
     pub(crate) snapshots: Vec<Image>,
+    /// It never starts again.
+    pub(crate) is_gone: bool,
 }
 
 pub(crate) struct Process {
     pub(crate) runtime: Arc<SimRuntime>,
     pub(crate) disk: SimDisk,
     pub(crate) stopping: bool,
-    node: Arc<OnceLock<Arc<Node>>>,
+    node: Arc<OnceLock<(Arc<Node>, Identity)>>,
+    seen: Arc<Mutex<Observations>>,
+    grants: Arc<Mutex<Vec<Grant>>>,
 }
 
 impl Shape {
@@ -65,7 +78,7 @@ impl Shape {
 
 impl World {
     /// A new volume, with every node started.
-    pub(crate) async fn new(shape: Shape, mut rng: Rng) -> Self {
+    pub(crate) async fn new(shape: Shape, mut rng: Rng, threads: Threads) -> Self {
         tracing::info!("{shape:?}");
         let Shape { nodes, f, commit, block_on_backup_loss } = shape;
         let names: Vec<_> = ('a'..).take(nodes).map(String::from).collect();
@@ -76,23 +89,49 @@ impl World {
             ledger: SimLedger::default(),
             seen: Arc::default(),
             keys: Arc::new(VolumeKey::new([7; 32].into()).derive(record.volume)),
+            grants: Arc::default(),
+            round_starts: Vec::new(),
+            disk_blocks: LAYOUT.disk_blocks(SIZE),
             block_on_backup_loss,
+            threads,
             rng,
         };
+        world.seen.lock().heavy_requests = if world.rng.u8(..8) == 0 { 4 } else { 0 };
         let created =
             Register::create(&world.ledger, LABEL, &world.keys, &*SimRuntime::new(0), &record)
                 .await;
         created.expect("the ledger is new");
-        for name in names {
-            let process = world.start(&name, SimDisk::new(LAYOUT.disk_blocks(SIZE)));
-            world.machines.push(Machine { name, process, twin: None, snapshots: Vec::new() });
-        }
+        names.into_iter().for_each(|name| world.add_machine(name));
         world
+    }
+
+    pub(crate) fn add_machine(&mut self, name: String) {
+        let process = self.start(&name, SimDisk::new(self.disk_blocks));
+        self.machines.push(Machine {
+            name,
+            process,
+            twin: None,
+            snapshots: Vec::new(),
+            is_gone: false,
+        });
+    }
+
+    /// The machines that are nodes of the volume, and have not gone.
+    pub(crate) fn present(&self) -> Vec<usize> {
+        let record = self.ledger.record();
+        let is_present = |machine: &Machine| !machine.is_gone && record.has_node(&machine.name);
+        (0..self.machines.len()).filter(|nth| is_present(&self.machines[*nth])).collect()
+    }
+
+    pub(crate) fn working_device(&self) -> Option<Client> {
+        let works =
+            |client: &Client| !client.process.is_dead() && client.volume.failure().is_none();
+        self.seen.lock().devices.iter().map(|(client, _)| client).rfind(|it| works(it)).cloned()
     }
 
     /// Starts a process as node `name`. It ends if it cannot open its disk.
     pub(crate) fn start(&mut self, name: &str, disk: SimDisk) -> Process {
-        let runtime = SimRuntime::new(self.rng.u64(..));
+        let runtime = SimRuntime::new(self.rng.u64(..)).on(self.threads.node());
         let route = Route {
             wires: self.wires.clone(),
             process: runtime.clone(),
@@ -105,9 +144,13 @@ impl World {
             buffer_bytes,
             journal_blocks: LAYOUT.journal_blocks,
         };
+        let nodes =
+            Vec::from_iter(self.ledger.last_taken().nodes.into_iter().map(|node| node.name));
+        let nodes = [nodes, vec![name.to_owned()]].concat();
+        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes));
         let settings = Settings {
             name: name.to_owned(),
-            nodes: Vec::new(),
+            nodes,
             policy: None,
             timeout: TIMEOUT,
             block_on_backup_loss: self.block_on_backup_loss,
@@ -116,27 +159,55 @@ impl World {
             catch_up_bytes_per_second: self.rng.bool().then_some(100_000),
         };
         let ledger = Arc::new(Remote(self.ledger.clone(), route.clone()));
-        let process = Process { runtime, disk, stopping: false, node: Arc::default() };
+        let (seen, grants, threads) =
+            (self.seen.clone(), self.grants.clone(), self.threads.clone());
+        let process =
+            Process { runtime, disk, stopping: false, node: Arc::default(), seen, grants };
         let (keys, seen, slot) = (self.keys.clone(), self.seen.clone(), process.node.clone());
         let (runtime, disk) = (process.runtime.clone(), process.disk.attach(&process.runtime));
         let life = async move {
             let register = loop {
                 match Register::open(ledger.clone(), LABEL, keys.clone(), runtime.clone()).await {
                     Ok(register) => break Arc::new(register),
+                    Err(error) if error.is_loss() => {
+                        let (keys, runtime, nodes) =
+                            (keys.clone(), runtime.clone(), settings.nodes.clone());
+                        break Arc::new(Register::without_record(
+                            ledger, LABEL, keys, runtime, nodes,
+                        ));
+                    }
                     Err(_) => runtime.sleep(TIMEOUT / 10).await,
                 }
             };
-            let Ok(store) = Store::open(disk, keys.clone(), runtime.clone(), options).await else {
+            let Ok(store) =
+                Store::open(disk, keys.clone(), runtime.on(threads.store()), options).await
+            else {
                 return runtime.kill();
             };
             let (identity, network) = (Identity(random(&*runtime)), Arc::new(route.clone()));
             let Position { ballot, index, .. } = store.standing().head.position;
             let held = store.offer().map(|offer| offer.held.0);
             tracing::info!("starts at write {index} of ballot {ballot}, and holds {held:?}");
-            let node =
-                Node::start(settings, identity, keys, runtime.clone(), store, register, network);
+            let node = Node::start(
+                settings,
+                identity,
+                keys,
+                runtime.clone(),
+                store.clone(),
+                register,
+                network,
+            );
+            let running = Running {
+                name: route.from.clone(),
+                runtime: runtime.clone(),
+                node: node.clone(),
+                store,
+                has_stopped: false,
+            };
+            seen.lock().copies.processes.insert(identity, running);
             route.wires.lock().listen(&route.from, (runtime.clone(), node.service()));
-            use_devices(slot.get_or_init(|| node).clone(), runtime, seen).await;
+            use_devices(slot.get_or_init(|| (node, identity)).0.clone(), runtime, threads, seen)
+                .await;
         };
         process.runtime.set_span(tracing::info_span!("node", "{name}"));
         process.runtime.spawn(Box::pin(life));
@@ -145,8 +216,9 @@ impl World {
 
     /// Starts machine number `nth` again if its process has ended, mostly after a power cut.
     pub(crate) fn restart(&mut self, nth: usize) {
-        let Machine { name, process, .. } = &self.machines[nth];
-        if process.runtime.is_dead() {
+        let Machine { name, process, is_gone, .. } = &self.machines[nth];
+        if process.runtime.is_dead() && !is_gone {
+            process.runtime.await_quiet();
             let (name, disk) = (name.clone(), process.disk.clone());
             if self.rng.u8(..4) > 0 {
                 disk.cut_power(&mut self.rng);
@@ -159,7 +231,16 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         self.wires.lock().close();
-        self.seen.lock().devices.clear();
+        self.machines.iter_mut().for_each(Machine::vanish);
+        self.machines.iter().for_each(|machine| machine.process.runtime.await_quiet());
+        *self.seen.lock() = Observations::default();
+    }
+}
+
+impl Machine {
+    pub(crate) fn vanish(&mut self) {
+        self.twin.take().iter().chain([&self.process]).for_each(|process| process.runtime.kill());
+        self.is_gone = true;
     }
 }
 
@@ -172,19 +253,49 @@ impl Process {
     where
         W: FnOnce(Arc<Node>) -> F,
     {
-        let running = self.node.get().map(|node| self.runtime.run(work(node.clone())));
+        let running = self.node.get().map(|(node, _)| self.runtime.run(work(node.clone())));
         async move { running?.await }
     }
 
     pub(crate) fn set_takeover(&self, wanted: bool) {
-        self.node.get().inspect(|node| node.set_takeover(wanted));
+        self.node.get().inspect(|(node, _)| node.set_takeover(wanted));
     }
 
-    /// Does what `rbc recover` suggests. `None` unless there was a token.
-    pub(crate) fn consent(&self) -> impl Future<Output = Option<Option<bool>>> + use<> {
-        self.ask(|node| async move {
-            let token = node.outage(&Default::default()).await.ok()?.token?;
-            Some(node.accept_rollback(&Default::default(), &token).await.is_ok())
+    /// Does what `rbc recover` suggests, and with `then_crash` kills the chosen node at once. The
+    /// answer is whether there was anything to consent to.
+    pub(crate) fn consent(
+        &self,
+        terms: Terms,
+        is_harmless: bool,
+        then_crash: bool,
+    ) -> impl Future<Output = Option<bool>> + use<> {
+        let (seen, grants) = (self.seen.clone(), self.grants.clone());
+        self.ask(move |node| async move {
+            let Ok(outage) = node.outage(&terms).await else { return true };
+            let Some(token) = &outage.token else {
+                return outage.reason.is_none() || outage.chosen.is_some();
+            };
+            let is_chosen =
+                |it: &&Running| Some(&it.name) == outage.chosen.as_ref() && !it.runtime.is_dead();
+            let chosen = Vec::from_iter(
+                seen.lock()
+                    .copies
+                    .processes
+                    .values()
+                    .filter(is_chosen)
+                    .map(|it| it.runtime.clone()),
+            );
+            tracing::info!("consents to {outage:?}");
+            if outage.blocks_at_stake.is_none() {
+                let outage = outage.founding.is_none().then_some(outage.ballot);
+                grants.lock().push(Grant { outage, chosen: chosen.clone(), is_harmless });
+            }
+            let accepted = node.accept_rollback(&terms, token).await;
+            chosen
+                .iter()
+                .filter(|_| then_crash && accepted.is_ok())
+                .for_each(|process| process.kill());
+            true
         })
     }
 
@@ -193,11 +304,16 @@ impl Process {
         if std::mem::replace(&mut self.stopping, true) {
             return;
         }
-        let (node, runtime) = (self.node.clone(), self.runtime.clone());
+        let (node, runtime, seen) = (self.node.clone(), self.runtime.clone(), self.seen.clone());
         self.runtime.spawn(Box::pin(async move {
-            if let Some(node) = node.get() {
+            if let Some((node, identity)) = node.get() {
                 let stopped = node.stop().await;
                 tracing::info!("has stopped: {stopped:?}");
+                seen.lock()
+                    .copies
+                    .processes
+                    .entry(*identity)
+                    .and_modify(|it| it.has_stopped = stopped.is_ok());
             }
             runtime.kill();
         }));

@@ -10,11 +10,8 @@ use crate::overlay::Overlay;
 use crate::store::State;
 use crate::superblock::Superblock;
 use crate::tree::{MergeError, Root};
-use crate::{PageId, Store, StoreError};
+use crate::{Layout, PageId, Store, StoreError};
 
-/// A checkpoint is due once this many separate runs have changed, which bounds how many pages it
-/// writes and so how long a recovery takes.
-const RUNS_PER_CHECKPOINT: usize = 1 << 15;
 /// How long a checkpoint waits before it asks again for a page that it lacks.
 const PAGE_RETRY: Duration = Duration::from_millis(500);
 
@@ -33,8 +30,9 @@ impl State {
     }
 
     /// Whether writers are outrunning the merges, which leaves ever more for a recovery to redo.
-    pub(crate) fn merges_lag(&self) -> bool {
-        let has_backlog = self.cuts.len() > 1 || self.overlay.runs() > RUNS_PER_CHECKPOINT / 4;
+    pub(crate) fn merges_lag(&self, layout: Layout) -> bool {
+        let has_backlog =
+            self.cuts.len() > 1 || self.overlay.runs() > layout.runs_per_checkpoint() / 4;
         has_backlog && self.may_merge() && self.missing_page.is_none()
     }
 
@@ -49,7 +47,7 @@ impl Store {
     pub fn checkpoint_is_due(&self) -> bool {
         let state = self.state.lock();
         state.head.offset - state.last_cut >= self.layout.journal_blocks / 3
-            || state.overlay.runs() >= RUNS_PER_CHECKPOINT
+            || state.overlay.runs() >= self.layout.runs_per_checkpoint()
     }
 
     /// Whether some records have to wait for the space that a checkpoint will free.

@@ -16,7 +16,7 @@ use crate::layout::runs;
 use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::store::State;
-use crate::tree::Page;
+use crate::tree::{MergeError, Page};
 use crate::{PageId, Store, StoreError};
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -85,10 +85,18 @@ impl Store {
         let mut outcome = Ok(());
         while !level.is_empty() {
             budget -= level.len();
-            let load = |(id, hash)| async move { (id, self.tree.load(root, id, hash).await) };
+            // Not from the cache, which may be all that still has a page.
+            let load = |(id, hash)| async move {
+                (id, self.tree.restore(root, id, hash, &self.integrity).await)
+            };
             let loads = Vec::from_iter(level.drain(..).map(load));
             for (id, page) in stream::iter(loads).buffered(PARALLEL_PAGES).collect::<Vec<_>>().await
             {
+                let page = match page {
+                    Ok(page) => Ok(page),
+                    Err(MergeError::Missing(missing)) => Err(missing),
+                    Err(MergeError::Disk(error)) => return Err(self.fail(error)),
+                };
                 match self.tree.require(page) {
                     Ok(page) if id.level() > 0 => {
                         let children = id.children().zip(page.hashes().iter().copied());

@@ -13,8 +13,6 @@ use crate::placer::Placement;
 
 /// Records that nobody waits for gather for this long, to share one synchronous write.
 const JOURNAL_LINGER: Duration = Duration::from_millis(4);
-/// The most blocks in one journal write (2 MiB).
-const MAX_JOURNAL_WRITE: u64 = 512;
 
 impl Store {
     pub(crate) async fn write_journal(self: Arc<Self>) -> Result<(), StoreError> {
@@ -35,7 +33,8 @@ impl Store {
     fn writable_records(&self, state: &State) -> usize {
         let is_free = !state.journaling && state.failure.is_none();
         let Some(first) = state.unjournaled.front().filter(|_| is_free) else { return 0 };
-        let limit = (first.start + MAX_JOURNAL_WRITE).min(state.tail + self.layout.journal_blocks);
+        let limit = (first.start + self.layout.journal_write_blocks())
+            .min(state.tail + self.layout.journal_blocks);
         state.unjournaled.partition_point(|record| record.end.offset <= limit)
     }
 

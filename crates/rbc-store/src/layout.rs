@@ -8,7 +8,7 @@
 //! The tree always has five levels, and a page lives in the group where its span begins. No
 //! address and no hash depends on the volume's size, so growing moves only the second superblock.
 
-use rbc_types::{Blocks, MAX_BLOCKS};
+use rbc_types::{BLOCK_BYTES, Blocks, MAX_BLOCKS};
 
 /// Entries in a page.
 pub(crate) const FANOUT: u64 = 128;
@@ -38,6 +38,22 @@ impl Layout {
     pub(crate) fn capacity(self, disk_blocks: u64) -> u64 {
         let room = disk_blocks.saturating_sub(self.journal_blocks + 2);
         (room / GROUP * GROUP_DATA + (room % GROUP).saturating_sub(GROUP_SLOTS)).min(MAX_BLOCKS)
+    }
+
+    /// A checkpoint is due once this many separate runs have changed (32,768 with the usual
+    /// journal), which bounds how many pages it writes and so how long a recovery takes.
+    pub(crate) fn runs_per_checkpoint(self) -> usize {
+        self.journal_blocks as usize * 8 / 3
+    }
+
+    /// A sync follows this many bytes in place (64 MiB), which bounds what a replay has to verify.
+    pub(crate) fn bytes_per_sync(self) -> u64 {
+        self.journal_blocks * BLOCK_BYTES * 4 / 3
+    }
+
+    /// The most blocks in one write to the journal (2 MiB). Any record fits.
+    pub(crate) fn journal_write_blocks(self) -> u64 {
+        (self.journal_blocks / 4).min(512)
     }
 
     /// The smallest disk that holds a volume of `blocks`.

@@ -20,8 +20,6 @@ const PLACE_LINGER: Duration = Duration::from_millis(20);
 const MAX_PLACING: usize = 128;
 /// The same while merges lag. They then get most of the disk, and writers slow down without a stop.
 const MAX_PLACING_BEHIND_MERGES: usize = 8;
-/// A sync follows this many bytes in place, which bounds what a replay has to verify.
-const SYNC_INTERVAL_BYTES: u64 = 64 << 20;
 
 /// Ciphertext that may now be written in place.
 pub(crate) struct Placement {
@@ -76,7 +74,7 @@ impl Store {
         let mut retired = 0;
         let mut unsynced_bytes = 0;
         loop {
-            let lag = !waiting.is_empty() && self.state.lock().merges_lag();
+            let lag = !waiting.is_empty() && self.state.lock().merges_lag(self.layout);
             let most = if lag { MAX_PLACING_BEHIND_MERGES } else { MAX_PLACING };
             while conflicts.unfinished() < most
                 && let Some((number, start, data)) = waiting.pop_front()
@@ -108,7 +106,7 @@ impl Store {
                 retired += 1;
                 self.retire(&done);
                 unsynced_bytes += done.cost;
-                if unsynced_bytes >= SYNC_INTERVAL_BYTES {
+                if unsynced_bytes >= self.layout.bytes_per_sync() {
                     unsynced_bytes = 0;
                     self.want_synced(done.sequence);
                 }

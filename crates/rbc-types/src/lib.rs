@@ -16,6 +16,8 @@ pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteInde
 pub use identity::{Digest, Identity, VolumeId};
 pub use listener::serve_connections;
 pub use mutex::Mutex;
+#[cfg(feature = "yields")]
+pub use mutex::yields::inject_yields;
 pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, run_there, timeout};
 
 /// The size in bytes of every block, tree page and disk transfer unit.

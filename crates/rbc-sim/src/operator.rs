@@ -1,0 +1,156 @@
+//! The operator: grows and reconfigures the volume, and follows the runbook once the faults end.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use rbc_node::{Register, State, Status, Terms};
+use rbc_recovery::{Blocked, Commit, NodeEntry, Record};
+
+use crate::SimRuntime;
+use crate::harm::{Due, Harm};
+use crate::workload::GROWN;
+use crate::world::{LABEL, LAYOUT, World};
+
+/// What came of one look at the statuses.
+#[derive(PartialEq)]
+pub(crate) enum Step {
+    Acted,
+    NothingToDo,
+    /// No disk has anything left of the volume.
+    Hopeless,
+}
+
+impl World {
+    /// Enlarges every disk, and has the primary take up the space.
+    pub(crate) fn grow(&mut self) {
+        self.disk_blocks = LAYOUT.disk_blocks(GROWN);
+        for machine in &self.machines {
+            machine
+                .twin
+                .iter()
+                .chain([&machine.process])
+                .for_each(|it| it.disk.enlarge(self.disk_blocks));
+        }
+        if let Some(client) = self.working_device() {
+            let node = self.seen.lock().copies.processes[&client.primary].node.clone();
+            drop(client.process.clone().run(async move { client.grow(&node).await }));
+        }
+    }
+
+    /// Returns the nodes that it has added or removed.
+    pub(crate) async fn reconfigure_at_random(&mut self, rng: &mut Rng) -> Vec<String> {
+        let record = self.ledger.record();
+        let backups = record.nodes.iter().filter(|node| node.name != record.primary_name());
+        let remove =
+            rng.choice(Vec::from_iter(backups)).filter(|_| rng.bool()).map(|it| it.name.clone());
+        let add = record.nodes.len() < 4 && self.machines.len() < 7 && rng.bool();
+        let count = record.nodes.len() + usize::from(add) - usize::from(remove.is_some());
+        self.reconfigure(remove, add, rng.usize(count / 2..count)).await
+    }
+
+    async fn reconfigure(&mut self, remove: Option<String>, add: bool, f: usize) -> Vec<String> {
+        let added = add.then(|| char::from(b'a' + self.machines.len() as u8).to_string());
+        tracing::info!("removes {remove:?}, adds {added:?}, f = {f}");
+        let change = |record: &mut Record| {
+            record.nodes.retain(|node| {
+                Some(&node.name) != remove.as_ref() && Some(&node.name) != added.as_ref()
+            });
+            record
+                .nodes
+                .extend(added.clone().map(|name| NodeEntry { address: Some(name.clone()), name }));
+            record.f = f;
+            Ok(())
+        };
+        let (ledger, keys) = (Arc::new(self.ledger.clone()), self.keys.clone());
+        match Register::open(ledger, LABEL, keys, SimRuntime::new(0)).await {
+            Ok(register) if register.update(change).await.is_ok() => {}
+            _ => return Vec::new(),
+        }
+        added.clone().into_iter().for_each(|name| self.add_machine(name));
+        remove.into_iter().chain(added).collect()
+    }
+
+    /// One step of `docs/recovery.md`. `statuses` are those of the present machines.
+    pub(crate) async fn follow_runbook(
+        &mut self,
+        statuses: &[(usize, Status)],
+        harm: &Harm,
+        may_consent: bool,
+    ) -> Step {
+        let (record, due) = (self.ledger.record(), harm.due(self));
+        let find = |holds: &dyn Fn(&Status) -> bool| {
+            statuses.iter().find(|it| holds(&it.1)).map(|it| it.0)
+        };
+        let says = |status: &Status, text: &str| {
+            status.reason.as_ref().is_some_and(|it| it.contains(text))
+        };
+        let is_gone = |name: &str| self.machines.iter().any(|it| it.is_gone && it.name == name);
+        let gone =
+            record.nodes.iter().find(|node| is_gone(&node.name)).map(|node| node.name.clone());
+        let is_advised = |node: &Status| {
+            let advice = Blocked::NewerElsewhere(node.node.clone()).to_string();
+            find(&|status| status.reason.as_ref() == Some(&advice)).is_some()
+        };
+        let asks = |status: &Status| says(status, "`rbc recover`");
+        let has_ledger = find(&|status| status.ledger_error.is_none()).is_some();
+        let serves = |status: &Status| {
+            self.seen.lock().copies.processes.values().any(|it| {
+                it.name == status.node && !it.runtime.is_dead() && it.node.volume().is_some()
+            })
+        };
+
+        if let Some(nth) = find(&|status| status.state == State::Failed)
+            .or_else(|| find(&|status| says(status, "RECORD IS GONE") && serves(status)))
+            .or_else(|| find(&|status| says(status, "RECORD IS GONE") && has_ledger))
+        {
+            self.machines[nth].process.stop();
+        } else if find(&|status| !asks(status)).is_none()
+            || find(&|it| asks(it) && serves(it)).is_some()
+        {
+            if may_consent && !due.needs_no_consent {
+                let nth = statuses[self.rng.usize(..statuses.len())].0;
+                return self.consent(nth, harm, due).await;
+            }
+            return Step::NothingToDo;
+        } else if let Some(nth) = find(&is_advised) {
+            self.machines.iter().for_each(|machine| machine.process.set_takeover(false));
+            self.machines[nth].process.set_takeover(true);
+        } else if is_gone(record.primary_name()) {
+            if find(&|status| status.reason.iter().any(|it| !it.contains("is not serving")))
+                .is_none()
+            {
+                self.machines[statuses[0].0].process.set_takeover(true);
+            }
+        } else if gone.is_some() && self.working_device().is_some() {
+            self.reconfigure(gone, true, record.f).await;
+        } else {
+            return Step::NothingToDo;
+        }
+        Step::Acted
+    }
+
+    async fn consent(&mut self, nth: usize, harm: &Harm, due: Due) -> Step {
+        let process = &self.machines[nth].process;
+        let shown = process.ask(|node| async move { node.outage(&Terms::default()).await });
+        let Some(Ok(outage)) = shown.await else { return Step::Acted };
+        let known = self.ledger.last_taken();
+        let mut terms = Terms::default();
+        if outage.founding.is_some() {
+            terms.commit = Some(known.commit);
+            terms.blocks = known.blocks.filter(|_| due.honest || self.rng.bool());
+        } else if outage.blocks_at_stake.is_some() && self.working_device().is_none() {
+            // A whole disk of the last ballot is better than giving up blocks.
+            let whole = outage
+                .disks
+                .iter()
+                .filter(|disk| !disk.damaged && disk.ballot == Some(outage.ballot));
+            let best = whole.max_by_key(|disk| disk.write_index).filter(|_| harm.has_witness(self));
+            terms.from = best.map(|disk| disk.node.clone());
+        }
+        let is_harmless = (due.honest && known.commit != Commit::Memory) || harm.has_witness(self);
+        match process.consent(terms, is_harmless, false).await {
+            Some(false) if !due.honest => Step::Hopeless,
+            _ => Step::Acted,
+        }
+    }
+}
