@@ -145,7 +145,12 @@ impl Peer for Service {
         addressed(&self.0.me, request.to)?;
         match request.rollback {
             Some(rollback) => self.0.state.lock().consent = Some(rollback),
-            None => self.0.store.waive(),
+            None => {
+                if self.0.volume().is_none() {
+                    self.0.store.set_followed(false);
+                }
+                self.0.store.waive();
+            }
         }
         Ok(())
     }

@@ -94,6 +94,7 @@ impl Volume {
         blocks: u64,
     ) -> Arc<Self> {
         let opening = configuration.anchor;
+        node.store.set_followed(!configuration.backups.is_empty());
         let state = VolumeState {
             sequencer: Sequencer::new(opening),
             quorum: Quorum::new(
@@ -203,6 +204,7 @@ impl Volume {
     pub(crate) fn resume(&self, configuration: Configuration, blocks: u64) {
         let mut state = self.state.lock();
         state.recorded_blocks = blocks;
+        self.store.set_followed(!configuration.backups.is_empty());
         let opening = configuration.anchor;
         state.sequencer = Sequencer::new(opening);
         state.quorum = Quorum::new(

@@ -18,7 +18,7 @@ pub struct Plan {
     pub floor: WriteIndex,
     /// The other nodes that can reach `position` quickly. The rest catch up afterwards.
     pub backups: Vec<Member>,
-    /// The nodes that sit out with a state that would have done too. The source must be able to
+    /// The nodes that sit out with another state of the same ballot. The source must be able to
     /// read all in which it differs from them (R16).
     pub passed_over: Vec<Member>,
     /// Some state that may be as good is left behind, here or on a member that did not answer.
@@ -65,7 +65,6 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
     let is_sound = |(_, sources): &Sources| sources.iter().any(|(report, ..)| !report.is_flawed);
     let consented =
         consented_sources(record, reports).filter(|_| !proved.as_ref().is_ok_and(is_sound));
-    let is_consented = consented.is_some();
     let (floor, mut sources) = consented.map_or(proved, Ok)?;
 
     // A running member is trusted memory and has scrubbed or is scrubbing. A disk is neither.
@@ -110,11 +109,8 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
     let backups: Vec<_> = backups.map(|report| report.node.clone()).collect();
     let takes_part =
         |node: &Member| [&proposer.node, &source.node].contains(&node) || backups.contains(node);
-    // A consent names one state, but was given without knowing whether that is damaged.
-    let would_do = |report: &&Report| {
-        let reach = report.supply(position.ballot).filter(|_| !report.is_flawed);
-        reach.is_some_and(|(reach, _)| is_consented || reach.whole >= floor)
-    };
+    // One below the floor may have every flushed write too, although only a consent could use it.
+    let would_do = |report: &&Report| !report.is_flawed && report.supply(position.ballot).is_some();
     let passed_over = reports.iter().filter(would_do).map(|report| report.node.clone());
     let passed_over: Vec<_> = passed_over.filter(|node| !takes_part(node)).collect();
     let whole = source.supply(position.ballot).map_or(floor, |(reach, _)| reach.whole);

@@ -64,9 +64,14 @@ impl Report {
         standings.map(|standing| standing.head.position.ballot).max().unwrap_or_default()
     }
 
-    /// Whether its copy has been in a ballot that `record` has never given out.
+    /// Whether its copy has been in a ballot that `record` has never given out, or has gone on in
+    /// one that it has never activated.
     pub fn is_ahead_of(&self, record: &crate::Record) -> bool {
+        let went_on_in =
+            |standing: Standing| standing.parent.unwrap_or(standing.head).position.ballot;
+        let mut standings = self.offer.map(|offer| offer.standing).into_iter().chain(self.live);
         self.newest_ballot().number() > record.highest_ballot().number()
+            || standings.any(|it| went_on_in(it).number() > record.anchor().ballot.number())
     }
 
     /// Whether its copy is at `position`, or at an opening batch that ranks as it.

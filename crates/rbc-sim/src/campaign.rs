@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use rbc_node::{State, Status};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -15,7 +15,7 @@ use crate::lineage::Lineage;
 use crate::operator::Step;
 use crate::simulate;
 use crate::threads::{Threads, on_threads};
-use crate::world::{Shape, World};
+use crate::world::{LAYOUT, Shape, World};
 
 const ROUNDS: usize = 2;
 /// How long a volume gets to become whole once the faults have ended. Backoff reaches 30 s.
@@ -113,6 +113,7 @@ impl Campaign {
                 .zip(&images)
                 .for_each(|(it, image)| it.snapshots.push(image.clone()));
             world.round_starts.push((world.ledger.entries(), images));
+            world.seen.lock().is_waiting = false;
             let blows = plan(round, world);
             let mut harm = world.attack(blows).await;
             world.end_faults(&mut harm);
@@ -166,6 +167,7 @@ impl Campaign {
             (0..self.world.machines.len()).for_each(|nth| self.world.restart(nth));
             sleep(pause).await;
             pause = (pause * 3 / 2).min(Duration::from_secs(2));
+            self.world.seen.lock().is_waiting = began.elapsed() > HESITATION / 2;
             let statuses = self.statuses().await;
             if began.elapsed() > PATIENCE {
                 let states =
@@ -240,7 +242,13 @@ impl Campaign {
         }
         if is_damaged && promise.is_none() {
             let own = client.clone();
-            client.process.run(async move { own.zero(0..own.blocks(), true, None).await }).await;
+            let discard = async move {
+                own.zero(0..own.blocks(), true, None).await?;
+                // Enough for a checkpoint, which finds the pages that must still be given up.
+                try_join_all((0..LAYOUT.journal_blocks).map(|_| own.flush())).await
+            };
+            client.process.run(discard).await;
+            return Ok(false);
         }
         Ok(true)
     }

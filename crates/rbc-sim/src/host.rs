@@ -377,6 +377,9 @@ impl World {
     pub(crate) fn end_faults(&mut self, harm: &mut Harm) {
         self.reconnect(harm);
         harm.relieve(|_| true);
+        // A twin does harm for as long as it lives, and may be the one that stays.
+        let doubled = self.machines.iter().filter(|machine| machine.twin.is_some());
+        doubled.for_each(|machine| harm.damage(self, &machine.name, None));
         for machine in &mut self.machines {
             if let Some(mut twin) = machine.twin.take() {
                 if self.rng.bool() {

@@ -12,6 +12,8 @@ mod history;
 mod host;
 mod ledger;
 mod lineage;
+#[cfg(test)]
+mod marks;
 mod network;
 mod operator;
 #[cfg(test)]

@@ -132,7 +132,9 @@ impl World {
     async fn consent(&mut self, nth: usize, harm: &Harm, due: Due) -> Step {
         let process = &self.machines[nth].process;
         let shown = process.ask(|node| async move { node.outage(&Terms::default()).await });
-        let Some(Ok(outage)) = shown.await else { return Step::Acted };
+        let shown =
+            shown.await.map(|shown| shown.inspect_err(|refusal| tracing::info!("{refusal}")));
+        let Some(Ok(outage)) = shown else { return Step::Acted };
         let known = self.ledger.last_taken();
         let mut terms = Terms::default();
         if outage.founding.is_some() {
@@ -148,8 +150,9 @@ impl World {
             terms.from = best.map(|disk| disk.node.clone());
         }
         let is_harmless = (due.honest && known.commit != Commit::Memory) || harm.has_witness(self);
+        let was_never_open = self.seen.lock().devices.is_empty();
         match process.consent(terms, is_harmless, false).await {
-            Some(false) if !due.honest => Step::Hopeless,
+            Some(false) if !due.honest || was_never_open => Step::Hopeless,
             _ => Step::Acted,
         }
     }

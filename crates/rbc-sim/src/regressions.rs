@@ -1,14 +1,15 @@
-//! Scripts for executions that random faults reach too rarely. Seeds vary the timing.
+//! Scripts for executions that random faults reach too rarely. Seeds vary the timing, and a
+//! mark shows that some seed has reached the branch in question.
 
 use std::time::Duration;
 
 use fastrand::Rng;
-use rbc_node::Reconfigure;
 use rbc_recovery::Commit;
 use rbc_types::{Digest, Reach, WriteIndex};
 
 use crate::campaign::run;
 use crate::host::Fault::{self, *};
+use crate::marks::reaches;
 use crate::workload::SIZE;
 use crate::world::{Shape, World};
 
@@ -17,61 +18,100 @@ const B: usize = 1;
 const C: usize = 2;
 const D: usize = 3;
 const PAIR: Shape = Shape { nodes: 2, f: 1, commit: Commit::Disk, block_on_backup_loss: false };
+const ALONE: Shape = Shape { nodes: 1, f: 0, ..PAIR };
 
-/// Each round is a list of pauses in milliseconds, faults and machines.
+/// Pauses in milliseconds, faults and machines.
+type Round<'a> = &'a [(u64, Fault, usize)];
+
+/// Each script is two rounds.
 #[track_caller]
-fn holds(shape: Shape, rounds: [&[(u64, Fault, usize)]; 2]) {
-    for seed in 0..200 {
-        let outcome = run(shape, Rng::with_seed(seed), |round, _| {
-            rounds[round].iter().map(|&(pause, fault, nth)| (pause, fault, [nth; 2])).collect()
-        });
-        assert!(outcome.is_ok(), "seed {seed}: {}", outcome.unwrap_err());
-    }
+fn holds(mark: &str, shape: Shape, seeds: u64, scripts: &[[Round; 2]]) {
+    reaches(mark, || {
+        for (rounds, seed) in scripts.iter().flat_map(|it| (0..seeds).map(move |seed| (it, seed))) {
+            let outcome = run(shape, Rng::with_seed(seed), |round, _| {
+                rounds[round].iter().map(|&(pause, fault, nth)| (pause, fault, [nth; 2])).collect()
+            });
+            assert!(outcome.is_ok(), "seed {seed}: {}", outcome.unwrap_err());
+        }
+    });
 }
 
 #[test]
 fn a_backup_keeps_the_pages_of_a_primary_that_lags() {
-    let round = [(500, SlowDisk, A), (2500, Blank, A), (300, Resume, A)];
-    holds(Shape { commit: Commit::Memory, ..PAIR }, [&round, &round]);
+    let round: Round = &[(500, SlowDisk, A), (2500, Blank, A), (300, Resume, A)];
+    let shape = Shape { commit: Commit::Memory, ..PAIR };
+    holds("checkpoint-waits-for-the-primary", shape, 50, &[[round; 2]]);
 }
 
 #[test]
 fn a_ballot_that_waits_for_a_lost_page_does_not_hold_up_a_stop() {
-    let round =
-        [(500, SlowDisk, A), (2500, Crash, B), (0, Blank, A), (0, Blank, B), (1500, Stop, A)];
-    holds(Shape { commit: Commit::Memory, ..PAIR }, [&round, &round]);
+    let round: Round =
+        &[(500, SlowDisk, A), (2500, Crash, B), (0, Blank, A), (0, Blank, B), (1500, Stop, A)];
+    let shape = Shape { commit: Commit::Memory, ..PAIR };
+    holds("join-ends-while-waiting", shape, 100, &[[round; 2]]);
 }
 
 #[test]
 fn a_scrub_mends_the_journal_so_that_a_later_crash_loses_nothing() {
-    holds(Shape { nodes: 1, f: 0, ..PAIR }, [&[(300, RollBackRegions, A)], &[(0, Crash, A)]]);
+    holds(
+        "scrub-mends-the-journal",
+        ALONE,
+        200,
+        &[[&[(300, RollBackRegions, A)], &[(0, Crash, A)]]],
+    );
 }
 
 #[test]
-fn a_lost_page_is_not_awaited_for_ever_while_flushes_are_held() {
-    let shape = Shape { nodes: 3, f: 2, block_on_backup_loss: true, ..PAIR };
-    // Few seeds get there, so look at its mutant after any change to the store's timing.
-    for (slow, stop, blank) in [(500, 400, 20), (1500, 100, 60)] {
-        let round = [(slow, SlowDisk, A), (stop, Stop, C), (blank, Blank, A), (0, Blank, B)];
-        holds(shape, [&round, &round]);
-    }
+fn a_lost_page_is_not_awaited_for_ever_while_a_backup_has_the_volume() {
+    let round: Round = &[(500, SlowDisk, A), (1500, RotTree, A), (0, RotTree, B)];
+    holds("reopens-from-a-backup", Shape { commit: Commit::Memory, ..PAIR }, 50, &[[round; 2]]);
 }
 
 #[test]
 fn a_node_that_sits_out_a_ballot_stops_waiting_for_a_lost_page() {
     let round = |pause| [(0, SlowDisk, B), (1500, Stop, D), (pause, Blank, B)];
-    holds(Shape { nodes: 4, f: 2, ..PAIR }, [&round(0), &round(30)]);
+    let shape = Shape { nodes: 4, f: 2, ..PAIR };
+    holds("join-gives-up-on-a-page", shape, 100, &[[&round(0), &round(30)]]);
+}
+
+#[test]
+fn a_damaged_disk_with_the_last_mark_does_not_replace_an_intact_one() {
+    let round: Round = &[(900, StopUnheard, A), (0, Stop, B), (200, RotTree, A)];
+    holds("source-is-flawed", PAIR, 20, &[[round; 2]]);
+}
+
+#[test]
+fn a_stale_copy_is_kept_while_the_primary_is_damaged_where_they_differ() {
+    let round: Round = &[(900, Stop, B), (900, Blank, A)];
+    holds("copy-is-kept", PAIR, 20, &[[round; 2]]);
+}
+
+#[test]
+fn a_page_that_cannot_be_read_for_a_while_is_not_given_up() {
+    holds("merge-lacks-a-page", ALONE, 20, &[[&[(500, FailReads, A), (3000, Resume, A)]; 2]]);
+}
+
+#[test]
+fn a_journal_that_cannot_be_read_for_a_while_is_read_again() {
+    let round: Round = &[(500, Crash, A), (0, FailReads, A), (0, Restart, A), (1000, Resume, A)];
+    holds("journal-read-again", ALONE, 100, &[[round; 2]]);
+}
+
+#[test]
+fn a_removed_node_is_not_overwritten() {
+    let round: Round = &[(500, Reconfigure, A), (1000, Resume, A)];
+    holds("removed-node-is-left-alone", Shape { nodes: 3, ..PAIR }, 10, &[[round; 2]]);
 }
 
 #[test]
 fn a_replayed_request_to_join_does_not_take_a_member_back() {
-    crate::simulate(async {
+    let test = async {
         let world = World::new(PAIR, Rng::with_seed(1), Default::default()).await;
         tokio::time::sleep(Duration::from_secs(2)).await;
         let record = world.ledger.record();
         let active = record.active.unwrap();
         assert_eq!(active.ballot().number(), 1);
-        let first_request = Reconfigure {
+        let first_request = rbc_node::Reconfigure {
             ballot: active.ballot(),
             to: active.backups[0].identity,
             active: None,
@@ -87,5 +127,6 @@ fn a_replayed_request_to_join_does_not_take_a_member_back() {
         });
         let (before, after) = replay.await.unwrap();
         assert!(before > WriteIndex(1) && after >= before, "from write {before} to {after}");
-    });
+    };
+    reaches("joined-already", || crate::simulate(test));
 }

@@ -45,6 +45,8 @@ pub(crate) struct Observations {
     pub(crate) copies: Copies,
     /// Large writes and bursts that may still be made. They are slow to simulate.
     pub(crate) heavy_requests: u8,
+    /// Clients then take their time, because a long wait for the operator teaches nothing.
+    pub(crate) is_waiting: bool,
     last_value: Value,
 }
 
@@ -135,6 +137,7 @@ impl Client {
     async fn work(self, mut rng: Rng, is_hasty: bool) {
         loop {
             let pause = if rng.u8(..5) == 0 && !is_hasty { rng.u64(..600) } else { rng.u64(..3) };
+            let pause = if self.seen.lock().is_waiting { pause * 10 } else { pause };
             self.process.sleep(Duration::from_millis(pause)).await;
             let area = &AREAS[rng.usize(..BUSY)];
             let start = rng.u64(area.clone());

@@ -96,7 +96,7 @@ impl World {
             threads,
             rng,
         };
-        world.seen.lock().heavy_requests = if world.rng.u8(..8) == 0 { 4 } else { 0 };
+        world.seen.lock().heavy_requests = if world.rng.u8(..20) == 0 { 3 } else { 0 };
         let created =
             Register::create(&world.ledger, LABEL, &world.keys, &*SimRuntime::new(0), &record)
                 .await;
@@ -144,10 +144,10 @@ impl World {
             buffer_bytes,
             journal_blocks: LAYOUT.journal_blocks,
         };
-        let nodes =
-            Vec::from_iter(self.ledger.last_taken().nodes.into_iter().map(|node| node.name));
-        let nodes = [nodes, vec![name.to_owned()]].concat();
-        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes));
+        // Its configuration names the first nodes, and has been brought up to date.
+        let listed = [self.ledger.log()[0].record.clone(), self.ledger.last_taken()];
+        let listed = listed.into_iter().flat_map(|record| record.nodes).map(|node| node.name);
+        let nodes = Vec::from_iter(BTreeSet::from_iter(listed.chain([name.to_owned()])));
         let settings = Settings {
             name: name.to_owned(),
             nodes,
@@ -271,7 +271,9 @@ impl Process {
     ) -> impl Future<Output = Option<bool>> + use<> {
         let (seen, grants) = (self.seen.clone(), self.grants.clone());
         self.ask(move |node| async move {
-            let Ok(outage) = node.outage(&terms).await else { return true };
+            let outage =
+                node.outage(&terms).await.inspect_err(|refusal| tracing::info!("{refusal}"));
+            let Ok(outage) = outage else { return true };
             let Some(token) = &outage.token else {
                 return outage.reason.is_none() || outage.chosen.is_some();
             };

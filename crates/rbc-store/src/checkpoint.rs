@@ -9,7 +9,7 @@ use crate::journal::Cursor;
 use crate::overlay::Overlay;
 use crate::store::State;
 use crate::superblock::Superblock;
-use crate::tree::{MergeError, Root};
+use crate::tree::{MergeError, Root, Stake};
 use crate::{Layout, PageId, Store, StoreError};
 
 /// How long a checkpoint waits before it asks again for a page that it lacks.
@@ -163,13 +163,14 @@ impl Store {
 
     async fn write_checkpoint(&self) -> Result<(), StoreError> {
         let _writer = self.tree_writer.lock().await;
-        let (cut, root, syncing) = {
+        let (cut, root, stake) = {
             let state = self.state.lock();
-            (state.cuts[0].clone(), state.root, state.syncing)
+            let stake = if state.syncing { Stake::Overwritten } else { state.stake };
+            (state.cuts[0].clone(), state.root, stake)
         };
         let merged = match cut.overlay.runs() {
             0 => Ok(root.hash),
-            _ => self.tree.merge(root, (PageId::ROOT, root.hash), &cut.overlay, syncing).await,
+            _ => self.tree.merge(root, (PageId::ROOT, root.hash), &cut.overlay, stake).await,
         };
         let hash = match merged {
             Ok(hash) => hash,

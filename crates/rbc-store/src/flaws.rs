@@ -13,10 +13,11 @@ use rbc_types::{Blocks, MAX_BLOCKS, overlap};
 
 use crate::absent::AbsentPages;
 use crate::layout::runs;
+use crate::overlay::Overlay;
 use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::store::State;
-use crate::tree::{MergeError, Page};
+use crate::tree::{MergeError, Page, Stake};
 use crate::{PageId, Store, StoreError};
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -39,6 +40,7 @@ impl Store {
     pub fn is_flawed(&self) -> bool {
         let state = self.state.lock();
         state.has_unread_journal()
+            || (state.missing_page.is_some() && state.stake == Stake::Followed)
             || state.first_contested().is_some()
             || self.tree.absent(|absent| absent.needed().next().is_some())
     }
@@ -49,6 +51,7 @@ impl Store {
         let state = self.state.lock();
         state.damaged.within(0..size).for_each(|piece| lost.insert(piece.blocks, ()));
         self.tree.absent(|absent| absent.needed().for_each(|(id, _)| lost.insert(id.span(), ())));
+        state.overlays().flat_map(Overlay::blocks).for_each(|replaced| lost.remove(&replaced));
         lost.covered(0..size)
     }
 
@@ -64,6 +67,11 @@ impl Store {
         state.replay.iter_mut().for_each(|replay| replay.is_partial = false);
         state.has_waived = true;
         self.tree.absent(AbsentPages::waive);
+    }
+
+    /// Says whether backups follow this copy, and so must have the same tree.
+    pub fn set_followed(&self, is_followed: bool) {
+        self.state.lock().stake = if is_followed { Stake::Followed } else { Stake::Alone };
     }
 
     /// Notes that another node has a version of these `damaged` blocks, which are in order. True
@@ -104,7 +112,10 @@ impl Store {
                         level.extend(stored.take(budget - level.len()));
                     }
                     Ok(_) => {}
-                    Err(_) => outcome = Err(StoreError::PageMissing),
+                    Err(_) => {
+                        tracing::trace!(mark = "source-is-flawed");
+                        outcome = Err(StoreError::PageMissing);
+                    }
                 }
             }
         }

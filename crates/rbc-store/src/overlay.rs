@@ -42,6 +42,10 @@ impl Overlay {
         self.0.within(blocks).any(|piece| !piece.value.is_empty())
     }
 
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = Blocks> {
+        self.0.within(0..MAX_BLOCKS).map(|piece| piece.blocks)
+    }
+
     /// The end of the last run that has data.
     pub(crate) fn data_end(&self) -> u64 {
         let written = self.0.within(0..MAX_BLOCKS).filter(|piece| !piece.value.is_empty());

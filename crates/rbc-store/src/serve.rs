@@ -32,10 +32,13 @@ impl Store {
         if request.page.span().start >= self.capacity() {
             return Err(StoreError::OutOfRange);
         }
+        let failed_reads = self.disk.failed_reads();
         if let Some(page) = self.tree.load_here(request.page, request.hash).await {
             return Ok(Some(page.bytes));
         }
-        if !request.or_newer {
+        if request.checkpoint.is_some() && self.disk.failed_reads() != failed_reads {
+            return Err(StoreError::PageMissing);
+        } else if !request.or_newer {
             return Ok(None);
         }
         loop {

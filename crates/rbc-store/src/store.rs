@@ -31,7 +31,7 @@ use crate::placer::Placement;
 use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::superblock::Superblock;
-use crate::tree::{Missing, Root, Tree, ZERO};
+use crate::tree::{Missing, Root, Stake, Tree, ZERO};
 use crate::watched::WatchedDisk;
 use crate::{Layout, Source};
 
@@ -136,6 +136,7 @@ pub(crate) struct State {
     /// Whether the superblock leads to `head`, so that a new record would be found.
     pub(crate) linked: bool,
     pub(crate) syncing: bool,
+    pub(crate) stake: Stake,
 
     pub(crate) root: Root,
     /// Frozen overlays that are waiting to be merged, oldest first.
@@ -409,6 +410,7 @@ impl State {
             replay: Some(replay),
             linked: false,
             syncing: superblock.syncing,
+            stake: Stake::Alone,
             root: Root { hash: superblock.root, position: superblock.standing.head.position },
             cuts: VecDeque::new(),
             overlay: Overlay::default(),

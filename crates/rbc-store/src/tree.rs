@@ -70,6 +70,16 @@ pub(crate) struct Missing {
     pub(crate) is_everywhere: bool,
 }
 
+/// Who depends on the tree that a merge makes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stake {
+    /// Nobody: a tree comparison is about to fetch any page that is not here.
+    Overwritten,
+    Alone,
+    /// Backups make the same tree, so a page that one of them may have is not given up.
+    Followed,
+}
+
 pub(crate) enum MergeError {
     Missing(Missing),
     Disk(io::Error),
@@ -302,13 +312,12 @@ impl Tree {
     }
 
     /// Saves the pages that `overlay` changes beneath page `id`, and returns that page's new hash.
-    /// While `syncing`, a page that is not here is lost at once: a tree comparison will fetch it.
     pub(crate) fn merge<'a>(
         &'a self,
         root: Root,
         (id, hash): (PageId, Digest),
         overlay: &'a Overlay,
-        syncing: bool,
+        stake: Stake,
     ) -> BoxFuture<'a, Result<Digest, MergeError>> {
         async move {
             let span = id.span();
@@ -316,10 +325,14 @@ impl Tree {
             {
                 return Ok(ZERO);
             }
-            let old = if syncing {
+            let old = if stake == Stake::Overwritten {
                 self.load_here(id, hash).await.unwrap_or_else(Page::lost)
             } else {
-                self.require(self.load(root, id, hash).await).map_err(MergeError::Missing)?
+                let loaded = self.load(root, id, hash).await;
+                let required = self.require(loaded.clone());
+                let may_be_had = loaded.as_ref().is_err_and(|missing| !missing.is_everywhere);
+                if stake == Stake::Followed && may_be_had { loaded } else { required }
+                    .map_err(MergeError::Missing)?
             };
             let mut new = old.bytes.to_vec();
             if id.level() == 0 {
@@ -333,12 +346,8 @@ impl Tree {
                 });
                 let merges: Vec<_> = changed
                     .map(|child| {
-                        let merge = self.merge(
-                            root,
-                            (child, old.hashes()[child.entry()]),
-                            overlay,
-                            syncing,
-                        );
+                        let merge =
+                            self.merge(root, (child, old.hashes()[child.entry()]), overlay, stake);
                         merge.map(move |hash| (child, hash))
                     })
                     .collect();
