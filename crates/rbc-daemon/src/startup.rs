@@ -138,7 +138,11 @@ pub(crate) async fn start_node(
         None => await_key(options, process, |reason| waiting(reason.into())).await?,
     };
 
-    let held = rbc_store::checkpointed_ballot(&*disk, &keys).await;
+    // One that is too small for any volume is refused below, with the size that this one needs.
+    let held = match check_size(&*disk, layout, None) {
+        Ok(()) => rbc_store::checkpointed_ballot(&*disk, &keys).await,
+        Err(_) => Ok(None),
+    };
     let held = held.map_err(|error| refuse(error.to_string()))?;
     let register =
         Arc::new(open_register(options, &keys, &runtime, held.is_some(), &waiting).await?);
