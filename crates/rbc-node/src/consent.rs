@@ -148,6 +148,12 @@ impl Node {
         if is_served(&record, &survey.probed) {
             let is_stuck = |node: &&Probed| node.condition.serving && node.report.is_flawed;
             if let Some(primary) = survey.probed.iter().find(is_stuck).cloned() {
+                let name = &primary.report.node.name;
+                if let Some(from) = terms.from.as_ref().filter(|from| *from != name) {
+                    return Err(format!(
+                        "node {name:?} still serves the volume; run `rbc detach` there, and then this on node {from:?}"
+                    ));
+                }
                 survey.offer_giving_up(&primary);
             }
             return Ok(());
@@ -231,7 +237,7 @@ impl Survey {
         for DiskState { node, .. } in outage.disks.iter().filter(is_other) {
             let first = if condition.serving { "detach the primary and " } else { "" };
             outage.warnings.push(format!(
-                "the disk of node {node:?} may be whole, and would be overwritten; to go back to it instead, {first}run `rbc recover --from {node}`"
+                "the disk of node {node:?} may be whole, and would be overwritten; to go back to it instead, {first}run `rbc recover --from {node}` on that node"
             ));
         }
         // A backup that has the page would go on with another tree than its primary's.
