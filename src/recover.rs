@@ -29,6 +29,9 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
         nodes: Some(Vec::from_iter(nodes)).filter(|nodes| !nodes.is_empty()),
     };
     let (consented, options) = (args.accept_rollback.is_some(), options(&terms));
+    if !options.is_empty() {
+        check_node_reads_terms(target)?;
+    }
     let request = Request::Recover { token: args.accept_rollback, terms };
     let outage: Outage = target.ask(&request, Some(PATIENCE))?;
     let chosen = outage.chosen.as_deref().unwrap_or_default();
@@ -40,9 +43,23 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
         say!(
             "The damaged blocks are given up, and give EIO until they are written. The volume goes on from the disk of node {chosen}."
         );
+    } else if outage.disks.iter().any(|disk| disk.node == chosen && disk.damaged) {
+        say!(
+            "Your consent is recorded. The disk of node {chosen} is damaged, so the volume reopens once that is mended, or given up with another `rbc recover`."
+        );
     } else {
         say!("Your consent is recorded. The volume reopens from the disk of node {chosen}.");
     }
+    Ok(())
+}
+
+/// A node of the first release would ignore them, and offer something else.
+fn check_node_reads_terms(target: &Target) -> anyhow::Result<()> {
+    let status = target.status()?.node;
+    anyhow::ensure!(
+        status.record_version.is_some() || status.primary.is_none(),
+        "the running node is too old for these options; upgrade it by starting it again with this rbc"
+    );
     Ok(())
 }
 
