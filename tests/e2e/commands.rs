@@ -65,6 +65,7 @@ fn status_has_every_promised_key() {
         let expected = serde_json::json!({
             "volume": cluster.volume, "node": node, "role": role, "device": device, "ballot": 1, "write_index": 18,
             "repaired_blocks": 0, "damaged_blocks": 0, "rollbacks_accepted": 0, "safe_to_stop": true,
+            "record_version": 2,
         });
         expected
             .as_object()

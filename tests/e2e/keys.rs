@@ -36,6 +36,8 @@ const ALONE: Spec = Spec {
     ledger: None,
     via: None,
     hosts: &[],
+    program: None,
+    parent: None,
 };
 
 fn a_credential_or_a_command_supplies_the_key() {

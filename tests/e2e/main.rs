@@ -1,7 +1,8 @@
 //! Tests of the real binary: real processes, TLS, file systems and etcd.
 //!
 //! A test whose needs this machine does not meet is reported as ignored. With `RBC_REQUIRE_ALL`
-//! set, it fails instead. With `RBC_SOAK` set, the campaigns run at their full length.
+//! set, it fails instead. With `RBC_SOAK` set, the campaigns run at their full length. With
+//! `RBC_BINARY` set, volumes and endorsers run that binary in place of the one just built.
 
 mod attestation;
 mod backups;
@@ -58,8 +59,8 @@ fn main() -> std::process::ExitCode {
         steps::add,
         strangers::add,
         systemd::add,
-        terminal::add,
         takeover::add,
+        terminal::add,
     ] {
         add(&mut suite);
     }

@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use crate::harness::{Cluster, Model, Spec, Suite, Writer};
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -96,13 +94,9 @@ fn crash_all(cluster: &mut Cluster, model: Model) -> Model {
     model
 }
 
-fn outage(cluster: &Cluster, node: &str) -> Value {
-    serde_json::from_str(&cluster.rbc(node, &["recover", "--json"]).ok()).unwrap()
-}
-
 fn a_crash_of_all_needs_consent_and_the_token_works_once() {
     let mut cluster = Cluster::start(Spec::default());
-    assert!(outage(&cluster, "a")["token"].is_null());
+    assert!(cluster.outage("a", "")["token"].is_null());
     let (mut model, mut old_token) = (Model::new(), "0123".to_owned());
     // Consent can be given on either node, and the primary stays the primary.
     for (round, node) in [(1, "a"), (2, "b")] {
@@ -114,7 +108,7 @@ fn a_crash_of_all_needs_consent_and_the_token_works_once() {
             .fails(1, "not for this outage");
         assert_eq!(cluster.status("a")["state"], "needs-consent");
 
-        let token = outage(&cluster, node)["token"].as_str().unwrap().to_owned();
+        let token = cluster.outage(node, "")["token"].as_str().unwrap().to_owned();
         assert!(
             cluster.rbc(node, &["recover"]).ok().contains(&format!("--accept-rollback {token}"))
         );
@@ -168,7 +162,7 @@ fn consent_on_a_backup_warns_of_the_absent_primary_and_of_certain_loss() {
     cluster.serve("b");
     cluster.attach("b", &["--takeover", "--wait", "1"]).fails(3, "no disk that answered reaches");
 
-    let outage = outage(&cluster, "b");
+    let outage = cluster.outage("b", "");
     let warnings = outage["warnings"].to_string();
     assert!(
         warnings.contains("last primary") && warnings.contains("certain to be lost"),

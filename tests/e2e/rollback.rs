@@ -43,7 +43,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_restart_copies_only_what_changed,
         blanking_the_primary_under_load_loses_nothing,
         old_superblocks_on_the_primary_do_not_spread_to_the_backup,
-        a_lost_page_with_the_backup_down_costs_only_its_own_blocks,
+        a_lost_page_waits_for_consent_and_costs_only_its_own_blocks,
         a_scrub_repairs_a_backup_and_fails_if_no_node_has_a_block,
         the_same_write_never_gives_the_same_ciphertext_even_after_a_rollback,
         a_full_queue_makes_writers_wait_and_never_lets_plaintext_through,
@@ -181,7 +181,7 @@ fn old_superblocks_on_the_primary_do_not_spread_to_the_backup() {
     model.check(&mut cluster.client("a"));
 }
 
-fn a_lost_page_with_the_backup_down_costs_only_its_own_blocks() {
+fn a_lost_page_waits_for_consent_and_costs_only_its_own_blocks() {
     let mut cluster =
         Cluster::start(Spec { settings: "timeout = 2\ncache = \"64K\"", ..Spec::default() });
     let mut model = Model::new();
@@ -197,9 +197,17 @@ fn a_lost_page_with_the_backup_down_costs_only_its_own_blocks() {
     let mut client = cluster.client("a");
     client.read(1 << 20, 15 << 20).unwrap();
     client.trim(0, BLOCK as u32).unwrap();
-    (0..300).for_each(|_| client.write(16 << 20, &[1; 1 << 18], true).unwrap());
+    let writing = std::thread::spawn(move || {
+        (0..300).for_each(|_| client.write(16 << 20, &[1; 1 << 18], true).unwrap())
+    });
+    cluster.wait("a", "writes wait", |status| {
+        assert!(!writing.is_finished(), "the page was given up unasked");
+        status["reason"].as_str().is_some_and(|reason| reason.contains("writes wait"))
+    });
+    assert_eq!(cluster.accept("a", "")["blocks_at_stake"], 128);
+    writing.join().unwrap();
     model.forget(0);
-    assert_eq!(model.check_or_error(&mut client), 127);
+    assert_eq!(model.check_or_error(&mut cluster.client("a")), 127);
 }
 
 fn a_restart_copies_only_what_changed() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use rbc_nbd::NbdClient;
@@ -12,7 +12,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use super::suite::ON_NIMBLE;
-use super::{Endorsers, PATIENCE, command_in, eventually, in_vm, own_address, sh};
+use super::{
+    Endorsers, PATIENCE, command_in, eventually, in_vm, own_address, program, sh, succeed,
+};
 
 pub(crate) struct Spec<'a> {
     pub(crate) nodes: &'a [&'a str],
@@ -27,6 +29,10 @@ pub(crate) struct Spec<'a> {
     pub(crate) via: Option<&'a str>,
     /// Each node's network namespace and address. The default is loopback.
     pub(crate) hosts: &'a [(&'a str, &'a str)],
+    /// The default is the binary under test.
+    pub(crate) program: Option<&'a Path>,
+    /// Where to make the folder. The default is the system's place for temporary files.
+    pub(crate) parent: Option<&'a Path>,
 }
 
 impl Default for Spec<'_> {
@@ -39,6 +45,8 @@ impl Default for Spec<'_> {
             ledger: None,
             via: None,
             hosts: &[],
+            program: None,
+            parent: None,
         }
     }
 }
@@ -49,6 +57,8 @@ pub(crate) struct Cluster {
     pub(crate) disk_bytes: u64,
     /// Variables for one node's commands. They override the defaults.
     pub(crate) environment: BTreeMap<(&'static str, &'static str), OsString>,
+    /// The binary that commands run from now on.
+    pub(crate) program: PathBuf,
     via: Option<String>,
     namespaces: BTreeMap<String, String>,
     children: BTreeMap<String, Child>,
@@ -87,8 +97,7 @@ impl Ran {
 }
 
 impl Cluster {
-    /// Runs `rbc init` and makes blank disks.
-    pub(crate) fn create(spec: Spec) -> Self {
+    fn without_files(spec: &Spec) -> Self {
         let ip = own_address();
         let address = |nth: usize| {
             format!(
@@ -97,7 +106,8 @@ impl Cluster {
                 7400 + nth
             )
         };
-        let mut cluster = Self {
+        let parent = spec.parent.map_or_else(std::env::temp_dir, Path::to_owned);
+        Self {
             volume: format!("test-{:x}", ip.to_bits()),
             addresses: spec
                 .nodes
@@ -106,6 +116,7 @@ impl Cluster {
                 .map(|(nth, node)| (node.to_string(), address(nth)))
                 .collect(),
             disk_bytes: (spec.mebibytes << 20) * 103 / 100 + (64 << 20),
+            program: spec.program.map_or_else(program, Path::to_owned),
             via: spec.via.map(str::to_owned),
             namespaces: spec
                 .nodes
@@ -116,8 +127,24 @@ impl Cluster {
             environment: BTreeMap::new(),
             children: BTreeMap::new(),
             endorsers: None,
-            folder: tempfile::Builder::new().prefix("rbc-test-").tempdir().unwrap(),
-        };
+            folder: tempfile::Builder::new().prefix("rbc-test-").tempdir_in(parent).unwrap(),
+        }
+    }
+
+    /// The volume in an archive of `tests/released`, moved to this test's folder and address.
+    pub(crate) fn unpack(archive: &Path, nodes: &[&str]) -> Self {
+        let mut cluster = Self::without_files(&Spec { nodes, ..Spec::default() });
+        cluster.volume = "frozen".into();
+        let folder = cluster.folder.path();
+        succeed(Command::new("tar").arg("-xzf").arg(archive).arg("-C").arg(folder));
+        cluster.replace_in_config("@FOLDER@", folder.to_str().unwrap());
+        cluster.replace_in_config("@HOST@", cluster.addresses[nodes[0]].split(':').next().unwrap());
+        cluster
+    }
+
+    /// Runs `rbc init` and makes blank disks.
+    pub(crate) fn create(spec: Spec) -> Self {
+        let mut cluster = Self::without_files(&spec);
         let file = format!("file:{}", cluster.path("ledger").display());
         cluster.endorsers = ON_NIMBLE.get().then(|| Endorsers::over(&file));
         let own = cluster.endorsers.as_ref().map_or("file:ledger", |endorsers| &endorsers.url);
@@ -163,6 +190,13 @@ impl Cluster {
         writeln!(File::options().append(true).open(self.config()).unwrap(), "{lines}").unwrap();
     }
 
+    #[track_caller]
+    pub(crate) fn replace_in_config(&self, old: &str, new: &str) {
+        let text = fs::read_to_string(self.config()).unwrap();
+        assert!(text.contains(old), "{text}");
+        fs::write(self.config(), text.replace(old, new)).unwrap();
+    }
+
     /// Gives `node` a configuration of its own.
     pub(crate) fn configure_node(&mut self, node: &'static str, change: impl Fn(String) -> String) {
         let own = self.path(&format!("{node}.toml"));
@@ -179,8 +213,7 @@ impl Cluster {
     }
 
     pub(crate) fn command(&self, node: &str) -> Command {
-        let mut command =
-            command_in(self.namespaces.get(node).map(String::as_str), env!("CARGO_BIN_EXE_rbc"));
+        let mut command = command_in(self.namespaces.get(node).map(String::as_str), &self.program);
         command.current_dir(self.folder.path()).stdin(Stdio::null());
         command
             .env("RBC_CONFIG", self.config())
@@ -210,6 +243,17 @@ impl Cluster {
     pub(crate) fn serve(&mut self, node: &str) {
         self.serve_until(node, None);
         self.wait(node, "it has started", |status| !status["primary"].is_null());
+    }
+
+    /// Starts a node that may find no record, and waits until it asks for consent.
+    #[track_caller]
+    pub(crate) fn serve_closed(&mut self, node: &str) -> Value {
+        self.serve_until(node, None);
+        eventually(&format!("{node} needs consent"), || {
+            let ended = self.children.get_mut(node).unwrap().try_wait().unwrap();
+            assert!(ended.is_none(), "{node} has ended: {ended:?}");
+            self.try_status(node).filter(|status| status["state"] == "needs-consent")
+        })
     }
 
     /// Does not wait for the node to answer. A debug build pauses itself once it has taken `steps`.
@@ -260,9 +304,34 @@ impl Cluster {
     #[track_caller]
     pub(crate) fn consent(&self, node: &str) {
         self.state(node, "needs-consent");
-        let outage: Value =
-            serde_json::from_str(&self.rbc(node, &["recover", "--json"]).ok()).unwrap();
-        self.rbc(node, &["recover", "--accept-rollback", outage["token"].as_str().unwrap()]).ok();
+        self.accept(node, "");
+    }
+
+    /// `rbc recover`, with the words of `options`.
+    pub(crate) fn recover(&self, node: &str, options: &str) -> Ran {
+        Ran::of(self.command(node).arg("recover").args(options.split_whitespace()))
+    }
+
+    #[track_caller]
+    pub(crate) fn outage(&self, node: &str, options: &str) -> Value {
+        serde_json::from_str(&self.recover(node, &format!("--json {options}")).ok()).unwrap()
+    }
+
+    /// Accepts what `rbc recover` offers now, and returns that.
+    #[track_caller]
+    pub(crate) fn accept(&self, node: &str, options: &str) -> Value {
+        let outage = self.outage(node, options);
+        let token = outage["token"].as_str().unwrap_or_else(|| panic!("no token in {outage}"));
+        self.recover(node, &format!("{options} --accept-rollback {token}")).ok();
+        outage
+    }
+
+    /// Waits until the status gives a reason with `words` in it.
+    #[track_caller]
+    pub(crate) fn reason(&self, node: &str, words: &str) -> Value {
+        self.wait(node, &format!("the reason has {words:?}"), |status| {
+            status["reason"].as_str().is_some_and(|reason| reason.contains(words))
+        })
     }
 
     #[track_caller]
@@ -331,11 +400,16 @@ impl Cluster {
 
     #[track_caller]
     pub(crate) fn reap(&mut self, node: &str) {
+        assert_eq!(self.exit_code(node), Some(0));
+    }
+
+    #[track_caller]
+    pub(crate) fn exit_code(&mut self, node: &str) -> Option<i32> {
         let status = eventually("the node has ended", || {
             self.children.get_mut(node).unwrap().try_wait().unwrap()
         });
         self.children.remove(node);
-        assert_eq!(status.code(), Some(0));
+        status.code()
     }
 
     /// Zeros the disk, also under a running node.
@@ -385,6 +459,11 @@ impl Drop for Cluster {
                     status.clone().unwrap_or_default(),
                     self.log(node)
                 );
+                // A long campaign's output is easily lost, and its failure may never recur.
+                let kept = format!("{}/{}@{node}.log", env!("CARGO_TARGET_TMPDIR"), self.volume);
+                if fs::write(&kept, self.log(node)).is_ok() {
+                    eprintln!("--- kept as {kept}");
+                }
             }
             // A kernel device needs an orderly stop, or it would outlive the test.
             if self.via.is_some() && self.rbc(node, &["detach"]).code == 0 {

@@ -63,6 +63,25 @@ impl Endorsers {
         &self.processes[nth].0
     }
 
+    /// Restarts the first three, which forget everything, and returns the options that name them.
+    pub(crate) fn restart_three(&mut self) -> String {
+        let restart = |nth| {
+            self.kill(nth);
+            self.start(nth, &[]);
+            format!("--endorser {}", self.address(nth))
+        };
+        Vec::from_iter((0..3).map(restart)).join(" ")
+    }
+
+    /// Consents to a new identity over what the store has now. Returns the old URL.
+    pub(crate) fn refound(&mut self, named: &str) -> String {
+        let survey = self.ledger("refound").ok();
+        let token = survey.split_whitespace().last().unwrap();
+        let consent = format!("refound --key key --vouch {named} --accept-rollback {token}");
+        let new = self.ledger(&consent).ok().trim().to_owned();
+        std::mem::replace(&mut self.url, new)
+    }
+
     /// The last key in its log.
     pub(crate) fn offered_key(&self, nth: usize) -> Option<String> {
         let log = fs::read_to_string(self.path(&format!("{nth}.log"))).unwrap();
@@ -90,7 +109,7 @@ impl Endorsers {
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rbc"));
+        let mut command = Command::new(super::program());
         command.current_dir(self.folder.path());
         command
     }

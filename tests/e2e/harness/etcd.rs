@@ -62,6 +62,13 @@ impl Etcd {
         self.launch();
     }
 
+    /// Starts afresh, without any key. The cluster has one member.
+    pub(crate) fn empty(&mut self) {
+        self.kill(0);
+        std::fs::remove_dir_all(self.file("m0.etcd")).unwrap();
+        self.launch();
+    }
+
     fn launch(&mut self) {
         let (size, tls) = (self.endpoints.len(), self.tls);
         let ip = self.endpoints[0].split(':').next().unwrap().to_owned();

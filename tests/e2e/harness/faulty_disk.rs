@@ -1,6 +1,7 @@
 //! A disk that fails or crawls on demand: a FUSE file mounted over the real one.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -24,34 +25,86 @@ pub(crate) enum Fault {
     Slow(f64),
     /// Writes are not answered until the fault is lifted.
     Stuck,
+    /// Reads give EIO.
+    Unreadable,
+    /// Reads succeed, with the wrong bytes.
+    Garbage,
+    /// Every request is late, and one in `one_in` holds up the disk for up to `stall`.
+    Busy {
+        one_in: u32,
+        stall: Duration,
+    },
+}
+
+/// What the host of a confidential VM would have seen of a secret.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Sightings {
+    /// The reads whose buffers were examined before they were filled.
+    pub(crate) reads: usize,
+    /// The reads and writes whose buffers held the secret.
+    pub(crate) leaks: usize,
+}
+
+struct State {
+    fault: Fault,
+    /// The bytes whose reads [`Fault::Unreadable`] and [`Fault::Garbage`] spoil.
+    place: Range<u64>,
+    /// How many reads were spoiled, or requests stalled.
+    strikes: usize,
+    secrets: Vec<Vec<u8>>,
+    sightings: Sightings,
 }
 
 pub(crate) struct FaultyDisk {
-    fault: Arc<Mutex<Fault>>,
+    state: Arc<Mutex<State>>,
     path: PathBuf,
 }
 
 struct Passthrough {
     file: File,
-    fault: Arc<Mutex<Fault>>,
+    state: Arc<Mutex<State>>,
 }
 
 impl FaultyDisk {
     pub(crate) fn over(path: &Path) -> Self {
-        let fault = Arc::new(Mutex::new(Fault::None));
+        let state = Arc::new(Mutex::new(State {
+            fault: Fault::None,
+            place: 0..0,
+            strikes: 0,
+            secrets: Vec::new(),
+            sightings: Sightings::default(),
+        }));
         let file = File::options().read(true).write(true).open(path).unwrap();
         let session = fuser::Session::new(
-            Passthrough { file, fault: fault.clone() },
+            Passthrough { file, state: state.clone() },
             path,
             &fuser::Config::default(),
         )
         .unwrap();
         std::thread::spawn(move || session.run());
-        Self { fault, path: path.to_owned() }
+        Self { state, path: path.to_owned() }
     }
 
     pub(crate) fn set(&self, fault: Fault) {
-        *self.fault.lock().unwrap() = fault;
+        self.set_at(fault, 0..u64::MAX);
+    }
+
+    pub(crate) fn set_at(&self, fault: Fault, place: Range<u64>) {
+        let mut state = self.state.lock().unwrap();
+        (state.fault, state.place) = (fault, place);
+    }
+
+    pub(crate) fn strikes(&self) -> usize {
+        self.state.lock().unwrap().strikes
+    }
+
+    /// Looks for `secret` in each request's buffer. For reads, the node needs `io = "threads"`.
+    pub(crate) fn watch_for(&self, secret: &[u8]) {
+        self.state.lock().unwrap().secrets.push(secret.to_vec());
+    }
+
+    pub(crate) fn sightings(&self) -> Sightings {
+        self.state.lock().unwrap().sightings
     }
 }
 
@@ -64,8 +117,56 @@ impl Drop for FaultyDisk {
 
 impl Passthrough {
     fn fault(&self) -> Fault {
-        *self.fault.lock().unwrap()
+        self.state.lock().unwrap().fault
     }
+
+    fn fault_of_read(&self, bytes: Range<u64>) -> Fault {
+        let mut state = self.state.lock().unwrap();
+        if matches!(state.fault, Fault::Unreadable | Fault::Garbage) {
+            if bytes.end <= state.place.start || state.place.end <= bytes.start {
+                return Fault::None;
+            }
+            state.strikes += 1;
+        }
+        state.fault
+    }
+
+    fn dawdle(&self) {
+        let Fault::Busy { one_in, stall } = self.fault() else { return };
+        std::thread::sleep(Duration::from_micros(fastrand::u64(..100)));
+        if fastrand::u32(..one_in) == 0 {
+            self.state.lock().unwrap().strikes += 1;
+            std::thread::sleep(stall.mul_f64(fastrand::f64()));
+        }
+    }
+
+    fn examine(&self, is_read: bool, buffer: impl FnOnce() -> Option<Vec<u8>>) {
+        let mut state = self.state.lock().unwrap();
+        if !state.secrets.is_empty()
+            && let Some(buffer) = buffer()
+        {
+            let is_there = |secret: &Vec<u8>| memchr::memmem::find(&buffer, secret).is_some();
+            state.sightings.leaks += usize::from(state.secrets.iter().any(is_there));
+            state.sightings.reads += usize::from(is_read);
+        }
+    }
+}
+
+/// What is in the buffer of the `pread` at `offset` that `thread` waits in.
+fn buffer_of_read(thread: u32, offset: u64) -> Option<Vec<u8>> {
+    // The request can arrive before its thread has gone to sleep.
+    let call = (0..1000).find_map(|_| {
+        std::thread::sleep(Duration::from_micros(100));
+        let call = fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
+        (!call.starts_with("running")).then_some(call)
+    })?;
+    let argument = |nth: usize| {
+        u64::from_str_radix(call.split_whitespace().nth(nth)?.strip_prefix("0x")?, 16).ok()
+    };
+    let (address, length) = (argument(2)?, argument(3)?);
+    let mut buffer = (argument(4)? == offset).then(|| vec![0; length as usize])?;
+    File::open(format!("/proc/{thread}/mem")).ok()?.read_exact_at(&mut buffer, address).ok()?;
+    Some(buffer)
 }
 
 impl Filesystem for Passthrough {
@@ -98,7 +199,7 @@ impl Filesystem for Passthrough {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -107,10 +208,13 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        self.dawdle();
+        self.examine(true, || buffer_of_read(request.pid(), offset));
         let mut data = vec![0; size as usize];
         self.file.read_exact_at(&mut data, offset).unwrap();
-        match self.fault() {
-            Fault::Io => reply.error(Errno::EIO),
+        match self.fault_of_read(offset..offset + u64::from(size)) {
+            Fault::Io | Fault::Unreadable => reply.error(Errno::EIO),
+            Fault::Garbage => reply.data(&vec![0x66; data.len()]),
             Fault::ShortReads => reply.data(&data[..data.len() / 2]),
             _ => reply.data(&data),
         }
@@ -128,6 +232,8 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        self.dawdle();
+        self.examine(false, || Some(data.to_vec()));
         while self.fault() == Fault::Stuck {
             std::thread::sleep(Duration::from_millis(50));
         }
@@ -144,6 +250,7 @@ impl Filesystem for Passthrough {
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.dawdle();
         if self.fault() == Fault::Io { reply.error(Errno::EIO) } else { reply.ok() }
     }
 }

@@ -7,10 +7,13 @@ mod faulty_disk;
 pub(crate) mod kubernetes;
 mod mount;
 pub(crate) mod network;
+pub(crate) mod record;
+mod relay;
 mod suite;
 pub(crate) mod tamper;
 mod writer;
 
+use std::ffi::OsStr;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -23,6 +26,7 @@ pub(crate) use etcd::Etcd;
 pub(crate) use faulty_disk::{Fault, FaultyDisk};
 pub(crate) use mount::{LoopDisk, Mount, check_file_system};
 pub(crate) use network::Network;
+pub(crate) use relay::Relay;
 pub(crate) use rustix::process::Signal;
 pub(crate) use suite::{Need, Suite, in_vm, small_vm_mebibytes};
 pub(crate) use writer::{Model, Writer};
@@ -53,6 +57,32 @@ pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) ->
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// Gives what must not happen the `time` to. Returns whether it did, as soon as it has.
+pub(crate) fn happens_within(time: Duration, mut has_happened: impl FnMut() -> bool) -> bool {
+    let end = Instant::now() + time;
+    while !has_happened() {
+        if Instant::now() >= end {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    true
+}
+
+/// The binary under test. `RBC_BINARY` names another, to see a regression test fail.
+pub(crate) fn program() -> PathBuf {
+    named_program("RBC_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_rbc").into())
+}
+
+/// The binary of the last release.
+pub(crate) fn released() -> Option<PathBuf> {
+    named_program("RBC_RELEASED")
+}
+
+fn named_program(variable: &str) -> Option<PathBuf> {
+    std::path::absolute(std::env::var_os(variable)?).ok()
 }
 
 /// Runs a program that must succeed, and returns what it printed.
@@ -95,7 +125,7 @@ pub(crate) fn own_address() -> Ipv4Addr {
 }
 
 /// A command that runs in a network namespace, or in this one.
-pub(crate) fn command_in(namespace: Option<&str>, program: &str) -> Command {
+pub(crate) fn command_in(namespace: Option<&str>, program: impl AsRef<OsStr>) -> Command {
     let Some(namespace) = namespace else { return Command::new(program) };
     let mut command = Command::new("nsenter");
     command.arg(format!("--net=/run/netns/{namespace}")).arg(program);

@@ -29,6 +29,8 @@ pub(crate) enum Need {
     CoreDumps,
     /// `RBC_SNP_REPORTS` names a folder of them. They are not ours to ship, so no run requires it.
     GenuineReports,
+    /// `RBC_RELEASED` names the last release's binary. Only `make test-upgrade` builds that.
+    Released,
 }
 
 /// The full campaign has a backup in the VM too.
@@ -101,6 +103,7 @@ impl Need {
             }
             Self::GenuineReports => std::env::var_os("RBC_SNP_REPORTS")
                 .is_some_and(|folder| Path::new(&folder).exists()),
+            Self::Released => super::released().is_some(),
         }
     }
 }
@@ -138,7 +141,8 @@ impl Suite {
             Ok(())
         });
         let skipped = unmet.filter(|need| {
-            *need == Need::GenuineReports || std::env::var_os("RBC_REQUIRE_ALL").is_none()
+            matches!(need, Need::GenuineReports | Need::Released)
+                || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));
         self.trials.push((is_alone, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));

@@ -43,7 +43,11 @@ impl Model {
         }
     }
 
-    fn write(&mut self, client: &mut NbdClient, blocks: std::ops::Range<usize>) -> io::Result<()> {
+    pub(crate) fn write(
+        &mut self,
+        client: &mut NbdClient,
+        blocks: std::ops::Range<usize>,
+    ) -> io::Result<()> {
         blocks.clone().for_each(|block| self.written[block] += 1);
         let data: Vec<_> =
             blocks.clone().map(|block| content(block, self.written[block])).collect();
@@ -52,7 +56,7 @@ impl Model {
         Ok(())
     }
 
-    fn flush(&mut self, client: &mut NbdClient) -> io::Result<()> {
+    pub(crate) fn flush(&mut self, client: &mut NbdClient) -> io::Result<()> {
         let covered = std::mem::take(&mut self.unflushed);
         client.flush()?;
         covered.into_iter().for_each(|block| self.flushed[block] = self.written[block]);
