@@ -24,6 +24,7 @@ mod nimble;
 mod outages;
 mod partitions;
 mod refusals;
+mod released;
 mod rollback;
 mod sequences;
 mod steps;
@@ -31,6 +32,7 @@ mod strangers;
 mod systemd;
 mod takeover;
 mod terminal;
+mod upgrades;
 
 fn main() -> std::process::ExitCode {
     let mut suite = harness::Suite::default();
@@ -54,6 +56,7 @@ fn main() -> std::process::ExitCode {
         outages::add,
         partitions::add,
         refusals::add,
+        released::add,
         rollback::add,
         sequences::add,
         steps::add,
@@ -61,6 +64,7 @@ fn main() -> std::process::ExitCode {
         systemd::add,
         takeover::add,
         terminal::add,
+        upgrades::add,
     ] {
         add(&mut suite);
     }
