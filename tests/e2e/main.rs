@@ -7,10 +7,13 @@
 mod attestation;
 mod backups;
 mod commands;
+mod consents;
+mod damage;
 mod databases;
 mod disk_faults;
 mod doctor;
 mod file_systems;
+mod foundings;
 mod harness;
 mod keys;
 mod kubernetes;
@@ -23,6 +26,8 @@ mod nbd;
 mod nimble;
 mod outages;
 mod partitions;
+mod plaintext;
+mod read_errors;
 mod refusals;
 mod released;
 mod rollback;
@@ -40,10 +45,13 @@ fn main() -> std::process::ExitCode {
         attestation::add,
         backups::add,
         commands::add,
+        consents::add,
+        damage::add,
         databases::add,
         disk_faults::add,
         doctor::add,
         file_systems::add,
+        foundings::add,
         keys::add,
         kubernetes::add,
         lcm::add,
@@ -55,6 +63,8 @@ fn main() -> std::process::ExitCode {
         nimble::add,
         outages::add,
         partitions::add,
+        plaintext::add,
+        read_errors::add,
         refusals::add,
         released::add,
         rollback::add,
