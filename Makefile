@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package test test-install lint bench microbench soak simulate model-check adversaries workloads fuzz mutants
+.PHONY: demo build package test test-install test-upgrade lint bench microbench soak simulate model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -29,6 +29,21 @@ test-install:
 	scripts/setup build
 	cargo install --locked --force --git file://$(CURDIR) --root target/install --target-dir target rbc
 	cd / && $(CURDIR)/target/install/bin/rbc demo
+
+# Upgrades volumes in service from the last release. RBC_RELEASED names its binary, if you have one.
+RELEASE = ebafc41
+RELEASE_BUILD = target/released/$(RELEASE)
+RBC_RELEASED ?= $(RELEASE_BUILD)/build/debug/rbc
+test-upgrade: $(RBC_RELEASED)
+	scripts/setup build
+	RBC_RELEASED=$(abspath $(RBC_RELEASED)) cargo test --locked --workspace --test e2e upgrades:: $(ARGS)
+
+$(RELEASE_BUILD)/build/debug/rbc:
+	scripts/setup build
+	mkdir -p $(RELEASE_BUILD)/source
+	git archive --output $(RELEASE_BUILD)/source.tar $(RELEASE)
+	tar -xf $(RELEASE_BUILD)/source.tar -C $(RELEASE_BUILD)/source
+	cargo build --locked --manifest-path $(RELEASE_BUILD)/source/Cargo.toml --target-dir $(RELEASE_BUILD)/build --bin rbc
 
 lint:
 	scripts/setup lint
@@ -69,7 +84,7 @@ adversaries:
 
 workloads:
 	scripts/setup test
-	for tests in databases:: sequences:: low_memory:: systemd:: on_nimble::; do \
+	for tests in databases:: sequences:: low_memory:: slow_disks:: systemd:: on_nimble::; do \
 		$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $$tests || exit; \
 	done
 

@@ -32,6 +32,7 @@ mod refusals;
 mod released;
 mod rollback;
 mod sequences;
+mod slow_disks;
 mod steps;
 mod strangers;
 mod systemd;
@@ -69,6 +70,7 @@ fn main() -> std::process::ExitCode {
         released::add,
         rollback::add,
         sequences::add,
+        slow_disks::add,
         steps::add,
         strangers::add,
         systemd::add,
