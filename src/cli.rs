@@ -134,7 +134,7 @@ pub(crate) enum Command {
         after_help = "Examples:\n  rbc reconfigure --add c=10.0.0.3:7400\n  rbc reconfigure --remove b --add d=10.0.0.4:7400\n  rbc reconfigure --f 2"
     )]
     Reconfigure(ReconfigureArgs),
-    /// Give the volume key to a node that is waiting for it, if its report passes the policy
+    /// Allow this configuration's policy, revoke unused ones, and give the key to a waiting node
     #[command(
         after_help = "Example, on the machine that keeps the key:\n  rbc provision a --config pg.toml"
     )]
@@ -328,6 +328,9 @@ pub(crate) struct ProvisionArgs {
     /// The node that is to get the key
     #[arg(value_name = "NODE", value_parser = parse_name)]
     pub(crate) recipient: String,
+    /// Revoke every other policy, even one that a running node has. That node stops
+    #[arg(long)]
+    pub(crate) force: bool,
     /// Keep trying this long to reach it
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, default_value = "10")]
     pub(crate) wait: std::time::Duration,

@@ -8,7 +8,7 @@ use crate::cli::DiskArgs;
 use crate::exit::usage;
 use crate::ledger::Access;
 use crate::target::Target;
-use crate::{block_on, guest, key, logging, policy};
+use crate::{guest, key, logging, policy};
 
 pub(crate) fn run(
     target: Target,
@@ -25,34 +25,32 @@ pub(crate) fn run(
     if rustix::process::geteuid().is_root() {
         stay_out_of_reclaim(matches!(via, Via::Nbd(_)));
     }
-    block_on(async {
-        let options = Options {
-            pin: config.pin(),
-            key: key::for_node(&config)?,
-            attester: policy::attester(&config, &ledger)?,
-            settings: config.settings(&node),
-            store: config.store_options(),
-            engine: config.io,
-            volume: config.name.clone(),
-            addresses: config.nodes.clone(),
-            listen: config.listen.clone(),
-            metrics: config.metrics.clone(),
-            disk,
-            overwrite: args.overwrite,
-            via,
-            run_dir,
-            ledger: Box::new(move |keys| ledger.open(keys).map_err(|error| error.to_string())),
-        };
-        rbc_daemon::run(options).await.map_err(|error| match error {
-            StartError::UnknownNode(..)
-            | StartError::NoAddress(_)
-            | StartError::LedgerSettings(_)
-            | StartError::Dismissed(_)
-            | StartError::Ledger(
-                RegisterError::NotFound | RegisterError::Forged | RegisterError::Damaged,
-            ) => usage(error),
-            error => anyhow!("{error}"),
-        })
+    let options = Options {
+        pin: config.pin(),
+        key: key::for_node(&config)?,
+        attester: policy::attester(&config, &ledger)?,
+        settings: config.settings(&node),
+        store: config.store_options(),
+        engine: config.io,
+        volume: config.name.clone(),
+        addresses: config.nodes.clone(),
+        listen: config.listen.clone(),
+        metrics: config.metrics.clone(),
+        disk,
+        overwrite: args.overwrite,
+        via,
+        run_dir,
+        ledger: Box::new(move |keys| ledger.open(keys).map_err(|error| error.to_string())),
+    };
+    rbc_daemon::run(options).map_err(|error| match error {
+        StartError::UnknownNode(..)
+        | StartError::NoAddress(_)
+        | StartError::LedgerSettings(_)
+        | StartError::Dismissed(_)
+        | StartError::Ledger(
+            RegisterError::NotFound | RegisterError::Forged | RegisterError::Damaged,
+        ) => usage(error),
+        error => anyhow!("{error}"),
     })
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use crate::harness::{Cluster, Etcd, Model, Need, Ran, Spec, Suite, eventually, sh, succeed};
 
 pub(crate) fn add(suite: &mut Suite) {
-    crate::tests!(suite, &[Need::Program("openssl")];
+    crate::tests!(suite, &[Need::Root, Need::Program("openssl")];
         keyless_nodes_get_the_key_from_the_operator_and_then_from_each_other,
         a_node_that_is_added_gets_the_key_from_its_peers,
         a_node_that_cannot_attest_says_so_and_disturbs_nobody,
@@ -16,12 +16,12 @@ pub(crate) fn add(suite: &mut Suite) {
         a_laxer_configuration_gets_no_key_until_the_operator_gives_it,
         a_test_signers_report_is_saved_and_is_not_genuine,
     );
-    crate::tests!(suite, &[Need::Program("openssl"), Need::Program("etcd")]; the_released_key_admits_a_node_to_etcd);
+    crate::tests!(suite, &[Need::Root, Need::Program("openssl"), Need::Program("etcd")]; the_released_key_admits_a_node_to_etcd);
     crate::tests!(suite, &[Need::GenuineReports]; genuine_reports_are_judged_on_the_command_line);
 }
 
-const MEASUREMENT_OFFSET: u64 = 0x90;
-const WAITS_FOR_KEY: &str = "this node lacks the volume key";
+pub(crate) const MEASUREMENT_OFFSET: u64 = 0x90;
+pub(crate) const WAITS_FOR_KEY: &str = "this node lacks the volume key";
 
 /// A volume with a policy. Only `operator/` has its key. Returns the measurement too.
 pub(crate) fn attested(spec: Spec) -> (Cluster, String) {
@@ -40,12 +40,12 @@ pub(crate) fn attested(spec: Spec) -> (Cluster, String) {
     (cluster, measurement)
 }
 
-fn hand_key(cluster: &mut Cluster, node: &'static str) {
+pub(crate) fn hand_key(cluster: &mut Cluster, node: &'static str) {
     cluster.environment.insert((node, "CREDENTIALS_DIRECTORY"), cluster.path("operator").into());
 }
 
 #[track_caller]
-fn waits(cluster: &Cluster, node: &str, reason: &str) -> serde_json::Value {
+pub(crate) fn waits(cluster: &Cluster, node: &str, reason: &str) -> serde_json::Value {
     cluster.wait(node, &format!("it waits because {reason}"), |status| {
         status["state"] == "waiting"
             && status["reason"].as_str().is_some_and(|said| said.contains(reason))
@@ -53,7 +53,7 @@ fn waits(cluster: &Cluster, node: &str, reason: &str) -> serde_json::Value {
 }
 
 #[track_caller]
-fn logs(cluster: &Cluster, node: &str, text: &str) {
+pub(crate) fn logs(cluster: &Cluster, node: &str, text: &str) {
     eventually(&format!("{node} logs {text:?}"), || cluster.log(node).contains(text).then_some(()));
 }
 

@@ -267,7 +267,7 @@ fn a_node_leaves_no_core_dump() {
 }
 
 /// For each mapping of `pid` that holds `secret`, whether it is locked.
-fn holders(pid: i32, secret: &[u8]) -> Vec<bool> {
+pub(crate) fn holders(pid: i32, secret: &[u8]) -> Vec<bool> {
     let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
     let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
     let address = |text| u64::from_str_radix(text, 16).ok();

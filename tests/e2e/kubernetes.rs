@@ -15,6 +15,8 @@ use crate::harness::{
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Program("helm"), Need::Program("openssl")];
         the_chart_passes_lint_and_refuses_bad_values,
+    );
+    crate::tests!(suite, &[Need::Root, Need::Program("helm"), Need::Program("openssl")];
         rendered_settings_and_policy_run_an_attested_node,
     );
     let programs = ["helm", "kubectl", "kube-apiserver", "etcd", "ip", "curl"].map(Need::Program);

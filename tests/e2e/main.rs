@@ -30,6 +30,7 @@ mod plaintext;
 mod read_errors;
 mod refusals;
 mod released;
+mod revocation;
 mod rollback;
 mod sequences;
 mod slow_disks;
@@ -68,6 +69,7 @@ fn main() -> std::process::ExitCode {
         read_errors::add,
         refusals::add,
         released::add,
+        revocation::add,
         rollback::add,
         sequences::add,
         slow_disks::add,

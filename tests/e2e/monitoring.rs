@@ -21,7 +21,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_node_is_ready_by_its_own_copy_and_healthy_by_all,
         a_node_that_has_met_damage_is_not_ready_until_it_has_scrubbed,
     );
-    crate::tests!(suite, &[Need::Program("openssl")]; a_waiting_node_reports_only_what_it_has_tried);
+    crate::tests!(suite, &[Need::Root, Need::Program("openssl")]; a_waiting_node_reports_only_what_it_has_tried);
 }
 
 /// Returns where `node` will serve HTTP.

@@ -50,8 +50,7 @@ impl Attester {
 
     /// Checks the evidence in a peer's certificate. The handshake must prove that it has the key.
     pub fn check(&self, certificate: &[u8]) -> Result<Report, AttestError> {
-        let malformed = || Check::Format.fails("the peer's certificate is malformed");
-        let certificate = Certificate::from_der(certificate).map_err(|_| malformed())?;
+        let certificate = parse_certificate(certificate)?;
         let evidence = extension(&certificate, EXTENSION_OID).ok_or_else(|| {
             Check::Format.fails("the peer sent none; give it the same attestation policy")
         })?;
@@ -64,14 +63,8 @@ impl Attester {
         evidence: &[u8],
         public_key: &[u8],
     ) -> Result<Report, AttestError> {
-        let malformed = || Check::Format.fails("the peer's evidence is malformed");
-        let (&version, evidence) = evidence.split_first().ok_or_else(malformed)?;
-        Check::Format.require(version == VERSION, || {
-            format!("the peer's evidence has version {version}, which needs a newer rbc")
-        })?;
-        let (report, chain) = evidence.split_at_checked(REPORT_BYTES).ok_or_else(malformed)?;
-        let (report, chain) = (Report::parse(report)?, Certificates::from_der(chain));
-        self.verify(&report, &chain.ok_or_else(malformed)?, public_key)?;
+        let (report, chain) = parse_evidence(evidence)?;
+        self.verify(&report, &chain, public_key)?;
         Ok(report)
     }
 
@@ -103,4 +96,27 @@ impl Attester {
         [b"rbc/1 attest", &self.subject[..], public_key].iter().for_each(|part| hash.update(part));
         hash.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes")
     }
+}
+
+/// The [`Attester::configuration`] that a certificate's report states, if it has one. Nothing is
+/// verified, so something else must vouch for the certificate.
+pub fn stated_configuration(certificate: &[u8]) -> Result<Option<[u8; 32]>, AttestError> {
+    let certificate = parse_certificate(certificate)?;
+    let evidence = extension(&certificate, EXTENSION_OID).map(parse_evidence).transpose()?;
+    Ok(evidence.and_then(|(report, _)| report.report_data().last_chunk().copied()))
+}
+
+fn parse_certificate(der: &[u8]) -> Result<Certificate, AttestError> {
+    Certificate::from_der(der)
+        .map_err(|_| Check::Format.fails("the peer's certificate is malformed"))
+}
+
+fn parse_evidence(evidence: &[u8]) -> Result<(Report, Certificates), AttestError> {
+    let malformed = || Check::Format.fails("the peer's evidence is malformed");
+    let (&version, evidence) = evidence.split_first().ok_or_else(malformed)?;
+    Check::Format.require(version == VERSION, || {
+        format!("the peer's evidence has version {version}, which needs a newer rbc")
+    })?;
+    let (report, chain) = evidence.split_at_checked(REPORT_BYTES).ok_or_else(malformed)?;
+    Ok((Report::parse(report)?, Certificates::from_der(chain).ok_or_else(malformed)?))
 }

@@ -10,7 +10,7 @@ mod report;
 mod source;
 mod verify;
 
-pub use attester::{Attester, EXTENSION_OID};
+pub use attester::{Attester, EXTENSION_OID, stated_configuration};
 pub use certificates::Certificates;
 pub use error::{AttestError, Check};
 pub use policy::{Generation, Policy};

@@ -6,18 +6,20 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rbc_node::{Node, State};
-use rbc_types::{Backoff, BlockDevice, Mutex, Signal};
+use rbc_types::{Backoff, Mutex, Signal};
 use serde_json::{Value, json};
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use crate::front_end::{FrontEnd, Site};
 use crate::keys::attest;
-use crate::runtime::start_workers;
+use crate::lent::Lent;
 use crate::socket::{listen, remove_dead_socket};
 use crate::startup::{Wait, bind, open_disk, start_node};
 use crate::timed::Timings;
+use crate::wipe::Custody;
 use crate::{
     Attestation, DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control, http,
     systemd,
@@ -34,6 +36,7 @@ const TAKEOVER_LEASE: Duration = Duration::from_secs(4);
 
 pub(crate) struct Daemon {
     options: Options,
+    custody: Arc<Custody>,
     site: Arc<Site>,
     /// Requests are measured only if someone can ask.
     timings: Option<Timings>,
@@ -56,8 +59,18 @@ struct DaemonState {
     stopped: Option<Result<(), String>>,
 }
 
-/// Runs a node until SIGTERM, SIGINT or `rbc detach`. Call it on a single-threaded runtime.
-pub async fn run(mut options: Options) -> Result<(), StartError> {
+/// Runs a node until SIGTERM, SIGINT, `rbc detach` or its dismissal, and then wipes its key.
+pub fn run(options: Options) -> Result<(), StartError> {
+    let main = Builder::new_current_thread().thread_name("rbc-blocking").enable_all().build()?;
+    let custody = Arc::new(Custody::default());
+    options.key.iter().for_each(|key| custody.watch(&key.keys));
+    // On the heap, so that what it leaves behind is wiped.
+    let outcome = main.block_on(Box::pin(live(options, custody.clone())));
+    custody.wipe(main);
+    outcome
+}
+
+async fn live(mut options: Options, custody: Arc<Custody>) -> Result<(), StartError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let unusable = |error| StartError::RunDir(options.run_dir.path().to_owned(), error);
@@ -71,7 +84,8 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
     std::mem::forget(lock);
     let listener = listen(&run_dir.control_socket()).map_err(unusable)?;
 
-    let site = Arc::new(Site::new(Some(&options.volume), &run_dir, start_workers()?));
+    let site =
+        Arc::new(Site::new(Some(&options.volume), &run_dir, custody.threads.start_workers()?));
     options.run_dir = run_dir;
     let state = DaemonState {
         via: options.via.clone(),
@@ -90,6 +104,7 @@ pub async fn run(mut options: Options) -> Result<(), StartError> {
     let daemon = Arc::new(Daemon {
         timings: monitoring.as_ref().map(|(_, timings)| timings.clone()),
         options,
+        custody,
         site,
         node: OnceLock::new(),
         front_end: Arc::default(),
@@ -139,7 +154,7 @@ impl Daemon {
             let disk = open_disk(&self.options).await?;
             let process = attest(&self.options, |reason| waiting(reason.into())).await?;
             self.state.lock().has_attested = true;
-            start_node(&self.options, disk, &process, &waiting).await
+            start_node(&self.options, disk, &process, &self.custody, &waiting).await
         };
         let node = start.await?;
         let node = self.node.get_or_init(|| node);
@@ -170,9 +185,7 @@ impl Daemon {
             let device = self
                 .timings
                 .iter()
-                .fold(volume.clone() as Arc<dyn BlockDevice>, |device, timings| {
-                    timings.measure(device)
-                });
+                .fold(Lent::of(&volume), |device, timings| timings.measure(device));
             match self.site.start(&via, device).await {
                 Ok(started) => {
                     tracing::info!(event = "serving", "serving {}", started.path().display());

@@ -7,8 +7,9 @@ use std::time::Duration;
 use futures::future::join_all;
 use rbc_node::Register;
 use rbc_transport::{GiveError, KeyGiver, PinnedKey, ProcessKey, TlsError, receive_key};
+use rbc_types::{Ballot, Digest};
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::startup::bind;
 use crate::{Options, StartError};
@@ -53,21 +54,60 @@ pub(crate) async fn await_key(
     Ok(key)
 }
 
+/// The ledger's say in a release.
+pub(crate) struct Gate {
+    pub(crate) register: Arc<Register>,
+    /// This node's, and so that of any node that it would give the key to.
+    pub(crate) policy: Digest,
+    /// The ballot that this node's disk had at the start.
+    pub(crate) held: Ballot,
+    pub(crate) limit: Duration,
+}
+
+impl Gate {
+    /// Call it after the recipient's handshake. Then the recipient was there while its policy was
+    /// allowed, however long the host pauses this process, and wherever.
+    async fn check(&self) -> Result<(), String> {
+        let unknown = |why: String| {
+            format!(
+                "only a fresh record can allow that, and {why}; mend the ledger, or use `rbc provision`"
+            )
+        };
+        let read = timeout(self.limit, self.register.refresh()).await;
+        let read = read.map_err(|_| unknown("the ledger does not answer".into()))?;
+        let record = read.map_err(|error| unknown(error.to_string()))?;
+        if self.held.number() > record.highest_ballot().number() {
+            Err(unknown("the ledger's is older than this node's disk".into()))
+        } else if !record.allows(self.policy) {
+            Err("the operator has dropped its policy; give it the present configuration".into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
 /// Gives the key to each of the volume's nodes that asks for it and passes the policy, for ever.
 pub(crate) fn offer_key(
     giver: KeyGiver,
     options: &Options,
-    register: Arc<Register>,
+    gate: Gate,
 ) -> impl Future<Output = ()> + use<> {
     let (settings, addresses) = (options.settings.clone(), options.addresses.clone());
     async move {
         let mut refusals = BTreeMap::new();
         loop {
-            let record = register.record();
+            let record = gate.register.record();
             let others = record.nodes.iter().filter(|node| node.name != settings.name);
             let offers = others.filter_map(|node| {
                 let address = node.locate(&addresses)?;
-                let given = giver.give(&node.name, address, settings.timeout / 2);
+                let (greeted, gate) =
+                    (giver.greet(&node.name, address, settings.timeout / 2), &gate);
+                let given = async move {
+                    let handover = greeted.await?;
+                    tracing::debug!(step = "greeted");
+                    gate.check().await.map_err(GiveError::Refused)?;
+                    handover.give().await
+                };
                 Some(async move { (&node.name, given.await) })
             });
             let before = std::mem::take(&mut refusals);

@@ -7,6 +7,7 @@ mod front_end;
 mod holders;
 mod http;
 mod keys;
+mod lent;
 mod metrics;
 mod run_dir;
 mod runtime;
@@ -17,6 +18,7 @@ mod systemd;
 mod timed;
 mod trial;
 mod via;
+mod wipe;
 
 pub use control::{Request, call};
 pub use daemon::run;

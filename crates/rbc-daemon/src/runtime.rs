@@ -2,11 +2,15 @@
 
 use std::io;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
-use rbc_types::Runtime;
+use rbc_types::{Mutex, Runtime};
 use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+use crate::wipe::wipe_stack;
 
 /// Runs a node's own tasks and timers on the tokio runtime that made it.
 pub struct SystemRuntime {
@@ -20,8 +24,8 @@ impl SystemRuntime {
     }
 
     /// One with the same clock and a thread of its own.
-    pub(crate) fn on_new_thread(&self, name: &str) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { handle: start_thread(name.to_owned())?, started: self.started }))
+    pub(crate) fn on_new_thread(&self, threads: &Threads, name: &str) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { handle: threads.start(name.to_owned())?, started: self.started }))
     }
 }
 
@@ -43,16 +47,43 @@ impl Runtime for SystemRuntime {
     }
 }
 
-/// Starts a thread for each core, on which front ends run requests.
-pub(crate) fn start_workers() -> io::Result<Vec<Handle>> {
-    let cores = std::thread::available_parallelism()?.get();
-    (0..cores).map(|number| start_thread(format!("rbc-io-{number}"))).collect()
+/// Threads with a runtime each. Unless they are halted, they last as long as the process.
+#[derive(Default)]
+pub(crate) struct Threads(Mutex<Vec<Thread>>);
+
+struct Thread {
+    halt: oneshot::Sender<()>,
+    halted: JoinHandle<tokio::runtime::Runtime>,
 }
 
-fn start_thread(name: String) -> io::Result<Handle> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let handle = runtime.handle().clone();
-    let thread = std::thread::Builder::new().name(name);
-    thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-    Ok(handle)
+impl Threads {
+    /// Starts a thread for each core, on which front ends run requests.
+    pub(crate) fn start_workers(&self) -> io::Result<Vec<Handle>> {
+        let cores = std::thread::available_parallelism()?.get();
+        (0..cores).map(|number| self.start(format!("rbc-io-{number}"))).collect()
+    }
+
+    fn start(&self, name: String) -> io::Result<Handle> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let (handle, (halt, asked)) = (runtime.handle().clone(), oneshot::channel());
+        let halted = std::thread::Builder::new().name(name).spawn(move || {
+            if runtime.block_on(asked).is_err() {
+                runtime.block_on(std::future::pending::<()>());
+            }
+            wipe_stack();
+            runtime
+        })?;
+        self.0.lock().push(Thread { halt, halted });
+        Ok(handle)
+    }
+
+    /// Ends the threads, and returns their runtimes, which still own their tasks. It blocks.
+    pub(crate) fn halt(&self) -> Vec<tokio::runtime::Runtime> {
+        let threads = std::mem::take(&mut *self.0.lock());
+        let asked = Vec::from_iter(threads.into_iter().map(|Thread { halt, halted }| {
+            halt.send(()).ok();
+            halted
+        }));
+        asked.into_iter().filter_map(|thread| thread.join().ok()).collect()
+    }
 }

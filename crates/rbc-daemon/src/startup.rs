@@ -16,7 +16,8 @@ use rbc_types::{BLOCK_BYTES, Backoff, Ballot, Digest, Disk, Runtime};
 use tokio::net::TcpListener;
 
 use crate::disk::FileDisk;
-use crate::keys::{await_key, offer_key};
+use crate::keys::{Gate, await_key, offer_key};
+use crate::wipe::Custody;
 use crate::{Engine, RunDir, SystemRuntime, Via};
 
 /// The ledger is opened once there are keys, because they may be what admits the node to it.
@@ -127,16 +128,19 @@ pub(crate) async fn start_node(
     options: &Options,
     disk: Arc<FileDisk>,
     process: &ProcessKey,
+    custody: &Custody,
     waiting: impl Fn(Wait),
 ) -> Result<Arc<Node>, StartError> {
     let system = SystemRuntime::current();
     let (runtime, name): (Arc<dyn Runtime>, _) = (system.clone(), &options.settings.name);
     let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
     let layout = Layout { journal_blocks: options.store.journal_blocks };
-    let PinnedKey { key, keys } = match &options.key {
+    let key = match &options.key {
         Some(key) => key.clone(),
         None => await_key(options, process, |reason| waiting(reason.into())).await?,
     };
+    let keys = key.keys.clone();
+    custody.watch(&keys);
 
     // One that is too small for any volume is refused below, with the size that this one needs.
     let held = match check_size(&*disk, layout, None) {
@@ -158,14 +162,20 @@ pub(crate) async fn start_node(
     let credentials = Credentials::new(&keys, name, process)?;
 
     // Checkpoints and writes in place would otherwise hold up the stream to the backups.
-    let beside = system.on_new_thread("rbc-store")?;
+    let beside = system.on_new_thread(&custody.threads, "rbc-store")?;
     let store = Store::open(disk, keys.clone(), beside, options.store).await;
     let store = store.map_err(|error| refuse(error.to_string()))?;
     let timeout = options.settings.timeout;
     let network =
         Arc::new(GrpcNetwork::new(credentials.clone(), options.addresses.clone(), timeout));
     if let Some(attester) = &options.attester {
-        tokio::spawn(offer_key(KeyGiver::new(key, attester.clone()), options, register.clone()));
+        let gate = Gate {
+            register: register.clone(),
+            policy: Digest(attester.configuration),
+            held: held.unwrap_or_default(),
+            limit: timeout,
+        };
+        tokio::spawn(offer_key(KeyGiver::new(key, attester.clone()), options, gate));
     }
     let node = Node::start(
         Settings {

@@ -12,7 +12,7 @@ use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, Plaintext, VolumeId};
 
 use crate::disk::FileDisk;
 use crate::front_end::Site;
-use crate::runtime::start_workers;
+use crate::runtime::Threads;
 use crate::startup::{check_contents, check_size};
 use crate::{Engine, RunDir, StartError, Via};
 
@@ -23,7 +23,7 @@ struct Zeros(Duration);
 /// nothing else uses it.
 pub async fn try_device(via: &Via, folder: &Path, delay: Duration) -> io::Result<()> {
     let run_dir = RunDir::new(folder, "trial", "device").create()?;
-    let site = Arc::new(Site::new(None, &run_dir, start_workers()?));
+    let site = Arc::new(Site::new(None, &run_dir, Threads::default().start_workers()?));
     site.stop(site.start(via, Arc::new(Zeros(delay))).await?).await
 }
 

@@ -4,6 +4,7 @@ mod authority;
 mod client;
 mod release;
 mod server;
+mod sighting;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -13,8 +14,9 @@ mod wire;
 
 pub use authority::{KeyPin, PinnedKey, authority_pem, ledger_identity};
 pub use client::GrpcNetwork;
-pub use release::{GiveError, KeyGiver, receive_key};
+pub use release::{GiveError, Handover, KeyGiver, receive_key};
 pub use server::serve;
+pub use sighting::{Lookout, Sighting};
 pub use tls::{Credentials, ProcessKey, TlsError};
 
 #[allow(unreachable_pub)]

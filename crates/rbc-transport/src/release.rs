@@ -14,8 +14,9 @@ use rbc_attest::Attester;
 use rbc_crypto::VolumeKey;
 use rustls::ClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
+use tokio_rustls::client::TlsStream;
 
 use crate::socket::{ConnectError, MAX_HANDSHAKES, accept, connect};
 use crate::tls::{client_builder, server_builder, server_name};
@@ -28,8 +29,16 @@ const NOT_PINNED: u8 = 0;
 
 /// The volume key, and the policy that it is given by.
 pub struct KeyGiver {
-    key: VolumeKey,
+    key: PinnedKey,
     config: Arc<ClientConfig>,
+}
+
+/// A connection to a node that has passed the policy. Dropping it sends nothing.
+pub struct Handover<'a> {
+    key: &'a VolumeKey,
+    stream: TlsStream<TcpStream>,
+    address: &'a str,
+    limit: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,7 +52,7 @@ pub enum GiveError {
 }
 
 impl KeyGiver {
-    pub fn new(key: VolumeKey, attester: Arc<Attester>) -> Self {
+    pub fn new(key: PinnedKey, attester: Arc<Attester>) -> Self {
         let verifier = Arc::new(Recipient(attester));
         let mut config = client_builder()
             .dangerous()
@@ -55,26 +64,45 @@ impl KeyGiver {
         Self { key, config: config.into() }
     }
 
-    pub async fn give(&self, node: &str, address: &str, limit: Duration) -> Result<(), GiveError> {
-        let unreachable =
-            |why: String| GiveError::Unreachable(format!("cannot reach {address}: {why}"));
+    /// Checks the node's report. Each step gets `limit`.
+    pub async fn greet<'a>(
+        &'a self,
+        node: &str,
+        address: &'a str,
+        limit: Duration,
+    ) -> Result<Handover<'a>, GiveError> {
         let connected = connect(self.config.clone(), server_name(node), address, limit).await;
-        let mut stream = connected.map_err(|error| match error {
+        let stream = connected.map_err(|error| match error {
             ConnectError::OtherProtocol => GiveError::NotWanted,
             ConnectError::Unattested(why) => GiveError::Refused(why),
-            ConnectError::Failed(error) => unreachable(error.to_string()),
+            ConnectError::Failed(error) => unreachable(address, &error),
         })?;
+        Ok(Handover { key: &self.key.key, stream, address, limit })
+    }
+
+    /// On the operator's own authority. A node must ask the ledger between the two steps.
+    pub async fn give(&self, node: &str, address: &str, limit: Duration) -> Result<(), GiveError> {
+        self.greet(node, address, limit).await?.give().await
+    }
+}
+
+impl Handover<'_> {
+    pub async fn give(mut self) -> Result<(), GiveError> {
         let exchange = async {
-            stream.write_all(self.key.expose()).await?;
-            stream.flush().await?;
-            stream.read_u8().await
+            self.stream.write_all(self.key.expose()).await?;
+            self.stream.flush().await?;
+            self.stream.read_u8().await
         };
-        match timeout(limit, exchange).await.map_err(io::Error::from).flatten() {
+        match timeout(self.limit, exchange).await.map_err(io::Error::from).flatten() {
             Ok(TAKEN) => Ok(()),
             Ok(_) => Err(GiveError::Refused("its configuration pins another key".into())),
-            Err(error) => Err(unreachable(error.to_string())),
+            Err(error) => Err(unreachable(self.address, &error)),
         }
     }
+}
+
+fn unreachable(address: &str, error: &io::Error) -> GiveError {
+    GiveError::Unreachable(format!("cannot reach {address}: {error}"))
 }
 
 /// Waits until someone sends the pinned key. A connection gets `limit` for each step.

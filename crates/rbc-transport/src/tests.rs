@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 
 use crate::socket::{accept, connect};
 use crate::tls::{PROVIDER, server_builder, server_name};
-use crate::{Credentials, GiveError, KeyGiver, KeyPin, ProcessKey, receive_key};
+use crate::{Credentials, GiveError, KeyGiver, KeyPin, PinnedKey, ProcessKey, receive_key};
 
 const LIMIT: Duration = Duration::from_secs(60);
 const VOLUME: VolumeId = VolumeId([1; 16]);
@@ -69,6 +69,10 @@ fn key(byte: u8) -> VolumeKey {
     VolumeKey::new([byte; 32].into())
 }
 
+fn pinned(byte: u8) -> PinnedKey {
+    PinnedKey { key: key(byte), keys: key(byte).derive(VOLUME).into() }
+}
+
 fn pin() -> KeyPin {
     KeyPin::of(&key(7).derive(VOLUME)).unwrap()
 }
@@ -118,7 +122,7 @@ async fn each_side_refuses_a_report_for_another_key_or_volume_and_a_peer_without
 #[tokio::test]
 async fn the_key_goes_to_no_cheat_and_to_no_node_with_other_rules() {
     let hardware = Hardware::new();
-    let giver = KeyGiver::new(key(7), hardware.attester(VOLUME, 0));
+    let giver = KeyGiver::new(pinned(7), hardware.attester(VOLUME, 0));
     let laxer = ProcessKey::new(Some(hardware.attester(VOLUME, 1))).unwrap();
     // With the key already, other rules are no obstacle, or no policy could ever be changed.
     assert_eq!(talk(&hardware.honest(), &laxer).await, Ok(42));
@@ -144,7 +148,7 @@ async fn a_replayed_certificate_is_useless_without_its_private_key() {
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(replay)));
     let (listener, address) = listen().await;
     let mut connections = pin!(accept(listener, config.into(), LIMIT));
-    let giver = KeyGiver::new(key(7), hardware.attester(VOLUME, 0));
+    let giver = KeyGiver::new(pinned(7), hardware.attester(VOLUME, 0));
     tokio::select! {
         _ = connections.next() => panic!("the handshake was completed"),
         given = giver.give("a", &address, LIMIT) => {
@@ -162,7 +166,7 @@ async fn a_peers_own_key_is_refused_and_the_pinned_one_is_then_taken() {
         wrong_keys.fetch_add(1, Ordering::Relaxed);
     });
     let give = async |byte| {
-        KeyGiver::new(key(byte), hardware.attester(VOLUME, 0)).give("a", &address, LIMIT).await
+        KeyGiver::new(pinned(byte), hardware.attester(VOLUME, 0)).give("a", &address, LIMIT).await
     };
     let (received, given) = tokio::join!(receive, async { [give(8).await, give(7).await] });
     assert_eq!(

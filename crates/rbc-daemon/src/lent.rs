@@ -1,0 +1,56 @@
+//! A device that does not keep its volume alive, and so not the key.
+//!
+//! The kernel holds on to a front end for as long as anyone has it open, even after a stop.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Once, Weak};
+
+use async_trait::async_trait;
+use rbc_node::Volume;
+use rbc_types::{BlockDevice, DeviceError, Plaintext};
+
+pub(crate) struct Lent {
+    volume: Weak<Volume>,
+    last_size: AtomicU64,
+    logged: Once,
+}
+
+impl Lent {
+    pub(crate) fn of(volume: &Arc<Volume>) -> Arc<dyn BlockDevice> {
+        let last_size = volume.size().into();
+        Arc::new(Self { volume: Arc::downgrade(volume), last_size, logged: Once::new() })
+    }
+
+    fn volume(&self) -> Result<Arc<Volume>, DeviceError> {
+        self.volume.upgrade().ok_or_else(|| {
+            self.logged.call_once(|| {
+                tracing::warn!("a closed device is still in use, and gives EIO; unmount it");
+            });
+            DeviceError::Failed
+        })
+    }
+}
+
+#[async_trait]
+impl BlockDevice for Lent {
+    fn size(&self) -> u64 {
+        let size = self.volume.upgrade().map_or(0, |volume| volume.size());
+        self.last_size.fetch_max(size, Ordering::Relaxed).max(size)
+    }
+
+    async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
+        self.volume()?.read(offset, length).await
+    }
+
+    async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {
+        self.volume()?.write(offset, data, fua).await
+    }
+
+    async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError> {
+        self.volume()?.zero(offset, length, fua).await
+    }
+
+    async fn flush(&self) -> Result<(), DeviceError> {
+        self.volume()?.flush().await
+    }
+}
