@@ -48,7 +48,11 @@ pub(crate) fn run(
         | StartError::LedgerSettings(_)
         | StartError::Dismissed(_)
         | StartError::Ledger(
-            RegisterError::NotFound | RegisterError::Forged | RegisterError::Damaged,
+            RegisterError::NotFound
+            | RegisterError::Forged
+            | RegisterError::Damaged
+            | RegisterError::Newer(_)
+            | RegisterError::UnknownFeature(_),
         ) => usage(error),
         error => anyhow!("{error}"),
     })

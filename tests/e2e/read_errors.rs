@@ -94,12 +94,6 @@ fn at_the_start(fault: Fault, place: Range<u64>) {
     eventually("a read is spoiled", || (disk.strikes() > 0).then_some(()));
     happens_within(SPELL, || cluster.status("a")["device"].is_string());
     disk.set(Fault::None);
-    // Garbage looks like the journal's end, so only a new process reads on.
-    if fault == Fault::Garbage && place == journal() {
-        assert_eq!(cluster.status("a")["state"], "needs-consent");
-        cluster.stop("a");
-        cluster.serve("a");
-    }
     model.check(&mut cluster.client("a"));
     cluster.rbc("a", &["scrub"]).ok();
     assert_eq!(cluster.protected("a")["rollbacks_accepted"], 0);

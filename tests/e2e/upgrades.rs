@@ -146,7 +146,7 @@ fn is_refused(version: u64, features: &[&str], message: &str) {
     }
     for verb in ["serve", "attach"] {
         let ran = Ran::of(&mut cluster.on_disk(verb, "a"));
-        assert!(ran.code != 0 && ran.stderr.contains(message), "{ran:?}");
+        assert!(ran.code == 2 && ran.stderr.contains(message), "{ran:?}");
     }
 
     // They stopped in order, so no consent is needed.

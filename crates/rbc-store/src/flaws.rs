@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use rbc_crypto::MAX_BATCH_BLOCKS;
-use rbc_types::{Blocks, MAX_BLOCKS, overlap};
+use rbc_types::{Backoff, Blocks, MAX_BLOCKS, overlap};
 
 use crate::absent::AbsentPages;
 use crate::layout::runs;
@@ -21,6 +21,8 @@ use crate::tree::{MergeError, Page, Stake};
 use crate::{PageId, Store, StoreError};
 
 const RETRY: Duration = Duration::from_millis(500);
+const FIRST_REREAD: Duration = Duration::from_secs(2);
+const LAST_REREAD: Duration = Duration::from_secs(60);
 /// The pages that [`Store::check_top`] reads, at most: the whole tree over 500 MiB of data, and
 /// all that is above the leaves over 63 GiB.
 const TOP_PAGES: usize = 1024;
@@ -125,20 +127,31 @@ impl Store {
     pub(crate) async fn retry_flaws(self: Arc<Self>) {
         while self.state.lock().failure.is_none() {
             self.runtime.sleep(RETRY).await;
-            self.retry_journal().await;
             self.retry_pages().await;
             self.retry_blocks().await;
         }
     }
 
-    async fn retry_journal(&self) {
-        if self.state.lock().has_unread_journal() {
+    /// A disk that returns garbage for a while reports no error, so a journal is read again for as
+    /// long as it has not been replayed.
+    pub(crate) async fn reread_journal(self: Arc<Self>) {
+        let mut backoff = Backoff::new(FIRST_REREAD, LAST_REREAD);
+        loop {
+            if self.state.lock().has_unread_journal() {
+                self.runtime.sleep(RETRY).await;
+            } else {
+                backoff.wait(&*self.runtime).await;
+            }
+            if self.state.lock().replay.is_none() {
+                return;
+            }
             let superblock = self.superblock.lock().await.clone();
             let again = Replay::read(&*self.disk, &self.keys, &self.cipher, &superblock).await;
             let mut state = self.state.lock();
-            let is_better = !again.is_partial
-                || state.replay.as_ref().is_some_and(|first| again.held() > first.held());
-            if state.has_unread_journal() && is_better {
+            let is_better = |first: &Replay| {
+                again.held() > first.held() || (first.is_partial && !again.is_partial)
+            };
+            if state.replay.as_ref().is_some_and(is_better) {
                 tracing::trace!(mark = "journal-read-again");
                 (state.standing, state.replay) = (again.standing, Some(again));
             }

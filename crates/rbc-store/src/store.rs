@@ -226,6 +226,7 @@ impl Store {
         store.runtime.spawn(Box::pin(store.clone().sync_on_demand()));
         store.runtime.spawn(Box::pin(store.clone().write_checkpoints()));
         store.runtime.spawn(Box::pin(store.clone().retry_flaws()));
+        store.runtime.spawn(Box::pin(store.clone().reread_journal()));
         Ok(store)
     }
 
