@@ -136,6 +136,14 @@ impl Node {
                     State::NeedsConsent,
                     format!("{blocked}; put back the true disks, or run `rbc recover`"),
                 ),
+                absent if let Some(removed) = absent.iter().find(|name| !record.has_node(name)) => {
+                    (
+                        State::Waiting,
+                        format!(
+                            "{blocked}; add the removed node {removed:?} again with `rbc reconfigure`, or run `rbc recover`"
+                        ),
+                    )
+                }
                 absent => {
                     (State::Waiting, format!("{blocked}; start {absent:?}, or run `rbc recover`"))
                 }

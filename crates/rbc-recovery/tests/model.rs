@@ -419,7 +419,7 @@ impl Model for Volume {
                     }
                 }
                 // An empty copy has nothing to lose.
-                let has_pages = node.standing.is_some_and(|it| it != Standing::default());
+                let has_pages = node.standing.is_some() && state.record.active.is_some();
                 own.extend([Action::Stop].into_iter().chain(has_pages.then_some(Action::Flaw)));
             }
             actions.extend(own.into_iter().map(|action| (me, action)));

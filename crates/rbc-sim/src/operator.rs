@@ -45,11 +45,19 @@ impl World {
             rng.choice(Vec::from_iter(backups)).filter(|_| rng.bool()).map(|it| it.name.clone());
         let add = record.nodes.len() < 4 && self.machines.len() < 7 && rng.bool();
         let count = record.nodes.len() + usize::from(add) - usize::from(remove.is_some());
-        self.reconfigure(remove, add, rng.usize(count / 2..count)).await
+        self.reconfigure(remove, add.then(|| self.new_name()), rng.usize(count / 2..count)).await
     }
 
-    async fn reconfigure(&mut self, remove: Option<String>, add: bool, f: usize) -> Vec<String> {
-        let added = add.then(|| char::from(b'a' + self.machines.len() as u8).to_string());
+    fn new_name(&self) -> String {
+        char::from(b'a' + self.machines.len() as u8).to_string()
+    }
+
+    async fn reconfigure(
+        &mut self,
+        remove: Option<String>,
+        added: Option<String>,
+        f: usize,
+    ) -> Vec<String> {
         tracing::info!("removes {remove:?}, adds {added:?}, f = {f}");
         let change = |record: &mut Record| {
             record.nodes.retain(|node| {
@@ -66,7 +74,9 @@ impl World {
             Ok(register) if register.update(change).await.is_ok() => {}
             _ => return Vec::new(),
         }
-        added.clone().into_iter().for_each(|name| self.add_machine(name));
+        if let Some(name) = added.clone().filter(|name| *name == self.new_name()) {
+            self.add_machine(name);
+        }
         remove.into_iter().chain(added).collect()
     }
 
@@ -104,6 +114,12 @@ impl World {
             .or_else(|| find(&|status| says(status, "RECORD IS GONE") && has_ledger))
         {
             self.machines[nth].process.stop();
+        } else if let Some(removed) = self.machines.iter().find(|it| {
+            !it.is_gone
+                && find(&|status| says(status, &format!("removed node {:?}", it.name))).is_some()
+        }) {
+            let f = record.f.max(record.nodes.len().div_ceil(2));
+            self.reconfigure(None, Some(removed.name.clone()), f).await;
         } else if find(&|status| !asks(status)).is_none()
             || find(&|it| asks(it) && serves(it)).is_some()
         {
@@ -122,7 +138,7 @@ impl World {
                 self.machines[statuses[0].0].process.set_takeover(true);
             }
         } else if gone.is_some() && self.working_device().is_some() {
-            self.reconfigure(gone, true, record.f).await;
+            self.reconfigure(gone, Some(self.new_name()), record.f).await;
         } else {
             return Step::NothingToDo;
         }

@@ -46,9 +46,8 @@ fn a_backup_keeps_the_pages_of_a_primary_that_lags() {
 #[test]
 fn a_ballot_that_waits_for_a_lost_page_does_not_hold_up_a_stop() {
     let round: Round =
-        &[(500, SlowDisk, A), (2500, Crash, B), (0, Blank, A), (0, Blank, B), (1500, Stop, A)];
-    let shape = Shape { commit: Commit::Memory, ..PAIR };
-    holds("join-ends-while-waiting", shape, 100, &[[round; 2]]);
+        &[(500, Crash, C), (1000, RotTree, A), (0, RotTree, B), (2000, Crash, B), (1500, Stop, A)];
+    holds("join-ends-while-waiting", Shape { nodes: 3, ..PAIR }, 30, &[[round; 2]]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 use rbc_crypto::Leaf;
-use rbc_types::{BLOCK_BYTES, Blocks, Throttle, overlap};
+use rbc_types::{BLOCK_BYTES, Blocks, Digest, Throttle, overlap};
 
 use crate::journal::Reader;
 use crate::layout::{FANOUT, GROUP_DATA, runs, split};
@@ -81,7 +81,15 @@ impl Store {
         let rewritten = |blocks: &Blocks| {
             self.state.lock().overlays().any(|overlay| overlay.has_data_in(blocks.clone()))
         };
-        if hash == ZERO && !rewritten(group) {
+        // What seemed damaged under a page that could not be read may never have been written.
+        let is_empty = |blocks: &Blocks, hash: Digest| {
+            let is_empty = hash == ZERO && !rewritten(blocks);
+            if is_empty {
+                self.state.lock().damaged.remove(blocks);
+            }
+            is_empty
+        };
+        if is_empty(group, hash) {
             return Ok(Vec::new());
         }
         let parent = restore(id, hash).await?;
@@ -96,10 +104,7 @@ impl Store {
         restored.into_iter().try_for_each(|page| page.map(drop))?;
 
         let spans = children.into_iter().map(|(child, hash)| (overlap(&child.span(), group), hash));
-        Ok(spans
-            .filter(|(span, hash)| *hash != ZERO || rewritten(span))
-            .map(|(span, _)| span)
-            .collect())
+        Ok(spans.filter(|(span, hash)| !is_empty(span, *hash)).map(|(span, _)| span).collect())
     }
 
     async fn scrub_blocks(&self, blocks: Blocks, throttle: &Throttle) {
