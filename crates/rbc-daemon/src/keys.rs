@@ -76,7 +76,7 @@ impl Gate {
         let read = timeout(self.limit, self.register.refresh()).await;
         let read = read.map_err(|_| unknown("the ledger does not answer".into()))?;
         let record = read.map_err(|error| unknown(error.to_string()))?;
-        if self.held.number() > record.highest_ballot().number() {
+        if self.held > record.highest_ballot() {
             Err(unknown("the ledger's is older than this node's disk".into()))
         } else if !record.allows(self.policy) {
             Err("the operator has dropped its policy; give it the present configuration".into())

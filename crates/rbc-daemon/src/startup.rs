@@ -236,7 +236,7 @@ async fn open_register(
 fn own_address(options: &Options, record: &Record, held: Ballot) -> Result<String, StartError> {
     let name = &options.settings.name;
     let unlisted = NodeEntry { name: name.clone(), address: None };
-    let is_outdated = held.number() > record.highest_ballot().number();
+    let is_outdated = held > record.highest_ballot();
     let entry = record.nodes.iter().find(|node| node.name == *name);
     let Some(entry) = entry.or(is_outdated.then_some(&unlisted)) else {
         let names = record.nodes.iter().map(|node| node.name.clone());

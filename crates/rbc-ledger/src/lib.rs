@@ -46,6 +46,11 @@ pub trait Ledger: Send + Sync + 'static {
         nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError>;
 
+    /// What changes when the ledger is founded anew, if anything shows that.
+    fn identity(&self) -> Option<[u8; 32]> {
+        None
+    }
+
     /// What an operator should mend, although calls still work.
     fn warning(&self) -> Option<String> {
         None

@@ -206,6 +206,10 @@ impl Ledger for Client {
         self.read_with(label, nonce).await?.ok_or(LedgerError::NotFound)
     }
 
+    fn identity(&self) -> Option<[u8; 32]> {
+        Some(self.identity)
+    }
+
     fn warning(&self) -> Option<String> {
         self.service.warning()
     }

@@ -7,6 +7,7 @@ use rbc_recovery::{Blocked, Record, designate};
 use rbc_types::{BLOCK_BYTES, timeout};
 
 use crate::founding::REMEDY_IN_SERVICE;
+use crate::join::ASTRAY;
 use crate::{CatchUpStatus, NodeStatus, Role, State, Status};
 use crate::{Node, PeerError, Probed, RegisterError};
 
@@ -19,7 +20,7 @@ impl Node {
         self.observe(&self.register.record());
         let record = self.register.record();
         let probed = self.probe_all(&record, PATIENCE).await;
-        let nodes: Vec<_> = record
+        let mut nodes: Vec<_> = record
             .nodes
             .iter()
             .zip(&probed)
@@ -28,6 +29,15 @@ impl Node {
                 ..describe(&record, &node.name, probed)
             })
             .collect();
+        // Only the primary knows why a node that answers does not catch up.
+        for (node, _) in
+            nodes.iter_mut().zip(&probed).filter(|(node, it)| !node.member && it.is_ok())
+        {
+            let error =
+                self.state.lock().stragglers.get(&node.name).and_then(|it| it.error.clone());
+            node.problem =
+                error.map(|error| format!("it does not catch up: {error}")).or(node.problem.take());
+        }
         let probed: Vec<_> = probed.into_iter().flatten().collect();
         let (volume, health) = (self.volume(), self.store.health());
         let is_open = volume.is_some() || is_served(&record, &probed);
@@ -193,7 +203,8 @@ impl Node {
             };
             let all_mending = probed.len() == nodes.len() && probed.iter().all(mends);
             let is_stranger = nodes.iter().any(|node| node.name == self.me.name && !node.member);
-            (if all_mending || is_stranger { State::Syncing } else { State::Degraded }, problems)
+            let is_syncing = (all_mending || is_stranger) && !problems.contains(ASTRAY);
+            (if is_syncing { State::Syncing } else { State::Degraded }, problems)
         };
         (verdict, Some(reason))
     }
@@ -238,7 +249,8 @@ fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> 
             (false, Some("its disk has failed or is too small".into()))
         }
         Ok(node) if !node.report.is_live_member(record.active.as_ref()) => {
-            (false, Some("it is not a member yet".into()))
+            let is_astray = node.report.is_ahead_of(record) && node.report.live.is_none();
+            (false, Some(if is_astray { ASTRAY } else { "it is not a member yet" }.into()))
         }
         Ok(node) if node.condition.read_error.is_some() => {
             (true, node.condition.read_error.clone())

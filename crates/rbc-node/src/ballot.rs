@@ -12,6 +12,7 @@ use rbc_recovery::{
 };
 use rbc_types::{Ballot, Digest, Reach, random, timeout};
 
+use crate::founding::BALLOT_MARGIN;
 use crate::{Audit, Node, PeerError, Prepare, Reconfigure, Volume};
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +55,11 @@ impl Node {
 
         let promises = present.iter().map(|report| async move {
             let peer = self.peer_named(&report.node.name);
-            self.within(self.patience(), peer.promise(ballot)).await.ok()
+            let promised = self.within(self.patience(), peer.promise(ballot)).await;
+            if let Err(PeerError::Superseded(higher)) = promised {
+                self.promise(higher).ok();
+            }
+            promised.ok()
         });
         let reports: Vec<_> = join_all(promises).await.into_iter().flatten().collect();
         self.check(ballot).map_err(|refusal| self.own(refusal.into()))?;
@@ -125,6 +130,8 @@ impl Node {
         // Writes go on until the ledger has answered, in case it is down.
         let (ballot, record) = self.propose(&seen).await?;
         let position = volume.pause();
+        // The opening batch may have to wait for a page that those who leave kept from being given up.
+        self.store.set_followed(!kept.is_empty());
         let mut designated = Designated {
             source: self.me.clone(),
             parent: Reach::exactly(position),
@@ -190,13 +197,20 @@ impl Node {
     async fn propose(&self, seen: &Record) -> Result<(Ballot, Arc<Record>), BallotError> {
         // A founding that was not recorded can leave a promise that the ledger never gave out.
         let promised = self.state.lock().acceptor.promised();
-        let ballot = self.ballot_after(seen.highest_ballot().max(promised), 1);
+        let ledger = self.register.ledger_identity().filter(|_| seen.version >= 2);
+        let is_refounded = seen.ledger.is_some() && seen.ledger != ledger;
+        let steps = if is_refounded { BALLOT_MARGIN } else { 1 };
+        let ballot = self.ballot_after(seen.highest_ballot().max(promised), steps);
         self.check(ballot).map_err(|refusal| self.own(refusal.into()))?;
         let proposal = Proposal { ballot, by: self.me.clone() };
         self.state.lock().pending = Some(ballot);
         let capacity = self.store.capacity();
-        let proposed =
-            self.register.update(|record| record.propose(&proposal, seen, capacity)).await;
+        let proposed = self
+            .register
+            .update(|record| {
+                record.propose(&proposal, seen, capacity).map(|()| record.ledger = ledger)
+            })
+            .await;
         {
             let mut state = self.state.lock();
             state.pending = None;

@@ -108,7 +108,10 @@ impl Node {
             let outcome = self.catch_up(volume, &*peer, &member).await;
             self.slow_writers(volume, name, None);
             last_attempt = Some((member, self.runtime.now()));
-            let error = outcome.err().map(|error| error.to_string());
+            let error = outcome.err().map(|error| match error {
+                PeerError::Superseded(_) => format!("{error}; if that lasts, restart it"),
+                error => error.to_string(),
+            });
             let joined = is_member();
             self.note(name, |straggler| {
                 if let Some(error) = error.as_ref().filter(|_| error != straggler.error) {

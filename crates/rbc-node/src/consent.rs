@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use rbc_crypto::{Codec, sha256};
-use rbc_recovery::{
-    Blocked, Candidate, Member, NodeEntry, Record, Report, ahead_of_record, candidates,
-};
+use rbc_recovery::{Blocked, Candidate, Member, NodeEntry, Record, Report, candidates};
 
 use crate::assess::{is_served, needs_consent};
 use crate::register::Entry;
@@ -109,7 +107,10 @@ impl Node {
         let probed = probed.into_iter().flatten().collect();
         let mut survey = Survey { record, asked, probed, outage, remedy: None };
         let loss = match read {
-            Ok(_) => ahead_of_record(&survey.record, &survey.reports())
+            Ok(_) => survey
+                .reports()
+                .iter()
+                .find(|report| report.is_ahead_of(&survey.record))
                 .map(|ahead| Blocked::RecordBehind(ahead.node.name.clone()).to_string()),
             Err(error) if error.is_loss() => Some(error.to_string()),
             Err(error) => return Err(error.to_string()),
@@ -143,7 +144,7 @@ impl Node {
         let record = survey.record.clone();
         survey.asked.retain(|node| record.has_node(&node.name));
         survey.probed.retain(|node| record.has_node(&node.report.node.name));
-        let candidates = candidates(Some(record.anchor().ballot), &survey.reports());
+        let candidates = candidates(record.anchor().ballot, false, &survey.reports());
         survey.list_disks(&candidates);
         if is_served(&record, &survey.probed) {
             let is_stuck = |node: &&Probed| node.condition.serving && node.report.is_flawed;
@@ -240,15 +241,7 @@ impl Survey {
                 "the disk of node {node:?} may be whole, and would be overwritten; to go back to it instead, {first}run `rbc recover --from {node}` on that node"
             ));
         }
-        // A backup that has the page would go on with another tree than its primary's.
-        let mut members = self.record.active.iter().flat_map(|active| &active.backups);
-        if condition.serving && members.any(|backup| self.report(&backup.name).is_none()) {
-            self.outage.warnings.push(
-                "a backup is silent, and is about to be dropped; run this again in a moment".into(),
-            );
-        } else {
-            self.remedy = Some(Remedy::GiveUp(report.node.clone()));
-        }
+        self.remedy = Some(Remedy::GiveUp(report.node.clone()));
     }
 
     fn token(&self) -> Option<String> {

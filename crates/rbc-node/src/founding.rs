@@ -14,7 +14,7 @@ use crate::{Consent, Founding, Node, PeerError, RegisterError, Terms};
 
 /// A founding skips this many ballots. A silent node may have seen a few more than any that
 /// answered, and must not take the new record for an old one when it returns.
-const BALLOT_MARGIN: u64 = 1000;
+pub(crate) const BALLOT_MARGIN: u64 = 1000;
 /// How often a fence is raised past the promise of an earlier founding that came to nothing.
 const FENCE_ATTEMPTS: usize = 4;
 
@@ -41,7 +41,7 @@ impl Node {
                 ));
             }
         }
-        let candidates = candidates(None, &survey.reports());
+        let candidates = candidates(survey.record.anchor().ballot, true, &survey.reports());
         survey.list_disks(&candidates);
         let Some(chosen) = survey.choose(candidates, terms, loss)? else { return Ok(()) };
         let known = survey.record.clone();
@@ -53,6 +53,7 @@ impl Node {
             f: terms.f.or(Some(known.f).filter(is_valid)).unwrap_or(nodes.len() - 1),
             commit: terms.commit.unwrap_or(known.commit),
             policies: self.settings.policy.into_iter().collect(),
+            ledger: self.register.ledger_identity(),
             active: None,
             nodes,
             ..Record::clone(&known)
@@ -70,6 +71,17 @@ impl Node {
         });
         if (chosen.position.ballot, chosen.held) < (known.anchor().ballot, known.anchor().index) {
             survey.outage.warn_of_losses(&known, &chosen, self.settings.block_on_backup_loss);
+        }
+        let is_recorded = |report: &&Report| report.supply(known.anchor().ballot).is_some();
+        if self.register.has_record()
+            && chosen.position.ballot != known.anchor().ballot
+            && let Some(other) =
+                survey.reports().iter().find(is_recorded).filter(|_| known.active.is_some())
+        {
+            survey.outage.warnings.push(format!(
+                "the record agrees with the disk of node {other:?}. If the ledger has not gone back, the chosen disk is left from another founding, and would undo what was written since; use `--from {other}` then",
+                other = other.node.name
+            ));
         }
         survey.remedy = Some(Remedy::Found(chosen, record.into(), lost));
         Ok(())

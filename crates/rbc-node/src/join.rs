@@ -11,7 +11,10 @@ use rbc_recovery::{Configuration, NodeEntry};
 use rbc_store::{PageRequest, Source, StoreError, Unreachable};
 use rbc_types::{BLOCK_BYTES, Ballot, Blocks, Digest, Reach, Throttle, timeout};
 
+use crate::founding::BALLOT_MARGIN;
 use crate::{Audit, CatchUp, Node, PeerError, Prepare, Reconfigure};
+
+pub(crate) const ASTRAY: &str = "its disk has writes that the ledger's record does not know of, so it is kept. To choose between the disks, detach the primary, start it again and run `rbc recover`; to do without this one, replace it with a blank disk";
 
 /// The source of a tree comparison. It fails once the ballot is over, which ends the comparison.
 struct Supplier<'a> {
@@ -75,6 +78,7 @@ impl Node {
             state.acceptor.check(request.ballot)?;
             let sequence = self.store.apply(opening)?;
             state.acceptor.open(request.ballot);
+            state.was_astray = false;
             state.copying = None;
             sequence
         };
@@ -159,12 +163,26 @@ impl Node {
     /// One round of a catch-up, as its target.
     pub(crate) async fn copy_round(self: &Arc<Self>, request: CatchUp) -> Result<(), PeerError> {
         let _job = self.job.lock().await;
+        if self.is_astray(request.active.ballot()) {
+            tracing::trace!(mark = "astray-copy-is-kept");
+            return Err(PeerError::Refused(ASTRAY.into()));
+        }
         let supplier = self.supplier(request.active.ballot(), &request.source);
         supplier.throttle.set(request.bytes_per_second);
         self.begin_copy(&supplier, Some(&request.active), request.size, request.root).await?;
         self.store.copy_roughly(&supplier, request.size, request.root).await?;
         tracing::debug!(step = "copied-round");
         Ok(())
+    }
+
+    /// Whether this copy is of another history than the `active` ballot's. It stays so while that
+    /// history's ballots overtake its own, until a founding leaves both behind.
+    fn is_astray(&self, active: Ballot) -> bool {
+        let report = self.report();
+        let mut state = self.state.lock();
+        state.was_astray |= report.has_gone_past(active);
+        state.was_astray &= active.number() < report.newest_ballot().number() + BALLOT_MARGIN;
+        state.was_astray
     }
 
     /// As a node that a ballot passes over, shows the source any damage where their copies differ.

@@ -39,7 +39,8 @@ impl Node {
                     if record.nodes != seen.nodes {
                         return Err(RecordError::Changed);
                     }
-                    record.version = RECORD_VERSION;
+                    (record.version, record.ledger) =
+                        (RECORD_VERSION, self.register.ledger_identity());
                     Ok(())
                 };
                 if self.register.update(upgrade).await.is_ok() {

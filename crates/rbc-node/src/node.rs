@@ -83,6 +83,8 @@ pub(crate) struct NodeState {
     /// While a tree comparison overwrites this disk, when it last made progress.
     pub(crate) copying: Option<Duration>,
     pub(crate) fetches: u64,
+    /// Its copy has been seen to be of another history than the serving primary's.
+    pub(crate) was_astray: bool,
     pub(crate) scrubs: Scrubs,
     /// On a primary, the nodes that are not members, by name.
     pub(crate) stragglers: BTreeMap<String, Straggler>,
@@ -181,9 +183,7 @@ impl Node {
     pub(crate) fn observe(&self, record: &Record) {
         let mut state = self.state.lock();
         // A record that is older than this disk may be from before the policy was allowed.
-        let is_outdated = || {
-            self.store.standing().head.position.ballot.number() > record.highest_ballot().number()
-        };
+        let is_outdated = || self.store.standing().head.position.ballot > record.highest_ballot();
         if self.settings.policy.is_some_and(|policy| !record.allows(policy)) && !is_outdated() {
             self.dismiss(&mut state, POLICY_DROPPED.into());
         }

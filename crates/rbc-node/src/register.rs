@@ -6,7 +6,7 @@ use std::time::Duration;
 use rbc_crypto::Keys;
 use rbc_ledger::{Ledger, LedgerError};
 use rbc_recovery::{Commit, Record, RecordError};
-use rbc_types::{Backoff, Ballot, Mutex, Runtime, random};
+use rbc_types::{Backoff, Ballot, Digest, Mutex, Runtime, random};
 
 use crate::entry::{decode, encode};
 
@@ -145,6 +145,10 @@ impl Register {
 
     pub(crate) fn trouble(&self) -> Option<RegisterError> {
         self.trouble.lock().clone()
+    }
+
+    pub(crate) fn ledger_identity(&self) -> Option<Digest> {
+        self.ledger.identity().map(Digest)
     }
 
     /// What an operator should mend, although the ledger still works.

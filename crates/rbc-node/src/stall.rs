@@ -27,17 +27,22 @@ impl Node {
         let probed = self.probe_all(&record, self.patience()).await;
         let health = self.store.health();
         let can_wait = !health.is_full && probed.iter().any(Result::is_err);
-        if !can_wait
-            && health.awaits_page
-            && probed.iter().flatten().any(|node| is_whole_backup(&record, &node.report))
-        {
+        if !health.awaits_page {
+            return;
+        }
+        if !probed.iter().flatten().any(|node| is_whole_backup(&record, &node.report)) {
+            // They wait for the page too, and would come to differ once it is given up here.
+            if self.store.has_waived() {
+                volume.drop_backups("it waits for a tree page that the operator has given up");
+            }
+        } else if !can_wait {
             tracing::trace!(mark = "reopens-from-a-backup");
             volume.fail("its disk has lost a tree page, so it reopens from a backup");
         }
     }
 }
 
-pub(crate) fn is_whole_backup(record: &Record, report: &Report) -> bool {
+fn is_whole_backup(record: &Record, report: &Report) -> bool {
     report.offer.is_some()
         && !report.is_flawed
         && report.is_live_member(record.active.as_ref())

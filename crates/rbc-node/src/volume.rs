@@ -17,7 +17,7 @@ use async_trait::async_trait;
 use futures::future::{Either, select};
 use rbc_crypto::{Extent, Keys, LEAF_BYTES};
 use rbc_recovery::{Commit, Configuration};
-use rbc_replication::{MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
+use rbc_replication::{Loss, MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
 use rbc_store::{Sequence, Store, StoreError};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
@@ -189,6 +189,13 @@ impl Volume {
             &*self.changed,
         ] {
             signal.notify();
+        }
+    }
+
+    pub(crate) fn drop_backups(&self, reason: &str) {
+        let mut state = self.state.lock();
+        for backup in 0..state.configuration.backups.len() {
+            state.quorum.lose(backup, Loss::Left(reason.to_owned()));
         }
     }
 

@@ -13,17 +13,15 @@ pub struct Candidate {
     pub is_flawed: bool,
 }
 
-/// The disks that have any state of the volume, best first. Without an `active` ballot, as when the
-/// record is lost, any ballot may have been the last.
+/// The disks that have any state of the volume, best first. If the record `is_lost`, a ballot after
+/// the `active` one may have been the last.
 ///
 /// They rank by the data that they hold and not by their last record: a backup's journal can run
 /// ahead of the primary's while it still lacks the data of a flushed write.
-pub fn candidates(active: Option<Ballot>, reports: &[Report]) -> Vec<Candidate> {
+pub fn candidates(active: Ballot, is_lost: bool, reports: &[Report]) -> Vec<Candidate> {
     // A founding may have left behind a ballot with the active one's number.
-    let rank = |ballot: Ballot| (Some(ballot) == active, ballot);
-    let is_past = |ballot: &Ballot| {
-        *ballot > Ballot(0) && active.is_none_or(|active| ballot.number() <= active.number())
-    };
+    let rank = |ballot: Ballot| (ballot.number(), ballot == active, ballot);
+    let is_past = |ballot: &Ballot| *ballot > Ballot(0) && (is_lost || *ballot <= active);
     let candidate = |report: &Report| {
         let ballots = report.offer?.standing.reaches().map(|reach| reach.position.ballot);
         let (reach, held) = report.supply(ballots.filter(is_past).max_by_key(|it| rank(*it))?)?;

@@ -58,7 +58,7 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
     let active = record.active.as_ref();
     let fits =
         |report: &Report| report.capacity >= record.blocks.unwrap_or(proposer.capacity).max(1);
-    if let Some(ahead) = ahead_of_record(record, reports) {
+    if let Some(ahead) = reports.iter().find(|report| report.is_ahead_of(record)) {
         return Err(Blocked::RecordBehind(ahead.node.name.clone()));
     }
     let proved = proved_sources(record, reports);
@@ -123,16 +123,6 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
         passed_over,
         ignores_own_mark,
     })
-}
-
-/// A node whose disk shows that the ledger has gone back. A member that still runs in the active
-/// ballot shows the opposite, and then that disk is merely from before a founding.
-pub fn ahead_of_record<'a>(record: &Record, reports: &'a [Report]) -> Option<&'a Report> {
-    let runs_in_it = |report: &Report| {
-        report.is_live_member(record.active.as_ref()) && !report.is_ahead_of(record)
-    };
-    let ahead = reports.iter().find(|report| report.is_ahead_of(record));
-    ahead.filter(|_| !reports.iter().any(runs_in_it))
 }
 
 fn are_all_here(record: &Record, reports: &[Report]) -> bool {

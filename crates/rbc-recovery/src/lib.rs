@@ -14,7 +14,7 @@ mod tests;
 
 pub use acceptor::{Acceptor, Refusal};
 pub use consent::{Candidate, candidates};
-pub use designate::{Blocked, Plan, ahead_of_record, designate};
+pub use designate::{Blocked, Plan, designate};
 pub use record::{
     Commit, Configuration, MAX_NODES, Member, NodeEntry, Proposal, RECORD_VERSION, Record,
     RecordError, Rollback,

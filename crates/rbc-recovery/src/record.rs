@@ -40,6 +40,9 @@ pub struct Record {
     /// The fingerprints of the attestation policies that may have the key. Without any, all may.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub policies: BTreeSet<Digest>,
+    /// The identity of the ledger that gave out the last ballot, if that has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ledger: Option<Digest>,
 }
 
 /// What a flush waits for in a replicated configuration.
@@ -157,6 +160,7 @@ impl Record {
             active: None,
             rollbacks: Vec::new(),
             policies: BTreeSet::new(),
+            ledger: None,
         }
     }
 
@@ -189,7 +193,9 @@ impl Record {
             )
         } else if self.policies.len() > MAX_POLICIES {
             format!("the record already allows {MAX_POLICIES} policies, which is its limit")
-        } else if self.version < 2 && !(self.features.is_empty() && self.policies.is_empty()) {
+        } else if self.version < 2
+            && !(self.features.is_empty() && self.policies.is_empty() && self.ledger.is_none())
+        {
             "that needs version 2 of the record; upgrade every node, and start them all".to_owned()
         } else {
             return Ok(());

@@ -64,14 +64,15 @@ impl Report {
         standings.map(|standing| standing.head.position.ballot).max().unwrap_or_default()
     }
 
-    /// Whether its copy has been in a ballot that `record` has never given out, or has gone on in
-    /// one that it has never activated.
+    /// Whether its copy has been in a ballot that `record` does not know of.
     pub fn is_ahead_of(&self, record: &crate::Record) -> bool {
-        let went_on_in =
-            |standing: Standing| standing.parent.unwrap_or(standing.head).position.ballot;
+        self.newest_ballot() > record.highest_ballot() || self.has_gone_past(record.anchor().ballot)
+    }
+
+    /// Whether its copy has gone on in a ballot that cannot have come before `active`.
+    pub fn has_gone_past(&self, active: Ballot) -> bool {
         let mut standings = self.offer.map(|offer| offer.standing).into_iter().chain(self.live);
-        self.newest_ballot().number() > record.highest_ballot().number()
-            || standings.any(|it| went_on_in(it).number() > record.anchor().ballot.number())
+        standings.any(|it| !it.parent.unwrap_or(it.head).position.ballot.may_lead_to(active))
     }
 
     /// Whether its copy is at `position`, or at an opening batch that ranks as it.

@@ -147,18 +147,18 @@ fn a_state_that_is_left_behind_has_the_source_checked() {
 }
 
 #[test]
-fn a_disk_from_a_ballot_that_the_record_lacks_stops_the_opening_unless_a_member_runs() {
+fn a_disk_from_a_ballot_that_the_record_lacks_stops_the_opening() {
     let (record, mut ahead) = (record(2, 2, Commit::Disk), crashed(1, 20));
     ahead.offer.as_mut().unwrap().standing.head.position.ballot = Ballot(3);
     let blocked = Err(Blocked::RecordBehind("b".into()));
     assert_eq!(opens(&record, &[stopped(0, 9), ahead.clone()]), blocked);
-    assert_eq!(opens(&record, &[live(0, 9), ahead]), Ok(("a".into(), 9)));
+    assert_eq!(opens(&record, &[live(0, 9), ahead]), blocked);
 }
 
 /// Both have crashed, and the operator has chosen b's disk.
 fn consented() -> (Record, [Report; 2]) {
     let (mut record, mut reports) = (record(2, 2, Commit::Disk), [crashed(0, 3), crashed(1, 4)]);
-    let rollback = candidates(Some(ACTIVE), &reports)[0].rollback(&record);
+    let rollback = candidates(ACTIVE, false, &reports)[0].rollback(&record);
     record.accept(rollback).unwrap();
     reports[1].consent = Some(rollback);
     (record, reports)
@@ -195,6 +195,10 @@ fn ballots_with_one_number_differ_and_follow_those_without_a_tag() {
     let [one, other] = [1, u64::MAX].map(|random| Ballot(17).after(1, random));
     assert!(Ballot(17) < one && one < other && other < one.after(1, 0));
     assert_eq!([one.number(), other.number(), one.after(1, 0).number()], [18, 18, 19]);
+    assert!(Ballot(17).may_lead_to(one) && one.may_lead_to(Ballot(one.0 + 3)));
+    assert!(
+        !one.may_lead_to(other) && !other.may_lead_to(one) && !Ballot(17).may_lead_to(Ballot(16))
+    );
     assert_eq!(one.after(1 << 28, 0), Ballot(u64::MAX));
 }
 

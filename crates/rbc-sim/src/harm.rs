@@ -178,6 +178,10 @@ impl Harm {
         !self.witnesses(world).is_empty()
     }
 
+    pub(crate) fn is_witness(&self, world: &World, node: &str) -> bool {
+        self.witnesses(world).iter().any(|(name, _)| name == node)
+    }
+
     /// A node that has had an intact copy of `block` throughout.
     pub(crate) fn keeper_of(&self, world: &World, block: u64) -> Option<String> {
         let is_changed =

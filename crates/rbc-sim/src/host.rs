@@ -95,7 +95,7 @@ const FAULTS: [(Fault, Class, usize); 34] = [
     (Fault::JumpClock, Class::Harmless, 1),
     (Fault::Grow, Class::Harmless, 1),
     (Fault::Stop, Class::Orderly, 3),
-    (Fault::StopUnheard, Class::Orderly, 1),
+    (Fault::StopUnheard, Class::Orderly, 3),
     (Fault::Reconfigure, Class::Orderly, 1),
     (Fault::Crash, Class::Honest, 3),
     (Fault::CrashSoon, Class::Honest, 3),
@@ -153,6 +153,15 @@ impl World {
             for _ in 0..if self.rng.u8(..4) == 0 { victims.len() + 1 } else { 1 } {
                 let machines = [(); 2].map(|()| victims[self.rng.usize(..victims.len())]);
                 blows.push((std::mem::take(&mut pause), fault, machines));
+                // A disk is easiest to get at while its machine is down.
+                if matches!(fault, Fault::Stop | Fault::StopUnheard)
+                    && worst >= Class::Tampering
+                    && self.rng.bool()
+                {
+                    let spoil =
+                        [Fault::RotTree, Fault::Rot, Fault::RollBackRegions][self.rng.usize(..3)];
+                    blows.push((self.rng.u64(..200), spoil, machines));
+                }
             }
         }
         if worst <= Class::Honest && self.rng.u8(..6) == 0 {
@@ -355,7 +364,7 @@ impl World {
                 .into_iter()
                 .for_each(|image| machine.process.disk.restore(image.clone()));
         }
-        self.ledger.restore(entries, true);
+        self.ledger.refound(entries);
         (0..self.machines.len()).for_each(|nth| self.restart(nth));
     }
 

@@ -25,6 +25,8 @@ struct Book {
     /// The active ballot of each record that it has gone back to, with whether the operator has
     /// accepted that this loses what came after.
     returns: Vec<(Ballot, bool)>,
+    /// How often it has been founded anew, which its clients can tell.
+    refoundings: u8,
 }
 
 pub(crate) struct Logged {
@@ -76,6 +78,11 @@ impl SimLedger {
         let record = entries.last().and_then(|entry| parse(entry));
         book.returns.extend(record.map(|record| (record.anchor().ballot, is_accepted)));
         book.entries = entries;
+    }
+
+    pub(crate) fn refound(&self, entries: Vec<Vec<u8>>) {
+        self.restore(entries, true);
+        self.0.lock().refoundings += 1;
     }
 
     fn put(&self, previous: Option<&[u8]>, entry: &[u8], index: u64) -> Result<(), LedgerError> {
@@ -176,5 +183,9 @@ impl Ledger for Remote {
         nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError> {
         self.call(self.0.read_latest(label, nonce)).await
+    }
+
+    fn identity(&self) -> Option<[u8; 32]> {
+        Some([self.0.0.lock().refoundings; 32])
     }
 }

@@ -6,10 +6,13 @@ use fastrand::Rng;
 use rbc_node::{Register, State, Status, Terms};
 use rbc_recovery::{Blocked, Commit, NodeEntry, Record};
 
-use crate::SimRuntime;
 use crate::harm::{Due, Harm};
 use crate::workload::GROWN;
 use crate::world::{LABEL, LAYOUT, World};
+use crate::{Image, SimRuntime};
+
+const ASTRAY: &str = "replace it with a blank disk";
+const PROMISED: &str = "if that lasts, restart it";
 
 /// What came of one look at the statuses.
 #[derive(PartialEq)]
@@ -102,6 +105,16 @@ impl World {
             find(&|status| status.reason.as_ref() == Some(&advice)).is_some()
         };
         let asks = |status: &Status| says(status, "`rbc recover`");
+        // The node of which the primary reports this problem.
+        let named = |problem: &str| {
+            let mut nodes = statuses.iter().flat_map(|(_, status)| &status.nodes);
+            let node = nodes.find(|it| {
+                it.problem
+                    .as_ref()
+                    .is_some_and(|it| it.contains("does not catch up") && it.contains(problem))
+            })?;
+            self.machines.iter().position(|machine| machine.name == node.name)
+        };
         let has_ledger = find(&|status| status.ledger_error.is_none()).is_some();
         let serves = |status: &Status| {
             self.seen.lock().copies.processes.values().any(|it| {
@@ -111,9 +124,13 @@ impl World {
 
         if let Some(nth) = find(&|status| status.state == State::Failed)
             .or_else(|| find(&|status| says(status, "RECORD IS GONE") && serves(status)))
-            .or_else(|| find(&|status| says(status, "RECORD IS GONE") && has_ledger))
+            .or_else(|| find(&|status| status.ledger_error.is_some() && asks(status) && has_ledger))
+            .or_else(|| named(PROMISED).filter(|_| may_consent))
         {
             self.machines[nth].process.stop();
+        } else if let Some(nth) = named(ASTRAY).filter(|_| harm.lost_record || harm.tampered) {
+            self.machines[nth].process.runtime.kill();
+            self.machines[nth].process.disk.restore(Image::new());
         } else if let Some(removed) = self.machines.iter().find(|it| {
             !it.is_gone
                 && find(&|status| says(status, &format!("removed node {:?}", it.name))).is_some()
@@ -162,12 +179,14 @@ impl World {
                 .disks
                 .iter()
                 .filter(|disk| !disk.damaged && disk.ballot == Some(outage.ballot));
-            let best = whole.max_by_key(|disk| disk.write_index).filter(|_| harm.has_witness(self));
+            let best = whole
+                .filter(|disk| harm.is_witness(self, &disk.node))
+                .max_by_key(|disk| disk.write_index);
             terms.from = best.map(|disk| disk.node.clone());
         }
         let is_harmless = (due.honest && known.commit != Commit::Memory) || harm.has_witness(self);
         let was_never_open = self.seen.lock().devices.is_empty();
-        match process.consent(terms, is_harmless, false).await {
+        match process.consent(terms, is_harmless, self.rng.u8(..4) == 0).await {
             Some(false) if !due.honest || was_never_open => Step::Hopeless,
             _ => Step::Acted,
         }

@@ -71,6 +71,10 @@ impl Store {
         self.tree.absent(AbsentPages::waive);
     }
 
+    pub fn has_waived(&self) -> bool {
+        self.state.lock().has_waived
+    }
+
     /// Says whether backups follow this copy, and so must have the same tree.
     pub fn set_followed(&self, is_followed: bool) {
         self.state.lock().stake = if is_followed { Stake::Followed } else { Stake::Alone };

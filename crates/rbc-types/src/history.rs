@@ -72,6 +72,13 @@ impl Ballot {
         if self.0 >> Self::TAG_BITS == 0 { self.0 } else { self.0 >> Self::TAG_BITS }
     }
 
+    /// Whether one history can have this ballot and, then or later, the other. Two of one number are
+    /// rivals, unless rbc 0.1, which counts in the tag, went from one to the other.
+    pub fn may_lead_to(self, other: Self) -> bool {
+        self.number() < other.number()
+            || other.0.checked_sub(self.0).is_some_and(|gap| gap < 1 << 12)
+    }
+
     /// One whose number is higher by `steps`, or the highest of all if the numbers have run out.
     pub fn after(self, steps: u64, random: u64) -> Self {
         let untagged = (self.number() + steps).checked_mul(1 << Self::TAG_BITS);
