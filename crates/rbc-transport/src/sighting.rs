@@ -5,17 +5,20 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rbc_attest::stated_configuration;
 use rbc_crypto::Keys;
 use rbc_types::Digest;
 use rustls::{ClientConfig, RootCertStore};
+use tokio::time::sleep;
 
 use crate::TlsError;
 use crate::authority::issuer;
 use crate::socket::{ConnectError, connect};
 use crate::tls::{client_builder, server_name};
+
+const RETRY: Duration = Duration::from_millis(200);
 
 /// Believes only certificates from the volume's authority.
 pub struct Lookout(Arc<ClientConfig>);
@@ -40,7 +43,18 @@ impl Lookout {
         Ok(Self(config.into()))
     }
 
+    /// Tries until `limit`, because a node that has just got the key drops its connections.
     pub async fn look(&self, node: &str, address: &str, limit: Duration) -> Sighting {
+        let began = Instant::now();
+        loop {
+            match self.glance(node, address, limit.saturating_sub(began.elapsed())).await {
+                Sighting::Silent(_) if began.elapsed() + 2 * RETRY < limit => sleep(RETRY).await,
+                sighting => return sighting,
+            }
+        }
+    }
+
+    async fn glance(&self, node: &str, address: &str, limit: Duration) -> Sighting {
         let silent = |why: String| Sighting::Silent(format!("{address}: {why}"));
         match connect(self.0.clone(), server_name(node), address, limit).await {
             Ok(stream) => {
