@@ -107,6 +107,7 @@ impl Node {
         let probed = probed.into_iter().flatten().collect();
         let mut survey = Survey { record, asked, probed, outage, remedy: None };
         let loss = match read {
+            Ok(_) if is_served(&survey.record, &survey.probed) => None,
             Ok(_) => survey
                 .reports()
                 .iter()

@@ -191,14 +191,18 @@ impl Node {
         if record.highest_ballot() > state.acceptor.promised() || rival {
             self.raise_promise(&mut state, record.highest_ballot(), rival).ok();
         }
-        let others = || record.nodes.iter().filter(|node| node.name != self.me.name);
-        if state.peers.len() != others().count()
-            || !others()
-                .all(|node| state.peers.get(&node.name).is_some_and(|known| known.0 == *node))
-        {
-            state.peers = others()
-                .map(|node| (node.name.clone(), (node.clone(), self.network.peer(node))))
-                .collect();
+        // A node that was removed can supply repairs until a ballot has done without it.
+        let is_leaving = |node: &&NodeEntry| {
+            let mut members = record.active.iter().flat_map(|active| active.members());
+            !record.has_node(&node.name) && members.any(|member| member.name == node.name)
+        };
+        let leaving = state.peers.values().map(|(node, _)| node).filter(is_leaving);
+        let others = record.nodes.iter().chain(leaving).filter(|node| node.name != self.me.name);
+        let others: BTreeMap<_, _> = others.map(|node| (&node.name, node)).collect();
+        if !others.values().copied().eq(state.peers.values().map(|(node, _)| node)) {
+            let connect =
+                |node: &NodeEntry| (node.name.clone(), (node.clone(), self.network.peer(node)));
+            state.peers = others.into_values().map(connect).collect();
             self.store.set_sources(
                 state.peers.values().map(|(_, peer)| self.source(peer.clone())).collect(),
             );

@@ -97,7 +97,8 @@ impl Register {
             Err(LedgerError::NotFound) => {}
             found => return Err(found.map_or_else(Into::into, |_| RegisterError::Exists)),
         }
-        begin(ledger, label, runtime, &Entry::default(), &encode(keys, label, 1, record)).await
+        let record = Record { ledger: ledger.identity().map(Digest), ..record.clone() };
+        begin(ledger, label, runtime, &Entry::default(), &encode(keys, label, 1, &record)).await
     }
 
     pub async fn open(

@@ -7,7 +7,7 @@ use rbc_node::{Node, Volume};
 use rbc_store::Store;
 use rbc_types::{Digest, Identity, Position};
 
-use crate::SimRuntime;
+use crate::{SimLedger, SimRuntime};
 
 #[derive(Default)]
 pub(crate) struct Copies {
@@ -16,6 +16,9 @@ pub(crate) struct Copies {
     pub(crate) current: Vec<Identity>,
     /// The nodes that some flush has completed without, since this was last cleared.
     pub(crate) left_behind: BTreeSet<String>,
+    /// Each node's newest process.
+    pub(crate) newest: BTreeMap<String, Identity>,
+    pub(crate) ledger: SimLedger,
     roots: BTreeMap<Position, Digest>,
 }
 
@@ -46,7 +49,9 @@ impl Copies {
                 self.current.push(member.identity);
             }
             let (position, root) = store.last_checkpoint();
-            if position.ballot == active.ballot() {
+            // Once a later ballot is proposed, some of them may be on their way out.
+            if position.ballot == active.ballot() && position.ballot == self.ledger.last_proposed()
+            {
                 let first = *self.roots.entry(position).or_insert(root);
                 assert_eq!(first, root, "members have different roots at {position:?}");
             }

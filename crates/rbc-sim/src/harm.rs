@@ -98,8 +98,8 @@ impl Harm {
         self.spoiled.extend(images.is_none().then(|| node.to_owned()));
 
         let (record, copies) = (world.ledger.record(), &world.seen.lock().copies);
-        let copying =
-            copies.processes.values().filter(|it| !it.runtime.is_dead() && it.node.is_copying());
+        let newest = copies.newest.values().map(|identity| &copies.processes[identity]);
+        let copying = newest.filter(|it| it.node.is_copying() || it.store.offer().is_none());
         self.spoiled.extend(copying.map(|it| it.name.clone()).chain(copies.left_behind.clone()));
         let is_on_disk = |nth: usize| nth == 0 && record.commit != Commit::Memory;
         let current = copies.current.iter().enumerate().map(|(nth, it)| (*it, is_on_disk(nth)));

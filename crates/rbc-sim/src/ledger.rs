@@ -27,6 +27,8 @@ struct Book {
     returns: Vec<(Ballot, bool)>,
     /// How often it has been founded anew, which its clients can tell.
     refoundings: u8,
+    /// How often it has lost entries, in that way or another.
+    losses: u8,
 }
 
 pub(crate) struct Logged {
@@ -77,7 +79,17 @@ impl SimLedger {
         let mut book = self.0.lock();
         let record = entries.last().and_then(|entry| parse(entry));
         book.returns.extend(record.map(|record| (record.anchor().ballot, is_accepted)));
-        book.entries = entries;
+        (book.entries, book.losses) = (entries, book.losses + 1);
+    }
+
+    /// Whether a disk may be of a history that nothing tells from a later part of the present one.
+    pub(crate) fn has_rival_history(&self) -> bool {
+        let book = self.0.lock();
+        book.losses > book.refoundings.min(1)
+    }
+
+    pub(crate) fn last_proposed(&self) -> Ballot {
+        self.0.lock().log.last().map_or(Ballot(0), |it| it.record.highest_ballot())
     }
 
     pub(crate) fn refound(&self, entries: Vec<Vec<u8>>) {
@@ -130,6 +142,10 @@ impl Ledger for SimLedger {
     async fn read_latest(&self, _: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
         let entries = &self.0.lock().entries;
         Ok((entries.len() as u64, entries.last().ok_or(LedgerError::NotFound)?.clone()))
+    }
+
+    fn identity(&self) -> Option<[u8; 32]> {
+        Some([self.0.lock().refoundings; 32])
     }
 }
 
@@ -186,6 +202,6 @@ impl Ledger for Remote {
     }
 
     fn identity(&self) -> Option<[u8; 32]> {
-        Some([self.0.0.lock().refoundings; 32])
+        self.0.identity()
     }
 }

@@ -8,7 +8,7 @@ use rbc_recovery::{Blocked, Commit, NodeEntry, Record};
 
 use crate::harm::{Due, Harm};
 use crate::workload::GROWN;
-use crate::world::{LABEL, LAYOUT, World};
+use crate::world::{LABEL, LAYOUT, Machine, World};
 use crate::{Image, SimRuntime};
 
 const ASTRAY: &str = "replace it with a blank disk";
@@ -115,6 +115,13 @@ impl World {
             })?;
             self.machines.iter().position(|machine| machine.name == node.name)
         };
+        // An operator who knows that the ledger has not gone back does without such a disk.
+        let is_planted = |machine: &Machine| {
+            let blame = Blocked::RecordBehind(machine.name.clone()).to_string();
+            harm.tampered && !harm.lost_record && find(&|status| says(status, &blame)).is_some()
+        };
+        let astray = named(ASTRAY)
+            .or_else(|| self.machines.iter().position(is_planted).filter(|_| may_consent));
         let has_ledger = find(&|status| status.ledger_error.is_none()).is_some();
         let serves = |status: &Status| {
             self.seen.lock().copies.processes.values().any(|it| {
@@ -128,7 +135,7 @@ impl World {
             .or_else(|| named(PROMISED).filter(|_| may_consent))
         {
             self.machines[nth].process.stop();
-        } else if let Some(nth) = named(ASTRAY).filter(|_| harm.lost_record || harm.tampered) {
+        } else if let Some(nth) = astray.filter(|_| self.ledger.has_rival_history()) {
             self.machines[nth].process.runtime.kill();
             self.machines[nth].process.disk.restore(Image::new());
         } else if let Some(removed) = self.machines.iter().find(|it| {

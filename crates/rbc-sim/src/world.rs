@@ -96,6 +96,7 @@ impl World {
             threads,
             rng,
         };
+        world.seen.lock().copies.ledger = world.ledger.clone();
         world.seen.lock().heavy_requests = if world.rng.u8(..20) == 0 { 3 } else { 0 };
         let created =
             Register::create(&world.ledger, LABEL, &world.keys, &*SimRuntime::new(0), &record)
@@ -205,6 +206,7 @@ impl World {
                 has_stopped: false,
             };
             seen.lock().copies.processes.insert(identity, running);
+            seen.lock().copies.newest.insert(route.from.clone(), identity);
             route.wires.lock().listen(&route.from, (runtime.clone(), node.service()));
             use_devices(slot.get_or_init(|| (node, identity)).0.clone(), runtime, threads, seen)
                 .await;
