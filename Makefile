@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package test test-install test-upgrade lint bench microbench soak simulate model-check adversaries workloads fuzz mutants
+.PHONY: demo build package test test-install test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -66,13 +66,17 @@ microbench:
 	cargo bench --locked --bench core
 
 # The long campaigns. docs/testing.md describes them.
-soak: simulate model-check adversaries workloads fuzz mutants
+soak: simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000
 simulate:
 	scripts/setup build
 	cargo run --locked --profile soak -p rbc-sim -- $(FIRST_SEED) --count $(SEEDS)
+
+simulate-threads:
+	scripts/setup build
+	cargo run --locked --profile soak -p rbc-sim -- $(FIRST_SEED) --count 200 --threads
 
 model-check:
 	scripts/setup build

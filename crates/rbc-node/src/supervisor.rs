@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_recovery::{Member, Record, designate};
+use rbc_recovery::{Member, NodeEntry, Record, designate};
 use rbc_replication::Loss;
 use rbc_store::StoreError;
 use rbc_types::{Backoff, timeout};
@@ -67,7 +67,12 @@ impl Node {
         designate(&record, own, &reports)?;
         // Nodes that were started together should open together.
         let is_early = self.runtime.now() < started + self.settings.timeout / 2;
-        if is_early && reports.len() < record.nodes.len() && !self.state.lock().takeover {
+        let is_replacing = self.state.lock().takeover;
+        let is_awaited = |node: &NodeEntry| {
+            !(is_replacing && node.name == record.primary_name())
+                && reports.iter().all(|report| report.node.name != node.name)
+        };
+        if is_early && record.nodes.iter().any(is_awaited) {
             return Ok(());
         }
         tracing::debug!(step = "probed");

@@ -64,6 +64,9 @@ impl Quorum {
 
     /// Gives up on the backups that no flush waits for and whose backlog `is_too_large`.
     pub fn shed(&mut self, is_too_large: impl Fn(WriteIndex) -> bool) {
+        if self.remaining().count() <= self.needed {
+            return;
+        }
         let replicated = self.replicated();
         for backup in &mut self.backups {
             if backup.acknowledged < replicated && is_too_large(backup.acknowledged) {
@@ -92,16 +95,21 @@ impl Quorum {
 
     /// The highest index that enough backups have for a flush (R5).
     pub fn replicated(&self) -> WriteIndex {
-        let have =
-            |index| self.backups.iter().filter(|backup| backup.acknowledged >= index).count();
+        // One that is on its way out must not make those that stay look spare.
+        let are_enough = self.remaining().count() >= self.needed;
+        let counted = self.backups.iter().filter(|backup| backup.loss.is_none() || !are_enough);
+        let have = |index| counted.clone().filter(|backup| backup.acknowledged >= index).count();
         let candidates = self.backups.iter().map(|backup| backup.acknowledged).chain([self.head]);
         candidates.filter(|index| have(*index) >= self.needed).max().unwrap_or_default()
     }
 
     /// The highest index that no remaining backup still needs.
     pub fn released(&self) -> WriteIndex {
-        let remaining = self.backups.iter().filter(|backup| backup.loss.is_none());
-        remaining.map(|backup| backup.acknowledged).fold(self.replicated(), WriteIndex::min)
+        self.remaining().map(|backup| backup.acknowledged).fold(self.replicated(), WriteIndex::min)
+    }
+
+    fn remaining(&self) -> impl Iterator<Item = &Backup> {
+        self.backups.iter().filter(|backup| backup.loss.is_none())
     }
 }
 
@@ -144,6 +152,10 @@ mod tests {
         assert_eq!(quorum.loss(0, SECOND, SECOND), Some(Loss::FellBehind));
         assert_eq!(quorum.loss(1, SECOND, SECOND), None);
         assert_eq!(quorum.released(), WriteIndex(7));
+        // The one that was shed overtakes the other before a ballot has dropped it.
+        quorum.acknowledge(0, WriteIndex(9), SECOND);
+        quorum.shed(|_| true);
+        assert_eq!((quorum.loss(1, SECOND, SECOND), quorum.replicated()), (None, WriteIndex(7)));
     }
 
     #[test]

@@ -97,6 +97,19 @@ fn a_journal_that_cannot_be_read_for_a_while_is_read_again() {
 }
 
 #[test]
+fn a_disk_that_an_old_record_does_not_know_is_not_overwritten() {
+    let round: Round = &[
+        (500, Crash, A),
+        (0, Takeover, B),
+        (900, Crash, B),
+        (0, LoseRecord, A),
+        (0, Restart, A),
+        (2000, Resume, A),
+    ];
+    holds("astray-copy-is-kept", Shape { commit: Commit::Ledger, ..PAIR }, 60, &[[round; 2]]);
+}
+
+#[test]
 fn a_removed_node_is_not_overwritten() {
     let round: Round = &[(500, Reconfigure, A), (1000, Resume, A)];
     holds("removed-node-is-left-alone", Shape { nodes: 3, ..PAIR }, 10, &[[round; 2]]);

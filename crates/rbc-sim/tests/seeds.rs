@@ -8,7 +8,7 @@ fn run(seed: u64) -> Summary {
 
 #[test]
 fn the_promises_hold_in_the_first_seeds() {
-    let runs: Vec<_> = (0..400).map(run).collect();
+    let runs: Vec<_> = (0..600).map(run).collect();
     // Each promise had its turn.
     let counts: [fn(&Summary) -> u64; 6] = [
         |run| run.resisted,
