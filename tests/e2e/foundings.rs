@@ -20,6 +20,8 @@ pub(crate) fn add(suite: &mut Suite) {
         on_a_blank_node_from_another_nodes_disk,
         not_while_a_node_serves_and_status_is_loud,
         the_token_binds_the_terms_and_the_size_covers_every_block,
+        a_dropped_backup_does_not_vouch_for_an_old_record,
+        a_newer_disk_is_kept_beside_a_primary_that_opened_an_old_record,
         a_disk_from_before_a_refound_never_counts,
         a_disk_from_a_rival_founding_never_counts,
     );
@@ -242,6 +244,48 @@ fn abandon(cluster: &mut Cluster, mut model: Model) -> Value {
     cluster.snapshot("a", "abandoned");
     cluster.restore("a", "old");
     status
+}
+
+fn copy_ledger(cluster: &Cluster, from: &str, to: &str) {
+    let [from, to] = [from, to].map(|name| cluster.path(name));
+    std::fs::remove_dir_all(&to).ok();
+    crate::harness::sh(&format!("cp -a {} {}", from.display(), to.display()));
+}
+
+fn a_dropped_backup_does_not_vouch_for_an_old_record() {
+    let mut cluster = Cluster::start(Spec { settings: "timeout = 2", ..Spec::default() });
+    let mut model = Model::new();
+    copy_ledger(&cluster, "ledger", "copy");
+    cluster.signal("b", crate::harness::Signal::STOP);
+    model.fill(&mut cluster.client("a"));
+    cluster.stop("a");
+    copy_ledger(&cluster, "copy", "ledger");
+    cluster.signal("b", crate::harness::Signal::CONT);
+    cluster.serve_closed("a");
+    assert_eq!(cluster.accept("a", "")["chosen"], "a");
+    model.check(&mut cluster.client("a"));
+    cluster.protected("a");
+}
+
+fn a_newer_disk_is_kept_beside_a_primary_that_opened_an_old_record() {
+    let (mut cluster, mut model) = used(Spec::default());
+    copy_ledger(&cluster, "ledger", "copy");
+    cluster.snapshot("a", "old");
+    session(&mut cluster, &mut model);
+    copy_ledger(&cluster, "copy", "ledger");
+    cluster.restore("a", "old");
+    cluster.serve("a");
+    cluster.device("a");
+    cluster.serve("b");
+    cluster.wait("a", "it says why b stays out", |status| {
+        status["state"] == "degraded" && status["catch_up"].to_string().contains("so it is kept")
+    });
+    cluster.stop("a");
+    cluster.serve_closed("a");
+    assert!(cluster.recover("a", "").ok().contains("--from b"));
+    cluster.accept("a", "--from b");
+    model.check(&mut cluster.client("a"));
+    cluster.protected("a");
 }
 
 fn a_disk_from_before_a_refound_never_counts() {

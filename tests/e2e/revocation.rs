@@ -56,7 +56,7 @@ impl Process {
     }
 
     #[track_caller]
-    fn is_dismissed(mut self, cluster: &Cluster, node: &str) {
+    fn ends_dismissed(mut self, cluster: &Cluster, node: &str) {
         let status = eventually("the node has ended", || self.0.try_wait().unwrap());
         let log = cluster.log(node);
         assert_eq!(status.code(), Some(2), "{log}");
@@ -163,7 +163,7 @@ fn a_paused_twin_gives_no_key_to_a_dropped_image() {
     assert!(!is_given(), "the dropped image has the key");
 
     show_ledger(&cluster);
-    twin.is_dismissed(&cluster, "twin");
+    twin.ends_dismissed(&cluster, "twin");
     waits(&cluster, "intruder", WAITS_FOR_KEY);
     says(&said[0], &["now allowed", "Kept policy", "in use on node \"a\""]);
     says(&said[1], &["Dropped policy", "no running node has it"]);
@@ -182,7 +182,7 @@ fn a_pause_after_the_handshake_gains_the_host_nothing() {
     restart_tightened(&mut cluster, "b");
     restart_tightened(&mut cluster, "a");
     twin.signal(Signal::CONT);
-    twin.is_dismissed(&cluster, "twin");
+    twin.ends_dismissed(&cluster, "twin");
     waits(&cluster, "intruder", WAITS_FOR_KEY);
     assert!(!cluster.log("intruder").contains(GIVEN));
 }
@@ -203,11 +203,11 @@ fn only_force_drops_a_running_or_silent_node_which_leaves_a_mark_and_wipes() {
     cluster.configure_node("operator", tighten);
     cluster.kill(&["b"]);
     says(&provision(&cluster, &["a", "--force"]), &["Dropped policy", "node \"a\" will stop"]);
-    a.is_dismissed(&cluster, "a");
+    a.ends_dismissed(&cluster, "a");
 
     // Nor does a key from elsewhere help.
     hand_key(&mut cluster, "a");
-    Process::serve(&cluster, "a").is_dismissed(&cluster, "a");
+    Process::serve(&cluster, "a").ends_dismissed(&cluster, "a");
     cluster.configure_node("a", tighten);
     ["a", "b"].iter().for_each(|node| cluster.serve(node));
     assert_eq!(cluster.protected("a")["rollbacks_accepted"], 0);
@@ -273,7 +273,7 @@ fn a_founding_allows_only_the_present_policy() {
     provision(&cluster, &["a"]);
     cluster.state("b", "needs-consent");
     cluster.consent("a");
-    b.is_dismissed(&cluster, "b");
+    b.ends_dismissed(&cluster, "b");
 
     cluster.configure_node("b", tighten);
     cluster.serve("b");
@@ -334,5 +334,5 @@ fn a_device_that_is_still_open_does_not_keep_the_key() {
     device.read_exact_at(&mut [0; 4096], 0).unwrap();
     cluster.configure_node("operator", tighten);
     provision(&cluster, &["a", "--force"]);
-    a.is_dismissed(&cluster, "a");
+    a.ends_dismissed(&cluster, "a");
 }

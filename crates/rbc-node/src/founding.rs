@@ -72,14 +72,22 @@ impl Node {
         if (chosen.position.ballot, chosen.held) < (known.anchor().ballot, known.anchor().index) {
             survey.outage.warn_of_losses(&known, &chosen, self.settings.block_on_backup_loss);
         }
+        let is_chosen_astray =
+            survey.report(&chosen.node.name).is_some_and(|it| it.is_ahead_of(&known));
         let is_recorded = |report: &&Report| report.supply(known.anchor().ballot).is_some();
-        if self.register.has_record()
-            && chosen.position.ballot != known.anchor().ballot
+        if is_chosen_astray
             && let Some(other) =
                 survey.reports().iter().find(is_recorded).filter(|_| known.active.is_some())
         {
             survey.outage.warnings.push(format!(
                 "the record agrees with the disk of node {other:?}. If the ledger has not gone back, the chosen disk is left from another founding, and would undo what was written since; use `--from {other}` then",
+                other = other.node.name
+            ));
+        }
+        let is_astray = |report: &&Report| report.is_ahead_of(&known) && report.node != chosen.node;
+        if let Some(other) = survey.reports().iter().find(is_astray).filter(|_| !is_chosen_astray) {
+            survey.outage.warnings.push(format!(
+                "the disk of node {other:?} has writes that the record does not know of, and would be overwritten; to keep those instead, use `--from {other}`",
                 other = other.node.name
             ));
         }
