@@ -66,7 +66,7 @@ microbench:
 	cargo bench --locked --bench core
 
 # The long campaigns. docs/testing.md describes them.
-soak: simulate simulate-threads model-check adversaries workloads fuzz mutants
+soak: simulate simulate-threads model-check adversaries workloads test-upgrade fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000

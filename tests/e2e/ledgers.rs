@@ -129,6 +129,10 @@ fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Store>) {
             Arc::new(Client::new(identity, &[1; 32], Arc::new(coordinator)))
         })
         .await;
+        let coordinator = Coordinator::new(identity, store(), Arc::new(GrpcNetwork::default()));
+        let client = Client::new(identity, &[1; 32], Arc::new(coordinator));
+        let oversized = client.update("x", &vec![0; rbc_ledger::MAX_ENTRY_BYTES + 1], 1).await;
+        assert!(matches!(oversized, Err(LedgerError::Refused(_))), "{oversized:?}");
         assert_eq!(store().labels("nimble-ledger-").await.unwrap().len(), 2);
     });
 }

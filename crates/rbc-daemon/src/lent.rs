@@ -24,7 +24,10 @@ impl Lent {
     fn volume(&self) -> Result<Arc<Volume>, DeviceError> {
         self.volume.upgrade().ok_or_else(|| {
             self.logged.call_once(|| {
-                tracing::warn!("a closed device is still in use, and gives EIO; unmount it");
+                tracing::warn!(
+                    event = "io_error",
+                    "a closed device is still in use, and gives EIO; unmount it"
+                );
             });
             DeviceError::Failed
         })

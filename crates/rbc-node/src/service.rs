@@ -25,7 +25,8 @@ impl Node {
     /// Whether this node's lack of a page of the checkpoint `wanted` is no sign that the page's
     /// blocks are lost: it has yet to write that checkpoint, or is a backup that has gone on.
     fn may_have_other_version(&self, wanted: Position) -> bool {
-        if self.store.can_follow().is_err() || self.store.health().awaits_page {
+        let health = self.store.health();
+        if self.store.can_follow().is_err() || (health.awaits_page && health.read_error.is_none()) {
             return false;
         }
         let (is_backup, state) = (self.volume().is_none(), self.state.lock());

@@ -32,7 +32,7 @@ impl Node {
         }
         if !probed.iter().flatten().any(|node| is_whole_backup(&record, &node.report)) {
             // They wait for the page too, and would come to differ once it is given up here.
-            if self.store.has_waived() {
+            if self.store.awaits_waived_page() {
                 volume.drop_backups("it waits for a tree page that the operator has given up");
             }
         } else if !can_wait {

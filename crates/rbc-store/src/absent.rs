@@ -44,6 +44,13 @@ impl AbsentPages {
         *fate == Fate::Needed
     }
 
+    /// Takes back [`AbsentPages::notice`], for a reader that was looking at an old checkpoint.
+    pub(crate) fn overlook(&mut self, page: &Version) {
+        if self.fates.get(page) == Some(&Fate::Noticed) {
+            self.fates.remove(page);
+        }
+    }
+
     pub(crate) fn forget(&mut self, page: &Version) {
         self.needed -= usize::from(self.fates.remove(page) == Some(Fate::Needed));
     }
@@ -53,8 +60,22 @@ impl AbsentPages {
         needed.map(|(page, _)| *page).take(self.needed)
     }
 
-    pub(crate) fn waive(&mut self) {
-        self.fates.values_mut().for_each(|fate| *fate = Fate::Waived);
+    /// Those that are needed, and those that reads have missed and that still `cost` something.
+    pub(crate) fn at_stake(&self, cost: impl Fn(PageId) -> bool) -> Vec<Version> {
+        let is_at_stake = |(page, fate): &(&Version, &Fate)| match fate {
+            Fate::Noticed => cost(page.0),
+            Fate::Needed => true,
+            Fate::Waived => false,
+        };
+        self.fates.iter().filter(is_at_stake).map(|(page, _)| *page).collect()
+    }
+
+    pub(crate) fn is_waived(&self, page: &Version) -> bool {
+        self.fates.get(page) == Some(&Fate::Waived)
+    }
+
+    pub(crate) fn waive(&mut self, cost: impl Fn(PageId) -> bool) {
+        self.fates.extend(self.at_stake(cost).into_iter().map(|page| (page, Fate::Waived)));
         self.needed = 0;
     }
 

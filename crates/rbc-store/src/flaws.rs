@@ -11,7 +11,6 @@ use futures::{StreamExt, stream};
 use rbc_crypto::MAX_BATCH_BLOCKS;
 use rbc_types::{Backoff, Blocks, MAX_BLOCKS, overlap};
 
-use crate::absent::AbsentPages;
 use crate::layout::runs;
 use crate::overlay::Overlay;
 use crate::range_map::RangeMap;
@@ -52,7 +51,9 @@ impl Store {
         let mut lost = RangeMap::default();
         let state = self.state.lock();
         state.damaged.within(0..size).for_each(|piece| lost.insert(piece.blocks, ()));
-        self.tree.absent(|absent| absent.needed().for_each(|(id, _)| lost.insert(id.span(), ())));
+        let pages =
+            self.tree.absent(|absent| absent.at_stake(|id| state.damaged.touches(id.span())));
+        pages.into_iter().for_each(|(id, _)| lost.insert(id.span(), ()));
         state.overlays().flat_map(Overlay::blocks).for_each(|replaced| lost.remove(&replaced));
         lost.covered(0..size)
     }
@@ -68,11 +69,13 @@ impl Store {
         }
         state.replay.iter_mut().for_each(|replay| replay.is_partial = false);
         state.has_waived = true;
-        self.tree.absent(AbsentPages::waive);
+        self.tree.absent(|absent| absent.waive(|id| state.damaged.touches(id.span())));
     }
 
-    pub fn has_waived(&self) -> bool {
-        self.state.lock().has_waived
+    /// Whether a checkpoint waits for a page that has been given up, because a backup may have it.
+    pub fn awaits_waived_page(&self) -> bool {
+        let missing = self.state.lock().missing_page;
+        missing.is_some_and(|it| self.tree.absent(|absent| absent.is_waived(&it.page)))
     }
 
     /// Says whether backups follow this copy, and so must have the same tree.

@@ -109,7 +109,10 @@ impl Store {
                         }
                     }
                     // Later checkpoints have reused the slots under that root.
-                    Err(_) if self.state.lock().root != root => continue 'again,
+                    Err(missing) if self.state.lock().root != root => {
+                        self.tree.absent(|absent| absent.overlook(&missing.page));
+                        continue 'again;
+                    }
                     Err(missing) => partial |= !missing.is_everywhere,
                 }
             }

@@ -121,7 +121,9 @@ impl Store {
         for run in written {
             throttle.admit(&*self.runtime, (run.end - run.start) * BLOCK_BYTES).await;
             if self.read(run.clone()).await.is_ok() {
-                self.state.lock().damaged.remove(&run);
+                let mut state = self.state.lock();
+                state.damaged.remove(&run);
+                state.contested.remove(&run);
             }
         }
     }

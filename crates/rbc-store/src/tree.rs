@@ -22,6 +22,7 @@ use crate::integrity::Integrity;
 use crate::overlay::Overlay;
 use crate::page_cache::PageCache;
 use crate::salvage::salvage;
+use crate::watched::WatchedDisk;
 use crate::{Layout, PageId, PageRequest, Source};
 
 /// The hash of a subtree in which nothing is written.
@@ -30,7 +31,7 @@ pub(crate) const ZERO: Digest = Digest([0; 32]);
 pub(crate) const LOST: Digest = Digest([0xFF; 32]);
 
 pub(crate) struct Tree {
-    disk: Arc<dyn Disk>,
+    disk: Arc<WatchedDisk>,
     layout: Layout,
     cache: Mutex<Cache>,
     sources: Mutex<Vec<Arc<dyn Source>>>,
@@ -66,7 +67,7 @@ pub(crate) struct Page {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Missing {
     pub(crate) page: (PageId, Digest),
-    /// Every other node has said that it lacks the page.
+    /// This disk plainly lacks it, and every other node has said the same.
     pub(crate) is_everywhere: bool,
 }
 
@@ -127,7 +128,7 @@ pub(crate) fn parallelism(level: u8) -> usize {
 }
 
 impl Tree {
-    pub(crate) fn new(disk: Arc<dyn Disk>, layout: Layout, cache_bytes: u64) -> Self {
+    pub(crate) fn new(disk: Arc<WatchedDisk>, layout: Layout, cache_bytes: u64) -> Self {
         let pages = PageCache::new(cache_bytes as usize / BLOCK);
         let cache = Cache {
             pages,
@@ -181,10 +182,13 @@ impl Tree {
 
     /// The page with this hash, from the cache, the disk or another node.
     pub(crate) async fn load(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
-        match self.load_here(id, hash).await {
-            Some(page) => Ok(page),
-            None => Box::pin(self.load_elsewhere(root, id, hash)).await,
+        let failed_reads = self.disk.failed_reads();
+        if let Some(page) = self.load_here(id, hash).await {
+            return Ok(page);
         }
+        let is_gone_here = self.disk.failed_reads() == failed_reads;
+        let loaded = Box::pin(self.load_elsewhere(root, id, hash)).await;
+        loaded.map_err(|it| Missing { is_everywhere: it.is_everywhere && is_gone_here, ..it })
     }
 
     pub(crate) async fn load_here(&self, id: PageId, hash: Digest) -> Option<Page> {
@@ -281,6 +285,7 @@ impl Tree {
         cache.commits += 1;
         for key in std::mem::take(&mut cache.replaced).into_iter().filter(|_| committed) {
             cache.pages.remove(&key);
+            cache.absent.forget(&key);
         }
     }
 

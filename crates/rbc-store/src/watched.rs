@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -9,27 +10,28 @@ use rbc_types::{Buffer, Disk, Durability, Mutex};
 
 pub(crate) struct WatchedDisk {
     disk: Arc<dyn Disk>,
-    /// How many reads have failed, and why the last did unless it has been forgiven.
-    failures: Mutex<(u64, Option<Arc<str>>)>,
+    /// It changes only under the lock of `error`.
+    failed_reads: AtomicU64,
+    /// Why the last read failed, unless that has been forgiven.
+    error: Mutex<Option<Arc<str>>>,
 }
 
 impl WatchedDisk {
     pub(crate) fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk, failures: Mutex::default() }
+        Self { disk, failed_reads: 0.into(), error: Mutex::default() }
     }
 
     pub(crate) fn failed_reads(&self) -> u64 {
-        self.failures.lock().0
+        self.failed_reads.load(Ordering::Relaxed)
     }
 
     pub(crate) fn read_error(&self) -> Option<Arc<str>> {
-        self.failures.lock().1.clone()
+        self.error.lock().clone()
     }
 
     /// Forgets the error, if no read has failed since there were `failed_reads`.
     pub(crate) fn forgive(&self, failed_reads: u64) {
-        let (count, error) = &mut *self.failures.lock();
-        error.take_if(|_| *count == failed_reads);
+        self.error.lock().take_if(|_| self.failed_reads() == failed_reads);
     }
 }
 
@@ -41,8 +43,9 @@ impl Disk for WatchedDisk {
 
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
         self.disk.read(start, count).await.inspect_err(|error| {
-            let mut failures = self.failures.lock();
-            *failures = (failures.0 + 1, Some(error.to_string().into()));
+            let mut last = self.error.lock();
+            *last = Some(error.to_string().into());
+            self.failed_reads.fetch_add(1, Ordering::Relaxed);
         })
     }
 
