@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::FutureExt;
 use rbc_crypto::Batch;
-use rbc_recovery::{Configuration, NodeEntry};
+use rbc_recovery::{Blocked, Configuration, NodeEntry};
 use rbc_store::{PageRequest, Source, StoreError, Unreachable};
 use rbc_types::{BLOCK_BYTES, Ballot, Blocks, Digest, Reach, Throttle, timeout};
 
@@ -144,13 +144,14 @@ impl Node {
         {
             let batches =
                 self.within(self.settings.timeout, source.batches(reach.position.index)).await?;
-            if batches.is_empty() {
-                return Err(PeerError::Refused(
-                    "the source no longer has the batches that it lacks".into(),
-                ));
+            let batches: Vec<_> =
+                batches.iter().map(|it| it.verify(&self.keys)).collect::<Result<_, _>>()?;
+            // The last primary had given up on this node, so the source has not kept what it lacks.
+            if batches.first().is_none_or(|first| first.header().previous != reach.position) {
+                let advice = Blocked::NewerElsewhere(request.source.name.clone());
+                return Err(PeerError::Refused(advice.to_string()));
             }
             for batch in batches {
-                let batch = batch.verify(&self.keys)?;
                 self.on_store(request.ballot, self.store.room(1)).await?;
                 let state = self.state.lock();
                 state.acceptor.check(request.ballot)?;

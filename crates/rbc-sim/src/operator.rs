@@ -102,7 +102,7 @@ impl World {
             record.nodes.iter().find(|node| is_gone(&node.name)).map(|node| node.name.clone());
         let is_advised = |node: &Status| {
             let advice = Blocked::NewerElsewhere(node.node.clone()).to_string();
-            find(&|status| status.reason.as_ref() == Some(&advice)).is_some()
+            find(&|status| says(status, &advice)).is_some()
         };
         let asks = |status: &Status| says(status, "`rbc recover`");
         // The node of which the primary reports this problem.
