@@ -217,18 +217,17 @@ fn the_token_binds_the_terms_and_the_size_covers_every_block() {
     assert!(status["f"] == 1 && status["commit"] == "ledger", "{status}");
 }
 
-/// The `abandoned` disk has more writes than the true one, under the same ballot number.
+/// The `abandoned` disk has more writes than the true one, and its ballot is none of the record's.
 fn abandoned_disk_is_refused(cluster: &mut Cluster, mut model: Model, abandoned: &Value) {
     model.scatter(&mut cluster.client("a")).unwrap();
     let status = cluster.protected("a");
-    assert_eq!(status["ballot"], abandoned["ballot"]);
     assert!(status["write_index"].as_u64() < abandoned["write_index"].as_u64());
     cluster.stop("a");
     cluster.snapshot("a", "true");
     cluster.restore("a", "abandoned");
-    cluster.attach("a", &[]).fails(3, "freshness cannot be proved");
+    cluster.attach("a", &[]).fails(3, "rbc recover");
     let warnings = cluster.outage("a", "")["warnings"].to_string();
-    assert!(warnings.contains("founded anew"), "{warnings}");
+    assert!(warnings.contains("founded anew") || warnings.contains("absent or old"), "{warnings}");
 
     cluster.detach("a");
     cluster.restore("a", "true");

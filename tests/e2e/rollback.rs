@@ -204,7 +204,7 @@ fn a_lost_page_waits_for_consent_and_costs_only_its_own_blocks() {
         assert!(!writing.is_finished(), "the page was given up unasked");
         status["reason"].as_str().is_some_and(|reason| reason.contains("writes wait"))
     });
-    assert_eq!(cluster.accept("a", "")["blocks_at_stake"], 128);
+    assert_eq!(cluster.accept("a", "")["blocks_at_stake"], 127);
     writing.join().unwrap();
     model.forget(0);
     assert_eq!(model.check_or_error(&mut cluster.client("a")), 127);

@@ -24,7 +24,7 @@ fn status_and_detach_say_when_a_node_has_the_last_copy() {
     cluster.configure("on_backup_loss = 'block'");
     says(&cluster, "b", "is protected", "writes stop until this node is back");
     std::fs::rename(cluster.path("ledger"), cluster.path("away")).unwrap();
-    says(&cluster, "b", "is protected", "Mend the ledger");
+    says(&cluster, "b", "is NOT fully protected", "Mend the ledger");
     std::fs::rename(cluster.path("away"), cluster.path("ledger")).unwrap();
     let spare = cluster.rbc("b", &["detach"]);
     assert_eq!((spare.code, spare.stderr.as_str()), (0, ""));

@@ -75,13 +75,12 @@ impl Node {
         let is_chosen_astray =
             survey.report(&chosen.node.name).is_some_and(|it| it.is_ahead_of(&known));
         let is_recorded = |report: &&Report| report.supply(known.anchor().ballot).is_some();
-        if is_chosen_astray
-            && let Some(other) =
-                survey.reports().iter().find(is_recorded).filter(|_| known.active.is_some())
-        {
+        if is_chosen_astray && known.active.is_some() {
+            let other = survey.reports().iter().find(is_recorded).map(|it| it.node.name.clone());
+            let remedy = other
+                .map_or("put back the true disks".into(), |other| format!("use `--from {other}`"));
             survey.outage.warnings.push(format!(
-                "the record agrees with the disk of node {other:?}. If the ledger has not gone back, the chosen disk is left from another founding, and would undo what was written since; use `--from {other}` then",
-                other = other.node.name
+                "if the ledger has not gone back, the chosen disk is from before it was founded anew, and would undo what was written since; {remedy} then"
             ));
         }
         let is_astray = |report: &&Report| report.is_ahead_of(&known) && report.node != chosen.node;

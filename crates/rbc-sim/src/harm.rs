@@ -52,6 +52,8 @@ pub(crate) enum Cause {
     Pause,
     Disk,
     Clock,
+    /// Calls to a node may reach its twin.
+    Twin,
 }
 
 /// What the promises demand after a round.

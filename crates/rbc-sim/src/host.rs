@@ -259,6 +259,7 @@ impl World {
                 let clone = SimDisk::new(self.disk_blocks);
                 clone.restore(if rng.bool() { disk.image() } else { old });
                 self.machines[nth].twin = Some(self.start(&name, clone));
+                self.machines.iter().for_each(|machine| harm.hinder(&machine.name, Cause::Twin));
                 harm.damage(self, &name, None);
             }
             Fault::Duplicate => {}
