@@ -105,7 +105,9 @@ fn show(outage: &Outage, options: &str) {
     let Some(token) = &outage.token else { return };
     match outage.blocks_at_stake {
         Some(0) => {
-            say!("\nIts journal cannot be read, so the last writes may be lost. rbc keeps trying.")
+            say!(
+                "\nIts journal cannot be read, so the last writes may be lost; or a tree page, all of whose blocks have been rewritten since. rbc keeps trying."
+            )
         }
         Some(blocks) => say!(
             "\n{blocks} blocks ({}) cannot be read. rbc keeps trying, so mend the disk first if you can.",
