@@ -1,6 +1,6 @@
 //! The states that an operator could consent to, when none can be proved fresh.
 
-use rbc_types::{Ballot, Position, WriteIndex};
+use rbc_types::{Ballot, Offer, Position, WriteIndex};
 
 use crate::{Member, Record, Report, Rollback};
 
@@ -23,7 +23,10 @@ pub fn candidates(active: Ballot, is_lost: bool, reports: &[Report]) -> Vec<Cand
     let rank = |ballot: Ballot| (ballot.number(), ballot == active, ballot);
     let is_past = |ballot: &Ballot| *ballot > Ballot(0) && (is_lost || *ballot <= active);
     let candidate = |report: &Report| {
-        let ballots = report.offer?.standing.reaches().map(|reach| reach.position.ballot);
+        let Offer { standing, held } = report.offer?;
+        // An opening batch that the disk does not hold cannot have been activated.
+        let is_idle = standing.parent.is_some() && held < standing.head.position.index && is_lost;
+        let ballots = standing.reaches().skip(usize::from(is_idle)).map(|it| it.position.ballot);
         let (reach, held) = report.supply(ballots.filter(is_past).max_by_key(|it| rank(*it))?)?;
         let (node, is_flawed) = (report.node.clone(), report.is_flawed);
         Some(Candidate { node, position: reach.position, held, is_flawed })

@@ -109,8 +109,9 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
     let backups: Vec<_> = backups.map(|report| report.node.clone()).collect();
     let takes_part =
         |node: &Member| [&proposer.node, &source.node].contains(&node) || backups.contains(node);
-    // One below the floor may have every flushed write too, although only a consent could use it.
-    let would_do = |report: &&Report| !report.is_flawed && report.supply(position.ballot).is_some();
+    // One below the floor may have every flushed write too, although only a consent could use it,
+    // and a flawed one may have lost less than the source.
+    let would_do = |report: &&Report| report.supply(position.ballot).is_some();
     let passed_over = reports.iter().filter(would_do).map(|report| report.node.clone());
     let passed_over: Vec<_> = passed_over.filter(|node| !takes_part(node)).collect();
     let whole = source.supply(position.ballot).map_or(floor, |(reach, _)| reach.whole);
@@ -152,28 +153,31 @@ fn proved_sources<'a>(record: &Record, reports: &'a [Report]) -> Result<Sources<
     // A backup that crashed can have a flushed write's record without its data. A member that is
     // away may have that write, or a later one in its place, which the new ballot would destroy.
     let are_all_here = are_all_here(record, reports);
-    sources(reports, record.anchor(), floor, |_| true)
-        .filter(|(_, sources)| are_all_here || sources.iter().any(|(.., held)| *held >= floor))
+    let has_data = |report: &Report| {
+        report.supply(record.anchor().ballot).is_some_and(|(_, held)| held >= floor)
+    };
+    sources(reports, record.anchor(), floor, |report, _| are_all_here || has_data(report))
         .ok_or(Blocked::Behind(floor))
 }
 
 fn consented_sources<'a>(record: &Record, reports: &'a [Report]) -> Option<Sources<'a>> {
     let is_carried = |consent: &&Rollback| reports.iter().any(|it| it.consent == Some(**consent));
     let consent = record.consent().filter(is_carried)?;
-    sources(reports, consent.position, consent.held, |reach| reach.position == consent.position)
+    sources(reports, consent.position, consent.held, |_, reach| reach.position == consent.position)
 }
 
 fn sources(
     reports: &[Report],
     within: Position,
     floor: WriteIndex,
-    accept: impl Fn(&Reach) -> bool,
+    accept: impl Fn(&Report, &Reach) -> bool,
 ) -> Option<Sources<'_>> {
     let supplies = reports.iter().filter_map(|report| {
         report.supply(within.ballot).map(|(reach, held)| (report, reach, held))
     });
-    let enough: Vec<_> =
-        supplies.filter(|(_, reach, _)| reach.whole >= floor && accept(reach)).collect();
+    let enough: Vec<_> = supplies
+        .filter(|(report, reach, _)| reach.whole >= floor && accept(report, reach))
+        .collect();
     (!enough.is_empty()).then_some((floor, enough))
 }
 

@@ -142,6 +142,7 @@ fn a_state_that_is_left_behind_has_the_source_checked() {
         (plan.passed_over.len(), plan.leaves_a_state)
     };
     assert_eq!(checks(&[stopped(0, 9), stopped(1, 8)]), (1, true));
+    assert_eq!(checks(&[stopped(0, 9), flawed(stopped(1, 8))]), (1, true));
     assert_eq!(checks(&[stopped(0, 9)]), (0, true));
     assert_eq!(checks(&[stopped(0, 9), stopped(1, 9)]), (0, false));
 }
@@ -188,6 +189,15 @@ fn a_founding_opens_from_the_chosen_state_alone() {
     assert_eq!(opens(&record, &reports), Err(Blocked::Behind(WriteIndex(8))));
     reports[1].consent = record.consent().copied();
     assert_eq!(opens(&record, &reports), Ok(("b".into(), 8)));
+}
+
+#[test]
+fn without_a_record_an_opening_that_lacks_its_data_ranks_as_its_parent() {
+    let mut opened = crashed(0, 8);
+    let head = Reach::exactly(Position { ballot: Ballot(3), ..position(9) });
+    let standing = Standing { head, parent: Some(Reach::exactly(position(8))) };
+    opened.offer = Some(Offer { standing, held: WriteIndex(1) });
+    assert_eq!(candidates(Ballot(0), true, &[opened, crashed(1, 4)])[0].node.name, "b");
 }
 
 #[test]

@@ -19,6 +19,7 @@ const AFTERMATH: Duration = Duration::from_secs(2);
 pub(crate) struct Harm {
     /// Where the ledger's log was when the round began.
     pub(crate) first_entry: usize,
+    began: Option<Instant>,
     /// The nodes that crashed, stopped, had their disks changed, or were added or removed.
     pub(crate) struck: BTreeSet<String>,
     pub(crate) hindrances: Vec<Hindrance>,
@@ -67,7 +68,11 @@ pub(crate) struct Due {
 impl Harm {
     pub(crate) fn begin(world: &World) -> Self {
         world.seen.lock().copies.left_behind.clear();
-        Self { first_entry: world.ledger.log().len() - 1, ..Self::default() }
+        Self {
+            first_entry: world.ledger.log().len() - 1,
+            began: Some(Instant::now()),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn hinder(&mut self, node: &str, cause: Cause) {
@@ -103,6 +108,11 @@ impl Harm {
         let newest = copies.newest.values().map(|identity| &copies.processes[identity]);
         let copying = newest.filter(|it| it.node.is_copying() || it.store.offer().is_none());
         self.spoiled.extend(copying.map(|it| it.name.clone()).chain(copies.left_behind.clone()));
+        // Such a node has had to copy flushed writes from another, which may have been damaged.
+        let lost_its_memory = copies.processes.values().filter(|it| {
+            it.has_crashed() && it.runtime.died() >= self.began && record.commit == Commit::Memory
+        });
+        self.spoiled.extend(lost_its_memory.map(|it| it.name.clone()));
         let is_on_disk = |nth: usize| nth == 0 && record.commit != Commit::Memory;
         let current = copies.current.iter().enumerate().map(|(nth, it)| (*it, is_on_disk(nth)));
         self.last_damage = Some((record.highest_ballot(), current.collect()));
@@ -178,6 +188,11 @@ impl Harm {
 
     pub(crate) fn has_witness(&self, world: &World) -> bool {
         !self.witnesses(world).is_empty()
+    }
+
+    /// Whether one of them has all of its data too, so that a consent need lose nothing.
+    pub(crate) fn has_whole_witness(&self, world: &World) -> bool {
+        self.witnesses(world).iter().any(|(name, _)| !self.changed.contains_key(name))
     }
 
     pub(crate) fn is_witness(&self, world: &World, node: &str) -> bool {

@@ -77,8 +77,17 @@ impl<'a> Lineage<'a> {
         match (self.terms.iter().position(is_its), held) {
             (Some(era), None) => vec![Origin::Crash(era)],
             (Some(era), Some(held)) => vec![Origin::Rollback(era, held)],
-            // Nothing was written in it.
-            (None, _) => self.origins(ballot),
+            // Nothing was written in it, but the copy may lack data from before.
+            (None, _) => {
+                let origins = self.origins(ballot);
+                let earlier = origins.iter().filter_map(|origin| match *origin {
+                    Origin::Crash(era) | Origin::Rollback(era, _) => {
+                        Some(Origin::Rollback(era, held?))
+                    }
+                    Origin::Empty => None,
+                });
+                earlier.chain(origins.iter().copied()).collect()
+            }
         }
     }
 }

@@ -191,7 +191,8 @@ impl World {
                 .max_by_key(|disk| disk.write_index);
             terms.from = best.map(|disk| disk.node.clone());
         }
-        let is_harmless = (due.honest && known.commit != Commit::Memory) || harm.has_witness(self);
+        let is_harmless =
+            (due.honest && known.commit != Commit::Memory) || harm.has_whole_witness(self);
         let was_never_open = self.seen.lock().devices.is_empty();
         match process.consent(terms, is_harmless, self.rng.u8(..4) == 0).await {
             Some(false) if !due.honest || was_never_open => Step::Hopeless,
