@@ -276,7 +276,7 @@ fn giving_up_a_page_that_no_node_has_loses_only_its_other_blocks() {
         driver.write(126..127, 2);
         driver.cut(false);
         assert_eq!(driver.store.settle(WriteIndex(0)).await, Err(StoreError::PageMissing));
-        assert_eq!((driver.store.is_flawed(), driver.store.blocks_at_stake(SIZE)), (true, 128));
+        assert_eq!((driver.store.is_flawed(), driver.store.blocks_at_stake(SIZE)), (true, 127));
         driver.store.waive();
         driver.checkpoint().await;
         assert_eq!(driver.read(126).await, Ok(2));
