@@ -36,7 +36,6 @@ impl Node {
                 volume.drop_backups("it waits for a tree page that the operator has given up");
             }
         } else if !can_wait {
-            tracing::trace!(mark = "reopens-from-a-backup");
             volume.fail("its disk has lost a tree page, so it reopens from a backup");
         }
     }

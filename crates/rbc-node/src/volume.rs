@@ -179,6 +179,7 @@ impl Volume {
             return;
         }
         tracing::warn!(event = "device_closed", "the device is closed: {reason}");
+        tracing::trace!(mark = reason);
         self.close_batch(&mut state);
         state.failure = Some(reason.to_owned());
         for signal in [

@@ -63,7 +63,8 @@ fn a_scrub_mends_the_journal_so_that_a_later_crash_loses_nothing() {
 #[test]
 fn a_lost_page_is_not_awaited_for_ever_while_a_backup_has_the_volume() {
     let round: Round = &[(500, SlowDisk, A), (1500, RotTree, A), (0, RotTree, B)];
-    holds("reopens-from-a-backup", Shape { commit: Commit::Memory, ..PAIR }, 50, &[[round; 2]]);
+    let closed = "its disk has lost a tree page, so it reopens from a backup";
+    holds(closed, Shape { commit: Commit::Memory, ..PAIR }, 50, &[[round; 2]]);
 }
 
 #[test]
