@@ -1,4 +1,4 @@
-# podman build -t rbc:0.1.0 .
+# podman build -t rbc:0.2.0 .
 FROM rust:1.95-slim-bookworm AS build
 WORKDIR /source
 COPY . .

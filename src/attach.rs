@@ -95,6 +95,7 @@ fn wait_for_device(
     mut child: Option<Child>,
 ) -> anyhow::Result<PathBuf> {
     let (started, mut progress) = (Instant::now(), (0, Instant::now()));
+    let takeover_wait = if args.takeover { target.config.timeout() } else { Duration::ZERO };
     let (mut has_asked, mut bar) = (false, Progress::start());
     loop {
         if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
@@ -106,6 +107,7 @@ fn wait_for_device(
         }
         let status = match target.status() {
             Err(error) if child.is_none() && !target.run_dir.is_locked() => return Err(error),
+            Err(error) if error.is::<Exit>() => return Err(error),
             status => status,
         };
         if let Ok(status) = &status {
@@ -149,7 +151,7 @@ fn wait_for_device(
             }
         }
         if args.wait.map_or_else(
-            || progress.1.elapsed() >= DEFAULT_PATIENCE,
+            || progress.1.elapsed() >= DEFAULT_PATIENCE + takeover_wait,
             |wait| started.elapsed() >= wait,
         ) {
             return Err(give_up(&status?));

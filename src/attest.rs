@@ -5,7 +5,7 @@ use std::io::Read;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Context;
-use rbc_attest::{Certificates, Policy, Report};
+use rbc_attest::{Certificates, Generation, Policy, Report, Tcb};
 
 use crate::cli::{Common, ReportArgs, VerifyArgs};
 use crate::config::Config;
@@ -34,7 +34,22 @@ pub(crate) fn verify(args: &VerifyArgs) -> anyhow::Result<()> {
         say!("Its measurement was not checked. Compare it with the one that you expect.");
     }
     show(&report);
+    say!(
+        "\nTo allow no older firmware than this machine's, put this into the [attestation] table:\n"
+    );
+    say!("{}", floor(&report, verified.generation));
     Ok(())
+}
+
+/// The highest `min_tcb` that the report passes.
+fn floor(report: &Report, generation: Generation) -> String {
+    let parts = |tcb: Tcb| [tcb.fmc, tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode];
+    let lowest = parts(report.reported_tcb()).into_iter().zip(parts(report.launch_tcb()));
+    let named = ["fmc", "bootloader", "tee", "snp", "microcode"].into_iter().zip(lowest);
+    let named = named.filter(|(name, _)| *name != "fmc" || generation == Generation::Turin);
+    let parts =
+        Vec::from_iter(named.map(|(name, (now, then))| format!("{name} = {}", now.min(then))));
+    format!("min_tcb.{} = {{ {} }}", generation.to_string().to_lowercase(), parts.join(", "))
 }
 
 /// It works before there is a configuration, because its output is what a policy is written from.

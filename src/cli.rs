@@ -18,7 +18,7 @@ use crate::units::{parse_commit, parse_hex, parse_seconds, parse_volume_size};
     after_help = "Examples:
   rbc demo                   Watch a rollback attack fail
   rbc doctor                 Check this machine
-  rbc init pg --ledger etcd://ledger:2379 --node a=10.0.0.1:7400 --node b=10.0.0.2:7400
+  rbc init pg --ledger URL --node a=10.0.0.1:7400 --node b=10.0.0.2:7400
   rbc serve /dev/nvme1n1     On b
   rbc attach /dev/nvme1n1    On a; prints the device
   rbc status                 Is my data protected, and can I reboot?
@@ -76,7 +76,7 @@ pub(crate) struct IgnoredNode {
 pub(crate) enum Command {
     /// Create a volume: its configuration, its key and its record in the ledger
     #[command(
-        after_help = "Example:\n  rbc init pg --ledger etcd://ledger:2379 --node a=10.0.0.1:7400 --node b=10.0.0.2:7400"
+        after_help = "Example, with the URL that `rbc ledger init` has printed:\n  rbc init pg --ledger \"$url\" --node a=10.0.0.1:7400 --node b=10.0.0.2:7400"
     )]
     Init(InitArgs),
     /// Run this node in the foreground, as the primary or as a backup
@@ -95,12 +95,15 @@ pub(crate) enum Command {
     /// Stop this node in order
     #[command(after_help = "Example:\n  umount /var/lib/postgresql && rbc detach")]
     Detach {
+        /// Stop even if the volume may then need a consent to reopen
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         node: NodeArg,
     },
     /// Show whether the volume is protected
     #[command(
-        after_help = "Examples:\n  rbc status\n  rbc status --json | jq -en 'input | .safe_to_stop and (.ledger_error // .ledger_warning | not)' && reboot"
+        after_help = "Examples:\n  rbc status\n  rbc status --json | jq -en 'input | .safe_to_stop' && reboot"
     )]
     Status {
         /// Print one JSON object
@@ -139,7 +142,7 @@ pub(crate) enum Command {
         after_help = "Example, on the machine that keeps the key:\n  rbc provision a --config pg.toml"
     )]
     Provision(ProvisionArgs),
-    /// Print the certificate of the volume's authority, for etcd to trust
+    /// Print the volume's client certificate, for etcd to trust
     #[command(after_help = "Example:\n  rbc authority >> trusted-clients.pem")]
     Authority {
         #[command(flatten)]
@@ -212,8 +215,17 @@ pub(crate) struct InitArgs {
     /// Where to write NAME.toml and NAME.key
     #[arg(long, default_value = crate::config::DEFAULT_DIR)]
     pub(crate) dir: PathBuf,
+    /// Go on although the host can reach these, and so roll the volume back or read it
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', ignore_case = true)]
+    pub(crate) trust_host_with: Vec<Trust>,
     #[command(flatten)]
     pub(crate) etcd: EtcdArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Trust {
+    Ledger,
+    Key,
 }
 
 #[derive(Args)]
@@ -313,14 +325,17 @@ pub(crate) struct ReconfigureArgs {
     /// A node to add
     #[arg(long, group = "change", value_name = "NAME=HOST:PORT", value_parser = parse_node)]
     pub(crate) add: Vec<(String, String)>,
-    /// A node to remove
+    /// A node to remove. With --add, it stays until the new node has a complete copy
     #[arg(long, group = "change", value_name = "NAME")]
     pub(crate) remove: Vec<String>,
     /// How many nodes may be faulty at once
     #[arg(long, group = "change", value_name = "N")]
     pub(crate) f: Option<usize>,
+    /// Remove nodes at once, even if they may have the only good copy
+    #[arg(long)]
+    pub(crate) force: bool,
     #[command(flatten)]
-    _node: IgnoredNode,
+    pub(crate) node: NodeArg,
 }
 
 #[derive(Args)]

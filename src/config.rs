@@ -18,7 +18,7 @@ use crate::cli::Common;
 use crate::exit::usage;
 use crate::ledger::{Access, LedgerUrl};
 use crate::names::{check_distinct, parse_address, parse_name, same_name};
-use crate::policy::AttestationConfig;
+use crate::policy::{AttestationConfig, MIN_TCB_REMEDY};
 use crate::units::{parse_seconds, parse_size};
 use crate::{key, redact};
 
@@ -58,6 +58,8 @@ pub(crate) struct Config {
     buffer: Option<u64>,
     #[serde(default, deserialize_with = "size::<0, _>")]
     scrub_rate: Option<u64>,
+    #[serde(default, deserialize_with = "scrub_interval")]
+    scrub_interval: Option<Duration>,
     #[serde(default, deserialize_with = "size::<0, _>")]
     catch_up_rate: Option<u64>,
     #[serde(default, deserialize_with = "any_case")]
@@ -75,6 +77,7 @@ enum OnBackupLoss {
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(500)..=Duration::from_secs(3600);
+const DEFAULT_SCRUB_INTERVAL: Duration = Duration::from_secs(7 * 24 * 3600);
 const DEFAULT_RATE: u64 = 200 << 20;
 const MAX_SIZE_SETTING: u64 = 1 << 40;
 /// Anything longer before a `=` may be a secret in Base64.
@@ -155,10 +158,13 @@ impl Config {
         Settings {
             name: node.to_owned(),
             nodes: self.nodes.keys().cloned().collect(),
+            disk: String::new(),
+            predecessor: None,
             policy: None,
             timeout: self.timeout(),
             block_on_backup_loss: self.blocks_on_backup_loss(),
             backlog_bytes: self.store_options().buffer_bytes,
+            scrub_interval: self.scrub_interval.unwrap_or(DEFAULT_SCRUB_INTERVAL),
             scrub_bytes_per_second: rate(self.scrub_rate),
             catch_up_bytes_per_second: rate(self.catch_up_rate),
         }
@@ -184,7 +190,10 @@ pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
 /// The parser's own errors quote the line, with any secret on it. These name only its setting.
 pub(crate) fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     toml::from_str(text).map_err(|error| {
-        let message = error.message();
+        let message = match error.message() {
+            missing @ "missing field `min_tcb`" => &format!("{missing}; it {MIN_TCB_REMEDY}"),
+            message => message,
+        };
         let span = error.span().filter(|span| *span != (0..0) && *span != (0..text.len()));
         let Some((before, after)) = span.and_then(|span| text.split_at_checked(span.start)) else {
             return message.to_owned();
@@ -259,6 +268,13 @@ fn timeout<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::E
     parsed(input, |text| match parse_seconds(text)? {
         timeout if TIMEOUTS.contains(&timeout) => Ok(Some(timeout)),
         _ => Err("it must be from 0.5 to 3600 seconds".into()),
+    })
+}
+
+fn scrub_interval<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    parsed(input, |text| match parse_seconds(text)? {
+        interval if interval >= Duration::from_secs(1) => Ok(Some(interval)),
+        _ => Err("it must be at least 1 second".into()),
     })
 }
 

@@ -18,10 +18,6 @@ pub(crate) fn check(locked: &io::Result<()>, is_attested: bool) -> anyhow::Resul
         }
         tracing::warn!("{problem}");
     }
-    // Only a warning: its own memory is locked, and it may not see what encrypts the swap.
-    if let Err(problem) = swap() {
-        tracing::warn!("{problem}");
-    }
     Ok(())
 }
 

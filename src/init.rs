@@ -10,12 +10,13 @@ use rbc_node::{Register, RegisterError};
 use rbc_recovery::Record;
 use rbc_types::VolumeId;
 
-use crate::cli::InitArgs;
+use crate::cli::{InitArgs, Trust};
 use crate::config::{Config, DEFAULT_DIR};
 use crate::created::Created;
 use crate::exit::usage;
+use crate::exposure::{self, LedgerProbe};
 use crate::ledger::Access;
-use crate::names::check_distinct;
+use crate::names::{check_distinct, is_loopback};
 use crate::units::show_size;
 use crate::{block_on, say};
 
@@ -38,6 +39,9 @@ const SETTINGS: &str = r#"
 # Bytes per second for the background scrub, and for bringing a node up to date. 0 is no limit.
 # scrub_rate = "200M"
 # catch_up_rate = "200M"
+
+# Seconds from one full scrub to the next: a week.
+# scrub_interval = 604800
 
 # How to reach the disk: "auto", "io_uring" or "threads".
 # io = "auto"
@@ -62,6 +66,10 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
         ["toml", "key"].map(|ending| args.dir.join(format!("{}.{ending}", args.name)));
     let text = render(&args, &keys)?;
     let config = Config::parse(absolute(&config_path)?, &text)?;
+
+    if !args.nodes.iter().all(|(_, address)| is_loopback(address)) {
+        block_on(refuse_exposures(&config, &keys, &absolute(&key_path)?, &args.trust_host_with))?;
+    }
 
     // The files come first: a record whose key was lost would take the name for good.
     fs::create_dir_all(&args.dir)
@@ -102,6 +110,44 @@ pub(crate) fn run(args: InitArgs) -> anyhow::Result<()> {
         say!("Then run `rbc serve DISK` on each backup, and `rbc attach DISK` on {first}.");
     }
     Ok(())
+}
+
+/// Fails if the host can reach something that the operator has not `trusted` it with.
+async fn refuse_exposures(
+    config: &Config,
+    keys: &Keys,
+    key_file: &Path,
+    trusted: &[Trust],
+) -> anyhow::Result<()> {
+    let mut found = Vec::new();
+    if !trusted.contains(&Trust::Ledger) {
+        let danger = match exposure::of_ledger(config) {
+            Some(danger) => Some(danger),
+            // A ledger that cannot tell takes no record either.
+            None => LedgerProbe::new(&Access::read(config)?, keys)?.run().await.ok().flatten(),
+        };
+        found.extend(danger.map(|danger| ("ledger", danger)));
+    }
+    if !trusted.contains(&Trust::Key) {
+        let remedy = "choose a --dir on dm-crypt, and keep the key off the nodes' plain disks";
+        let own = exposure::of_secret(key_file, remedy);
+        let etcd = exposure::etcd_key(config)
+            .and_then(|it| exposure::of_secret(&it, "keep it on dm-crypt"));
+        found.extend(own.into_iter().chain(etcd).map(|danger| ("key", danger)));
+    }
+    if found.is_empty() {
+        return Ok(());
+    }
+    let lines =
+        String::from_iter(found.iter().map(|(what, danger)| format!("\n  {what}: {danger}")));
+    let needed =
+        [(Trust::Ledger, "ledger"), (Trust::Key, "key")].into_iter().filter(|(trust, name)| {
+            trusted.contains(trust) || found.iter().any(|(what, _)| what == name)
+        });
+    Err(usage(format!(
+        "nothing was created, because the volume would be in the host's reach:{lines}\nMend that or, to accept it, add --trust-host-with {}",
+        Vec::from_iter(needed.map(|(_, name)| name)).join(",")
+    )))
 }
 
 fn render(args: &InitArgs, keys: &Keys) -> anyhow::Result<String> {

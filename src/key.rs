@@ -1,7 +1,8 @@
 //! Finds the volume key on this machine, and accepts only the one that the configuration pins.
 
-use std::fs::File;
+use std::fs::{File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
@@ -81,6 +82,28 @@ pub(crate) fn check_file_name(setting: &str, path: &Path) -> anyhow::Result<()> 
         )));
     }
     Ok(())
+}
+
+/// Takes a key file from its group and from other users. A file that holds no key is left alone.
+pub(crate) fn tighten(path: &Path) {
+    let is_open = |found: &Metadata| found.is_file() && found.mode() & 0o077 != 0;
+    let Some(mode) = path.metadata().ok().filter(is_open).map(|found| found.mode() & 0o777) else {
+        return;
+    };
+    let is_key =
+        |text: &[u8]| parse(text).is_some() || text.windows(11).any(|it| it == b"PRIVATE KEY");
+    if !File::open(path).and_then(read).is_ok_and(|text| is_key(&text)) {
+        return;
+    }
+    let place = path.display();
+    match std::fs::set_permissions(path, Permissions::from_mode(mode & 0o700)) {
+        Ok(()) => tracing::warn!(
+            "the key {place} had mode {mode:o}, so other users may have read it; now only its owner can"
+        ),
+        Err(error) => tracing::warn!(
+            "the key {place} has mode {mode:o}, which cannot be changed ({error}); run `chmod 600` on it"
+        ),
+    }
 }
 
 /// Where a key is looked for, in order.

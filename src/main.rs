@@ -9,8 +9,10 @@ mod demo;
 mod dm_crypt;
 mod doctor;
 mod exit;
+mod exposure;
 mod guest;
 mod init;
+mod inspection;
 mod key;
 mod ledger;
 mod logging;
@@ -62,12 +64,15 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Init(args) => init::run(args),
         Command::Serve { disk, node } => serve::run(target(node)?, disk, locked),
         Command::Attach(args) => attach::run(&target(args.node.clone())?, &args),
-        Command::Detach { node } => operate::detach(&target(node)?),
+        Command::Detach { force, node } => operate::detach(&target(node)?, force),
         Command::Status { json, node } => status::run(&target(node)?, json),
         Command::Scrub { node } => operate::scrub(&target(node)?),
         Command::Recover(args) => recover::run(&target(args.node.clone())?, args),
         Command::Grow { size, node } => operate::grow(&target(node)?, size),
-        Command::Reconfigure(args) => reconfigure::run(&Config::find(&common)?, &args),
+        Command::Reconfigure(args) => {
+            let here = target(args.node.clone()).ok();
+            reconfigure::run(&Config::find(&common)?, here.as_ref(), &args)
+        }
         Command::Provision(args) => provision::run(&Config::find(&common)?, &args),
         Command::Authority { .. } => provision::show_authority(&Config::find(&common)?),
         Command::Attest(AttestCommand::Verify(args)) => attest::verify(&args),

@@ -39,6 +39,12 @@ pub(crate) fn host(address: &str) -> &str {
     address.rsplit_once(':').map_or(address, |(host, _)| host.trim_matches(['[', ']']))
 }
 
+pub(crate) fn is_loopback(address: &str) -> bool {
+    let host = host(address);
+    same_name(host, "localhost")
+        || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
 pub(crate) fn parse_node(text: &str) -> Result<(String, String), String> {
     let (name, address) = text.split_once('=').ok_or("expected NAME=HOST:PORT")?;
     Ok((parse_name(name.trim())?, parse_address(address)?))

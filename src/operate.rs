@@ -15,14 +15,23 @@ const POLL: Duration = Duration::from_millis(20);
 /// The longest that a node takes over a request that needs its disk, its peers or the ledger.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
-pub(crate) fn detach(target: &Target) -> anyhow::Result<()> {
+pub(crate) fn detach(target: &Target, force: bool) -> anyhow::Result<()> {
     let status = target.status()?.node;
-    target.ask::<()>(&Request::Detach, Some(PATIENCE))?;
-    if !status.safe_to_stop && status.own().is_some_and(|own| own.member) {
-        warn!(
-            "this node had the last live, complete copy. Keep its disk: the volume may not reopen without it"
+    let is_needed = status.own().is_some_and(|own| own.member);
+    let has_other = status.nodes.iter().any(|node| node.complete && node.name != status.node);
+    if status.stop_needs_consent && !force {
+        bail!(
+            "this node keeps running: {}. To stop it all the same, use --force",
+            status.stop_reason.unwrap_or_default()
         );
+    } else if is_needed && !has_other {
+        warn!(
+            "this node has the last live, complete copy. Keep its disk: the volume may not reopen without it"
+        );
+    } else if let Some(reason) = status.stop_reason.filter(|_| is_needed) {
+        warn!("the volume needs this node: {reason}");
     }
+    target.ask::<()>(&Request::Detach, Some(PATIENCE))?;
     // The disk and the port are free once the process has gone.
     let deadline = Instant::now() + PATIENCE;
     while target.run_dir.is_locked() {

@@ -14,19 +14,22 @@ use crate::exit::usage;
 use crate::ledger::Access;
 use crate::units::parse_hex;
 
+pub(crate) const MIN_TCB_REMEDY: &str = "must name the oldest firmware to allow, as `rbc attest verify` prints it for a machine, or be \"any\", which lets firmware with known flaws have the key";
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AttestationConfig {
     #[serde(deserialize_with = "hex_set")]
     measurements: BTreeSet<[u8; 48]>,
-    #[serde(default, deserialize_with = "minimums")]
+    /// Empty for `"any"`.
+    #[serde(deserialize_with = "minimums")]
     min_tcb: BTreeMap<Generation, Tcb>,
     #[serde(default, deserialize_with = "vmpl")]
     pub(crate) vmpl: u32,
     #[serde(default, deserialize_with = "hex_set")]
     host_data: BTreeSet<[u8; 32]>,
     certs: Option<PathBuf>,
-    test_root: Option<PathBuf>,
+    pub(crate) test_root: Option<PathBuf>,
     test_signer: Option<PathBuf>,
 }
 
@@ -127,8 +130,18 @@ fn hex_set<'de, const N: usize, D: Deserializer<'de>>(
 }
 
 fn minimums<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<Generation, Tcb>, D::Error> {
+    let expected = || D::Error::custom(format!("min_tcb {MIN_TCB_REMEDY}"));
+    let floors = match toml::Value::deserialize(input)? {
+        toml::Value::String(word) if word.trim().eq_ignore_ascii_case("any") => toml::Table::new(),
+        toml::Value::Table(floors) if !floors.is_empty() => floors,
+        _ => return Err(expected()),
+    };
     let mut minimums = BTreeMap::new();
-    for (name, tcb) in BTreeMap::<String, Tcb>::deserialize(input)? {
+    for (name, floor) in floors {
+        if floor.as_table().is_none_or(toml::Table::is_empty) {
+            return Err(expected());
+        }
+        let tcb = Tcb::deserialize(floor).map_err(|error| D::Error::custom(error.message()))?;
         if minimums.insert(name.parse().map_err(D::Error::custom)?, tcb).is_some() {
             return Err(D::Error::custom(format!("{name:?} is given twice")));
         }
@@ -167,6 +180,9 @@ mod tests {
             r#"["rbc/1 configuration","v","{authority}","etcd://l:1","",false,["{one}","{two}"],[["Milan",[0,0,0,24,0]]],0,[],""]"#
         );
         assert_eq!(fingerprint(&text()), sha256(documented.as_bytes()).0);
+        let any = text().replace(".milan = { snp = 24 }", " = 'Any'");
+        let documented = documented.replace(r#"["Milan",[0,0,0,24,0]]"#, "");
+        assert_eq!(fingerprint(&any), sha256(documented.as_bytes()).0);
     }
 
     #[test]
@@ -215,7 +231,11 @@ mod tests {
             ("measurements", "#", "missing field `measurements`"),
             ("milan", "rome", "is not milan, genoa or turin"),
             ("snp", "ucode", "unknown field `ucode`"),
-            ("min_tcb", "min_tcb.MILAN = {}\nmin_tcb", "given twice"),
+            ("min_tcb", "min_tcb.MILAN = { snp = 1 }\nmin_tcb", "given twice"),
+            ("min_tcb", "#", "missing field `min_tcb`; it must name the oldest firmware"),
+            ("{ snp = 24 }", "{}", "must name the oldest firmware"),
+            (".milan = { snp = 24 }", " = {}", "must name the oldest firmware"),
+            (".milan = { snp = 24 }", " = 'all'", "must name the oldest firmware"),
             ("min_tcb", "vmpl = 4\nmin_tcb", "from 0 to 3"),
         ] {
             let error = Config::parse("/v.toml".into(), &text().replace(from, to)).err().unwrap();

@@ -1,42 +1,57 @@
 //! `rbc reconfigure`. It changes the ledger's record, and the primary does the rest.
+//!
+//! A node to be removed is only marked as leaving. The primary takes it out once the others have
+//! complete copies, so that holds wherever the command runs.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
+use rbc_node::{Register, Status};
 use rbc_recovery::{NodeEntry, Record, RecordError};
+use tokio::time::{sleep, timeout};
 
 use crate::cli::ReconfigureArgs;
 use crate::config::Config;
 use crate::exit::usage;
 use crate::names::{check_distinct, same_name};
+use crate::target::Target;
 use crate::{block_on, say};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const LEDGER_PATIENCE: Duration = Duration::from_secs(30);
+/// How long the primary gets to confirm a removal, besides `timeout`.
+const PRIMARY_PATIENCE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(100);
+const REMEDY: &str = "Wait until the nodes that stay are complete. --force goes on all the same, which can lose data or cost a consent";
 
-pub(crate) fn run(config: &Config, args: &ReconfigureArgs) -> anyhow::Result<()> {
+/// The part of the record that this command changes.
+#[derive(Clone, PartialEq)]
+struct Membership {
+    nodes: Vec<NodeEntry>,
+    leaving: BTreeSet<String>,
+    f: usize,
+}
+
+/// `here` is the node of this machine, which may not be running.
+pub(crate) fn run(
+    config: &Config,
+    here: Option<&Target>,
+    args: &ReconfigureArgs,
+) -> anyhow::Result<()> {
+    let status = here.filter(|_| !args.remove.is_empty()).and_then(|here| here.status().ok());
+    let status = status.map(|it| it.node).filter(|it| it.primary.is_some());
     let record = block_on(async {
         let register = config.register().await?;
-        let before = register.record();
-        let nodes = new_nodes(config, &before, args).map_err(usage)?;
-        let f = args.f.unwrap_or(before.f);
-        let change = |record: &mut Record| {
-            if ![(&before.nodes, before.f), (&nodes, f)].contains(&(&record.nodes, record.f)) {
-                return Err(RecordError::Invalid(
-                    "someone else changed the nodes meanwhile; look again".into(),
-                ));
-            }
-            (record.nodes, record.f) = (nodes.clone(), f);
-            Ok(())
-        };
-        let updated = tokio::time::timeout(PATIENCE, register.update(change)).await;
-        updated
-            .context(
-                "the ledger did not answer, so the change may or may not be made; see `rbc status`",
-            )?
-            .map_err(usage)
+        reconfigure(config, &register, status.as_ref(), args).await?;
+        Ok(register.record())
     })?;
-    let names: Vec<_> = record.nodes.iter().map(|node| node.name.as_str()).collect();
+    let names = Vec::from_iter(record.staying().map(|node| node.name.as_str()));
     say!("The volume's nodes are {}, with f = {}.", names.join(", "), record.f);
+    for name in &record.leaving {
+        say!(
+            "{name} stays until those have complete copies. Keep it running until its status says that it was removed."
+        );
+    }
     let (first, what) = match config.attestation {
         Some(_) => ("Add it to `nodes`, copy", "the configuration"),
         None => ("Copy", "the configuration and the key"),
@@ -47,32 +62,146 @@ pub(crate) fn run(config: &Config, args: &ReconfigureArgs) -> anyhow::Result<()>
     Ok(())
 }
 
-fn new_nodes(
+async fn reconfigure(
     config: &Config,
-    record: &Record,
+    register: &Register,
+    status: Option<&Status>,
     args: &ReconfigureArgs,
-) -> Result<Vec<NodeEntry>, String> {
-    let mut nodes = record.nodes.clone();
-    for name in &args.remove {
-        let at = nodes
-            .iter()
-            .position(|node| same_name(&node.name, name))
-            .ok_or_else(|| format!("the volume has no node {name:?}"))?;
-        if nodes.remove(at).name == record.primary_name() {
-            return Err(format!(
-                "node {name:?} is the primary; run `rbc attach --takeover` on another node before removing it"
-            ));
+) -> anyhow::Result<()> {
+    let record = register.record();
+    let before = Membership::of(&record);
+    let removed = named_for_removal(&record, args).map_err(usage)?;
+    let mut after = before.changed(config, &removed, args);
+    let at_once = after.without(&removed);
+    at_once.check(config).map_err(usage)?;
+    at_once.check_limits(&record).map_err(usage)?;
+    let is_new = |node: &NodeEntry| !before.nodes.contains(node);
+    let is_replacement = after.nodes.iter().any(is_new);
+    // A node that takes over a name or an address cannot run beside the one that had it.
+    let can_overlap = after.check(config).is_ok();
+
+    if removed.is_empty() || args.force || record.active.is_none() {
+        return change(register, &before, &at_once).await;
+    }
+    if !(is_replacement && can_overlap) {
+        let stays = |name: &String| {
+            at_once.nodes.iter().any(|it| it.name == *name && !is_new(it))
+                && !at_once.leaving.contains(name)
+        };
+        let mut others = status.iter().flat_map(|it| &it.nodes).filter(|node| stays(&node.name));
+        if let Some((name, problem)) = others.find_map(|it| Some((&it.name, it.problem.as_ref()?)))
+        {
+            bail!(
+                "nothing was changed, because node {name:?} has no complete copy: {problem}. {REMEDY}"
+            );
         }
     }
-    nodes.extend(
-        args.add.iter().map(|(name, address)| NodeEntry {
-            name: name.clone(),
-            address: Some(address.clone()),
-        }),
-    );
-    let address = |node: &NodeEntry| node.locate(&config.nodes).unwrap_or(&node.name).clone();
-    check_distinct(
-        &nodes.iter().map(|node| (node.name.clone(), address(node))).collect::<Vec<_>>(),
-    )?;
-    Ok(nodes)
+    if !can_overlap {
+        if status.is_none() {
+            bail!(
+                "nothing was changed: the new node takes the old one's name or address, so it cannot copy first. Run this on a node that stays, which checks the other copies, or use --force"
+            );
+        }
+        return change(register, &before, &at_once).await;
+    }
+    if record.version < 2 {
+        bail!(
+            "nothing was changed, because nodes of rbc 0.1.0 cannot check the other copies first. Upgrade every node, or make sure of those copies yourself and use --force"
+        );
+    }
+    after.leaving.extend(removed.iter().cloned());
+    change(register, &before, &after).await?;
+    if is_replacement {
+        return Ok(());
+    }
+    let is_done = |record: &Record| !removed.iter().any(|name| record.has_node(name));
+    let confirmed = async {
+        while !register.refresh().await.is_ok_and(|record| is_done(&record)) {
+            sleep(POLL).await;
+        }
+    };
+    if timeout(PRIMARY_PATIENCE + config.timeout(), confirmed).await.is_ok() {
+        return Ok(());
+    }
+    let withdrawn = change(register, &after, &before).await;
+    if is_done(&register.record()) {
+        return Ok(());
+    }
+    withdrawn?;
+    bail!(
+        "nothing was changed, because no serving primary has confirmed that the other nodes have complete copies; see `rbc status`. {REMEDY}"
+    )
+}
+
+async fn change(register: &Register, from: &Membership, to: &Membership) -> anyhow::Result<()> {
+    let change = |record: &mut Record| {
+        if ![from, to].contains(&&Membership::of(record)) {
+            return Err(RecordError::Invalid(
+                "someone else changed the nodes meanwhile; look again".into(),
+            ));
+        }
+        to.put_into(record);
+        Ok(())
+    };
+    let updated = timeout(LEDGER_PATIENCE, register.update(change)).await;
+    let unknown =
+        "the ledger did not answer, so the change may or may not be made; see `rbc status`";
+    updated.context(unknown)?.map(drop).map_err(usage)
+}
+
+fn named_for_removal(record: &Record, args: &ReconfigureArgs) -> Result<BTreeSet<String>, String> {
+    let find = |name: &String| match record.nodes.iter().find(|node| same_name(&node.name, name)) {
+        None => Err(format!("the volume has no node {name:?}")),
+        Some(node) if node.name == record.primary_name() => Err(format!(
+            "node {name:?} is the primary; run `rbc attach --takeover` on another node before removing it"
+        )),
+        Some(node) => Ok(node.name.clone()),
+    };
+    args.remove.iter().map(find).collect()
+}
+
+impl Membership {
+    fn of(record: &Record) -> Self {
+        Self { nodes: record.nodes.clone(), leaving: record.leaving.clone(), f: record.f }
+    }
+
+    fn put_into(&self, record: &mut Record) {
+        record.set_nodes(self.nodes.clone(), self.leaving.clone());
+        record.f = self.f;
+    }
+
+    /// With the new nodes and `f`, and still with the `removed` nodes. Adding a node that is on its
+    /// way out keeps it.
+    fn changed(&self, config: &Config, removed: &BTreeSet<String>, args: &ReconfigureArgs) -> Self {
+        let mut new = Self { f: args.f.unwrap_or(self.f), ..self.clone() };
+        for (name, address) in &args.add {
+            let is_it = |node: &NodeEntry| {
+                node.name == *name && node.locate(&config.nodes) == Some(address)
+            };
+            if removed.contains(name) || !self.nodes.iter().any(is_it) || !new.leaving.remove(name)
+            {
+                new.nodes.push(NodeEntry { name: name.clone(), address: Some(address.clone()) });
+            }
+        }
+        new
+    }
+
+    /// Without the first node of each of these names. A second is its successor.
+    fn without(&self, removed: &BTreeSet<String>) -> Self {
+        let (mut new, mut pending) = (self.clone(), removed.clone());
+        new.nodes.retain(|node| !pending.remove(&node.name));
+        new.leaving.retain(|name| !removed.contains(name));
+        new
+    }
+
+    fn check(&self, config: &Config) -> Result<(), String> {
+        let address = |node: &NodeEntry| node.locate(&config.nodes).unwrap_or(&node.name).clone();
+        check_distinct(&Vec::from_iter(self.nodes.iter().map(|it| (it.name.clone(), address(it)))))
+    }
+
+    fn check_limits(&self, record: &Record) -> Result<(), RecordError> {
+        let mut record = record.clone();
+        self.put_into(&mut record);
+        record.validate()
+    }
 }

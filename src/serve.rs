@@ -1,11 +1,15 @@
 //! `rbc serve`.
 
+use std::sync::Arc;
+
 use anyhow::anyhow;
 use rbc_daemon::{Options, StartError, Via};
 use rbc_node::RegisterError;
 
 use crate::cli::DiskArgs;
 use crate::exit::usage;
+use crate::exposure::LedgerProbe;
+use crate::inspection::Inspector;
 use crate::ledger::Access;
 use crate::target::Target;
 use crate::{guest, key, logging, policy};
@@ -25,9 +29,13 @@ pub(crate) fn run(
     if rustix::process::geteuid().is_root() {
         stay_out_of_reclaim(matches!(via, Via::Nbd(_)));
     }
+    let key = key::for_node(&config)?;
+    let files = [&config.key_file, &config.etcd_key].into_iter().flatten();
+    files.for_each(|file| key::tighten(&config.resolve(file)));
+    let inspector = Inspector::new(&config);
     let options = Options {
         pin: config.pin(),
-        key: key::for_node(&config)?,
+        key,
         attester: policy::attester(&config, &ledger)?,
         settings: config.settings(&node),
         store: config.store_options(),
@@ -40,7 +48,15 @@ pub(crate) fn run(
         overwrite: args.overwrite,
         via,
         run_dir,
-        ledger: Box::new(move |keys| ledger.open(keys).map_err(|error| error.to_string())),
+        inspect: {
+            let inspector = inspector.clone();
+            Arc::new(move || inspector.inspect())
+        },
+        ledger: Box::new(move |keys| {
+            let probe = LedgerProbe::new(&ledger, keys).map_err(|error| error.to_string())?;
+            tokio::spawn(inspector.clone().probe_ledger(probe));
+            ledger.open(keys).map_err(|error| error.to_string())
+        }),
     };
     rbc_daemon::run(options).map_err(|error| match error {
         StartError::UnknownNode(..)

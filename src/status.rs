@@ -1,5 +1,8 @@
 //! `rbc status`.
 
+use std::time::Duration;
+
+use indicatif::HumanDuration;
 use rbc_daemon::{Attestation, DaemonStatus, word};
 use rbc_node::State;
 use rbc_types::BLOCK_BYTES;
@@ -8,9 +11,6 @@ use crate::config::Config;
 use crate::say;
 use crate::target::Target;
 use crate::units::show_size;
-
-const MEND_THE_LEDGER: &str =
-    "Mend the ledger before you reboot this node: the volume would need it to go on.";
 
 pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     let status = target.status()?;
@@ -25,55 +25,67 @@ pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn is_it_protected(DaemonStatus { volume, node: status, .. }: &DaemonStatus) -> String {
+fn is_it_protected(daemon @ DaemonStatus { volume, node: status, .. }: &DaemonStatus) -> String {
     let copies = format!("{} of {}", status.live_copies(), status.nodes.len());
-    match status.state {
+    let exposed = daemon.exposed_in_words();
+    let protected = match &exposed {
+        None => "protected".to_owned(),
+        Some(what) => format!(
+            "protected against faults, but NOT against the host, which can reach its {what}"
+        ),
+    };
+    let mut line = match status.state {
         State::Protected if status.nodes.len() == 1 => format!(
-            "{volume} is protected, by its only copy: a rollback is detected, but cannot be repaired."
+            "{volume} is {protected}. It has only one copy: a rollback is detected, but cannot be repaired."
         ),
         State::Protected => {
-            format!("{volume} is protected: {copies} copies are live and complete.")
+            format!("{volume} is {protected}: {copies} copies are live and complete.")
+        }
+        State::Degraded if status.ledger_error.is_some() => {
+            format!(
+                "{volume} is NOT fully protected: its ledger is in trouble. {copies} copies are live and complete."
+            )
         }
         State::Degraded | State::Syncing => {
             format!("{volume} is NOT fully protected: {copies} copies are live and complete.")
         }
         State::Waiting => format!("{volume} is NOT in service here: this node is waiting."),
         State::NeedsConsent => format!("{volume} is CLOSED, and needs your consent to reopen."),
+        State::Failed if status.removed => format!("This node was removed from {volume}."),
         State::Failed => format!("This node of {volume} has FAILED."),
-    }
+    };
+    let unsaid = exposed.filter(|_| status.state != State::Protected);
+    line.extend(unsaid.map(|what| format!(" The host can reach its {what}.")));
+    line.extend(status.ledger_warning.as_ref().map(|_| " An endorser is MISSING."));
+    line
 }
 
 fn can_it_reboot(
     DaemonStatus { device, node: status, .. }: &DaemonStatus,
     config: &Config,
-) -> &'static str {
-    let is_needed = device.is_none() && Some(status.live_copies()) <= status.f.map(|f| f + 1);
+) -> String {
     let has_etcd = config.nodes.get(&status.node).is_some_and(|own| config.ledger.store.is_at(own));
-    match (status.safe_to_stop, device) {
-        _ if status.ledger_error.is_some() && status.live_copies() > 1 => MEND_THE_LEDGER,
-        (true, _) if status.ledger_error.is_some() || status.ledger_warning.is_some() => {
-            MEND_THE_LEDGER
-        }
-        (true, _) if has_etcd => {
-            "A reboot loses no data, but etcd runs here too: if that has no other members, writes stop."
-        }
-        (true, _) if is_needed && config.blocks_on_backup_loss() => {
-            "A reboot loses no data, but writes stop until this node is back."
-        }
-        (true, None) => "You can reboot this node now.",
-        (true, Some(_)) => "You can reboot this node now. The device is away until it is back.",
-        (false, _) if status.nodes.is_empty() => {
-            "It cannot tell yet whether a reboot is safe. Ask another node."
-        }
-        (false, _) if status.nodes.len() == 1 => {
+    match (&status.stop_reason, device) {
+        _ if status.nodes.is_empty() => "It cannot tell yet whether a reboot is safe. Ask another node.",
+        _ if status.nodes.len() == 1 && status.state == State::Protected && status.has_sound_ledger() => {
             "A reboot takes the only copy offline. The volume reopens from this disk."
         }
-        (false, _) => "Do NOT reboot this node now: no other has a live, complete copy.",
+        (Some(reason), _) => return format!("Do NOT reboot this node now: {reason}."),
+        // From rbc 0.1.0.
+        _ if !status.safe_to_stop || !status.has_sound_ledger() => "Do NOT reboot this node now.",
+        _ if has_etcd => {
+            "A reboot loses no data, but etcd runs here too: if that has no other members, writes stop."
+        }
+        (None, None) => "You can reboot this node now.",
+        (None, Some(_)) => {
+            "You can reboot this node now. Stop the application and unmount first: the device is away until the node is back."
+        }
     }
+    .to_owned()
 }
 
 fn describe(
-    DaemonStatus { volume, pid, disk, device, attestation, node: status, .. }: &DaemonStatus,
+    daemon @ DaemonStatus { volume, version, pid, disk, device, attestation, node: status, .. }: &DaemonStatus,
 ) -> Vec<(&'static str, String)> {
     let mut rules = vec![volume.clone()];
     rules.extend(status.size.map(|bytes| show_size(bytes / BLOCK_BYTES)));
@@ -93,7 +105,12 @@ fn describe(
         ("safe to stop", if status.safe_to_stop { "yes" } else { "no" }.to_owned()),
         (
             "this node",
-            format!("{}, {}, process {pid}, on {}", status.node, word(status.role), disk.display()),
+            format!(
+                "{}, {}, rbc {version}, process {pid}, on {}",
+                status.node,
+                word(status.role),
+                disk.display()
+            ),
         ),
         (
             "device",
@@ -112,9 +129,20 @@ fn describe(
         ("attestation", attestation.to_owned()),
         ("rollbacks", format!("{} accepted", status.rollbacks_accepted)),
     ];
-    if status.own().is_some_and(|own| own.member) && status.progress < 1.0 {
-        lines.push(("scrub", format!("{:.0}%", status.progress * 100.0)));
+    let is_scrubbing = status.own().is_some_and(|own| own.member) && status.progress < 1.0;
+    let running = is_scrubbing.then(|| format!("{:.0}%", status.progress * 100.0));
+    let last = status.scrub_age_seconds.map(|age| {
+        format!("the last full pass ended {} ago", HumanDuration(Duration::from_secs(age as u64)))
+    });
+    let scrub = Vec::from_iter(running.into_iter().chain(last)).join("; ");
+    lines.extend((!scrub.is_empty()).then_some(("scrub", scrub)));
+    if !daemon.restart_for.is_empty() {
+        let changes = daemon.restart_for.join(" and ");
+        lines.push(("restart", format!("the new {changes} takes effect when this node restarts")));
     }
+    lines.extend(
+        daemon.exposures.iter().map(|it| ("exposed", format!("{}: {}", word(it.what), it.detail))),
+    );
     lines.extend(
         status
             .ledger_error
@@ -123,7 +151,14 @@ fn describe(
             .map(|error| ("ledger", error.clone())),
     );
     lines.extend(status.nodes.iter().map(|node| {
-        ("node", format!("{}: {}", node.name, node.problem.as_deref().unwrap_or("complete")))
+        let mut text = format!("{}: {}", node.name, node.problem.as_deref().unwrap_or("complete"));
+        text.extend(node.leaving.then_some("; it leaves once the others are complete"));
+        let other_version = node.version.as_ref().filter(|other| *other != version);
+        text.extend(other_version.map(|other| format!("; it runs rbc {other}")));
+        let is_own = |what: &&String| daemon.exposures.iter().any(|it| word(it.what) == **what);
+        let exposed = node.exposed.iter().filter(|what| !is_own(what));
+        text.extend(exposed.map(|what| format!("; the host can reach the {what} there")));
+        ("node", text)
     }));
     lines.extend(status.catch_up.iter().map(|copy| {
         (

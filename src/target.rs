@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -21,6 +22,7 @@ pub(crate) struct Target {
     pub(crate) node: String,
     pub(crate) run_root: PathBuf,
     pub(crate) run_dir: RunDir,
+    is_identified: AtomicBool,
 }
 
 impl Target {
@@ -32,7 +34,8 @@ impl Target {
         let listed = config.nodes.keys().find(|name| same_name(name, &given)).cloned();
         let node = listed.map_or_else(|| parse_name(&given).map_err(usage), Ok)?;
         let run_root = std::path::absolute(&common.run_dir).map_err(usage)?;
-        Ok(Self { run_dir: RunDir::new(&run_root, &config.name, &node), config, node, run_root })
+        let run_dir = RunDir::new(&run_root, &config.name, &node);
+        Ok(Self { config, node, run_root, run_dir, is_identified: false.into() })
     }
 
     /// The whole path of the disk that was `given`, or else of the configured one.
@@ -48,7 +51,19 @@ impl Target {
         std::path::absolute(given).map_err(usage)
     }
 
+    /// It first makes sure, once, that the node is of this volume.
     pub(crate) fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        limit: Option<Duration>,
+    ) -> anyhow::Result<T> {
+        if !self.is_identified.load(Ordering::Relaxed) {
+            self.status()?;
+        }
+        self.call(request, limit)
+    }
+
+    fn call<T: DeserializeOwned>(
         &self,
         request: &Request,
         limit: Option<Duration>,
@@ -68,6 +83,19 @@ impl Target {
     }
 
     pub(crate) fn status(&self) -> anyhow::Result<DaemonStatus> {
-        self.ask(&Request::Status, Some(STATUS_TIMEOUT))
+        let status: DaemonStatus = self.call(&Request::Status, Some(STATUS_TIMEOUT))?;
+        let own = self.config.pin().volume;
+        let other = status.id.filter(|id| *id != own);
+        self.is_identified.store(other.is_none(), Ordering::Relaxed);
+        match other {
+            None => Ok(status),
+            Some(other) => Err(usage(format!(
+                "node {:?} in {} belongs to another volume called {:?}: its id is {other}, and {} has {own}. Name that volume's configuration, or give this one its own --run-dir",
+                self.node,
+                self.run_root.display(),
+                self.config.name,
+                self.config.path.display()
+            ))),
+        }
     }
 }

@@ -1,4 +1,7 @@
 # Alert rules for rbc. docs/recovery.md says what to do about each state.
+#
+# What concerns a whole volume is one alert, however many nodes report it. An alert is left out while
+# one for its cause is pending or firing, so the order of the rules matters.
 groups:
   - name: rbc
     rules:
@@ -13,31 +16,51 @@ groups:
           action: Read the node's log. The disk is failing, or the host is attacking it.
 
       - alert: RbcDamagedBlocks
-        expr: rbc_damaged_blocks > 0
+        expr: max by (volume, volume_id) (rbc_damaged_blocks) > 0
         labels: {severity: critical}
         annotations:
           summary: No running node has {{ $value }} blocks of {{ $labels.volume }}.
-          action: Start any node that is down, and run `rbc scrub` on {{ $labels.node }}.
+          action: Start any node that is down, and run `rbc scrub` on each.
 
       - alert: RbcRollbackAccepted
-        expr: rbc_rollbacks_accepted > min_over_time(rbc_rollbacks_accepted[1d])
+        expr: group by (volume, volume_id) (rbc_rollbacks_accepted > min_over_time(rbc_rollbacks_accepted[1d]))
         labels: {severity: warning}
         annotations:
           summary: Someone has consented to a rollback of {{ $labels.volume }}.
           action: Check the data against a source outside the volume.
 
       - alert: RbcClosed
-        expr: rbc_state{state=~"waiting|needs-consent"} == 1 unless on (volume) rbc_device_up == 1
+        expr: >-
+          group by (volume, volume_id) (rbc_state{state=~"waiting|needs-consent"} == 1)
+          unless on (volume, volume_id) rbc_device_up == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: '{{ $labels.volume }} serves no I/O: {{ $labels.node }} is in the state {{ $labels.state }}.'
+          summary: '{{ $labels.volume }} serves no I/O.'
           action: Do what `rbc status` says.
+
+      - alert: RbcRecordLost
+        expr: >-
+          group by (volume, volume_id) (rbc_record_lost == 1)
+          unless on (volume, volume_id) ALERTS{alertname="RbcClosed"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The ledger has lost the record of {{ $labels.volume }}, which stops at the next fault.
+          action: Do what `rbc status` says, and restart no node meanwhile.
+
+      - alert: RbcDiskHangs
+        expr: rbc_disk_request_age_seconds > 30
+        labels: {severity: critical}
+        annotations:
+          summary: The disk of {{ $labels.volume }} on {{ $labels.node }} does not answer.
+          action: Mend or replace it. If that node is the primary, take over on a backup.
 
       - alert: RbcFlushesStuck
         expr: >-
-          rbc_pending_flushes > 0 and on (volume, node)
+          rbc_pending_flushes > 0 and on (volume, volume_id, node)
           increase(rbc_request_duration_seconds_count{operation="flush"}[2m]) == 0
+          unless on (volume, volume_id, node) ALERTS{alertname="RbcDiskHangs"}
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -45,14 +68,27 @@ groups:
           action: Bring back a backup or the ledger.
 
       - alert: RbcNodeFailed
-        expr: rbc_state{state="failed"} == 1
+        expr: rbc_state{state="failed"} == 1 unless on (volume, volume_id, node) rbc_removed == 1
         labels: {severity: critical}
         annotations:
           summary: Node {{ $labels.node }} of {{ $labels.volume }} has failed.
           action: Replace its disk, as `rbc status` says.
 
+      - alert: RbcTooFewBackups
+        expr: >-
+          group by (volume, volume_id) (rbc_anchored == 1 and on (volume, volume_id, node) rbc_nodes > 1)
+          unless on (volume, volume_id) ALERTS{alertname="RbcClosed"}
+        # Time for a backup to reboot.
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.volume }} has too few backups, so the loss of a disk can now lose data.'
+          action: Bring a backup back, and reboot no other node meanwhile.
+
       - alert: RbcRedundancyLost
-        expr: max by (volume) (rbc_live_copies) < max by (volume) (rbc_nodes)
+        expr: >-
+          max by (volume, volume_id) (rbc_live_copies) < max by (volume, volume_id) (rbc_nodes)
+          unless on (volume, volume_id) ALERTS{alertname=~"RbcClosed|RbcTooFewBackups"}
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -61,8 +97,8 @@ groups:
 
       - alert: RbcVolumeUnseen
         expr: >-
-          group by (volume) (last_over_time(rbc_start_time_seconds[1d]))
-          unless group by (volume) (rbc_start_time_seconds)
+          group by (volume, volume_id) (last_over_time(rbc_start_time_seconds[1d]))
+          unless group by (volume, volume_id) (rbc_start_time_seconds)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -70,27 +106,38 @@ groups:
           action: Start its nodes. If you have retired the volume, this ends in a day.
 
       - alert: RbcCatchUpStalled
-        expr: rbc_catch_up_idle_seconds > 300 and on (volume, node) rbc_primary == 1
+        expr: rbc_catch_up_idle_seconds > 300 and on (volume, volume_id, node) rbc_primary == 1
         labels: {severity: warning}
         annotations:
           summary: The copy of {{ $labels.volume }} to {{ $labels.peer }} has stopped moving.
           action: See `rbc status` on {{ $labels.peer }}.
 
-      - alert: RbcLedgerDown
-        expr: rbc_ledger_up == 0
-        for: 2m
-        labels: {severity: warning}
-        annotations:
-          summary: '{{ $labels.node }} cannot use the ledger of {{ $labels.volume }}.'
-          action: Bring it back before any node stops. Never restore it from a backup.
-
       - alert: RbcEndorserLost
-        expr: rbc_ledger_degraded == 1
+        expr: >-
+          group by (volume, volume_id) (rbc_ledger_degraded == 1)
+          unless on (volume, volume_id) ALERTS{alertname="RbcClosed"}
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: The ledger of {{ $labels.volume }} has lost an endorser, and may not survive another.
-          action: Run `rbc ledger status`, and then `rbc ledger replace`.
+          action: Run `rbc ledger status`, and do what it says.
+
+      - alert: RbcLedgerDown
+        expr: >-
+          group by (volume, volume_id) (rbc_ledger_up == 0)
+          unless on (volume, volume_id) ALERTS{alertname=~"RbcClosed|RbcRecordLost|RbcEndorserLost"}
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The ledger of {{ $labels.volume }} is out of a node's reach, or takes no changes.
+          action: Mend it before any node stops. Never restore it from a backup.
+
+      - alert: RbcScrubOverdue
+        expr: rbc_scrub_age_seconds > 15 * 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.node }} has not read all of {{ $labels.volume }} back for over two weeks.'
+          action: Run `rbc scrub` there, and check `scrub_rate` and `scrub_interval`.
 
       - alert: RbcBackupLagging
         expr: min_over_time(rbc_lag_bytes[5m]) > 16 * 1024 * 1024

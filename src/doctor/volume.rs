@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::join_all;
 use rbc_crypto::Keys;
@@ -13,6 +14,8 @@ use rbc_transport::{Credentials, GrpcNetwork, ProcessKey};
 
 use super::{Finding, Verdict, exposure};
 use crate::config::{Config, DEFAULT_DIR};
+use crate::exit::Exit;
+use crate::exposure::{ETCD_KEY_REMEDY, KEY_REMEDY, LedgerProbe, etcd_key};
 use crate::ledger::Access;
 use crate::nimble::{Health, Survey};
 use crate::target::Target;
@@ -32,8 +35,10 @@ pub(super) async fn examine_without(disk: Option<&Path>) -> Vec<Finding> {
 }
 
 pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding> {
-    let (config, running) = (&target.config, target.status().ok());
-    let mut findings = Vec::new();
+    let (config, running) = (&target.config, target.status());
+    let namesake = running.as_ref().err().filter(|error| error.is::<Exit>());
+    let mut findings = Vec::from_iter(namesake.map(|error| Verdict::Failed.on("node", error)));
+    let running = running.ok();
     let keys = check_key(config, running.as_ref(), &mut findings);
     let ledger = match Access::read(config) {
         Ok(ledger) => ledger,
@@ -48,7 +53,10 @@ pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding
         Some(identity) => {
             findings.extend(check_endorsers(&ledger, identity, keys.as_deref()).await)
         }
-        None => findings.push(exposure::ledger_place(config)),
+        None => {
+            let probe = keys.as_ref().and_then(|keys| LedgerProbe::new(&ledger, keys).ok());
+            findings.push(exposure::ledger_place(config, probe).await);
+        }
     }
     if let Some(record) = record.as_ref().filter(|record| !record.has_node(&target.node)) {
         let (node, names) =
@@ -98,11 +106,8 @@ fn check_key(
         Err(error) => Verdict::Failed.on("key", error),
     });
     let own = key::files(config).find(|file| file.exists());
-    let own = own.map(|file| (file, "use attestation or --key-command, or keep it on dm-crypt"));
-    // Whoever has this one can put an old record into etcd.
-    let etcd = config.etcd_key.as_ref().filter(|_| config.ledger.nimble.is_none());
-    let etcd =
-        etcd.map(|file| (config.resolve(file), "use `rbc authority`, or keep it on dm-crypt"));
+    let own = own.map(|file| (file, KEY_REMEDY));
+    let etcd = etcd_key(config).map(|file| (file, ETCD_KEY_REMEDY));
     for (file, remedy) in own.into_iter().chain(etcd) {
         findings.extend([exposure::key_permissions(&file), exposure::key_place(&file, remedy)]);
     }
@@ -138,7 +143,14 @@ async fn check_ledger(
 ) -> Option<Arc<Record>> {
     let seen = running.map(|status| &status.node).filter(|status| status.has_tried_ledger());
     let read = match (keys, seen) {
-        (Some(keys), _) => ledger.register(keys).await.map(|register| Some(register.record())),
+        (Some(keys), _) => {
+            let read = async {
+                let register = ledger.register(keys).await?;
+                register.try_append(Duration::ZERO).await?;
+                Ok(Some(register.record()))
+            };
+            read.await
+        }
         (None, Some(seen)) => {
             seen.ledger_error.clone().map_or(Ok(None), |why| Err(anyhow::anyhow!(why)))
         }

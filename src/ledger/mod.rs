@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rbc_crypto::Keys;
 use rbc_daemon::SystemRuntime;
 use rbc_endorser::Hash;
-use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, Store};
+use rbc_ledger::{Compaction, EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, Store};
 use rbc_nimble::{Client, Coordinator, GrpcNetwork};
 use rbc_node::Register;
 use rbc_transport::ledger_identity;
@@ -24,8 +24,8 @@ pub(crate) struct Access {
     /// The text of `etcd_ca`.
     pub(crate) etcd_authority: Option<String>,
     etcd_client: Option<(Vec<u8>, Vec<u8>)>,
-    etcd_compact: bool,
-    volume: String,
+    compaction: Compaction,
+    pub(crate) volume: String,
 }
 
 impl Access {
@@ -36,7 +36,11 @@ impl Access {
             etcd_key: config.etcd_key.clone(),
         };
         Ok(Self {
-            etcd_compact: config.etcd_compact.unwrap_or(true),
+            compaction: match config.etcd_compact {
+                None => Compaction::IfAlone,
+                Some(true) => Compaction::Always,
+                Some(false) => Compaction::Never,
+            },
             volume: config.name.clone(),
             ..Self::new(&config.ledger, &etcd, &config.resolve(Path::new("")))?
         })
@@ -60,24 +64,35 @@ impl Access {
             url: url.resolved(folder),
             etcd_authority: etcd.etcd_ca.as_ref().map(read).transpose()?,
             etcd_client,
-            etcd_compact: false,
+            compaction: Compaction::Never,
             volume: String::new(),
         })
     }
 
+    /// The certificate and key, in PEM, of a node that keeps no secret on its disk.
+    pub(crate) fn own_identity(&self, keys: &Keys) -> anyhow::Result<(String, String)> {
+        Ok(ledger_identity(keys, &format!("rbc-{}", self.volume))?)
+    }
+
     /// Call these inside a tokio runtime.
     pub(crate) fn store(&self, keys: Option<&Keys>) -> anyhow::Result<Arc<dyn Store>> {
+        let needs_own = self.etcd_authority.is_some() && self.etcd_client.is_none();
+        let own = keys.filter(|_| needs_own).map(|keys| self.own_identity(keys)).transpose()?;
+        let own = own.map(|(certificate, key)| (certificate.into(), key.into()));
+        self.store_as(self.etcd_client.clone().or(own))
+    }
+
+    /// With that `client` certificate and key, or as anyone could.
+    pub(crate) fn store_as(
+        &self,
+        client: Option<(Vec<u8>, Vec<u8>)>,
+    ) -> anyhow::Result<Arc<dyn Store>> {
         let endpoints = match &self.url.store {
             StoreUrl::File(path) => return Ok(Arc::new(FileLedger::new(path.clone()))),
             StoreUrl::Etcd(endpoints) => endpoints.clone(),
         };
-        let tls = self.etcd_authority.as_ref().map(|authority| {
-            // A node that keeps no secret on its disk has no other way to show who it is.
-            let own = keys.map(|keys| ledger_identity(keys, &format!("rbc-{}", self.volume)));
-            let client = self.etcd_client.clone().map(Ok).or(own).transpose()?;
-            anyhow::Ok(EtcdTls { authority: authority.clone().into(), client })
-        });
-        let options = EtcdOptions { endpoints, tls: tls.transpose()?, compact: self.etcd_compact };
+        let tls = self.etcd_authority.clone().map(|it| EtcdTls { authority: it.into(), client });
+        let options = EtcdOptions { endpoints, tls, compaction: self.compaction };
         Ok(Arc::new(EtcdLedger::new(options).map_err(usage)?))
     }
 

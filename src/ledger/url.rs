@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::names::{host, parse_address, same_name};
+use crate::names::{host, is_loopback, parse_address, same_name};
 use crate::units::parse_hex;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,10 +74,8 @@ impl fmt::Display for LedgerUrl {
 impl StoreUrl {
     /// Whether one of etcd's endpoints is on the machine with `address`.
     pub(crate) fn is_at(&self, address: &str) -> bool {
-        let is_there = |endpoint: &String| {
-            host(endpoint).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
-                || ["localhost", host(address)].iter().any(|own| same_name(host(endpoint), own))
-        };
+        let is_there =
+            |endpoint: &String| is_loopback(endpoint) || same_name(host(endpoint), host(address));
         matches!(self, Self::Etcd(endpoints) if endpoints.iter().any(is_there))
     }
 }

@@ -38,7 +38,7 @@ pub(crate) enum LedgerCommand {
         #[command(flatten)]
         recruits: RecruitArgs,
     },
-    /// Show whether each endorser is alive
+    /// Show whether each endorser is alive, and fail unless all are
     #[command(after_help = "Example:\n  rbc ledger status --config pg.toml")]
     Status {
         #[command(flatten)]
@@ -100,6 +100,9 @@ pub(crate) struct RecruitArgs {
     /// Accept whichever keys answer at the addresses that --endorser gives
     #[arg(long, conflicts_with = "policy")]
     pub(super) vouch: bool,
+    /// Go on although the ledger would survive fewer losses than before, or none
+    #[arg(long)]
+    pub(super) force: bool,
 }
 
 fn parse_endorser(text: &str) -> Result<(Option<[u8; 32]>, String), String> {

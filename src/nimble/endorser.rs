@@ -12,6 +12,10 @@ use crate::{block_on, guest, logging, policy};
 pub(crate) fn endorse(args: &EndorserArgs, locked: std::io::Result<()>) -> anyhow::Result<()> {
     logging::start(&args.log);
     guest::check(&locked, args.policy.is_some())?;
+    // Only a warning: its own memory is locked, and it may not see what encrypts the swap.
+    if let Err(problem) = guest::swap() {
+        tracing::warn!("{problem}");
+    }
     let attester = args.policy.as_deref().map(policy::for_endorsers).transpose()?;
     let mut host = Host::new(move |key| {
         let evidence = attester.as_ref().map(|attester| attester.prove(&key.0)).transpose();

@@ -18,7 +18,7 @@ pub(crate) use self::endorser::endorse;
 pub(crate) use self::survey::{Health, Survey};
 use crate::cli::{Common, LogArgs, LogFormat};
 use crate::config::Config;
-use crate::exit::usage;
+use crate::exit::{Exit, usage};
 use crate::ledger::{Access, LedgerUrl};
 use crate::{block_on, key, logging, say, warn};
 
@@ -40,7 +40,15 @@ pub(crate) fn run(common: &Common, command: LedgerCommand) -> anyhow::Result<()>
                 let url = LedgerUrl { nimble: None, store };
                 init(Access::new(&url, &etcd, &std::env::current_dir()?)?, &recruits).await
             }
-            LedgerCommand::Status { ledger, json } => open(ledger)?.status(json).await.map(drop),
+            LedgerCommand::Status { ledger, json } => {
+                let survey = open(ledger)?.status(json).await?;
+                match survey.state {
+                    Health::Unavailable => Err(Exit::Unproved(survey.verdict()).into()),
+                    // A program reads the state, as it does a volume's.
+                    Health::Degraded | Health::Replacing if !json => bail!(survey.verdict()),
+                    _ => Ok(()),
+                }
+            }
             LedgerCommand::Replace { ledger, recruits, resume } => {
                 open(ledger)?.replace((!resume).then_some(&recruits)).await
             }

@@ -1,5 +1,6 @@
 //! Deciding that keys are those of true endorsers, and the operator's key that then says so.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
@@ -11,6 +12,7 @@ use rbc_nimble::{Candidate, Network, Panel, Recruits};
 use super::cli::RecruitArgs;
 use crate::created::Created;
 use crate::exit::usage;
+use crate::names::{host, is_loopback};
 use crate::{key, policy, warn};
 
 impl RecruitArgs {
@@ -45,6 +47,11 @@ impl RecruitArgs {
             return Err(usage(format!(
                 "give --endorser 1 to {MAX_MEMBERS} times; 3 survive the loss of one"
             )));
+        }
+
+        let addresses = Vec::from_iter(wanted.iter().map(|(_, address)| address.clone()));
+        if let Some(weakness) = weakness(&addresses, present).filter(|_| !self.force) {
+            return Err(usage(format!("{weakness}, or use --force")));
         }
 
         let calls = wanted.iter().map(|(_, address)| Candidate::at(network, address));
@@ -111,10 +118,44 @@ impl RecruitArgs {
         let text = File::open(path).and_then(key::read);
         let text = text.map_err(|error| refuse(format!("cannot be read ({error})")))?;
         let seed = key::parse(&text).ok_or_else(|| refuse("is not 64 hex digits".into()))?;
+        key::tighten(path);
         let operator = SecretKey::from_seed(seed.expose());
         match present.is_none_or(|present| present.mandate.charter.operator == operator.public()) {
             true => Ok(operator),
             false => Err(refuse("is not this ledger's".into())),
         }
     }
+}
+
+/// Why endorsers at `addresses` are fewer than the operator can have meant, if they are.
+fn weakness(addresses: &[String], present: Option<&Panel>) -> Option<String> {
+    let Some(present) = present.map(|present| &present.addresses[..]) else {
+        let is_a_trial = addresses.iter().all(|address| is_loopback(address));
+        return (addresses.len() < 3 && !is_a_trial).then(|| {
+            "with fewer than 3 endorsers, one restart loses the ledger; name at least 3".into()
+        });
+    };
+    let by_process: fn(&str) -> &str = |address| address;
+    [("endorsers", by_process), ("machines", host)].into_iter().find_map(|(unit, by)| {
+        let (now, then) = (spare(present, by), spare(addresses, by));
+        (then < now).then(|| format!(
+            "the ledger survives the loss of {now} of its {unit}, and would then survive {then}. All endorsers are replaced at once, so name those that stay too"
+        ))
+    })
+}
+
+/// How many groups of endorsers can be lost, the largest first, with a majority left.
+fn spare(addresses: &[String], group: fn(&str) -> &str) -> usize {
+    let mut groups = BTreeMap::<_, usize>::new();
+    addresses
+        .iter()
+        .for_each(|address| *groups.entry(group(address).to_lowercase()).or_default() += 1);
+    let mut sizes = Vec::from_iter(groups.into_values());
+    sizes.sort_unstable();
+    let mut left = addresses.len();
+    let leaves_a_majority = |size: &&usize| {
+        left -= **size;
+        left > addresses.len() / 2
+    };
+    sizes.iter().rev().take_while(leaves_a_majority).count()
 }

@@ -120,7 +120,8 @@ fn ledger_trouble(error: anyhow::Error) -> anyhow::Error {
 
 pub(crate) fn show_authority(config: &Config) -> anyhow::Result<()> {
     let keys = key::require(config)?.keys;
-    say!("{}", rbc_transport::authority_pem(&keys)?.trim_end());
+    let (certificate, _) = Access::read(config)?.own_identity(&keys)?;
+    say!("{}", certificate.trim_end());
     Ok(())
 }
 

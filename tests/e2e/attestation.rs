@@ -245,6 +245,13 @@ fn genuine_reports_are_judged_on_the_command_line() {
     let measurement = hex::encode(&report[MEASUREMENT_OFFSET as usize..][..48]);
     assert!(verify("turin-v5", &[at]).ok().contains(&measurement));
     verify("turin-v5", &[at, "--measurement", &measurement.to_uppercase()]).ok();
+    for (sample, generation) in [("turin-v5", "turin"), ("genoa-v3", "genoa")] {
+        let said = verify(sample, &[at]).ok();
+        let line: toml::Table = said.lines().last().unwrap().parse().unwrap();
+        let floor: rbc_attest::Tcb = line["min_tcb"][generation].clone().try_into().unwrap();
+        let report = fs::read(samples.join(sample).join("report.bin")).unwrap();
+        assert_eq!(floor, rbc_attest::Report::parse(&report).unwrap().launch_tcb());
+    }
     verify("genoa-v3", &[at, "--measurement", &measurement]).fails(1, "the measurement check");
     verify("genoa-v3", &[at, "--measurement", "abc"]).fails(2, "is not 96 hex digits");
     verify("milan-v2-debug", &[at]).fails(1, "the debug check");

@@ -99,8 +99,8 @@ fn a_key_in_the_configuration_or_a_policy_is_not_printed() {
     let tables = [
         "[attestation]\nmeasurements = 'KEY'",
         "[attestation]\nkey = 'KEY'",
-        "[attestation]\nmeasurements = 'ANY'\ntest_root = 'KEY'",
-        "[attestation]\nmeasurements = 'ANY'\nmin_tcb.KEY = {}",
+        "[attestation]\nmeasurements = 'ANY'\nmin_tcb = 'any'\ntest_root = 'KEY'",
+        "[attestation]\nmeasurements = 'ANY'\nmin_tcb.KEY = { snp = 1 }",
     ];
     let lines = [
         "key = \"KEY\"",

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use crate::harness::kubernetes::{Kubernetes, is_ready};
 use crate::harness::network::{HOSTS, address};
 use crate::harness::{
-    Cluster, Etcd, LoopDisk, Mount, Need, Network, Ran, Spec, Suite, eventually, sh, source,
+    Cluster, Etcd, LoopDisk, Mount, Need, Network, Ran, Spec, Suite, eventually, happens_within,
+    sh, source,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -50,6 +51,13 @@ fn the_chart_passes_lint_and_refuses_bad_values() {
     run("template", &good).fails(1, "keySecret");
     good["volumes"][&cluster.volume]["keySecret"] = "key".into();
     good["endorsers"] = json!({"nodes": ["a", "b", "c"], "attestation": {"measurements": ["00".repeat(48)], "certs": "/certs"}});
+    run("template", &good).fails(1, "min_tcb");
+    good["endorsers"]["attestation"]["min_tcb"] = "any".into();
+    let rendered = run("template", &good).ok();
+    assert!(
+        rendered.contains(r#"min_tcb = \"any\""#) && !rendered.contains("type: RollingUpdate"),
+        "{rendered}"
+    );
     run("lint --strict", &good).ok();
     run("lint --strict", &json!({})).ok();
     for (key, value, message) in [
@@ -124,7 +132,15 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
     let ledger = eventually("the endorsers take a ledger", || {
         kube.tend(|_, _| ());
         let mut init = kube.command(env!("CARGO_BIN_EXE_rbc"));
-        init.args(["ledger", "init", "--store", &etcd.url(), "--key=operator", "--vouch"]);
+        init.args([
+            "ledger",
+            "init",
+            "--store",
+            &etcd.url(),
+            "--key=operator",
+            "--vouch",
+            "--force",
+        ]);
         let ran = Ran::of(init.args([&a, &b].map(|host| format!("--endorser={}:7500", host.1))));
         (ran.code == 0).then(|| ran.stdout.trim().to_owned())
     });
@@ -170,6 +186,13 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
 
     // At this rate a new pod scrubs for seconds, during which the other must be left alone.
     values["volumes"][&cluster.volume]["settings"] = json!({"scrub_rate": "2M"});
+    assert!(helm(kube.command("helm"), "upgrade test", &values).ok().contains("No running pod"));
+    let is_replaced = || {
+        kube.tend(|_, pod| panic!("{pod} is replaced by default"));
+        false
+    };
+    assert!(!happens_within(Duration::from_secs(3), is_replaced));
+    values["updateStrategy"] = "RollingUpdate".into();
     helm(kube.command("helm"), "upgrade test", &values).ok();
     let (mut stopped, mut longest_wait) = (Vec::<Instant>::new(), Duration::ZERO);
     eventually("both pods are replaced", || {
@@ -181,7 +204,7 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
             stopped.push(Instant::now());
         });
         let pods = of_the_volume(pods);
-        let is_new = |pod: &Value| pod["metadata"]["labels"]["pod-template-generation"] == "2";
+        let is_new = |pod: &Value| pod["metadata"]["labels"]["pod-template-generation"] == "3";
         (pods.len() == 2 && pods.iter().all(|pod| is_new(pod) && is_ready(pod))).then_some(())
     });
     assert!(stopped.len() == 2 && longest_wait > Duration::from_secs(2), "{stopped:?}");

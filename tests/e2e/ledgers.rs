@@ -115,8 +115,12 @@ fn file_keeps_each_append_through_a_power_cut() {
 
 fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Store> {
     Arc::new(
-        EtcdLedger::new(EtcdOptions { endpoints: etcd.endpoints.clone(), tls, compact: true })
-            .unwrap(),
+        EtcdLedger::new(EtcdOptions {
+            endpoints: etcd.endpoints.clone(),
+            tls,
+            compaction: rbc_ledger::Compaction::Always,
+        })
+        .unwrap(),
     )
 }
 

@@ -10,8 +10,10 @@ mod commands;
 mod consents;
 mod damage;
 mod databases;
+mod defaults;
 mod disk_faults;
 mod doctor;
+mod exposures;
 mod file_systems;
 mod foundings;
 mod harness;
@@ -26,22 +28,29 @@ mod nbd;
 mod nimble;
 mod outages;
 mod partitions;
+mod patrol;
 mod plaintext;
 mod read_errors;
 mod refusals;
 mod released;
+mod replacement;
 mod revocation;
 mod rollback;
 mod sequences;
 mod slow_disks;
 mod steps;
+mod stops;
 mod strangers;
 mod systemd;
 mod takeover;
 mod terminal;
+mod truth;
 mod upgrades;
 
 fn main() -> std::process::ExitCode {
+    if let Some(status) = harness::newcomer::play() {
+        return status;
+    }
     let mut suite = harness::Suite::default();
     for add in [
         attestation::add,
@@ -50,8 +59,10 @@ fn main() -> std::process::ExitCode {
         consents::add,
         damage::add,
         databases::add,
+        defaults::add,
         disk_faults::add,
         doctor::add,
+        exposures::add,
         file_systems::add,
         foundings::add,
         keys::add,
@@ -66,18 +77,22 @@ fn main() -> std::process::ExitCode {
         outages::add,
         partitions::add,
         plaintext::add,
+        patrol::add,
         read_errors::add,
         refusals::add,
         released::add,
+        replacement::add,
         revocation::add,
         rollback::add,
         sequences::add,
         slow_disks::add,
         steps::add,
+        stops::add,
         strangers::add,
         systemd::add,
         takeover::add,
         terminal::add,
+        truth::add,
         upgrades::add,
     ] {
         add(&mut suite);

@@ -131,6 +131,7 @@ fn ublk_shows_the_new_size_at_the_next_attach() {
     let mut cluster = Cluster::start(Spec { nodes: &["a"], via: Some("ublk"), ..Spec::default() });
     enlarge(&cluster, "a");
     assert!(cluster.rbc("a", &["grow", "--size", "300M"]).ok().contains("after the next"));
+    assert_eq!(cluster.status("a")["restart_for"][0], "size");
     cluster.detach("a");
     assert_eq!(size_of(cluster.attach("a", &[]).ok().trim_end()), 300 << 20);
 }

@@ -39,7 +39,7 @@ pub(crate) fn get(address: &str, path: &str) -> (u16, String) {
 }
 
 /// The first series that begins with `name` and has `label`.
-fn value(page: &str, name: &str, label: &str) -> Option<f64> {
+pub(crate) fn value(page: &str, name: &str, label: &str) -> Option<f64> {
     let start = format!("rbc_{name}{{");
     let line = page.lines().find(|line| line.starts_with(&start) && line.contains(label))?;
     line.rsplit(' ').next()?.parse().ok()

@@ -252,7 +252,7 @@ fn attested_endorsers_pass_the_policy_or_are_refused() {
         succeed(Command::new(source("scripts/make-test-signer")).arg(endorsers.path("signer")));
     for (file, allowed) in [("policy", measurement.trim()), ("stricter", &"00".repeat(48))] {
         let text = format!(
-            "[attestation]\nmeasurements = '{allowed}'\ntest_root = 'signer/ark.pem'\ntest_signer = 'signer'"
+            "[attestation]\nmeasurements = '{allowed}'\nmin_tcb = 'any'\ntest_root = 'signer/ark.pem'\ntest_signer = 'signer'"
         );
         fs::write(endorsers.path(file), text).unwrap();
     }

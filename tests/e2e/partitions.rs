@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::harness::network::{Cuts, HOSTS, address};
-use crate::harness::{Cluster, Etcd, Model, Need, Network, Spec, Suite, Writer};
+use crate::harness::{Cluster, Etcd, Model, Need, Network, Spec, Suite, Writer, happens_within};
 
 const NEEDS: [Need; 5] = [
     Need::Root,
@@ -27,7 +27,7 @@ pub(crate) fn add(suite: &mut Suite) {
             race(cuts, b_can_win)
         });
     }
-    crate::tests!(suite, &NEEDS; a_backup_that_was_left_behind_cannot_take_over);
+    crate::tests!(suite, &NEEDS; a_backup_that_was_left_behind_cannot_take_over, a_primary_that_is_cut_off_serves_no_overwritten_data, reads_go_on_with_the_backup_alone_or_the_ledger_alone);
 }
 
 fn start() -> (Network, Etcd, Cluster, Writer) {
@@ -85,4 +85,31 @@ fn a_backup_that_was_left_behind_cannot_take_over() {
     cluster.protected("a");
     assert_eq!(writer.record().errors, 0);
     writer.finish().check(&mut cluster.client("a"));
+}
+
+fn a_primary_that_is_cut_off_serves_no_overwritten_data() {
+    let (network, _etcd, cluster, _writer) = start();
+    let mut old = cluster.client("a");
+    old.write(20 << 20, &[1; 4096], true).unwrap();
+    network.cut(&[("a", "b"), ("b", "a"), ("a", "ledger"), ("ledger", "a")]);
+    cluster.attach("b", &["--takeover"]).ok();
+    cluster.client("b").write(20 << 20, &[2; 4096], true).unwrap();
+    let read = std::thread::spawn(move || old.read(20 << 20, 4096));
+    cluster.reason("a", "reads wait");
+    assert!(!happens_within(Duration::from_secs(2), || read.is_finished()));
+    network.heal();
+    read.join().unwrap().unwrap_err();
+}
+
+fn reads_go_on_with_the_backup_alone_or_the_ledger_alone() {
+    let (network, _etcd, cluster, _writer) = start();
+    let mut client = cluster.client("a");
+    for cuts in [&[("a", "ledger"), ("ledger", "a")], &[("a", "b"), ("b", "a")]] {
+        network.cut(cuts);
+        let is_held =
+            || client.read(20 << 20, 4096).is_err() || cluster.log("a").contains("reads wait");
+        assert!(!happens_within(Duration::from_secs(7), is_held));
+        network.heal();
+        cluster.protected("a");
+    }
 }

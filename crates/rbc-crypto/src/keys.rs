@@ -72,6 +72,11 @@ impl Keys {
         self.seed(b"rbc/1 owner")
     }
 
+    /// The Ed25519 seed of the volume's client certificate for etcd.
+    pub fn client_seed(&self) -> Zeroizing<[u8; 32]> {
+        self.seed(b"rbc/1 client")
+    }
+
     fn seed(&self, purpose: &[u8]) -> Zeroizing<[u8; 32]> {
         let mut seed = Zeroizing::new([0; 32]);
         expand(&self.root, &[purpose], hkdf::HKDF_SHA256)

@@ -1,17 +1,18 @@
 //! The life of the process: start, serve a device whenever this node is the primary, and stop.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rbc_node::{Node, State};
+use rbc_node::{Node, State, Surroundings, VERSION, Volume};
 use rbc_types::{Backoff, Mutex, Signal};
 use serde_json::{Value, json};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::front_end::{FrontEnd, Site};
 use crate::keys::attest;
@@ -21,14 +22,17 @@ use crate::startup::{Wait, bind, open_disk, start_node};
 use crate::timed::Timings;
 use crate::wipe::Custody;
 use crate::{
-    Attestation, DaemonStatus, Options, Request, StartError, SystemRuntime, Via, control, http,
-    systemd,
+    Attestation, DaemonStatus, Exposure, Inspection, Options, Request, StartError, SystemRuntime,
+    Via, control, http, systemd, word,
 };
 
-/// How long a stop waits for the kernel to write back to the device and let go of it.
+/// From the start of a stop: until the kernel must have written back, and until the final mark must
+/// be on the disk. With the last wait for the device, that makes the 70 s that service managers allow.
+const WRITE_BACK_PATIENCE: Duration = Duration::from_secs(45);
+const MARK_PATIENCE: Duration = Duration::from_secs(65);
+/// How long a stop waits for the kernel to let go of the device.
 const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
-/// How long a stop waits for the disk.
-const DISK_PATIENCE: Duration = Duration::from_secs(60);
+const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
 /// A device whose creation has hung is tried again after this long, or on `rbc attach`.
 const HANG_RETRY: Duration = Duration::from_secs(60);
 /// Longer than a status takes, because `rbc attach` renews a takeover after each.
@@ -53,6 +57,9 @@ struct DaemonState {
     takeover: Option<JoinHandle<()>>,
     device: Option<PathBuf>,
     device_error: Option<String>,
+    /// The size of a device that cannot grow.
+    fixed_size: Option<u64>,
+    inspection: Inspection,
     waiting: Wait,
     has_attested: bool,
     stopping: bool,
@@ -84,14 +91,19 @@ async fn live(mut options: Options, custody: Arc<Custody>) -> Result<(), StartEr
     std::mem::forget(lock);
     let listener = listen(&run_dir.control_socket()).map_err(unusable)?;
 
-    let site =
-        Arc::new(Site::new(Some(&options.volume), &run_dir, custody.threads.start_workers()?));
+    let site = Arc::new(Site::new(
+        Some((&options.volume, options.pin.volume)),
+        &run_dir,
+        custody.threads.start_workers()?,
+    ));
     options.run_dir = run_dir;
     let state = DaemonState {
         via: options.via.clone(),
         takeover: None,
         device: None,
         device_error: None,
+        fixed_size: None,
+        inspection: (options.inspect)(),
         waiting: Wait::default(),
         has_attested: false,
         stopping: false,
@@ -113,6 +125,7 @@ async fn live(mut options: Options, custody: Arc<Custody>) -> Result<(), StartEr
     });
     tokio::spawn(control::serve(listener, daemon.clone()));
     tokio::spawn(systemd::report(daemon.clone()));
+    tokio::spawn(daemon.clone().keep_inspecting());
     if let Some((listener, timings)) = monitoring {
         tokio::spawn(http::serve(listener, daemon.clone(), timings));
     }
@@ -186,11 +199,12 @@ impl Daemon {
                 .timings
                 .iter()
                 .fold(Lent::of(&volume), |device, timings| timings.measure(device));
-            match self.site.start(&via, device).await {
+            match self.site.start(&via, device, Arc::downgrade(&volume)).await {
                 Ok(started) => {
                     tracing::info!(event = "serving", "serving {}", started.path().display());
                     let mut state = self.state.lock();
                     (state.device, state.device_error) = (Some(started.path().to_owned()), None);
+                    state.fixed_size = started.fixed_size();
                     *front_end = Some(started);
                 }
                 Err(error) => {
@@ -231,18 +245,25 @@ impl Daemon {
         systemd::report_stopping();
         let Some(node) = self.node.get() else { return Ok(()) };
         tracing::info!("stopping");
+        let (began, volume) = (Instant::now(), node.volume());
+        let written_back = match &volume {
+            Some(volume) => self.write_back(volume).await,
+            None => Ok(()),
+        };
         // Removing the device may flush. If that hangs, stopping the node fails the flush.
         let daemon = self.clone();
         let mut removal = std::pin::pin!(futures::FutureExt::fuse(tokio::spawn(async move {
             daemon.remove_device().await
         })));
-        let removed = timeout(FRONT_END_PATIENCE, &mut removal).await.is_ok();
-        let stopped = timeout(DISK_PATIENCE, node.stop()).await;
+        let removed =
+            written_back.is_ok() && timeout(FRONT_END_PATIENCE, &mut removal).await.is_ok();
+        let stopped = timeout_at(began + MARK_PATIENCE, node.stop()).await;
         if !removed {
             timeout(FRONT_END_PATIENCE, removal).await.ok();
         }
         match stopped {
             Ok(Ok(())) => tracing::info!("stopped in order"),
+            Ok(Err(error)) if volume.is_some() => return Err(StartError::Stop(error.to_string())),
             // The other nodes already do without this disk.
             Ok(Err(error)) => tracing::warn!("stopped without a final mark: {error}"),
             Err(_) => {
@@ -252,7 +273,57 @@ impl Daemon {
                 )));
             }
         }
-        Ok(())
+        written_back.map_err(StartError::WriteBack)
+    }
+
+    async fn write_back(&self, volume: &Volume) -> Result<(), String> {
+        let flushed = timeout(WRITE_BACK_PATIENCE, self.on_front_end(FrontEnd::write_back)).await;
+        let outcome = match flushed {
+            Err(_) => Err(format!("that took over {} s", WRITE_BACK_PATIENCE.as_secs())),
+            Ok(None) => Ok(()),
+            Ok(Some(Err(error))) => Err(error.to_string()),
+            // The kernel does not report the writes that failed.
+            Ok(Some(Ok(()))) => volume.failure().map_or(Ok(()), Err),
+        };
+        outcome.inspect_err(|why| {
+            tracing::error!(
+                event = "write_back_failed",
+                "the kernel has not written back its cache: {why}"
+            );
+        })
+    }
+
+    /// On another thread, because it reads files.
+    async fn keep_inspecting(self: Arc<Self>) {
+        let mut logged = Vec::new();
+        loop {
+            let exposures = self.state.lock().inspection.exposures.clone();
+            for Exposure { what, detail } in exposures.iter().filter(|it| !logged.contains(*it)) {
+                tracing::warn!(
+                    event = "exposed",
+                    "the {} is in the host's reach: {detail}",
+                    word(what)
+                );
+            }
+            logged = exposures;
+            self.tell_node();
+            sleep(INSPECTION_INTERVAL).await;
+            let inspect = self.options.inspect.clone();
+            if let Ok(inspection) = spawn_blocking(move || inspect()).await {
+                self.state.lock().inspection = inspection;
+            }
+        }
+    }
+
+    /// Gives the node what other nodes should show too.
+    fn tell_node(&self) {
+        let state = self.state.lock();
+        let exposed =
+            BTreeSet::from_iter(state.inspection.exposures.iter().map(|it| word(it.what)));
+        let (exposed, device_error) = (Vec::from_iter(exposed), state.device_error.clone());
+        self.node
+            .get()
+            .inspect(|node| node.set_surroundings(Surroundings { exposed, device_error }));
     }
 
     pub(crate) async fn handle(self: &Arc<Self>, request: Request) -> Result<Value, String> {
@@ -345,6 +416,7 @@ impl Daemon {
     }
 
     pub(crate) async fn status(&self) -> DaemonStatus {
+        self.tell_node();
         let mut node = match self.node.get() {
             Some(node) => node.status().await,
             None => self.state.lock().waiting.status(&self.options.settings.name),
@@ -357,13 +429,24 @@ impl Daemon {
             node.reason =
                 device_error.clone().or_else(|| Some("the device is being created".into()));
         }
-        DaemonStatus {
+        let Inspection { exposures, mut restart_for } = state.inspection.clone();
+        let own = exposures.iter().map(|exposure| word(exposure.what));
+        let exposed = node.nodes.iter().flat_map(|it| it.exposed.clone()).chain(own).collect();
+        if state.device.is_some() && state.fixed_size.is_some_and(|size| Some(size) < node.size) {
+            restart_for.push("size".into());
+        }
+        let mut status = DaemonStatus {
             volume: self.options.volume.clone(),
+            id: Some(self.options.pin.volume),
+            version: VERSION.to_owned(),
+            exposed,
+            exposures,
+            restart_for,
             pid: std::process::id(),
             disk: self.options.disk.clone(),
             device: state.device.clone().filter(|_| is_primary),
             device_error,
-            ready: node.own().is_some_and(|own| own.complete),
+            ready: false,
             attestation: match &self.options.attester {
                 None => Attestation::None,
                 Some(_) if !state.has_attested => Attestation::Pending,
@@ -371,6 +454,8 @@ impl Daemon {
                 Some(_) => Attestation::TestRoot,
             },
             node,
-        }
+        };
+        status.ready = status.has_copy_and_device() && status.node.has_sound_ledger();
+        status
     }
 }

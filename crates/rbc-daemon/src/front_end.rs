@@ -3,12 +3,13 @@
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rbc_loop::LoopDevice;
-use rbc_nbd::NbdServer;
-use rbc_types::BlockDevice;
+use rbc_nbd::{Admit, NbdServer};
+use rbc_node::Volume;
+use rbc_types::{BlockDevice, VolumeId};
 use rbc_ublk::UblkDevice;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -16,17 +17,21 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::disk::leave_thread;
+use crate::link::Link;
+use crate::nbd_clients::Clients;
 use crate::socket::listen;
+use crate::write_back::write_back;
 use crate::{RunDir, Via, holders};
 
-const LINKS: &str = "/dev/rbc";
 /// Each front end gives up by itself well before this, unless it is stuck inside the kernel.
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(4);
 
 /// What one node's front ends have in common.
 pub(crate) struct Site {
-    link: Option<PathBuf>,
+    link: Option<Link>,
+    volume: VolumeId,
+    run_root: PathBuf,
     mount_point: PathBuf,
     /// Marks this node's devices.
     owner: u64,
@@ -42,11 +47,17 @@ pub(crate) enum FrontEnd {
 impl Site {
     /// `run_dir` is canonical and locked, so nothing alive has this site. A device that is
     /// no `volume` gets no link.
-    pub(crate) fn new(volume: Option<&str>, run_dir: &RunDir, workers: Vec<Handle>) -> Self {
+    pub(crate) fn new(
+        volume: Option<(&str, VolumeId)>,
+        run_dir: &RunDir,
+        workers: Vec<Handle>,
+    ) -> Self {
         let digest = rbc_crypto::sha256(run_dir.path().as_os_str().as_bytes()).0;
         let owner = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"));
         Self {
-            link: volume.map(|volume| Path::new(LINKS).join(volume)),
+            link: volume.map(|(name, id)| Link::new(name, id)),
+            volume: volume.map(|(_, id)| id).unwrap_or_default(),
+            run_root: run_dir.path().with_file_name(""),
             mount_point: run_dir.path().join("mount"),
             owner,
             workers,
@@ -70,12 +81,13 @@ impl Site {
         self: &Arc<Self>,
         via: &Via,
         device: Arc<dyn BlockDevice>,
+        volume: Weak<Volume>,
     ) -> io::Result<FrontEnd> {
         if let Via::Nbd(path) = via {
-            return Ok(FrontEnd::Nbd(
-                NbdServer::start(listen(path)?, device, self.workers.clone()),
-                path.clone(),
-            ));
+            let clients = Clients::new((&self.run_root, self.volume), path, volume, device)?;
+            let admit: Box<Admit> = Box::new(move |socket| clients.admit(socket));
+            let server = NbdServer::start(listen(path)?, admit, self.workers.clone());
+            return Ok(FrontEnd::Nbd(server, path.clone()));
         }
         let (site, via, (done, started)) = (self.clone(), via.clone(), oneshot::channel());
         spawn_blocking(move || {
@@ -90,9 +102,7 @@ impl Site {
             return Err(io::Error::new(io::ErrorKind::TimedOut, hung));
         };
         let front_end = started.map_err(io::Error::other)??;
-        if let Err(error) = self.link(front_end.path()) {
-            tracing::warn!("cannot create a link in {LINKS}: {error}");
-        }
+        self.link.iter().for_each(|link| link.point_at(front_end.path()));
         Ok(front_end)
     }
 
@@ -105,7 +115,6 @@ impl Site {
         }
     }
 
-    /// Stops a front end. A kernel device first writes back what the kernel has cached for it.
     pub(crate) async fn stop(self: &Arc<Self>, front_end: FrontEnd) -> io::Result<()> {
         let site = self.clone();
         spawn_blocking(move || {
@@ -115,28 +124,9 @@ impl Site {
         .await?
     }
 
-    fn link(&self, device: &Path) -> io::Result<()> {
-        let Some(link) = &self.link else { return Ok(()) };
-        std::fs::create_dir_all(LINKS)?;
-        std::fs::remove_file(link).ok();
-        std::os::unix::fs::symlink(device, link).map(|()| announce(device))
-    }
-
-    /// Another node on this machine may have taken the link over.
     fn unlink(&self, device: &Path) {
-        let own = |link: &&PathBuf| link.read_link().is_ok_and(|target| target == device);
-        if let Some(link) = self.link.as_ref().filter(own) {
-            std::fs::remove_file(link).ok();
-            announce(device);
-        }
+        self.link.iter().for_each(|link| link.remove(device));
     }
-}
-
-/// Has udev look at the links again. Its rule tells systemd, which mounts no device unannounced.
-fn announce(device: &Path) {
-    let name = device.file_name().unwrap_or_default();
-    // The device may be gone, and a container may not write there.
-    std::fs::write(Path::new("/sys/block").join(name).join("uevent"), "change").ok();
 }
 
 impl FrontEnd {
@@ -163,6 +153,22 @@ impl FrontEnd {
                 format!("{} is open in an NBD client; disconnect it first", path.display())
             }),
             _ => holders::user_of(self.path()),
+        }
+    }
+
+    /// Has the kernel write back what applications have left in its cache. It blocks.
+    pub(crate) fn write_back(&self) -> io::Result<()> {
+        match self {
+            Self::Nbd(..) => Ok(()),
+            _ => write_back(self.path()),
+        }
+    }
+
+    /// The size that it keeps, if it cannot grow with the volume.
+    pub(crate) fn fixed_size(&self) -> Option<u64> {
+        match self {
+            Self::Ublk(device) => Some(device.size()),
+            _ => None,
         }
     }
 

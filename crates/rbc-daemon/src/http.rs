@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Response, StatusCode};
+use hyper::{Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use rbc_node::State;
 use tokio::net::{TcpListener, TcpStream};
@@ -44,7 +44,7 @@ impl Endpoint {
     async fn converse(self: Arc<Self>, socket: TcpStream) {
         let this = &*self;
         let service = service_fn(|request: hyper::Request<_>| async move {
-            let (code, text) = this.answer(request.uri().path()).await;
+            let (code, text) = this.answer(request.uri()).await;
             let mut response = Response::new(text);
             *response.status_mut() = code;
             let kind = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
@@ -56,16 +56,22 @@ impl Endpoint {
         server.serve_connection(TokioIo::new(socket), service).await.ok();
     }
 
-    async fn answer(&self, path: &str) -> (StatusCode, String) {
+    async fn answer(&self, uri: &Uri) -> (StatusCode, String) {
         let verdict = |holds| match holds {
             true => (StatusCode::OK, "yes\n".to_owned()),
             false => (StatusCode::SERVICE_UNAVAILABLE, "no; see `rbc status`\n".to_owned()),
         };
-        match path {
+        match uri.path() {
             // A restart cures nothing else, and costs what only this process remembers.
             "/livez" => verdict(true),
+            "/readyz" if uri.query() == Some("exclude=ledger") => {
+                verdict(self.status().await.has_copy_and_device())
+            }
             "/readyz" => verdict(self.status().await.ready),
-            "/healthz" => verdict(self.status().await.node.state == State::Protected),
+            "/healthz" => {
+                let status = self.status().await.node;
+                verdict(status.state == State::Protected && status.has_sound_ledger())
+            }
             "/metrics" => {
                 match metrics::render(&self.status().await, &self.timings, self.started) {
                     Ok(text) => (StatusCode::OK, text),

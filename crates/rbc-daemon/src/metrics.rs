@@ -6,7 +6,7 @@ use prometheus::{Gauge, GaugeVec, IntCounter, Opts, Registry, Result, TextEncode
 use rbc_node::{Role, State};
 
 use crate::timed::Timings;
-use crate::{DaemonStatus, word};
+use crate::{DaemonStatus, Exposed, word};
 
 /// One scrape.
 struct Page(Registry);
@@ -17,7 +17,9 @@ pub(crate) fn render(
     started: SystemTime,
 ) -> Result<String> {
     let status = &daemon.node;
-    let labels = [("volume".into(), daemon.volume.clone()), ("node".into(), status.node.clone())];
+    let id = daemon.id.unwrap_or_default().to_string();
+    let labels = [("volume", &daemon.volume), ("volume_id", &id), ("node", &status.node)];
+    let labels = labels.map(|(name, value)| (name.to_owned(), value.clone()));
     let page = Page(Registry::new_custom(Some("rbc".into()), Some(labels.into()))?);
     timings.register(&page.0)?;
 
@@ -27,9 +29,39 @@ pub(crate) fn render(
     page.gauges("state", "1 for the state that this node is in.", "state", states)?;
     page.gauge("primary", "Whether this node is the primary.", status.role == Role::Primary)?;
     page.gauge("device_up", "Whether this node serves the device.", daemon.device.is_some())?;
-    page.gauge("safe_to_stop", "Whether another node has a complete copy.", status.safe_to_stop)?;
+    page.gauge(
+        "safe_to_stop",
+        "Whether the volume can do without this node.",
+        status.safe_to_stop,
+    )?;
+    page.gauge("removed", "Whether the operator has removed this node.", status.removed)?;
+    page.gauges(
+        "build_info",
+        "1 for the version that runs.",
+        "version",
+        [(daemon.version.clone(), 1.0)],
+    )?;
+    page.gauge(
+        "restart_pending",
+        "Whether a change awaits a restart.",
+        !daemon.restart_for.is_empty(),
+    )?;
+    let exposed =
+        Exposed::ALL.map(word).map(|what| (what.clone(), daemon.exposed.contains(&what).into()));
+    page.gauges("exposed", "1 for what is in the host's reach.", "what", exposed)?;
+    let age = status.disk_request_age_seconds;
+    page.gauge("disk_request_age_seconds", "How long the disk's oldest request has waited.", age)?;
+    page.gauge(
+        "record_lost",
+        "Whether the ledger has lost the volume's record.",
+        status.record_lost,
+    )?;
     if status.has_tried_ledger() {
-        page.gauge("ledger_up", "Whether the ledger answers.", status.ledger_error.is_none())?;
+        page.gauge(
+            "ledger_up",
+            "Whether the ledger answers and takes changes.",
+            status.ledger_error.is_none(),
+        )?;
     }
     let is_short = status.ledger_warning.is_some();
     page.gauge("ledger_degraded", "Whether an endorser is missing.", is_short)?;
@@ -41,6 +73,9 @@ pub(crate) fn render(
     page.gauge("damaged_blocks", "Blocks that no node has.", status.damaged_blocks as f64)?;
     let scrubbed = if status.is_copying() { 0.0 } else { status.progress };
     page.gauge("scrub_progress_ratio", "How far the last scrub has got.", scrubbed)?;
+    if let Some(age) = status.scrub_age_seconds {
+        page.gauge("scrub_age_seconds", "Time since the last full scrub ended.", age)?;
+    }
 
     // Until the record is read these are unknown, and zeros would set off alerts.
     if status.primary.is_some() {

@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use rbc_types::Identity;
+
 use crate::holders::claim_when_free;
 
 /// `RUN_DIR/VOLUME@NODE`, so that several nodes and volumes can share a run directory.
@@ -40,6 +42,15 @@ impl RunDir {
     pub fn is_locked(&self) -> bool {
         let file = File::open(self.0.join("lock"));
         file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Notes which process holds the lock now, and returns the one that held it before.
+    pub(crate) fn succeed(&self, identity: Identity) -> Option<Identity> {
+        let file = self.0.join("identity");
+        let before = fs::read(&file).ok().and_then(|bytes| bytes.try_into().ok());
+        // Without it, the next start may only wait longer than it need.
+        fs::write(file, identity.0).ok();
+        before.map(Identity)
     }
 
     /// Claims this node until the file is closed. `None` if another process has.

@@ -18,7 +18,7 @@ use tokio::net::TcpListener;
 use crate::disk::FileDisk;
 use crate::keys::{Gate, await_key, offer_key};
 use crate::wipe::Custody;
-use crate::{Engine, RunDir, SystemRuntime, Via};
+use crate::{Engine, Inspection, RunDir, SystemRuntime, Via};
 
 /// The ledger is opened once there are keys, because they may be what admits the node to it.
 type OpenLedger = dyn Fn(&Keys) -> Result<Arc<dyn Ledger>, String> + Send + Sync;
@@ -77,6 +77,8 @@ pub struct Options {
     pub overwrite: bool,
     pub via: Via,
     pub run_dir: RunDir,
+    /// It is called every second, and may block.
+    pub inspect: Arc<dyn Fn() -> Inspection + Send + Sync>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -85,7 +87,9 @@ pub enum StartError {
     Disk(PathBuf, String),
     #[error("cannot use the run directory {0}: {1}; choose another with --run-dir")]
     RunDir(PathBuf, std::io::Error),
-    #[error("node {0:?} is already running; see `rbc status`")]
+    #[error(
+        "node {0:?} of a volume with this name is already running; see `rbc status`. Another volume of the same name needs its own --run-dir"
+    )]
     Running(String),
     #[error("the volume has no node {0:?}, only {1:?}; choose one with --node")]
     UnknownNode(String, Vec<String>),
@@ -111,6 +115,10 @@ pub enum StartError {
     Dismissed(String),
     #[error("the node could not stop in order, so its next start counts as a crash: {0}")]
     Stop(String),
+    #[error(
+        "the node has stopped in order, but what applications had not synced may be lost, as in a power cut. The kernel did not write it back: {0}. Check the file system when you next mount it"
+    )]
+    WriteBack(String),
 }
 
 /// Claims the disk, and refuses what can be refused before any wait.
@@ -180,6 +188,8 @@ pub(crate) async fn start_node(
     let node = Node::start(
         Settings {
             policy: options.attester.as_ref().map(|it| Digest(it.configuration)),
+            disk: options.disk.display().to_string(),
+            predecessor: options.run_dir.succeed(credentials.identity),
             ..options.settings.clone()
         },
         credentials.identity,

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -24,7 +24,7 @@ struct Zeros(Duration);
 pub async fn try_device(via: &Via, folder: &Path, delay: Duration) -> io::Result<()> {
     let run_dir = RunDir::new(folder, "trial", "device").create()?;
     let site = Arc::new(Site::new(None, &run_dir, Threads::default().start_workers()?));
-    site.stop(site.start(via, Arc::new(Zeros(delay))).await?).await
+    site.stop(site.start(via, Arc::new(Zeros(delay)), Weak::new()).await?).await
 }
 
 /// Fails if a node of a volume with these `blocks` would refuse the disk. Without `keys`, any

@@ -1,6 +1,7 @@
 //! A ledger in etcd. A label is the key `rbc/LABEL`, and an entry's index is the key's version.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -28,15 +29,24 @@ pub struct EtcdLedger {
     endpoints: Vec<(String, KvClient<Channel>)>,
     /// Counts failures. The endpoint in use is this modulo their number.
     failures: AtomicUsize,
-    compact: bool,
+    compaction: Compaction,
+    has_warned: Arc<Once>,
 }
 
 pub struct EtcdOptions {
     /// `HOST:PORT` of one or more members.
     pub endpoints: Vec<String>,
     pub tls: Option<EtcdTls>,
-    /// Compaction drops the history of every key in the cluster, so a shared one may not want it.
-    pub compact: bool,
+    pub compaction: Compaction,
+}
+
+/// When to compact, which drops the history of every key in the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compaction {
+    Never,
+    /// While etcd shows that all of its keys are rbc's.
+    IfAlone,
+    Always,
 }
 
 /// PEM text.
@@ -77,7 +87,8 @@ impl EtcdLedger {
         if endpoints.is_empty() {
             return Err(LedgerError::Unavailable("no etcd endpoint is given".into()));
         }
-        Ok(Self { endpoints, failures: AtomicUsize::new(0), compact: options.compact })
+        let (compaction, has_warned) = (options.compaction, Arc::new(Once::new()));
+        Ok(Self { endpoints, failures: AtomicUsize::new(0), compaction, has_warned })
     }
 
     /// Tries each endpoint once. A conditional put can be repeated, since at most one try succeeds.
@@ -135,6 +146,14 @@ impl Ledger for EtcdLedger {
         let found = range.await?.kvs.pop().ok_or(LedgerError::NotFound)?;
         Ok((found.version.cast_unsigned(), found.value))
     }
+
+    /// No key has this version, but etcd checks the quota and the permission before the condition.
+    async fn try_append(&self, label: &str) -> Result<(), LedgerError> {
+        match self.put(label, None, &[0], 0).await {
+            Err(LedgerError::Conflict) => Ok(()),
+            other => other,
+        }
+    }
 }
 
 #[async_trait]
@@ -188,22 +207,40 @@ impl EtcdLedger {
         if !response.succeeded {
             return Err(LedgerError::Conflict);
         }
-        if self.compact && index.is_multiple_of(COMPACT_EVERY) {
-            let revision = response
-                .header
-                .map_or(0, |header| header.revision)
-                .saturating_sub(COMPACT_EVERY.cast_signed());
-            let mut client = self.endpoints
-                [self.failures.load(Ordering::Relaxed) % self.endpoints.len()]
-            .1
-            .clone();
-            // It fails if someone has compacted further, and otherwise the next one makes up for it.
-            tokio::spawn(tokio::time::timeout(TIMEOUT, async move {
-                client.compact(api::CompactionRequest { revision }).await
-            }));
+        if self.compaction != Compaction::Never && index.is_multiple_of(COMPACT_EVERY) {
+            self.compact(response.header.map_or(0, |header| header.revision));
         }
         Ok(())
     }
+
+    /// It fails if someone has compacted further, and otherwise the next one makes up for it.
+    fn compact(&self, newest: i64) {
+        let in_use = self.failures.load(Ordering::Relaxed) % self.endpoints.len();
+        let mut client = self.endpoints[in_use].1.clone();
+        let (compaction, has_warned) = (self.compaction, self.has_warned.clone());
+        tokio::spawn(tokio::time::timeout(TIMEOUT, async move {
+            if compaction == Compaction::Always || is_alone(&mut client).await {
+                let revision = newest.saturating_sub(COMPACT_EVERY.cast_signed());
+                client.compact(api::CompactionRequest { revision }).await.ok();
+            } else {
+                has_warned.call_once(|| tracing::warn!(
+                    "etcd may have other users, so rbc does not compact it; run it with --auto-compaction-retention, or it will fill up"
+                ));
+            }
+        }));
+    }
+}
+
+/// Whether etcd shows that it has no key before `rbc/`, and none after those that begin so.
+async fn is_alone(client: &mut KvClient<Channel>) -> bool {
+    // As an end, a zero byte stands for no end.
+    for (key, range_end) in [(vec![0], key("")), (b"rbc0".to_vec(), vec![0])] {
+        let found = client.range(api::RangeRequest { key, range_end, limit: 1, keys_only: true });
+        if !found.await.is_ok_and(|found| found.into_inner().kvs.is_empty()) {
+            return false;
+        }
+    }
+    true
 }
 
 fn key(label: &str) -> Vec<u8> {

@@ -76,6 +76,15 @@ impl Ledger for FileLedger {
     ) -> Result<(u64, Vec<u8>), LedgerError> {
         self.run(label, read_latest).await
     }
+
+    async fn try_append(&self, label: &str) -> Result<(), LedgerError> {
+        let root = self.root.clone();
+        self.run(label, move |folder| {
+            let folder = if folder.exists() { folder } else { &root };
+            tempfile::tempfile_in(folder)?.write_all(&[0]).map(Ok)
+        })
+        .await
+    }
 }
 
 #[async_trait]

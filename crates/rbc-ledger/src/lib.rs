@@ -7,7 +7,7 @@ mod file;
 use async_trait::async_trait;
 
 #[cfg(feature = "etcd")]
-pub use etcd::{EtcdLedger, EtcdOptions, EtcdTls};
+pub use etcd::{Compaction, EtcdLedger, EtcdOptions, EtcdTls};
 pub use file::FileLedger;
 
 /// The largest entry that every back end takes.
@@ -45,6 +45,10 @@ pub trait Ledger: Send + Sync + 'static {
         label: &str,
         nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError>;
+
+    /// Fails if an append to `label` would now be turned away, as by a full or read-only store that
+    /// still answers reads. It changes nothing.
+    async fn try_append(&self, label: &str) -> Result<(), LedgerError>;
 
     /// What changes when the ledger is founded anew, if anything shows that.
     fn identity(&self) -> Option<[u8; 32]> {

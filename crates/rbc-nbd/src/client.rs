@@ -18,7 +18,11 @@ pub struct NbdClient {
 impl NbdClient {
     /// A request that takes longer than `timeout` fails, and leaves the connection unusable.
     pub fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
-        let mut socket = UnixStream::connect(path)?;
+        Self::over(UnixStream::connect(path)?, timeout)
+    }
+
+    /// The same, on a socket that is connected already.
+    pub fn over(mut socket: UnixStream, timeout: Duration) -> io::Result<Self> {
         socket.set_read_timeout(Some(timeout))?;
         socket.read_exact(&mut [0; 18])?;
         let flags = u32::from(FIXED_NEWSTYLE | NO_ZEROES).to_be_bytes();

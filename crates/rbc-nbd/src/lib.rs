@@ -6,4 +6,4 @@ mod server;
 mod transmission;
 
 pub use client::NbdClient;
-pub use server::{NbdServer, serve_connection};
+pub use server::{Admit, NbdServer, serve_connection};

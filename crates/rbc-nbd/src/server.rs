@@ -1,6 +1,7 @@
 //! Accepts connections and spreads them over threads.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Takes many small requests in one system call, and leaves most of a large one uncopied.
 const READ_BUFFER_BYTES: usize = 64 << 10;
 
+/// Gives a new connection its device.
+pub type Admit = dyn Fn(BorrowedFd) -> io::Result<Arc<dyn BlockDevice>> + Send + Sync;
+
 /// Serves until it is dropped, which also closes every connection.
 pub struct NbdServer {
     free_slots: Arc<Semaphore>,
@@ -28,14 +32,10 @@ pub struct NbdServer {
 
 impl NbdServer {
     /// Each connection runs on one of `workers`, which does its sealing and its reads.
-    pub fn start(
-        listener: UnixListener,
-        device: Arc<dyn BlockDevice>,
-        workers: Vec<Handle>,
-    ) -> Self {
+    pub fn start(listener: UnixListener, admit: Box<Admit>, workers: Vec<Handle>) -> Self {
         let (stop, free_slots) =
             (CancellationToken::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-        let accepting = accept(listener, device, workers, free_slots.clone(), stop.clone());
+        let accepting = accept(listener, admit, workers, free_slots.clone(), stop.clone());
         tokio::spawn(stop.clone().run_until_cancelled_owned(accepting));
         Self { free_slots, _stop: stop.drop_guard() }
     }
@@ -47,7 +47,7 @@ impl NbdServer {
 
 async fn accept(
     listener: UnixListener,
-    device: Arc<dyn BlockDevice>,
+    admit: Box<Admit>,
     workers: Vec<Handle>,
     slots: Arc<Semaphore>,
     stop: CancellationToken,
@@ -65,7 +65,13 @@ async fn accept(
         };
         // Room for a whole 1 MiB reply, if the system allows it, saves a wake-up for each part.
         rustix::net::sockopt::set_socket_send_buffer_size(&socket, 2 << 20).ok();
-        let device = device.clone();
+        let device = match admit(socket.as_fd()) {
+            Ok(device) => device,
+            Err(error) => {
+                tracing::error!("an NBD client was turned away: {error}");
+                continue;
+            }
+        };
         worker.spawn(stop.clone().run_until_cancelled_owned(async move {
             let served = async {
                 let mut socket = UnixStream::from_std(socket)?;

@@ -206,6 +206,11 @@ impl Ledger for Client {
         self.read_with(label, nonce).await?.ok_or(LedgerError::NotFound)
     }
 
+    async fn try_append(&self, label: &str) -> Result<(), LedgerError> {
+        let label = Label::new(self.operator().await?, self.owner.public(), hash("name", label));
+        self.service.try_append(label).await.map_err(unless_claim)
+    }
+
     fn identity(&self) -> Option<[u8; 32]> {
         Some(self.identity)
     }

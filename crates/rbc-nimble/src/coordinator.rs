@@ -32,6 +32,11 @@ pub trait Service: Send + Sync + 'static {
 
     async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError>;
 
+    /// Fails if the store would now turn an append away.
+    async fn try_append(&self, _label: Label) -> Result<(), LedgerError> {
+        Ok(())
+    }
+
     /// What an operator should mend, although calls still work.
     fn warning(&self) -> Option<String> {
         None
@@ -228,6 +233,10 @@ impl Service for Coordinator {
         let height = fresh.votes.iter().map(|vote| vote.tail.height).max().unwrap_or_default();
         let (stored, committed) = self.read_from(label, height).await?;
         Ok(Latest { stored: Some(stored), fresh, committed: Some(committed) })
+    }
+
+    async fn try_append(&self, label: Label) -> Result<(), LedgerError> {
+        self.store.try_append(&Stored::place(label)).await
     }
 
     fn warning(&self) -> Option<String> {

@@ -8,15 +8,89 @@ use rbc_types::{BLOCK_BYTES, timeout};
 
 use crate::founding::REMEDY_IN_SERVICE;
 use crate::join::ASTRAY;
-use crate::{CatchUpStatus, NodeStatus, Role, State, Status};
+use crate::{CatchUpStatus, Condition, FIRST_VERSION, NodeStatus, Role, State, Status};
 use crate::{Node, PeerError, Probed, RegisterError};
 
 /// How long a status waits for the ledger and for each node.
 const PATIENCE: Duration = Duration::from_millis(700);
 
+/// What one look at the ledger and the nodes has shown.
+pub(crate) struct Findings {
+    pub(crate) record: Arc<Record>,
+    pub(crate) nodes: Vec<NodeStatus>,
+    /// The nodes that answered.
+    pub(crate) probed: Vec<Probed>,
+    pub(crate) is_open: bool,
+    /// Why the volume cannot open without the operator.
+    pub(crate) blocked: Option<Blocked>,
+    pub(crate) ledger_error: Option<String>,
+    /// The ledger answers, but not with the record.
+    pub(crate) is_lost: bool,
+    is_ledger_unproved: bool,
+}
+
 impl Node {
     pub async fn status(self: &Arc<Self>) -> Status {
-        timeout(&*self.runtime, PATIENCE, self.register.refresh()).await;
+        let findings = self.look_around().await;
+        let ((state, reason), stop_reason) = (self.judge(&findings), self.stop_reason(&findings));
+        let stop_needs_consent = self.stop_needs_consent(&findings);
+        let Findings {
+            record,
+            nodes,
+            is_open,
+            blocked,
+            ledger_error,
+            is_lost,
+            is_ledger_unproved,
+            ..
+        } = findings;
+        let (volume, health) = (self.volume(), self.store.health());
+        let scrubbed = self.state.lock().scrubs.ended;
+        // A takeover that is only asked for makes no primary.
+        let is_opener = self.has_consent(&record) || record.primary_name() == self.me.name;
+        let has_record = self.register.has_record();
+        let is_recorded = has_record && is_opener && self.may_propose(&record);
+        Status {
+            node: self.me.name.clone(),
+            role: if volume.is_some() || is_recorded { Role::Primary } else { Role::Backup },
+            state,
+            reason,
+            ballot: record.anchor().ballot.number(),
+            write_index: volume.map_or_else(
+                || self.store.standing().head.position.index,
+                |volume| volume.write_index(),
+            ),
+            primary: has_record.then(|| record.primary_name().to_owned()),
+            size: record.blocks.map(|blocks| blocks * BLOCK_BYTES),
+            f: has_record.then_some(record.f),
+            commit: has_record.then_some(record.commit),
+            anchored: record.active.as_ref().is_some_and(|active| !active.is_replicated()),
+            unproved: blocked.is_some_and(|blocked| !matches!(blocked, Blocked::Flawed(_)))
+                || (!is_open && (is_lost || is_ledger_unproved)),
+            integrity_failures: health.integrity_failures,
+            repaired_blocks: health.repaired_blocks,
+            damaged_blocks: health.damaged_blocks,
+            copied_blocks: health.copied_blocks,
+            rollbacks_accepted: record.rollbacks.len(),
+            safe_to_stop: stop_reason.is_none(),
+            stop_reason,
+            stop_needs_consent,
+            removed: state == State::Failed && !record.has_node(&self.me.name),
+            record_lost: is_lost,
+            scrub_age_seconds: scrubbed
+                .map(|at| self.runtime.now().saturating_sub(at).as_secs_f64()),
+            disk_request_age_seconds: health.request_age.as_secs_f64(),
+            progress: health.progress,
+            ledger_error,
+            record_version: has_record.then_some(record.version),
+            ledger_warning: self.register.warning(),
+            catch_up: self.catch_ups(),
+            nodes,
+        }
+    }
+
+    async fn look_around(self: &Arc<Self>) -> Findings {
+        let trouble = self.check_ledger(PATIENCE).await;
         self.observe(&self.register.record());
         let record = self.register.record();
         let probed = self.probe_all(&record, PATIENCE).await;
@@ -39,8 +113,7 @@ impl Node {
                 error.map(|error| format!("it does not catch up: {error}")).or(node.problem.take());
         }
         let probed: Vec<_> = probed.into_iter().flatten().collect();
-        let (volume, health) = (self.volume(), self.store.health());
-        let is_open = volume.is_some() || is_served(&record, &probed);
+        let is_open = self.volume().is_some() || is_served(&record, &probed);
         let is_ahead = !record.has_node(&self.me.name) && self.report().is_ahead_of(&record);
         let mut blocked = is_ahead
             .then(|| Blocked::RecordBehind(self.me.name.clone()))
@@ -53,7 +126,6 @@ impl Node {
             let latest = latest.and_then(Result::ok).map(|latest| ballots(&latest));
             blocked.take_if(|_| latest != Some(ballots(&record)));
         }
-        let trouble = self.register.trouble();
         let is_lost = trouble.as_ref().is_some_and(RegisterError::is_loss);
         let is_open = is_open || (is_lost && probed.iter().any(|node| node.condition.serving));
         let ledger_error = trouble.as_ref().map(|error| match (is_lost, is_open) {
@@ -63,150 +135,17 @@ impl Node {
             (true, false) => format!("{error}; put back the ledger's true contents, or run `rbc recover`"),
             (false, _) => error.to_string(),
         });
-        let loss = ledger_error.clone().filter(|_| is_lost);
-        let (state, reason) = self.judge(&record, &nodes, &probed, is_open, blocked.as_ref(), loss);
-        // A takeover that is only asked for makes no primary.
-        let is_opener = self.has_consent(&record) || record.primary_name() == self.me.name;
-        let has_record = self.register.has_record();
-        let is_recorded = has_record && is_opener && self.may_propose(&record);
-        Status {
-            node: self.me.name.clone(),
-            role: if volume.is_some() || is_recorded { Role::Primary } else { Role::Backup },
-            state,
-            reason,
-            ballot: record.anchor().ballot.number(),
-            write_index: volume.map_or_else(
-                || self.store.standing().head.position.index,
-                |volume| volume.write_index(),
-            ),
-            primary: has_record.then(|| record.primary_name().to_owned()),
-            size: record.blocks.map(|blocks| blocks * BLOCK_BYTES),
-            f: has_record.then_some(record.f),
-            commit: has_record.then_some(record.commit),
-            anchored: record.active.as_ref().is_some_and(|active| !active.is_replicated()),
-            unproved: blocked.is_some_and(|blocked| !matches!(blocked, Blocked::Flawed(_)))
-                || (!is_open && (is_lost || matches!(trouble, Some(RegisterError::Unproved(_))))),
-            integrity_failures: health.integrity_failures,
-            repaired_blocks: health.repaired_blocks,
-            damaged_blocks: health.damaged_blocks,
-            copied_blocks: health.copied_blocks,
-            rollbacks_accepted: record.rollbacks.len(),
-            safe_to_stop: !is_lost
-                && nodes.iter().any(|node| node.complete && node.name != self.me.name),
-            progress: health.progress,
-            ledger_error,
-            record_version: has_record.then_some(record.version),
-            ledger_warning: self.register.warning(),
-            catch_up: self.catch_ups(),
+        let is_ledger_unproved = matches!(trouble, Some(RegisterError::Unproved(_)));
+        Findings {
+            record,
             nodes,
+            probed,
+            is_open,
+            blocked,
+            ledger_error,
+            is_lost,
+            is_ledger_unproved,
         }
-    }
-
-    fn judge(
-        &self,
-        record: &Record,
-        nodes: &[NodeStatus],
-        probed: &[Probed],
-        is_open: bool,
-        blocked: Option<&Blocked>,
-        loss: Option<String>,
-    ) -> (State, Option<String>) {
-        let health = self.store.health();
-        let problems: Vec<_> = nodes
-            .iter()
-            .filter_map(|node| Some(format!("node {:?}: {}", node.name, node.problem.as_ref()?)))
-            .collect();
-        let problems = problems.join("; ");
-        let state = self.state.lock();
-        let (verdict, reason) = if let Some(failure) = health.failure {
-            (
-                State::Failed,
-                format!("the disk failed: {failure}; replace it and start this node again"),
-            )
-        } else if let Some(loss) = loss {
-            (if is_open { State::Degraded } else { State::NeedsConsent }, loss)
-        } else if let Some(behind @ Blocked::RecordBehind(_)) = blocked {
-            (
-                State::NeedsConsent,
-                format!("{behind}; put back its true contents, or run `rbc recover`"),
-            )
-        } else if !record.has_node(&self.me.name) {
-            (State::Failed, "this node was removed from the volume; stop it".to_owned())
-        } else if record.blocks.is_some_and(|blocks| blocks > self.store.capacity()) {
-            (State::Failed, "the disk is too small for the volume; enlarge or replace it and start this node again".to_owned())
-        } else if let Some(blocked) = blocked {
-            let is_absent = |name: &&str| !probed.iter().any(|node| node.report.node.name == *name);
-            let members = record
-                .active
-                .iter()
-                .flat_map(|active| active.members())
-                .map(|member| member.name.as_str());
-            match &members.filter(is_absent).collect::<Vec<_>>()[..] {
-                [] => (
-                    State::NeedsConsent,
-                    format!("{blocked}; put back the true disks, or run `rbc recover`"),
-                ),
-                absent if let Some(removed) = absent.iter().find(|name| !record.has_node(name)) => {
-                    (
-                        State::Waiting,
-                        format!(
-                            "{blocked}; add the removed node {removed:?} again with `rbc reconfigure`, or run `rbc recover`"
-                        ),
-                    )
-                }
-                absent => {
-                    (State::Waiting, format!("{blocked}; start {absent:?}, or run `rbc recover`"))
-                }
-            }
-        } else if !is_open && state.proposing && state.copying.is_some() {
-            (State::Syncing, "this node is copying what its disk lacks".to_owned())
-        } else if !is_open {
-            let trouble = self.register.trouble().map(|error| error.to_string());
-            let waiting = || match state.proposing {
-                true => "this node is opening the volume".to_owned(),
-                false => format!(
-                    "the primary {:?} is not serving; start it, or run `rbc attach --takeover`",
-                    record.primary_name()
-                ),
-            };
-            (State::Waiting, trouble.or_else(|| state.obstacle.clone()).unwrap_or_else(waiting))
-        } else if health.awaits_page {
-            let writes = if health.is_full { "writes wait" } else { "writes will soon wait" };
-            let cause = health.read_error.unwrap_or("it is not on this disk".into());
-            (
-                State::Degraded,
-                format!(
-                    "{writes}, because a checkpoint needs a tree page that cannot be read ({cause}); mend the disk, start any node that is down, or see `rbc recover`"
-                ),
-            )
-        } else if let Some(flawed) =
-            probed.iter().find(|node| node.condition.serving && node.report.is_flawed)
-        {
-            let blocked = Blocked::Flawed(flawed.report.node.name.clone());
-            (
-                State::Degraded,
-                format!(
-                    "{blocked}, so no other copy is overwritten with it; start any node that is down, or see `rbc recover`"
-                ),
-            )
-        } else if let Some(error) = health.read_error {
-            (State::Degraded, format!("{error}; if `rbc scrub` fails too, replace the disk"))
-        } else if problems.is_empty() && record.highest_ballot() > record.anchor().ballot {
-            (State::Syncing, "a ballot is changing the configuration".to_owned())
-        } else if problems.is_empty() {
-            return (State::Protected, None);
-        } else {
-            let mends = |node: &Probed| {
-                node.condition.damaged_blocks == 0
-                    && node.condition.read_error.is_none()
-                    && node.report.fits(record)
-            };
-            let all_mending = probed.len() == nodes.len() && probed.iter().all(mends);
-            let is_stranger = nodes.iter().any(|node| node.name == self.me.name && !node.member);
-            let is_syncing = (all_mending || is_stranger) && !problems.contains(ASTRAY);
-            (if is_syncing { State::Syncing } else { State::Degraded }, problems)
-        };
-        (verdict, Some(reason))
     }
 
     fn catch_ups(&self) -> Vec<CatchUpStatus> {
@@ -242,11 +181,18 @@ pub(crate) fn needs_consent(record: &Record, probed: &[Probed]) -> Option<Blocke
     (!matches!(blocked, Blocked::NewerElsewhere(_) | Blocked::Unusable)).then_some(blocked)
 }
 
-fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> NodeStatus {
+pub(crate) fn describe(
+    record: &Record,
+    name: &str,
+    probed: &Result<Probed, PeerError>,
+) -> NodeStatus {
     let (member, problem) = match probed {
         Err(error) => (false, Some(error.to_string())),
         Ok(node) if !node.report.fits(record) => {
             (false, Some("its disk has failed or is too small".into()))
+        }
+        Ok(node @ Probed { condition: Condition { disk_stall: Some(stall), .. }, .. }) => {
+            (node.report.is_live_member(record.active.as_ref()), Some(stall.clone()))
         }
         Ok(node) if !node.report.is_live_member(record.active.as_ref()) => {
             let is_astray = node.report.is_ahead_of(record) && node.report.live.is_none();
@@ -258,7 +204,14 @@ fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> 
         Ok(node) if node.condition.damaged_blocks > 0 => {
             (true, Some(format!("it has {} damaged blocks", node.condition.damaged_blocks)))
         }
+        Ok(node) if node.report.is_flawed => {
+            (true, Some("it needs a block or a tree page that it cannot read".into()))
+        }
         Ok(node) => (true, (!node.condition.scrubbed).then(|| "it is scrubbing".into())),
+    };
+    let condition = probed.as_ref().ok().map(|node| &node.condition);
+    let version = |it: &Condition| {
+        if it.version.is_empty() { FIRST_VERSION.into() } else { it.version.clone() }
     };
     NodeStatus {
         name: name.to_owned(),
@@ -266,5 +219,8 @@ fn describe(record: &Record, name: &str, probed: &Result<Probed, PeerError>) -> 
         complete: problem.is_none(),
         problem,
         lag_bytes: None,
+        leaving: record.leaving.contains(name),
+        version: condition.map(version),
+        exposed: condition.map(|it| it.exposed.clone()).unwrap_or_default(),
     }
 }

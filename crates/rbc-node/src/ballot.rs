@@ -31,6 +31,8 @@ struct Designated {
     parent: Reach,
     root: Option<Digest>,
     ignores_own_mark: bool,
+    /// The ballot may not be activated before this time (R17).
+    not_before: Duration,
 }
 
 /// How long a ballot waits for a backup, until `f` have joined and from then on.
@@ -64,6 +66,7 @@ impl Node {
         let reports: Vec<_> = join_all(promises).await.into_iter().flatten().collect();
         self.check(ballot).map_err(|refusal| self.own(refusal.into()))?;
         tracing::debug!(step = "fenced");
+        let not_before = self.end_of_old_lease(&record, &reports);
         let own = reports.iter().find(|report| report.node == self.me).ok_or(Blocked::Unusable)?;
         let plan = designate(&record, own, &reports)?;
 
@@ -90,13 +93,14 @@ impl Node {
             parent,
             root: Some(root),
             ignores_own_mark: plan.ignores_own_mark,
+            not_before,
         };
         let patience = Patience { needed: self.patience() * 6, spare: self.patience() * 6 };
         let configuration =
             self.install(ballot, &record, designated, plan.backups, patience).await?;
 
-        let volume =
-            Volume::open(self, configuration, record.commit, record.blocks.unwrap_or_default());
+        let volume = Volume::open(self, configuration, &record, parent);
+        self.renew_from_ledger(&volume);
         self.window.lock().clear();
         {
             let mut state = self.state.lock();
@@ -109,6 +113,8 @@ impl Node {
         self.runtime.spawn(Box::pin(self.clone().write_anchors(volume.clone())));
         self.runtime.spawn(Box::pin(self.clone().end_stalls(volume.clone())));
         self.runtime.spawn(Box::pin(self.clone().upgrade_record(volume.clone())));
+        self.runtime.spawn(Box::pin(self.clone().renew_lease(volume.clone())));
+        self.runtime.spawn(Box::pin(self.clone().see_off_leavers(volume.clone())));
         self.link_backups(&volume);
         self.changed.notify();
         Ok(())
@@ -137,6 +143,7 @@ impl Node {
             parent: Reach::exactly(position),
             root: None,
             ignores_own_mark: false,
+            not_before: Duration::ZERO,
         };
         let mut backups = kept;
         if !caught_up.is_empty() {
@@ -228,7 +235,7 @@ impl Node {
         self: &Arc<Self>,
         ballot: Ballot,
         record: &Record,
-        Designated { source, parent, root, ignores_own_mark }: Designated,
+        Designated { source, parent, root, ignores_own_mark, not_before }: Designated,
         backups: Vec<Member>,
         patience: Patience,
     ) -> Result<Configuration, BallotError> {
@@ -273,6 +280,17 @@ impl Node {
             );
         }
         tracing::debug!(step = "reconfigured");
+        if let Some(rest) = not_before.checked_sub(self.runtime.now()).filter(|it| !it.is_zero()) {
+            let why =
+                "the last primary is silent, so this node waits until it has stopped serving reads";
+            tracing::info!("{why}");
+            tracing::trace!(mark = "takeover-waits");
+            self.state.lock().obstacle = Some(why.into());
+            let ended = self.changed.wait_for(|| self.check(ballot).err());
+            if let Some(refusal) = timeout(&*self.runtime, rest, ended).await {
+                return Err(self.own(refusal.into()));
+            }
+        }
 
         let configuration = Configuration {
             primary: self.me.clone(),

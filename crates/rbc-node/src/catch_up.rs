@@ -136,7 +136,7 @@ impl Node {
     ) -> Result<(), PeerError> {
         let now = self.runtime.now();
         self.note(&member.name, |straggler| {
-            straggler.progress.get_or_insert((0.0, now));
+            straggler.progress.get_or_insert((0.0, now)).0 = 0.0;
         });
         let written = || volume.state.lock().written_bytes;
         // What the coming round has to copy. The first may have to copy everything.
@@ -199,7 +199,7 @@ impl Node {
             if fetches.replace(probed.fetches).is_some_and(|before| before != probed.fetches) {
                 let now = self.runtime.now();
                 self.note(&member.name, |straggler| {
-                    straggler.progress = Some((probed.progress, now))
+                    (straggler.progress, straggler.error) = (Some((probed.progress, now)), None);
                 });
             }
         }

@@ -4,7 +4,7 @@
 //! index and those bytes. So the ledger can neither make up a record nor move one.
 
 use rbc_crypto::{Codec, Keys};
-use rbc_recovery::{RECORD_VERSION, Record};
+use rbc_recovery::{FEATURES, RECORD_VERSION, Record};
 use rbc_types::VolumeId;
 use serde::Deserialize;
 
@@ -47,8 +47,8 @@ pub(crate) fn decode(
     if version > RECORD_VERSION {
         return Err(RegisterError::Newer(version));
     }
-    // This release has no features beyond version 2 itself.
-    if let Some(unknown) = head.ok().and_then(|head| head.features.into_iter().next()) {
+    let mut features = head.into_iter().flat_map(|head| head.features);
+    if let Some(unknown) = features.find(|name| !FEATURES.contains(&name.as_str())) {
         return Err(RegisterError::UnknownFeature(unknown));
     }
     let record = serde_json::from_slice(json).ok().filter(|_| version > 0);

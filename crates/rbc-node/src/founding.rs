@@ -46,18 +46,21 @@ impl Node {
         let Some(chosen) = survey.choose(candidates, terms, loss)? else { return Ok(()) };
         let known = survey.record.clone();
         let nodes = self.nodes_to_found(survey, terms, &chosen)?;
-        let is_valid = |f: &usize| (nodes.len() / 2..nodes.len()).contains(f);
-        let record = Record {
+        let mut leaving = known.leaving.clone();
+        leaving.retain(|name| terms.nodes.is_none() && *name != self.me.name);
+        let staying = nodes.iter().filter(|node| !leaving.contains(&node.name)).count();
+        let is_valid = |f: &usize| (staying / 2..staying).contains(f);
+        let mut record = Record {
             version: RECORD_VERSION,
             blocks: Some(self.size_to_found(survey, terms, &chosen, &nodes).await?),
-            f: terms.f.or(Some(known.f).filter(is_valid)).unwrap_or(nodes.len() - 1),
+            f: terms.f.or(Some(known.f).filter(is_valid)).unwrap_or(staying - 1),
             commit: terms.commit.unwrap_or(known.commit),
             policies: self.settings.policy.into_iter().collect(),
             ledger: self.register.ledger_identity(),
             active: None,
-            nodes,
             ..Record::clone(&known)
         };
+        record.set_nodes(nodes, leaving);
         record.validate().map_err(|error| error.to_string())?;
         let silent = survey.outage.disks.iter().filter(|disk| !disk.answered);
         survey.outage.founding = Some(Founding {

@@ -213,6 +213,7 @@ impl Node {
             ));
         }
         self.state.lock().copying = Some(self.runtime.now());
+        self.store.reset_progress();
         let audited = self.store.audit(supplier, size, root).await;
         let mut state = self.state.lock();
         if let Err(error) = audited

@@ -3,15 +3,38 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join;
 use rbc_recovery::{RECORD_VERSION, Record, RecordError};
+use rbc_types::timeout;
 
 use crate::{Node, Probed, RegisterError, Volume};
 
 /// How often every node reads the ledger, which is how a primary that is cut off from its backups
 /// learns that it has been replaced.
 const LEDGER_INTERVAL: Duration = Duration::from_secs(1);
+/// How often it tries whether the ledger would take an append, unless a status does.
+const TRIAL_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Node {
+    pub(crate) async fn try_ledger(self: Arc<Self>) {
+        while !self.is_stopped() {
+            self.runtime.sleep(LEDGER_INTERVAL).await;
+            self.register.try_append(TRIAL_INTERVAL).await.ok();
+        }
+    }
+
+    /// What is wrong with the ledger, as far as calls that end within `patience` show.
+    pub(crate) async fn check_ledger(&self, patience: Duration) -> Option<RegisterError> {
+        let calls = join(self.register.refresh(), self.register.try_append(LEDGER_INTERVAL / 2));
+        let is_slow = timeout(&*self.runtime, patience, calls).await.is_none();
+        let silence = self.runtime.now().saturating_sub(self.register.confirmed().1);
+        self.register.trouble().or_else(|| {
+            let reason = format!("it has not answered for {} s", silence.as_secs());
+            (is_slow && silence > self.stall_limit() + LEDGER_INTERVAL)
+                .then_some(RegisterError::Unavailable(reason))
+        })
+    }
+
     pub(crate) async fn watch_ledger(self: Arc<Self>) {
         while !self.is_stopped() {
             self.runtime.sleep(LEDGER_INTERVAL).await;

@@ -19,9 +19,11 @@ use rbc_types::{Ballot, Digest, FinalMark, Identity, Mutex, Runtime, Signal, Thr
 use crate::catch_up::Straggler;
 use crate::scrubber::Scrubs;
 use crate::service::Service;
-use crate::{Condition, Network, Peer, PeerError, Probed, Register, Volume};
+use crate::{Condition, Network, Peer, PeerError, Probed, Register, VERSION, Volume};
 
 const POLICY_DROPPED: &str = "the ledger's record does not allow this node's attestation policy; give the node the present configuration or, to allow this one, run `rbc provision` with it";
+/// The longest that a stop waits for the backups, which must leave time for the final mark.
+const MAX_WIND_DOWN: Duration = Duration::from_secs(5);
 
 /// One process's part in a volume.
 pub struct Node {
@@ -46,6 +48,10 @@ pub struct Settings {
     pub name: String,
     /// The nodes that the configuration names, for when the record is lost.
     pub nodes: Vec<String>,
+    /// What to call the disk.
+    pub disk: String,
+    /// The process that ran as this node on this machine before, and so has ended.
+    pub predecessor: Option<Identity>,
     /// The fingerprint of this node's attestation policy.
     pub policy: Option<Digest>,
     /// The longest that a silent backup holds up flushes.
@@ -55,12 +61,22 @@ pub struct Settings {
     /// Writers wait while this many bytes lack the acknowledgements that a flush needs. A backup
     /// that no flush needs is dropped at four times as many.
     pub backlog_bytes: u64,
+    /// From the end of one scrub to the start of a routine one.
+    pub scrub_interval: Duration,
     pub scrub_bytes_per_second: Option<u64>,
     pub catch_up_bytes_per_second: Option<u64>,
 }
 
+/// What only the program around a node knows, and other nodes should show too.
+#[derive(Clone, Debug, Default)]
+pub struct Surroundings {
+    pub exposed: Vec<String>,
+    pub device_error: Option<String>,
+}
+
 #[derive(Default)]
 pub(crate) struct NodeState {
+    surroundings: Surroundings,
     pub(crate) acceptor: Acceptor,
     /// The device of the present or last term as primary.
     pub(crate) volume: Option<Arc<Volume>>,
@@ -120,8 +136,11 @@ impl Node {
         });
         node.observe(&node.register.record());
         node.runtime.spawn(Box::pin(node.clone().watch_ledger()));
+        node.runtime.spawn(Box::pin(node.clone().try_ledger()));
         node.runtime.spawn(Box::pin(node.clone().supervise()));
         node.runtime.spawn(Box::pin(node.clone().run_scrubs()));
+        node.runtime.spawn(Box::pin(node.clone().check_spots()));
+        node.runtime.spawn(Box::pin(node.clone().log_disk_stalls()));
         node
     }
 
@@ -151,6 +170,10 @@ impl Node {
         self.changed.notify();
     }
 
+    pub fn set_surroundings(&self, surroundings: Surroundings) {
+        self.state.lock().surroundings = surroundings;
+    }
+
     /// Whether a tree comparison is overwriting this copy, or is about to.
     pub fn is_copying(&self) -> bool {
         self.state.lock().copying.is_some()
@@ -160,7 +183,7 @@ impl Node {
     /// It needs neither the ledger nor any peer.
     pub async fn stop(&self) -> Result<(), StoreError> {
         if let Some(volume) = self.volume() {
-            volume.wind_down(self.settings.timeout / 2).await;
+            volume.wind_down(MAX_WIND_DOWN.min(self.settings.timeout / 2)).await;
         }
         {
             let mut state = self.state.lock();
@@ -285,6 +308,10 @@ impl Node {
             fetches: state.fetches,
             progress: health.progress,
             record_version: RECORD_VERSION,
+            version: VERSION.to_owned(),
+            disk_stall: self.disk_stall(health.request_age),
+            exposed: state.surroundings.exposed.clone(),
+            device_error: state.surroundings.device_error.clone().filter(|_| serving),
             blocks_at_stake: match report.is_flawed {
                 true => self
                     .store
@@ -349,6 +376,11 @@ impl Node {
     /// How long a backup may be silent. The rest of the timeout is for the ballot that drops it.
     pub(crate) fn patience(&self) -> Duration {
         self.settings.timeout * 3 / 4
+    }
+
+    /// How long the disk or the ledger may keep a request before that counts as a fault.
+    pub(crate) fn stall_limit(&self) -> Duration {
+        self.settings.timeout.clamp(Duration::from_secs(2), Duration::from_secs(10))
     }
 
     /// How often supervising tasks look around, and idle streams ask for a sign of life.

@@ -98,6 +98,14 @@ pub struct Condition {
     pub record_version: u64,
     /// If its copy is flawed, how many blocks a consent would give up.
     pub blocks_at_stake: u64,
+    /// Empty from rbc 0.1.0.
+    pub version: String,
+    /// Says so if its disk hangs.
+    pub disk_stall: Option<String>,
+    /// What the host can reach there.
+    pub exposed: Vec<String>,
+    /// Why it has no device, although it is the primary.
+    pub device_error: Option<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -18,9 +18,30 @@ pub struct Register {
     keys: Arc<Keys>,
     runtime: Arc<dyn Runtime>,
     latest: Mutex<Arc<Seen>>,
-    /// Why the last call failed, until one succeeds.
-    trouble: Mutex<Option<RegisterError>>,
+    /// When the last call was sent whose answer is in `latest`, or older than that.
+    asked: Mutex<Duration>,
+    troubles: Mutex<Troubles>,
     turn: tokio::sync::Mutex<()>,
+}
+
+/// Why the last call of each kind failed. A ledger that is full still answers reads.
+#[derive(Default)]
+struct Troubles {
+    read: Option<RegisterError>,
+    append: Option<RegisterError>,
+    trial: Option<RegisterError>,
+    /// When the last trial ended.
+    tried: Option<Duration>,
+}
+
+impl Troubles {
+    fn first(&self) -> Option<RegisterError> {
+        self.read.as_ref().or(self.append.as_ref()).or(self.trial.as_ref()).cloned()
+    }
+
+    fn clear(&mut self) {
+        *self = Self { tried: self.tried, ..Self::default() };
+    }
 }
 
 /// An entry as the ledger has it. Index zero is none.
@@ -40,6 +61,8 @@ struct Seen {
 pub enum RegisterError {
     #[error("the ledger is unavailable: {0}")]
     Unavailable(String),
+    #[error("the ledger takes no changes: {0}")]
+    Unwritable(String),
     #[error("freshness cannot be proved: {0}")]
     Unproved(String),
     #[error("the ledger may or may not have taken the record: {0}")]
@@ -109,7 +132,7 @@ impl Register {
     ) -> Result<Self, RegisterError> {
         let register = Self::without_record(ledger, label, keys, runtime, Vec::new());
         register.read().await.0?;
-        register.trouble.lock().take();
+        register.troubles.lock().clear();
         Ok(register)
     }
 
@@ -125,7 +148,11 @@ impl Register {
             Record::new(keys.volume, None, nodes.len().saturating_sub(1), Commit::Disk, nodes);
         Self {
             latest: Mutex::new(Arc::new(Seen { entry: Entry::default(), record: record.into() })),
-            trouble: Mutex::new(Some(RegisterError::NotFound)),
+            asked: Mutex::default(),
+            troubles: Mutex::new(Troubles {
+                read: Some(RegisterError::NotFound),
+                ..Troubles::default()
+            }),
             turn: ().into(),
             label: label.to_owned(),
             ledger,
@@ -145,7 +172,29 @@ impl Register {
     }
 
     pub(crate) fn trouble(&self) -> Option<RegisterError> {
-        self.trouble.lock().clone()
+        self.troubles.lock().first()
+    }
+
+    /// The newest record seen, and a time at which the ledger had none newer.
+    pub(crate) fn confirmed(&self) -> (Arc<Record>, Duration) {
+        let asked = *self.asked.lock();
+        (self.record(), asked)
+    }
+
+    /// Finds out whether the ledger would take an append, unless that was seen within `lately`.
+    pub async fn try_append(&self, lately: Duration) -> Result<(), RegisterError> {
+        let is_due = {
+            let troubles = self.troubles.lock();
+            troubles.trial.is_some()
+                || troubles.tried.is_none_or(|at| self.runtime.now() >= at + lately)
+        };
+        if !is_due {
+            return Ok(());
+        }
+        let outcome = self.ledger.try_append(&self.label).await;
+        let outcome = outcome.map_err(|error| RegisterError::Unwritable(error.to_string()));
+        self.note(|it| (it.trial, it.tried) = (outcome.clone().err(), Some(self.runtime.now())));
+        outcome
     }
 
     pub(crate) fn ledger_identity(&self) -> Option<Digest> {
@@ -165,12 +214,12 @@ impl Register {
     /// The same, with the entry that a founding would replace.
     pub(crate) async fn look(&self) -> (Result<Arc<Record>, RegisterError>, Entry) {
         let (record, entry) = self.read().await;
-        self.note(record.as_ref().err());
+        self.note(|troubles| troubles.read = record.clone().err());
         (record, entry)
     }
 
     async fn read(&self) -> (Result<Arc<Record>, RegisterError>, Entry) {
-        let before = self.latest.lock().clone();
+        let (before, asked) = (self.latest.lock().clone(), self.runtime.now());
         let entry = match self.ledger.read_latest(&self.label, random(&*self.runtime)).await {
             Ok((index, bytes)) => Entry { index, bytes },
             Err(error) => return (Err(error.into()), Entry::default()),
@@ -184,7 +233,7 @@ impl Register {
                         now: entry.index,
                     });
                 }
-                Ok(self.remember(seen))
+                Ok(self.remember(seen, asked))
             });
         (record, entry)
     }
@@ -194,9 +243,10 @@ impl Register {
         record.validate()?;
         let index = lost.index.saturating_add(1);
         let bytes = encode(&self.keys, &self.label, index, record);
+        let asked = self.runtime.now();
         begin(&*self.ledger, &self.label, &*self.runtime, lost, &bytes).await?;
-        self.note(None);
-        self.remember(Seen { entry: Entry { index, bytes }, record: record.clone().into() });
+        self.note(Troubles::clear);
+        self.remember(Seen { entry: Entry { index, bytes }, record: record.clone().into() }, asked);
         Ok(())
     }
 
@@ -220,19 +270,23 @@ impl Register {
             new.validate()?;
             let index = old.entry.index + 1;
             let bytes = encode(&self.keys, &self.label, index, &new);
+            // A later try can succeed on the strength of the first.
+            let asked = self.runtime.now();
             loop {
                 match self.ledger.append_after(&self.label, &old.entry.bytes, &bytes, index).await {
                     Ok(()) => {
                         let record = Arc::new(new);
-                        self.note(None);
-                        self.remember(Seen {
-                            entry: Entry { index, bytes },
-                            record: record.clone(),
-                        });
+                        self.note(Troubles::clear);
+                        self.remember(
+                            Seen { entry: Entry { index, bytes }, record: record.clone() },
+                            asked,
+                        );
                         return Ok(record);
                     }
-                    Err(LedgerError::Conflict | LedgerError::NotFound) => break,
-                    Err(error) => self.note(Some(&error.into())),
+                    Err(LedgerError::Conflict | LedgerError::NotFound) => {
+                        break self.note(|troubles| troubles.append = None);
+                    }
+                    Err(error) => self.note(|troubles| troubles.append = Some(error.into())),
                 }
                 backoff.wait(&*self.runtime).await;
             }
@@ -242,16 +296,21 @@ impl Register {
         }
     }
 
-    fn remember(&self, seen: Seen) -> Arc<Record> {
+    fn remember(&self, seen: Seen, asked: Duration) -> Arc<Record> {
         let mut latest = self.latest.lock();
         if seen.order() > latest.order() {
             *latest = Arc::new(seen);
         }
+        let mut last = self.asked.lock();
+        *last = asked.max(*last);
         latest.record.clone()
     }
 
-    fn note(&self, error: Option<&RegisterError>) {
-        match (std::mem::replace(&mut *self.trouble.lock(), error.cloned()), error) {
+    fn note(&self, change: impl FnOnce(&mut Troubles)) {
+        let mut troubles = self.troubles.lock();
+        let before = troubles.first();
+        change(&mut troubles);
+        match (before, troubles.first()) {
             (before, Some(error))
                 if error.is_loss() && !before.as_ref().is_some_and(RegisterError::is_loss) =>
             {

@@ -1,15 +1,19 @@
-//! Decides when to scrub: after each start, after a tree comparison, on damage and on request.
+//! Decides when to scrub: after each start, after a tree comparison, on damage, on request,
+//! and as a routine.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use rbc_store::StoreError;
-use rbc_types::{Ballot, timeout};
+use rbc_types::{BLOCK_BYTES, Ballot, timeout};
 
 use crate::Node;
 
 /// After a scrub has left damage, new damage starts another only this much later.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
+/// A routine scrub goes just fast enough to pass over a full volume in this time, or at the least rate.
+const ROUTINE_DURATION: Duration = Duration::from_secs(24 * 3600);
+const MIN_ROUTINE_BYTES_PER_SECOND: u64 = 8 << 20;
 
 /// Scrubs are numbered by the reasons for them. One that begins after reason `n` answers it.
 pub(crate) struct Scrubs {
@@ -19,11 +23,13 @@ pub(crate) struct Scrubs {
     /// The last reason that an operator is waiting on.
     request: u64,
     answered: u64,
+    /// When the last one ended.
+    pub(crate) ended: Option<Duration>,
 }
 
 impl Default for Scrubs {
     fn default() -> Self {
-        Self { reasons: 1, doubt: 1, request: 0, answered: 0 }
+        Self { reasons: 1, doubt: 1, request: 0, answered: 0, ended: None }
     }
 }
 
@@ -68,7 +74,7 @@ impl Node {
     }
 
     /// Only a copy that is known to be current is worth scrubbing.
-    fn can_scrub(&self) -> bool {
+    pub(crate) fn can_scrub(&self) -> bool {
         let state = self.state.lock();
         state.acceptor.follows(state.acceptor.promised()).is_ok()
             || (state.acceptor.has_opened()
@@ -88,7 +94,7 @@ impl Node {
             let in_doubt = match unrepaired {
                 Some((_, then)) if then != ballot => true,
                 Some((at, _)) if self.runtime.now() < at + RETRY_INTERVAL => false,
-                _ => self.store.take_suspicion() || self.store.health().read_error.is_some(),
+                _ => self.has_met_damage(),
             };
             if in_doubt {
                 unrepaired = None;
@@ -96,17 +102,28 @@ impl Node {
             }
             let due = self.changed.wait_for(|| {
                 let can_scrub = self.can_scrub();
-                let scrubs = &self.state.lock().scrubs;
-                (can_scrub && scrubs.reasons > scrubs.answered)
-                    .then_some((scrubs.reasons, scrubs.request > scrubs.answered))
+                let scrubs = &mut self.state.lock().scrubs;
+                let is_old =
+                    |at| self.runtime.now().saturating_sub(at) >= self.settings.scrub_interval;
+                if scrubs.reasons == scrubs.answered && scrubs.ended.is_some_and(is_old) {
+                    tracing::trace!(mark = "routine-scrub");
+                    scrubs.reasons += 1;
+                }
+                (can_scrub && scrubs.reasons > scrubs.answered).then_some(scrubs.reasons)
             });
-            let Some((reason, requested)) = timeout(&*self.runtime, self.tick(), due).await else {
+            let Some(reason) = timeout(&*self.runtime, self.tick(), due).await else {
                 continue;
             };
-            match self.scrub_once(requested).await {
+            let scrubbed = tokio::select! {
+                biased;
+                never = self.steer_scrub(reason) => never,
+                scrubbed = self.scrub_once(reason) => scrubbed,
+            };
+            match scrubbed {
                 Ok(is_sound) => {
                     unrepaired = (!is_sound).then(|| (self.runtime.now(), ballot));
-                    self.state.lock().scrubs.answered = reason;
+                    let scrubs = &mut self.state.lock().scrubs;
+                    (scrubs.answered, scrubs.ended) = (reason, Some(self.runtime.now()));
                     self.changed.notify();
                 }
                 Err(StoreError::Disk(_)) => return,
@@ -115,9 +132,41 @@ impl Node {
         }
     }
 
+    fn has_met_damage(&self) -> bool {
+        self.store.take_suspicion() || self.store.health().read_error.is_some()
+    }
+
+    /// A copy stays complete while it is scrubbed for `reason`, but only until that meets damage.
+    fn doubt_if_damaged(&self, reason: u64) {
+        if self.state.lock().scrubs.is_current() && self.has_met_damage() {
+            let scrubs = &mut self.state.lock().scrubs;
+            // What a routine scrub has passed may have been damaged in the hours since.
+            if scrubs.request > scrubs.answered {
+                scrubs.doubt = scrubs.doubt.max(reason)
+            } else {
+                scrubs.invalidate()
+            }
+        }
+    }
+
+    /// Keeps the pace of a running scrub in line with its urgency. It never returns.
+    async fn steer_scrub<T>(&self, reason: u64) -> T {
+        let bytes = self.register.record().blocks.unwrap_or_default() * BLOCK_BYTES;
+        let gentle = (bytes / ROUTINE_DURATION.as_secs()).max(MIN_ROUTINE_BYTES_PER_SECOND);
+        let limit = self.settings.scrub_bytes_per_second;
+        loop {
+            self.doubt_if_damaged(reason);
+            self.scrub_pace.set(match &self.state.lock().scrubs {
+                scrubs if scrubs.request > scrubs.answered => None,
+                scrubs if !scrubs.is_current() => limit,
+                _ => Some(limit.map_or(gentle, |limit| limit.min(gentle))),
+            });
+            self.runtime.sleep(self.tick()).await;
+        }
+    }
+
     /// Returns whether the copy is sound afterwards.
-    async fn scrub_once(&self, requested: bool) -> Result<bool, StoreError> {
-        self.scrub_pace.set(self.settings.scrub_bytes_per_second.filter(|_| !requested));
+    async fn scrub_once(&self, reason: u64) -> Result<bool, StoreError> {
         let repaired_before = self.store.health().repaired_blocks;
         let size = self.register.record().blocks.unwrap_or_default();
         self.store.scrub(size, &self.scrub_pace).await?;
@@ -133,7 +182,8 @@ impl Node {
             }
             self.store.checkpoints_done().await?;
         }
-        // What this scrub found is no reason for another.
+        self.doubt_if_damaged(reason);
+        // Otherwise, what this scrub found is no reason for another.
         self.store.take_suspicion();
         let health = self.store.health();
         let (repaired, damaged) = (health.repaired_blocks - repaired_before, health.damaged_blocks);

@@ -5,6 +5,7 @@ use rbc_types::WriteIndex;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Status {
     pub node: String,
     pub role: Role,
@@ -29,7 +30,19 @@ pub struct Status {
     pub damaged_blocks: u64,
     pub copied_blocks: u64,
     pub rollbacks_accepted: usize,
+    /// Whether the volume can do without this node for a while, and lose or hold up nothing.
     pub safe_to_stop: bool,
+    /// Why it cannot.
+    pub stop_reason: Option<String>,
+    /// Whether even an orderly stop would leave the volume in need of a consent.
+    pub stop_needs_consent: bool,
+    /// The operator has taken this node out of the volume.
+    pub removed: bool,
+    pub record_lost: bool,
+    /// Since the last full scrub ended.
+    pub scrub_age_seconds: Option<f64>,
+    /// How long the oldest request to the disk has waited.
+    pub disk_request_age_seconds: f64,
     /// How far this node's scrub or tree comparison is, from 0 to 1.
     pub progress: f64,
     pub ledger_error: Option<String>,
@@ -60,7 +73,8 @@ pub enum State {
     Failed,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct NodeStatus {
     pub name: String,
     /// A running process of the active configuration, with a working disk.
@@ -71,6 +85,12 @@ pub struct NodeStatus {
     pub problem: Option<String>,
     /// On the primary, the bytes that this backup has yet to acknowledge.
     pub lag_bytes: Option<u64>,
+    /// It is removed once the others have complete copies.
+    pub leaving: bool,
+    /// Of rbc, if it answers.
+    pub version: Option<String>,
+    /// What the host can reach there.
+    pub exposed: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,6 +116,10 @@ impl Status {
     /// Whether the node has called the ledger, which it does once it has the key.
     pub fn has_tried_ledger(&self) -> bool {
         self.primary.is_some() || self.ledger_error.is_some()
+    }
+
+    pub fn has_sound_ledger(&self) -> bool {
+        self.ledger_error.is_none() && self.ledger_warning.is_none()
     }
 
     /// The entry of the node that answered.

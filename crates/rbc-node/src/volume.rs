@@ -6,6 +6,7 @@
 //! - A flush completes only under its configuration's rule (R5), or because a later ballot of
 //!   this primary was activated, which put everything before it on every member's disk.
 //! - While paused for a ballot, nothing takes an index (R9).
+//! - A read completes only while the lease lasts (R17).
 //! - A failed volume stays failed (R7, R12). A new term as primary is a new volume.
 
 use std::pin::pin;
@@ -16,12 +17,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::future::{Either, select};
 use rbc_crypto::{Extent, Keys, LEAF_BYTES};
-use rbc_recovery::{Commit, Configuration};
+use rbc_recovery::{Commit, Configuration, Origin, Record, Written};
 use rbc_replication::{Loss, MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
 use rbc_store::{Sequence, Store, StoreError};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
-    Plaintext, Position, Runtime, Signal, Throttle, WriteIndex, timeout,
+    Plaintext, Position, Reach, Runtime, Signal, Throttle, WriteIndex, timeout,
 };
 
 use crate::error_log::ErrorLog;
@@ -50,6 +51,7 @@ pub struct Volume {
     pub(crate) anchor_wanted: Signal,
     opened_batch: Signal,
     errors: ErrorLog,
+    origin: Origin,
     /// The node's own signal.
     changed: Arc<Signal>,
 }
@@ -69,6 +71,9 @@ pub(crate) struct VolumeState {
     pub(crate) recorded_blocks: u64,
     /// When the first write since the last checkpoint came.
     dirty_since: Option<Duration>,
+    /// Until when reads may complete, unless there `is_alone` no other node.
+    lease: Duration,
+    is_alone: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,16 +89,20 @@ impl VolumeState {
     pub(crate) fn is_closing(&self) -> bool {
         self.winding_down || self.failure.is_some()
     }
+
+    fn may_read_at(&self, time: Duration) -> bool {
+        time < self.lease || (self.is_alone && self.configuration.backups.is_empty())
+    }
 }
 
 impl Volume {
     pub(crate) fn open(
         node: &Node,
         configuration: Configuration,
-        commit: Commit,
-        blocks: u64,
+        record: &Record,
+        parent: Reach,
     ) -> Arc<Self> {
-        let opening = configuration.anchor;
+        let (opening, blocks) = (configuration.anchor, record.blocks.unwrap_or_default());
         node.store.set_followed(!configuration.backups.is_empty());
         let state = VolumeState {
             sequencer: Sequencer::new(opening),
@@ -112,13 +121,16 @@ impl Volume {
             written_bytes: 0,
             recorded_blocks: blocks,
             dirty_since: None,
+            lease: Duration::ZERO,
+            is_alone: false,
         };
         let volume = Arc::new(Self {
             store: node.store.clone(),
             keys: node.keys.clone(),
             runtime: node.runtime.clone(),
             settings: node.settings.clone(),
-            commit,
+            commit: record.commit,
+            origin: Origin::new(record, parent, opening.ballot),
             blocks: blocks.into(),
             window: node.window.clone(),
             state: Mutex::new(state),
@@ -156,6 +168,37 @@ impl Volume {
     /// The index of its last write.
     pub fn write_index(&self) -> WriteIndex {
         self.state.lock().sequencer.last()
+    }
+
+    /// Stands for every write that has completed so far.
+    pub fn written(&self) -> Written {
+        let state = self.state.lock();
+        Written {
+            ballot: state.configuration.ballot(),
+            index: state.sequencer.last(),
+            is_flushed: false,
+        }
+    }
+
+    /// Whether it is certain to have those writes, which an earlier device may have taken.
+    pub fn has_kept(&self, written: Written) -> bool {
+        self.origin.has_kept(written)
+    }
+
+    pub(crate) fn may_read_at(&self, time: Duration) -> bool {
+        self.state.lock().may_read_at(time)
+    }
+
+    pub(crate) fn extend_lease(&self, until: Duration) {
+        let mut state = self.state.lock();
+        if until > state.lease {
+            state.lease = until;
+            self.progress.notify();
+        }
+    }
+
+    pub(crate) fn set_alone(&self, is_alone: bool) {
+        self.state.lock().is_alone = is_alone;
     }
 
     /// The bytes that the backup called `name` has yet to acknowledge, if it is a member.
@@ -460,9 +503,8 @@ impl BlockDevice for Volume {
     async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
         let read = self.store.read(self.transfer(offset, length)?).await;
         // Checked afterwards: once the device has failed, the store may be someone else's backup.
-        if self.state.lock().failure.is_some() {
-            return Err(self.closed());
-        }
+        let is_current = |state: &mut VolumeState| state.may_read_at(self.runtime.now());
+        self.wait(&self.progress, is_current).await.map_err(|_| self.closed())?;
         read.map_err(|error| {
             match error {
                 StoreError::Damaged(block, cause) => self.errors.note(cause, Some(block)),

@@ -7,6 +7,7 @@
 mod acceptor;
 mod consent;
 mod designate;
+mod origin;
 mod record;
 mod report;
 #[cfg(test)]
@@ -15,8 +16,9 @@ mod tests;
 pub use acceptor::{Acceptor, Refusal};
 pub use consent::{Candidate, candidates};
 pub use designate::{Blocked, Plan, designate};
+pub use origin::{Origin, Written};
 pub use record::{
-    Commit, Configuration, MAX_NODES, Member, NodeEntry, Proposal, RECORD_VERSION, Record,
-    RecordError, Rollback,
+    Commit, Configuration, FEATURES, MAX_NODES, Member, NodeEntry, Proposal, RECORD_VERSION,
+    Record, RecordError, Rollback,
 };
 pub use report::Report;

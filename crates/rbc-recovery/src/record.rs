@@ -15,6 +15,11 @@ const MAX_POLICIES: usize = 64;
 /// The newest format. It is the last: later work adds to [`Record::features`] instead.
 pub const RECORD_VERSION: u64 = 2;
 
+/// The feature of a record whose [`Record::leaving`] is not empty.
+const LEAVING: &str = "leaving";
+/// The features that this release knows.
+pub const FEATURES: [&str; 1] = [LEAVING];
+
 /// All that decides a volume's identity, size and rules. Nothing on a disk does (R13).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,6 +38,9 @@ pub struct Record {
     pub commit: Commit,
     /// The first is the first primary.
     pub nodes: Vec<NodeEntry>,
+    /// The nodes that the primary removes once all the others have complete copies.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub leaving: BTreeSet<String>,
     /// The highest ballot that anyone has proposed.
     pub proposed: Option<Proposal>,
     pub active: Option<Configuration>,
@@ -156,6 +164,7 @@ impl Record {
             f,
             commit,
             nodes,
+            leaving: BTreeSet::new(),
             proposed: None,
             active: None,
             rollbacks: Vec::new(),
@@ -166,7 +175,7 @@ impl Record {
 
     /// Checks the limits that every record keeps.
     pub fn validate(&self) -> Result<(), RecordError> {
-        let (count, f) = (self.nodes.len(), self.f);
+        let (count, f) = (self.staying().count(), self.f);
         let repeated = self
             .nodes
             .iter()
@@ -174,6 +183,8 @@ impl Record {
             .find(|(nth, node)| self.nodes[..*nth].iter().any(|other| other.name == node.name));
         let problem = if !(1..=MAX_NODES).contains(&count) {
             format!("a volume has 1 to {MAX_NODES} nodes, not {count}")
+        } else if self.leaving.len() > MAX_NODES {
+            format!("at most {MAX_NODES} nodes can be on their way out at once")
         } else if let Some((_, node)) = repeated {
             format!("node {:?} is named twice", node.name)
         } else if f >= count || count > 2 * f + 1 {
@@ -205,6 +216,19 @@ impl Record {
 
     pub fn has_node(&self, name: &str) -> bool {
         self.nodes.iter().any(|node| node.name == name)
+    }
+
+    /// The nodes that are not on their way out.
+    pub fn staying(&self) -> impl Iterator<Item = &NodeEntry> {
+        self.nodes.iter().filter(|node| !self.leaving.contains(&node.name))
+    }
+
+    pub fn set_nodes(&mut self, nodes: Vec<NodeEntry>, mut leaving: BTreeSet<String>) {
+        self.nodes = nodes;
+        leaving.retain(|name| self.has_node(name));
+        self.features.remove(LEAVING);
+        self.features.extend((!leaving.is_empty()).then(|| LEAVING.to_owned()));
+        self.leaving = leaving;
     }
 
     pub fn allows(&self, policy: Digest) -> bool {

@@ -15,6 +15,7 @@ use crate::lineage::Lineage;
 use crate::operator::Step;
 use crate::simulate;
 use crate::threads::{Threads, on_threads};
+use crate::truth::Ill;
 use crate::world::{LAYOUT, Shape, World};
 
 const ROUNDS: usize = 2;
@@ -38,6 +39,8 @@ pub struct Summary {
     pub salvaged: u64,
     /// Rounds in which only Detection and One history applied.
     pub overwhelmed: u64,
+    /// Statuses that were checked against a fault which had lasted long enough to be known.
+    pub statuses_tested: u64,
     /// A hash of the history. The same seed gives the same one.
     pub fingerprint: u64,
 }
@@ -56,6 +59,10 @@ pub enum Failure {
     Stuck(String),
     #[error("a flush neither completes nor fails while some nodes are down")]
     Hung,
+    #[error("node {0:?} shows {1} long after {2:?}")]
+    Green(String, &'static str, Ill),
+    #[error("the device of ballot {0} has served a read that began after a later one had opened")]
+    StaleRead(u64),
 }
 
 struct Campaign {
@@ -99,6 +106,9 @@ async fn play(
     let mut campaign = Campaign { world, summary: Summary::default() };
     let outcome = campaign.play(plan).await;
     campaign.check_history()?;
+    if let Some(ballot) = campaign.world.seen.lock().stale_read {
+        return Err(Failure::StaleRead(ballot.number()));
+    }
     outcome.map(|()| campaign.summary)
 }
 
@@ -115,7 +125,8 @@ impl Campaign {
             world.round_starts.push((world.ledger.entries(), images));
             world.seen.lock().is_waiting = false;
             let blows = plan(round, world);
-            let mut harm = world.attack(blows).await;
+            let mut harm = world.attack(blows).await?;
+            self.summary.statuses_tested += harm.statuses_tested;
             world.end_faults(&mut harm);
             tracing::info!("calm");
             self.flush_without_the_dead(&harm).await?;
@@ -187,7 +198,14 @@ impl Campaign {
                 Step::Hopeless => return Ok(false),
                 Step::NothingToDo => {}
             }
-            if is_verified && statuses.iter().all(|(_, status)| status.state == State::Protected) {
+            let is_settled = |status: &Status| {
+                status.state == State::Protected
+                    && status
+                        .nodes
+                        .iter()
+                        .all(|it| !it.leaving || status.primary.as_ref() == Some(&it.name))
+            };
+            if is_verified && statuses.iter().all(|(_, status)| is_settled(status)) {
                 return Ok(true);
             }
             // Lost pages may have to be given up before this can end.

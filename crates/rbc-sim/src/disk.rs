@@ -98,6 +98,17 @@ impl SimDisk {
         self.0.lock().delay = delay;
     }
 
+    /// Whether no request ends, or no read succeeds.
+    pub(crate) fn is_out_of_order(&self) -> [bool; 2] {
+        let platter = self.0.lock();
+        [platter.hangs, platter.read_failure_odds == 1]
+    }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        let platter = self.0.lock();
+        platter.durable.is_empty() && platter.cache.is_empty()
+    }
+
     /// Blocks written so far.
     pub fn writes(&self) -> u64 {
         self.0.lock().writes

@@ -29,6 +29,8 @@ pub(crate) struct Harm {
     /// The operator consented without waiting for every node, or accepted an older ledger.
     pub(crate) was_hasty: bool,
     pub(crate) lost_record: bool,
+    /// How many statuses had something to tell of that had been wrong for long enough.
+    pub(crate) statuses_tested: u64,
     /// The blocks whose data was changed on each disk.
     changed: BTreeMap<String, BTreeSet<u64>>,
     /// The disks on which more than data was changed, or that were being overwritten just then.

@@ -6,9 +6,10 @@ use fastrand::Rng;
 use rbc_types::BLOCK;
 
 use crate::harm::{Cause, Harm, block_at};
+use crate::truth::{LIMIT, Truth};
 use crate::workload::{GROWN, SIZE};
 use crate::world::{LAYOUT, LEDGER_HOST, World};
-use crate::{Image, SimDisk};
+use crate::{Failure, Image, SimDisk};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -29,6 +30,14 @@ pub(crate) enum Fault {
     SkewClock,
     JumpClock,
     Grow,
+    /// The ledger answers reads, and takes no appends until the network is mended.
+    FillLedger,
+    /// The node is cut off from all others and the ledger, without errors.
+    Isolate,
+    /// The clients rest until a lull or the round has ended.
+    Rest,
+    /// They rest, and nothing changes, for longer than a status may be wrong.
+    Lull,
 
     Stop,
     /// The same, while its last batches reach nobody.
@@ -78,7 +87,7 @@ enum Class {
 }
 
 /// Each fault, with its class and how likely it is.
-const FAULTS: [(Fault, Class, usize); 34] = [
+const FAULTS: [(Fault, Class, usize); 38] = [
     (Fault::Restart, Class::Harmless, 6),
     (Fault::Pause, Class::Harmless, 1),
     (Fault::Resume, Class::Harmless, 2),
@@ -94,6 +103,10 @@ const FAULTS: [(Fault, Class, usize); 34] = [
     (Fault::SkewClock, Class::Harmless, 1),
     (Fault::JumpClock, Class::Harmless, 1),
     (Fault::Grow, Class::Harmless, 1),
+    (Fault::FillLedger, Class::Harmless, 1),
+    (Fault::Isolate, Class::Harmless, 1),
+    (Fault::Rest, Class::Harmless, 1),
+    (Fault::Lull, Class::Harmless, 1),
     (Fault::Stop, Class::Orderly, 3),
     (Fault::StopUnheard, Class::Orderly, 3),
     (Fault::Reconfigure, Class::Orderly, 1),
@@ -170,16 +183,21 @@ impl World {
         blows
     }
 
-    pub(crate) async fn attack(&mut self, blows: Vec<Blow>) -> Harm {
-        let mut harm = Harm::begin(self);
+    pub(crate) async fn attack(&mut self, blows: Vec<Blow>) -> Result<Harm, Failure> {
+        let (mut harm, mut truth, mut has_rested) = (Harm::begin(self), Truth::default(), false);
         for (pause, fault, [nth, other]) in blows {
-            if pause > 0 {
-                tokio::time::sleep(Duration::from_millis(pause)).await;
-            }
+            truth.watch(self, Duration::from_millis(pause)).await?;
             tracing::info!("{fault:?} on {}", self.machines[nth].name);
             self.inflict(&mut harm, fault, nth, other).await;
+            if fault == Fault::Lull {
+                let is_first = !std::mem::replace(&mut has_rested, true);
+                truth.watch(self, (LIMIT + Duration::from_secs(2)) * u32::from(is_first)).await?;
+                self.seen.lock().is_resting = false;
+            }
         }
-        harm
+        self.seen.lock().is_resting = false;
+        harm.statuses_tested = truth.tested;
+        Ok(harm)
     }
 
     async fn inflict(&mut self, harm: &mut Harm, fault: Fault, nth: usize, other: usize) {
@@ -191,6 +209,15 @@ impl World {
             harm.struck.insert(name.clone());
             harm.crashed |= matches!(fault, Fault::Crash | Fault::CrashSoon);
         }
+        // These can fool a primary about its successor, or the successor about it.
+        self.seen.lock().may_read_stale |= matches!(
+            fault,
+            Fault::SkewClock
+                | Fault::JumpClock
+                | Fault::Duplicate
+                | Fault::LoseRecord
+                | Fault::Refound
+        );
         match fault {
             Fault::Restart => (0..self.machines.len())
                 .filter(|machine| *machine == nth || rng.bool())
@@ -211,6 +238,9 @@ impl World {
             Fault::Partition | Fault::Silence => {
                 self.cut(harm, &name, fault == Fault::Silence, |_, _| rng.u8(..3) == 0);
             }
+            Fault::Isolate => self.cut(harm, &name, true, |_, _| true),
+            Fault::FillLedger => self.ledger.set_full(true),
+            Fault::Rest | Fault::Lull => self.seen.lock().is_resting = true,
             Fault::Noise => {
                 self.wires.lock().fault_odds = Some(4 << rng.u8(..6));
                 self.machines.iter().for_each(|machine| harm.hinder(&machine.name, Cause::Network));
@@ -336,6 +366,7 @@ impl World {
         wires.cuts.clear();
         wires.silences.clear();
         wires.fault_odds = None;
+        self.ledger.set_full(false);
         harm.relieve(|it| it.cause == Cause::Network);
     }
 

@@ -29,6 +29,8 @@ struct Book {
     refoundings: u8,
     /// How often it has lost entries, in that way or another.
     losses: u8,
+    /// It answers reads, and turns appends away.
+    is_full: bool,
 }
 
 pub(crate) struct Logged {
@@ -68,6 +70,10 @@ impl SimLedger {
         self.0.lock().entries.clone()
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.lock().entries.is_empty()
+    }
+
     /// How many of the last entries have the present nodes.
     pub(crate) fn entries_with_these_nodes(&self) -> usize {
         let nodes = self.record().nodes;
@@ -97,7 +103,20 @@ impl SimLedger {
         self.0.lock().refoundings += 1;
     }
 
+    pub(crate) fn set_full(&self, is_full: bool) {
+        self.0.lock().is_full = is_full;
+    }
+
+    pub(crate) fn check_room(&self) -> Result<(), LedgerError> {
+        if self.0.lock().is_full {
+            Err(LedgerError::Unavailable("it is full".into()))
+        } else {
+            Ok(())
+        }
+    }
+
     fn put(&self, previous: Option<&[u8]>, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        self.check_room()?;
         let mut book = self.0.lock();
         let last = book.entries.last().map(Vec::as_slice);
         if book.entries.len() as u64 + 1 != index || previous.is_some_and(|it| Some(it) != last) {
@@ -142,6 +161,10 @@ impl Ledger for SimLedger {
     async fn read_latest(&self, _: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
         let entries = &self.0.lock().entries;
         Ok((entries.len() as u64, entries.last().ok_or(LedgerError::NotFound)?.clone()))
+    }
+
+    async fn try_append(&self, _: &str) -> Result<(), LedgerError> {
+        self.check_room()
     }
 
     fn identity(&self) -> Option<[u8; 32]> {
@@ -199,6 +222,10 @@ impl Ledger for Remote {
         nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError> {
         self.call(self.0.read_latest(label, nonce)).await
+    }
+
+    async fn try_append(&self, label: &str) -> Result<(), LedgerError> {
+        self.call(self.0.try_append(label)).await
     }
 
     fn identity(&self) -> Option<[u8; 32]> {

@@ -20,6 +20,7 @@ mod operator;
 mod regressions;
 mod runtime;
 mod threads;
+mod truth;
 mod workload;
 mod world;
 
@@ -27,3 +28,4 @@ pub use campaign::{Failure, Summary, run_on_threads, run_seed};
 pub use disk::{Image, SimDisk};
 pub use ledger::SimLedger;
 pub use runtime::{SimRuntime, simulate};
+pub use truth::Ill;

@@ -47,32 +47,43 @@ impl World {
         let remove =
             rng.choice(Vec::from_iter(backups)).filter(|_| rng.bool()).map(|it| it.name.clone());
         let add = record.nodes.len() < 4 && self.machines.len() < 7 && rng.bool();
-        let count = record.nodes.len() + usize::from(add) - usize::from(remove.is_some());
-        self.reconfigure(remove, add.then(|| self.new_name()), rng.usize(count / 2..count)).await
+        let staying = record.staying().filter(|node| Some(&node.name) != remove.as_ref());
+        let count = staying.count() + usize::from(add);
+        if count == 0 {
+            return Vec::new();
+        }
+        let (added, f) = (add.then(|| self.new_name()), rng.usize(count / 2..count));
+        self.reconfigure(remove.map(|name| (name, rng.bool())), added, f).await
     }
 
     fn new_name(&self) -> String {
         char::from(b'a' + self.machines.len() as u8).to_string()
     }
 
+    /// A node to `remove` comes with whether that is forced.
     async fn reconfigure(
         &mut self,
-        remove: Option<String>,
+        remove: Option<(String, bool)>,
         added: Option<String>,
         f: usize,
     ) -> Vec<String> {
         tracing::info!("removes {remove:?}, adds {added:?}, f = {f}");
         let change = |record: &mut Record| {
-            record.nodes.retain(|node| {
-                Some(&node.name) != remove.as_ref() && Some(&node.name) != added.as_ref()
-            });
-            record
-                .nodes
-                .extend(added.clone().map(|name| NodeEntry { address: Some(name.clone()), name }));
+            let (mut nodes, mut leaving) = (record.nodes.clone(), record.leaving.clone());
+            match remove.clone() {
+                Some((name, true)) => nodes.retain(|node| node.name != name),
+                unforced => leaving.extend(unforced.map(|(name, _)| name)),
+            }
+            nodes.retain(|node| Some(&node.name) != added.as_ref());
+            nodes.extend(added.clone().map(|name| NodeEntry { address: Some(name.clone()), name }));
+            record.set_nodes(nodes, leaving);
             record.f = f;
             Ok(())
         };
         let (ledger, keys) = (Arc::new(self.ledger.clone()), self.keys.clone());
+        if self.ledger.check_room().is_err() {
+            return Vec::new();
+        }
         match Register::open(ledger, LABEL, keys, SimRuntime::new(0)).await {
             Ok(register) if register.update(change).await.is_ok() => {}
             _ => return Vec::new(),
@@ -80,7 +91,7 @@ impl World {
         if let Some(name) = added.clone().filter(|name| *name == self.new_name()) {
             self.add_machine(name);
         }
-        remove.into_iter().chain(added).collect()
+        remove.into_iter().map(|(name, _)| name).chain(added).collect()
     }
 
     /// One step of `docs/recovery.md`. `statuses` are those of the present machines.
@@ -142,7 +153,7 @@ impl World {
             !it.is_gone
                 && find(&|status| says(status, &format!("removed node {:?}", it.name))).is_some()
         }) {
-            let f = record.f.max(record.nodes.len().div_ceil(2));
+            let f = record.f.max(record.staying().count().div_ceil(2));
             self.reconfigure(None, Some(removed.name.clone()), f).await;
         } else if find(&|status| !asks(status)).is_none()
             || find(&|it| asks(it) && serves(it)).is_some()
@@ -161,8 +172,9 @@ impl World {
             {
                 self.machines[statuses[0].0].process.set_takeover(true);
             }
-        } else if gone.is_some() && self.working_device().is_some() {
-            self.reconfigure(gone, Some(self.new_name()), record.f).await;
+        } else if let Some(gone) = gone.filter(|_| self.working_device().is_some()) {
+            let successor = (!record.leaving.contains(&gone)).then(|| self.new_name());
+            self.reconfigure(Some((gone, true)), successor, record.f).await;
         } else {
             return Step::NothingToDo;
         }

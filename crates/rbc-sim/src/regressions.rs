@@ -143,3 +143,40 @@ fn a_replayed_request_to_join_does_not_take_a_member_back() {
     };
     reaches("joined-already", || crate::simulate(test));
 }
+
+#[test]
+fn a_takeover_waits_until_a_primary_that_is_cut_off_holds_its_reads() {
+    let round: Round = &[(900, Isolate, A), (0, Takeover, B), (0, Takeover, B), (3000, Resume, A)];
+    let anchored = Shape { commit: Commit::Ledger, nodes: 3, ..PAIR };
+    for shape in [PAIR, anchored] {
+        holds("takeover-waits", shape, 20, &[[round, &[]]]);
+    }
+}
+
+#[test]
+fn backups_keep_reads_going_while_the_ledger_is_away() {
+    let round: Round = &[(900, Partition, A), (3000, Reconnect, A)];
+    holds("backups-renew-the-lease", PAIR, 20, &[[round; 2]]);
+}
+
+#[test]
+fn an_idle_backup_finds_that_its_disk_is_blank() {
+    let round: Round = &[(900, Rest, B), (2000, Blank, B), (0, Lull, B)];
+    holds("spot-check-finds-damage", PAIR, 20, &[[round; 2]]);
+}
+
+#[test]
+fn no_status_stays_green_over_a_hanging_disk_or_a_full_ledger() {
+    let round = |fault, nth| [(900, Rest, A), (2000, fault, nth), (0, Lull, A)];
+    let scripts = [
+        [&round(HangDisk, A)[..], &round(HangDisk, B)],
+        [&round(FillLedger, A), &round(FailReads, B)],
+    ];
+    holds("routine-scrub", PAIR, 10, &scripts);
+}
+
+#[test]
+fn a_node_leaves_once_the_others_are_complete() {
+    let round: Round = &[(500, Reconfigure, A), (300, Blank, A), (1000, Resume, A)];
+    holds("leavers-are-removed", Shape { nodes: 3, ..PAIR }, 30, &[[round; 2]]);
+}

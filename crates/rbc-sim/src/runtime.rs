@@ -119,6 +119,10 @@ impl SimRuntime {
         self.process.lock().fuse = None;
     }
 
+    pub(crate) fn is_paused(&self) -> bool {
+        self.process.lock().paused.is_some()
+    }
+
     /// Like SIGSTOP and SIGCONT.
     pub(crate) fn set_paused(&self, paused: bool) {
         let mut process = self.process.lock();

@@ -47,6 +47,11 @@ pub(crate) struct Observations {
     pub(crate) heavy_requests: u8,
     /// Clients then take their time, because a long wait for the operator teaches nothing.
     pub(crate) is_waiting: bool,
+    pub(crate) is_resting: bool,
+    /// The clocks or the ledger have lied, or a node has had a twin, so that R17 no longer holds.
+    pub(crate) may_read_stale: bool,
+    /// A device that has broken R17.
+    pub(crate) stale_read: Option<Ballot>,
     last_value: Value,
 }
 
@@ -126,6 +131,9 @@ impl Client {
                 self.write(area, false, None).await.ok();
             }
         }
+        if rng.bool() {
+            self.process.spawn(Box::pin(self.clone().keep_reading()));
+        }
         for nth in 0..CLIENTS {
             // Threads meet only if they are busy.
             let is_hasty = threads.client(nth).is_some();
@@ -134,11 +142,21 @@ impl Client {
         }
     }
 
+    /// Goes on reading when the other clients are stuck in flushes.
+    async fn keep_reading(self) {
+        while self.read(AREAS[0].clone()).await != Err(DeviceError::Failed) {
+            self.process.sleep(Duration::from_millis(400)).await;
+        }
+    }
+
     async fn work(self, mut rng: Rng, is_hasty: bool) {
         loop {
             let pause = if rng.u8(..5) == 0 && !is_hasty { rng.u64(..600) } else { rng.u64(..3) };
             let pause = if self.seen.lock().is_waiting { pause * 10 } else { pause };
             self.process.sleep(Duration::from_millis(pause)).await;
+            while self.seen.lock().is_resting {
+                self.process.sleep(Duration::from_millis(500)).await;
+            }
             let area = &AREAS[rng.usize(..BUSY)];
             let start = rng.u64(area.clone());
             let (blocks, fua) = (start..rng.u64(start..area.end) + 1, rng.u8(..6) == 0);
@@ -201,7 +219,11 @@ impl Client {
     async fn read(&self, blocks: Blocks) -> Result<(), DeviceError> {
         let began = self.note(Era::begin);
         let length = (blocks.end - blocks.start) as usize * BLOCK;
+        let is_replaced = self.seen.lock().devices.iter().any(|(it, _)| it.opened > self.opened);
         let data = self.volume.read(blocks.start * BLOCK_BYTES, length).await?;
+        if is_replaced && !self.seen.lock().may_read_stale {
+            self.seen.lock().stale_read = Some(self.opened);
+        }
         let index = self.volume.write_index().0;
         for (block, bytes) in blocks.zip(data.expose().chunks_exact(BLOCK)) {
             let value = u64::from_le_bytes(*bytes.first_chunk().expect("a block is longer"));

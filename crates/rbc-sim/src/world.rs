@@ -152,10 +152,13 @@ impl World {
         let settings = Settings {
             name: name.to_owned(),
             nodes,
+            disk: format!("of {name}"),
+            predecessor: None,
             policy: None,
             timeout: TIMEOUT,
             block_on_backup_loss: self.block_on_backup_loss,
             backlog_bytes: buffer_bytes,
+            scrub_interval: TIMEOUT * [3, 1000][self.rng.usize(..2)],
             scrub_bytes_per_second: self.rng.bool().then_some(200_000),
             catch_up_bytes_per_second: self.rng.bool().then_some(100_000),
         };

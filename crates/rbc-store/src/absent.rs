@@ -70,6 +70,10 @@ impl AbsentPages {
         self.fates.iter().filter(is_at_stake).map(|(page, _)| *page).collect()
     }
 
+    pub(crate) fn contains(&self, page: &Version) -> bool {
+        self.fates.contains_key(page)
+    }
+
     pub(crate) fn is_waived(&self, page: &Version) -> bool {
         self.fates.get(page) == Some(&Fate::Waived)
     }

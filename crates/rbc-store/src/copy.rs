@@ -67,6 +67,11 @@ impl Store {
         self.compare(source, size, root, true).await
     }
 
+    /// For the time before a comparison, which the last scrub's progress says nothing about.
+    pub fn reset_progress(&self) {
+        self.state.lock().progress = 0.0;
+    }
+
     async fn compare(
         &self,
         source: &dyn Source,
@@ -77,8 +82,8 @@ impl Store {
         if size > self.capacity() {
             return Err(StoreError::OutOfRange);
         }
+        self.reset_progress();
         self.begin_syncing().await?;
-        self.state.lock().progress = 0.0;
         for region in split(0..size, REGION) {
             let _writer = self.tree_writer.lock().await;
             let have = self.last_checkpoint().1;
@@ -86,6 +91,7 @@ impl Store {
                 break;
             }
             let fetches = tokio::sync::Semaphore::new(PARALLEL_FETCHES);
+            let (end, share) = (region.end, (region.end - region.start) as f64 / size as f64);
             let pass = Comparison {
                 store: self,
                 source,
@@ -95,13 +101,15 @@ impl Store {
                 moving,
                 error: Mutex::default(),
             };
-            let now = pass.visit(PageId::ROOT, have, root).await;
+            let now = pass.visit(PageId::ROOT, have, root, share).await;
             if now != have {
                 let cursor = self.state.lock().head;
                 self.commit_root(now, Standing::default(), cursor, |_| {}).await?;
             }
             pass.error.into_inner().map_or(Ok(()), Err)?;
+            self.state.lock().progress = end as f64 / size as f64;
         }
+        self.state.lock().progress = 1.0;
         Ok(())
     }
 
@@ -122,17 +130,23 @@ impl Store {
 }
 
 impl Comparison<'_> {
-    /// Turns the subtree at `id` from `have` towards `want`, and returns the hash it now has.
-    fn visit(&self, id: PageId, have: Digest, want: Digest) -> BoxFuture<'_, Digest> {
+    fn needs_copying(&self, id: PageId, have: Digest, want: Digest) -> bool {
+        have != want
+            && Page::uniform(want).is_none()
+            && !overlap(&id.span(), &self.region).is_empty()
+    }
+
+    /// Turns the subtree at `id` from `have` towards `want`, and returns the hash it now has. That
+    /// is a `share` of the progress, which the children that differ divide among them.
+    fn visit(&self, id: PageId, have: Digest, want: Digest, share: f64) -> BoxFuture<'_, Digest> {
         async move {
-            let span = id.span();
-            if have == want || span.start >= self.size || Page::uniform(want).is_some() {
+            if id.span().start >= self.size || Page::uniform(want).is_some() {
                 return want;
             }
-            if overlap(&span, &self.region).is_empty() || self.error.lock().is_some() {
+            if !self.needs_copying(id, have, want) || self.error.lock().is_some() {
                 return have;
             }
-            self.copy_page(id, have, want).await.unwrap_or_else(|error| {
+            self.copy_page(id, have, want, share).await.unwrap_or_else(|error| {
                 self.error.lock().get_or_insert(error);
                 have
             })
@@ -145,6 +159,7 @@ impl Comparison<'_> {
         id: PageId,
         have: Digest,
         want: Digest,
+        share: f64,
     ) -> Result<Digest, StoreError> {
         let request = PageRequest { page: id, hash: want, checkpoint: None, or_newer: self.moving };
         let theirs =
@@ -157,20 +172,25 @@ impl Comparison<'_> {
         let mine = self.store.tree.load_here(id, have).await.unwrap_or_else(Page::lost);
         let saved = if id.level() == 0 {
             self.copy_blocks(id, mine.leaves(), bytemuck::cast_slice(&theirs)).await?;
+            {
+                let progress = &mut self.store.state.lock().progress;
+                *progress = (*progress + share).min(1.0);
+            }
             self.store.tree.save(id, &mine, &theirs).await
         } else {
             let wanted: &[Digest] = bytemuck::cast_slice(&theirs);
-            let visits: Vec<_> = id
-                .children()
-                .map(|child| self.visit(child, mine.hashes()[child.entry()], wanted[child.entry()]))
-                .collect();
+            let children = || {
+                id.children()
+                    .map(|child| (child, mine.hashes()[child.entry()], wanted[child.entry()]))
+            };
+            let differing =
+                children().filter(|&(id, have, want)| self.needs_copying(id, have, want));
+            let share = share / differing.count().max(1) as f64;
+            let visits = Vec::from_iter(
+                children().map(|(id, have, want)| self.visit(id, have, want, share)),
+            );
             let hashes: Vec<Digest> =
                 stream::iter(visits).buffered(parallelism(id.level())).collect().await;
-            if id.level() == 1 {
-                let mut state = self.store.state.lock();
-                state.progress =
-                    (id.span().end as f64 / self.size as f64).clamp(state.progress, 1.0);
-            }
             self.store.tree.save(id, &mine, bytemuck::cast_slice(&hashes)).await
         };
         saved.map_err(|error| self.store.fail(error))

@@ -81,6 +81,11 @@ fn header_blocks(signed_bytes: usize) -> u64 {
     (HEADER_BYTES + signed_bytes).div_ceil(BLOCK) as u64
 }
 
+/// Whether `block` has the header of a record of this volume, in whichever chain.
+pub(crate) fn begins_a_record(keys: &Keys, block: &[u8]) -> bool {
+    keys.journal.open(&block[..HEADER_BYTES]).is_some()
+}
+
 /// The disk addresses of the ring's `offsets`: two runs if they wrap.
 pub(crate) fn addresses(layout: Layout, offsets: Blocks) -> impl Iterator<Item = Blocks> {
     split(offsets, layout.journal_blocks).map(move |piece| {

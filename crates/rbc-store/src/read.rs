@@ -24,7 +24,7 @@ pub(crate) struct View {
     pub(crate) leaves: Vec<Leaf>,
     root: Root,
     /// The ciphertext that was not yet in place, by offset in blocks.
-    buffered: Vec<(usize, Bytes)>,
+    pub(crate) buffered: Vec<(usize, Bytes)>,
     /// Some leaves are marked lost only because their page is out of reach.
     partial: bool,
 }

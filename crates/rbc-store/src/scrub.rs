@@ -52,14 +52,7 @@ impl Store {
         done: &mut Vec<PageId>,
     ) -> Result<Vec<Blocks>, StoreError> {
         let _writer = self.tree_writer.lock().await;
-        let root = {
-            let state = self.state.lock();
-            state.check()?;
-            if state.syncing || !state.linked {
-                return Err(StoreError::Recovering);
-            }
-            state.root
-        };
+        let root = self.state.lock().settled_root()?;
         let restore = |id, hash| async move {
             match self.tree.restore(root, id, hash, &self.integrity).await {
                 Ok(page) => Ok(page),

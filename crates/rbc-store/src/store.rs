@@ -12,17 +12,19 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
 use rbc_crypto::{Batch, Cipher, Extent, Keys};
 use rbc_types::{
-    Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Mutex, Offer, Position, Runtime,
-    Signal, Standing, WriteIndex, random,
+    BLOCK, Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Mutex, Offer, Position,
+    Runtime, Signal, Standing, WriteIndex, random,
 };
 
 use crate::absent::AbsentPages;
 use crate::checkpoint::Cut;
+use crate::contents::signpost;
 use crate::integrity::Integrity;
 use crate::journal::{Cursor, JOURNAL_LIMITS, Record, addresses};
 use crate::layout::split;
@@ -102,6 +104,8 @@ pub struct Health {
     pub failure: Option<Arc<str>>,
     /// Why a read failed, until a scrub has read the whole copy without that happening.
     pub read_error: Option<Arc<str>>,
+    /// How long the oldest request to the disk has waited.
+    pub request_age: Duration,
     /// How often a block or a page has failed verification.
     pub integrity_failures: u64,
     pub repaired_blocks: u64,
@@ -197,7 +201,7 @@ impl Store {
         runtime: Arc<dyn Runtime>,
         options: Options,
     ) -> io::Result<Arc<Self>> {
-        let disk = Arc::new(WatchedDisk::new(disk));
+        let disk = Arc::new(WatchedDisk::new(disk, runtime.clone()));
         let disk_blocks = disk.blocks()?;
         let superblock = match Superblock::read(&*disk, &keys).await? {
             Some(superblock) => superblock,
@@ -268,6 +272,7 @@ impl Store {
         Health {
             failure: state.failure.clone(),
             read_error: self.disk.read_error(),
+            request_age: self.disk.request_age(),
             integrity_failures: self.integrity.failures(),
             repaired_blocks: state.repaired_blocks,
             damaged_blocks: state.damaged.covered(0..MAX_BLOCKS),
@@ -450,6 +455,12 @@ impl State {
         self.failure.clone().map_or(Ok(()), |reason| Err(StoreError::Disk(reason)))
     }
 
+    /// The root, unless the copy is failed, or not yet one whose blocks can be checked against it.
+    pub(crate) fn settled_root(&self) -> Result<Root, StoreError> {
+        self.check()?;
+        if self.syncing || !self.linked { Err(StoreError::Recovering) } else { Ok(self.root) }
+    }
+
     /// Every overlay, oldest first.
     pub(crate) fn overlays(&self) -> impl Iterator<Item = &Overlay> {
         self.cuts.iter().map(|cut| &cut.overlay).chain([&self.overlay])
@@ -486,7 +497,10 @@ async fn format(
     for piece in
         split(0..journal_blocks, 1024).flat_map(|piece| addresses(Layout { journal_blocks }, piece))
     {
-        let zeros = Buffer::zeroed((piece.end - piece.start) as usize);
+        let mut zeros = Buffer::zeroed((piece.end - piece.start) as usize);
+        let last = zeros.len() - BLOCK;
+        let sign = signpost(keys);
+        zeros[last..][..sign.len()].copy_from_slice(&sign);
         disk.write(piece.start, zeros.freeze(), Durability::Cached).await?;
     }
     disk.sync().await?;

@@ -12,10 +12,7 @@ use crate::journal::{Cursor, JOURNAL_LIMITS};
 pub const MAX_MARKS: usize = 16;
 
 const MAGIC: [u8; 8] = *b"rbc disk";
-const VERSION: u64 = 1;
-/// A disk is blank if this many blocks (1 MiB) at each end are zero. Partition tables, file
-/// systems and volume managers all keep a signature there.
-const BLANK_BLOCKS: u64 = 256;
+pub(crate) const VERSION: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Superblock {
@@ -33,56 +30,13 @@ pub(crate) struct Superblock {
 
 codec!(Superblock { generation, journal_blocks, cursor, standing, root, syncing, marks });
 
-/// What a disk appears to be. This guards against mistakes and is never a reason to trust it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Contents {
-    Blank,
-    /// It carries this volume's id, though it may be damaged or old.
-    ThisVolume,
-    /// This volume's, in the newer format version given.
-    NewerFormat(u64),
-    OtherVolume(VolumeId),
-    Foreign,
-}
-
-/// Looks at a disk without writing to it.
-pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
-    let copies = read_copies(disk, keys).await?;
-    let labels: Vec<_> = copies.iter().filter_map(|copy| label(&mut &copy[..])).collect();
-    let version =
-        labels.iter().filter(|(_, id)| *id == keys.volume).map(|(version, _)| *version).max();
-    let readable = copies.iter().any(|copy| Superblock::decode(keys, copy).is_some());
-    // Beside a readable copy, a newer version counts only with its MAC. Otherwise it is damage.
-    let authentic = copies.iter().all(|copy| keys.superblock.open(copy).is_some());
-    Ok(match (version, labels.first()) {
-        (Some(version), _) if version > VERSION && (authentic || !readable) => {
-            Contents::NewerFormat(version)
-        }
-        (Some(_), _) => Contents::ThisVolume,
-        (None, Some((_, volume))) => Contents::OtherVolume(*volume),
-        (None, None) if is_blank(disk).await? => Contents::Blank,
-        (None, None) => Contents::Foreign,
-    })
-}
-
 /// The ballot of the disk's checkpoint, if it has an authentic one of this volume.
 pub async fn checkpointed_ballot(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Ballot>> {
     Ok(Superblock::read(disk, keys).await?.map(|found| found.standing.head.position.ballot))
 }
 
-async fn is_blank(disk: &dyn Disk) -> io::Result<bool> {
-    let size = disk.blocks()?;
-    let count = BLANK_BLOCKS.min(size);
-    for start in [0, size - count] {
-        if disk.read(start, count as usize).await?.iter().any(|&byte| byte != 0) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
 /// Both copies, or one that is authentic. Any less could pass for a disk that holds nothing.
-async fn read_copies(disk: &dyn Disk, keys: &Keys) -> io::Result<Vec<Buffer>> {
+pub(crate) async fn read_copies(disk: &dyn Disk, keys: &Keys) -> io::Result<Vec<Buffer>> {
     match (disk.read(0, 1).await, disk.read(disk.blocks()?.saturating_sub(1), 1).await) {
         (Ok(first), Ok(last)) => Ok(vec![first, last]),
         (Ok(only), _) | (_, Ok(only)) if keys.superblock.open(&only).is_some() => Ok(vec![only]),
@@ -91,7 +45,7 @@ async fn read_copies(disk: &dyn Disk, keys: &Keys) -> io::Result<Vec<Buffer>> {
 }
 
 /// The format version and volume id, which every version keeps in the same place.
-fn label(input: &mut &[u8]) -> Option<(u64, VolumeId)> {
+pub(crate) fn label(input: &mut &[u8]) -> Option<(u64, VolumeId)> {
     Codec::take(input).filter(|magic: &[u8; 8]| *magic == MAGIC)?;
     Some((u64::take(input)?, VolumeId::take(input)?))
 }
@@ -129,7 +83,7 @@ impl Superblock {
         Buffer::copy_of(&bytes).freeze()
     }
 
-    fn decode(keys: &Keys, block: &[u8]) -> Option<Self> {
+    pub(crate) fn decode(keys: &Keys, block: &[u8]) -> Option<Self> {
         let mut input = keys.superblock.open(block)?;
         label(&mut input).filter(|label| *label == (VERSION, keys.volume))?;
         Self::take(&mut input).filter(|superblock| {

@@ -1,24 +1,36 @@
-//! Remembers failed reads. The store repairs around them, but an operator should know.
+//! Remembers failed reads, and how long requests have waited. An operator should know of both.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use rbc_types::{Buffer, Disk, Durability, Mutex};
+use rbc_types::{Buffer, Disk, Durability, Mutex, Runtime};
+
+/// Requests that begin within this time share an entry, so that there are few.
+const GRAIN: Duration = Duration::from_millis(50);
 
 pub(crate) struct WatchedDisk {
     disk: Arc<dyn Disk>,
+    runtime: Arc<dyn Runtime>,
     /// It changes only under the lock of `error`.
     failed_reads: AtomicU64,
     /// Why the last read failed, unless that has been forgiven.
     error: Mutex<Option<Arc<str>>>,
+    /// How many requests are under way, by when they began.
+    pending: Mutex<BTreeMap<Duration, usize>>,
 }
 
+/// A request's share of an entry in [`WatchedDisk::pending`].
+struct Pending<'a>(&'a WatchedDisk, Duration);
+
 impl WatchedDisk {
-    pub(crate) fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk, failed_reads: 0.into(), error: Mutex::default() }
+    pub(crate) fn new(disk: Arc<dyn Disk>, runtime: Arc<dyn Runtime>) -> Self {
+        let (error, pending) = Default::default();
+        Self { disk, runtime, failed_reads: 0.into(), error, pending }
     }
 
     pub(crate) fn failed_reads(&self) -> u64 {
@@ -33,6 +45,31 @@ impl WatchedDisk {
     pub(crate) fn forgive(&self, failed_reads: u64) {
         self.error.lock().take_if(|_| self.failed_reads() == failed_reads);
     }
+
+    /// How long the oldest request has waited.
+    pub(crate) fn request_age(&self) -> Duration {
+        let oldest = self.pending.lock().first_key_value().map(|(began, _)| *began);
+        oldest.map_or(Duration::ZERO, |began| self.runtime.now().saturating_sub(began))
+    }
+
+    fn begin(&self) -> Pending<'_> {
+        let now = self.runtime.now();
+        let mut pending = self.pending.lock();
+        let newest = pending.last_key_value().map(|(began, _)| *began);
+        let began = newest.filter(|began| now < *began + GRAIN).unwrap_or(now);
+        *pending.entry(began).or_default() += 1;
+        Pending(self, began)
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        let mut pending = self.0.pending.lock();
+        match pending.get_mut(&self.1) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(pending.remove(&self.1)),
+        }
+    }
 }
 
 #[async_trait]
@@ -42,6 +79,7 @@ impl Disk for WatchedDisk {
     }
 
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
+        let _pending = self.begin();
         self.disk.read(start, count).await.inspect_err(|error| {
             let mut last = self.error.lock();
             *last = Some(error.to_string().into());
@@ -50,10 +88,12 @@ impl Disk for WatchedDisk {
     }
 
     async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()> {
+        let _pending = self.begin();
         self.disk.write(start, data, durability).await
     }
 
     async fn sync(&self) -> io::Result<()> {
+        let _pending = self.begin();
         self.disk.sync().await
     }
 }

@@ -43,17 +43,16 @@ impl KeyPin {
     }
 }
 
-/// The authority's certificate, for a ledger to trust.
-pub fn authority_pem(keys: &Keys) -> Result<String, TlsError> {
-    Ok(issuer(keys)?.pem())
-}
-
 /// A certificate and its private key, in PEM, that show a ledger that the caller has the volume key.
-pub fn ledger_identity(keys: &Keys, user: &str) -> Result<(Vec<u8>, Vec<u8>), TlsError> {
-    let (mut params, key) = (CertificateParams::default(), KeyPair::generate_for(&PKCS_ED25519)?);
+///
+/// The ledger trusts this very certificate, which can sign no other: trusting the authority would
+/// let the key's holder be any user. So its bytes must be the same in every process and release.
+pub fn ledger_identity(keys: &Keys, user: &str) -> Result<(String, String), TlsError> {
+    let (mut params, key) = (CertificateParams::default(), key_pair(&keys.client_seed())?);
     params.distinguished_name.push(DnType::CommonName, user);
+    params.is_ca = IsCa::ExplicitNoCa;
     let authority = issuer(keys)?;
-    Ok((params.signed_by(&key, &authority)?.pem().into(), key.serialize_pem().into()))
+    Ok((params.signed_by(&key, &authority)?.pem(), key.serialize_pem()))
 }
 
 pub(crate) fn issuer(keys: &Keys) -> Result<CertifiedIssuer<'static, KeyPair>, rcgen::Error> {
@@ -64,10 +63,27 @@ pub(crate) fn issuer(keys: &Keys) -> Result<CertifiedIssuer<'static, KeyPair>, r
 }
 
 fn authority_key(keys: &Keys) -> Result<KeyPair, rcgen::Error> {
-    let der = Zeroizing::new([&PKCS8_PREFIX[..], &*keys.authority_seed()].concat());
+    key_pair(&keys.authority_seed())
+}
+
+fn key_pair(seed: &[u8; 32]) -> Result<KeyPair, rcgen::Error> {
+    let der = Zeroizing::new([&PKCS8_PREFIX[..], seed].concat());
     KeyPair::from_pkcs8_der_and_sign_algo(&PrivatePkcs8KeyDer::from(&der[..]), &PKCS_ED25519)
 }
 
 pub(crate) fn public_key(key: &KeyPair) -> [u8; 32] {
     key.public_key_raw().try_into().expect("an Ed25519 public key has 32 bytes")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If a library changes these bytes, every etcd that trusts them turns its volumes away.
+    #[test]
+    fn the_certificate_for_etcd_never_changes() {
+        let keys = VolumeKey::new([7; 32].into()).derive(VolumeId([1; 16]));
+        let (certificate, _) = ledger_identity(&keys, "rbc-pg").unwrap();
+        assert_eq!(rbc_crypto::sha256(certificate.as_bytes()).to_string(), "GOLDEN");
+    }
 }

@@ -12,7 +12,7 @@ mod tls;
 mod verifier;
 mod wire;
 
-pub use authority::{KeyPin, PinnedKey, authority_pem, ledger_identity};
+pub use authority::{KeyPin, PinnedKey, ledger_identity};
 pub use client::GrpcNetwork;
 pub use release::{GiveError, Handover, KeyGiver, receive_key};
 pub use server::serve;

@@ -17,6 +17,7 @@ use libublk::{UblkError, UblkFlags, sys};
 use rbc_types::{BLOCK, BlockDevice};
 
 use crate::queue::{DEPTH, MAX_IO_BYTES, serve_queue};
+use crate::run_dir::secure_run_dir;
 
 const CONTROL: &str = "/dev/ublk-control";
 /// The largest discard or write-zeroes in one request: 1 GiB, in sectors.
@@ -32,6 +33,7 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 pub struct UblkDevice {
     id: u32,
     path: PathBuf,
+    size: u64,
     thread: JoinHandle<()>,
 }
 
@@ -48,6 +50,8 @@ impl UblkDevice {
         owner: u64,
         farewell: fn() -> BoxFuture<'static, ()>,
     ) -> io::Result<Self> {
+        secure_run_dir()?;
+        let size = device.size();
         let ((started, result), deadline) = (mpsc::channel(), Instant::now() + START_PATIENCE);
         // libublk keeps its control ring in the thread that added the device.
         let thread = thread::Builder::new().name("rbc-ublk".into()).spawn(move || {
@@ -55,12 +59,12 @@ impl UblkDevice {
             let on_start = move |control: &UblkCtrl| {
                 drop(up.send(Ok((control.dev_info().dev_id, control.get_bdev_path()))))
             };
-            if let Err(error) = run(device, owner, deadline, farewell, on_start) {
+            if let Err(error) = run((device, size), owner, deadline, farewell, on_start) {
                 started.send(Err(describe(error))).ok();
             }
         })?;
         let (id, path) = result.recv().map_err(io::Error::other)??;
-        let device = Self { id, path: path.into(), thread };
+        let device = Self { id, path: path.into(), size, thread };
         if Instant::now() < deadline {
             return Ok(device);
         }
@@ -74,7 +78,11 @@ impl UblkDevice {
         &self.path
     }
 
-    /// Removes the device. The kernel first writes back what a mounted file system has cached.
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     pub fn stop(self) -> io::Result<()> {
         control(self.id)?.kill_dev().map_err(describe)?;
         finish_soon(move || drop(self.thread.join()));
@@ -83,7 +91,7 @@ impl UblkDevice {
 }
 
 fn run(
-    device: Arc<dyn BlockDevice>,
+    (device, size): (Arc<dyn BlockDevice>, u64),
     owner: u64,
     deadline: Instant,
     farewell: fn() -> BoxFuture<'static, ()>,
@@ -98,7 +106,6 @@ fn run(
         .ctrl_target_flags(owner)
         .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
         .build()?;
-    let size = device.size();
     let configure = move |target: &mut UblkDev| {
         target.set_default_params(size);
         let params = &mut target.tgt.params;
@@ -159,6 +166,7 @@ pub fn remove_leftovers(owner: u64) -> Vec<PathBuf> {
 }
 
 fn control(id: u32) -> io::Result<UblkCtrl> {
+    secure_run_dir()?;
     UblkCtrl::new_simple(id.cast_signed()).map_err(describe)
 }
 

@@ -2,5 +2,6 @@
 
 mod device;
 mod queue;
+mod run_dir;
 
 pub use device::{UblkDevice, is_available, remove_leftovers};

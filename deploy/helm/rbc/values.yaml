@@ -19,8 +19,9 @@ resources:
     cpu: 250m
     memory: 512Mi
 
-# RollingUpdate replaces one pod at a time. With OnDelete, you choose when.
-updateStrategy: RollingUpdate
+# Replacing the primary's pod ends the application's mount, so with OnDelete you choose when.
+# RollingUpdate replaces one pod at a time, mounted or not.
+updateStrategy: OnDelete
 
 # A Nimble ledger's endorsers, if you name three or more nodes. See docs/nimble.md.
 endorsers:
@@ -32,6 +33,7 @@ endorsers:
       memory: 64Mi
   # attestation:
   #   measurements: [5feee30d...]
+  #   min_tcb: {milan: {bootloader: 4, tee: 0, snp: 24, microcode: 219}}
 
 # Volumes by name. Create each with `rbc init` first. docs/kubernetes.md describes the keys.
 volumes: {}
@@ -46,5 +48,6 @@ volumes: {}
 #      node-b: {address: "10.0.0.2:7400", disk: /dev/nvme1n1}
 #    attestation:
 #      measurements: [5feee30d...]
+#      min_tcb: {milan: {bootloader: 4, tee: 0, snp: 24, microcode: 219}}
 #    # Or, although whoever can read Secrets can then read the volume:
 #    # keySecret: pg-key

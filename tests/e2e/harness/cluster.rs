@@ -12,9 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use super::suite::ON_NIMBLE;
-use super::{
-    Endorsers, PATIENCE, command_in, eventually, in_vm, own_address, program, sh, succeed,
-};
+use super::{Endorsers, command_in, eventually, in_vm, own_address, program, sh, succeed};
 
 pub(crate) struct Spec<'a> {
     pub(crate) nodes: &'a [&'a str],
@@ -151,6 +149,7 @@ impl Cluster {
         let mut init = cluster.command(spec.nodes[0]);
         init.args(["init", &cluster.volume, "--dir", ".", "--ledger", spec.ledger.unwrap_or(own)])
             .args(spec.init);
+        init.args((!spec.hosts.is_empty()).then_some("--trust-host-with=ledger,key"));
         init.args((spec.mebibytes > 0).then(|| format!("--size={}M", spec.mebibytes)));
         Ran::of(init.args(
             spec.nodes.iter().map(|node| format!("--node={node}={}", cluster.addresses[*node])),
@@ -344,7 +343,7 @@ impl Cluster {
 
     #[track_caller]
     pub(crate) fn client(&self, node: &str) -> NbdClient {
-        NbdClient::connect(self.device(node).as_ref(), PATIENCE).unwrap()
+        super::newcomer::connect(self.device(node).as_ref()).unwrap()
     }
 
     pub(crate) fn pid(&self, node: &str) -> i32 {
@@ -466,7 +465,7 @@ impl Drop for Cluster {
                 }
             }
             // A kernel device needs an orderly stop, or it would outlive the test.
-            if self.via.is_some() && self.rbc(node, &["detach"]).code == 0 {
+            if self.via.is_some() && self.rbc(node, &["detach", "--force"]).code == 0 {
                 child.map(|mut child| child.wait());
                 continue;
             }

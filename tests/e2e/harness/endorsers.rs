@@ -105,7 +105,10 @@ impl Endorsers {
     }
 
     pub(crate) fn status(&self) -> serde_json::Value {
-        serde_json::from_str(&self.ledger("status --json").ok()).unwrap()
+        let ran = self.ledger("status --json");
+        let status: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
+        assert_eq!(ran.code, if status["state"] == "unavailable" { 3 } else { 0 }, "{ran:?}");
+        status
     }
 
     fn command(&self) -> Command {

@@ -11,6 +11,7 @@ pub(crate) struct Etcd {
     members: Vec<Option<Child>>,
     namespace: Option<String>,
     tls: bool,
+    checks_clients: bool,
     folder: tempfile::TempDir,
 }
 
@@ -24,6 +25,7 @@ impl Etcd {
             members: Vec::new(),
             namespace: host.map(|host| host.0.to_owned()),
             tls,
+            checks_clients: tls,
             folder: tempfile::Builder::new().prefix("rbc-etcd-").tempdir().unwrap(),
         };
         if tls {
@@ -39,6 +41,36 @@ impl Etcd {
         let known = std::fs::read_to_string(self.file("ca.pem")).unwrap();
         std::fs::write(self.file("ca.pem"), known + pem).unwrap();
         self.launch();
+    }
+
+    /// Restarts every member, with TLS as before but without client certificates.
+    pub(crate) fn let_anyone_in(&mut self) {
+        (0..self.members.len()).for_each(|member| self.kill(member));
+        self.checks_clients = false;
+        self.launch();
+    }
+
+    /// Fills it until it raises NOSPACE, with values that are quick to get rid of.
+    pub(crate) fn fill(&self) {
+        std::fs::write(self.file("ballast"), vec![b'x'; 1 << 20]).unwrap();
+        eventually("etcd is full", || {
+            let ballast = File::open(self.file("ballast")).unwrap();
+            let said =
+                self.control().args(["put", "ballast"]).stdin(ballast).output().unwrap().stderr;
+            String::from_utf8_lossy(&said).contains("space exceeded").then_some(())
+        });
+    }
+
+    pub(crate) fn make_room(&self) {
+        let deleted = succeed(self.control().args(["del", "ballast", "--write-out=json"]));
+        let deleted: serde_json::Value = serde_json::from_str(&deleted).unwrap();
+        succeed(self.control().args([
+            "compact",
+            "--physical",
+            &deleted["header"]["revision"].to_string(),
+        ]));
+        succeed(self.control().arg("defrag"));
+        succeed(self.control().args(["alarm", "disarm"]));
     }
 
     pub(crate) fn snapshot(&self, name: &str) {
@@ -88,15 +120,14 @@ impl Etcd {
                 "--initial-advertise-peer-urls",
                 &peer(nth),
             ]);
+            command.arg(format!("--quota-backend-bytes={}", 64 << 20));
             command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
-            if tls {
-                command.args([
-                    "--cert-file=etcd.pem",
-                    "--key-file=etcd.key",
-                    "--trusted-ca-file=ca.pem",
-                    "--client-cert-auth",
-                ]);
-            }
+            command.args(["--cert-file=etcd.pem", "--key-file=etcd.key"].iter().filter(|_| tls));
+            command.args(
+                ["--trusted-ca-file=ca.pem", "--client-cert-auth"]
+                    .iter()
+                    .filter(|_| self.checks_clients),
+            );
             self.members.push(Some(command.spawn().unwrap()));
         }
         eventually("etcd is up", || {

@@ -7,6 +7,7 @@ mod faulty_disk;
 pub(crate) mod kubernetes;
 mod mount;
 pub(crate) mod network;
+pub(crate) mod newcomer;
 pub(crate) mod record;
 mod relay;
 mod suite;

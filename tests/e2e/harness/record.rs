@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rbc_crypto::VolumeKey;
+use rbc_crypto::{Keys, VolumeKey};
 use rbc_ledger::{FileLedger, Ledger};
 use serde_json::Value;
 
@@ -19,6 +19,11 @@ fn latest(cluster: &Cluster) -> (u64, Vec<u8>) {
 pub(crate) fn key(cluster: &Cluster) -> [u8; 32] {
     let text = fs::read_to_string(cluster.config().with_extension("key")).unwrap();
     hex::FromHex::from_hex(text.trim()).unwrap()
+}
+
+pub(crate) fn keys(cluster: &Cluster) -> Keys {
+    let config: toml::Table = fs::read_to_string(cluster.config()).unwrap().parse().unwrap();
+    VolumeKey::new(key(cluster).into()).derive(config["id"].clone().try_into().unwrap())
 }
 
 pub(crate) fn version(cluster: &Cluster) -> u64 {
@@ -45,8 +50,7 @@ pub(crate) fn rewrite(cluster: &Cluster, version: u64, features: &[&str]) {
         let (index, old) = latest(cluster);
         let mut record: Value = serde_json::from_slice(&old[8..old.len() - 32]).unwrap();
         record["features"] = features.into();
-        let volume = serde_json::from_value(record["volume"].clone()).unwrap();
-        let keys = VolumeKey::new(key(cluster).into()).derive(volume);
+        let keys = keys(cluster);
         let body = [&version.to_le_bytes(), record.to_string().as_bytes()].concat();
         let [length, next] = [label.len() as u64, index + 1].map(u64::to_le_bytes);
         let tag = keys.ledger.sign(&[&length, label.as_bytes(), &next, &body].concat());

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rbc_nbd::NbdClient;
 use rbc_types::BLOCK;
 
-use super::{PATIENCE, eventually};
+use super::eventually;
 
 /// The blocks that a model covers: the first 16 MiB.
 const BLOCKS: usize = 4096;
@@ -149,7 +149,7 @@ impl Writer {
             while !stopped.load(Ordering::Relaxed) {
                 let Some(client) = &mut connection else {
                     std::thread::sleep(Duration::from_millis(10));
-                    connection = NbdClient::connect(&socket, PATIENCE).ok();
+                    connection = super::newcomer::connect(&socket).ok();
                     continue;
                 };
                 let began = Instant::now();

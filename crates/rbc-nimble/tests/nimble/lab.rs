@@ -140,6 +140,10 @@ impl Ledger for Lab {
         self.contact().await?;
         self.entries.lock().get(label).cloned().ok_or(LedgerError::NotFound)
     }
+
+    async fn try_append(&self, _: &str) -> Result<(), LedgerError> {
+        self.contact().await
+    }
 }
 
 #[async_trait]

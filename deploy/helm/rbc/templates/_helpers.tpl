@@ -52,10 +52,14 @@ disks.{{ toJson $name }} = {{ toJson $node.disk }}
 {{- range $key, $value := omit . "min_tcb" }}
 {{ $key }} = {{ toJson $value }}
 {{- end }}
+{{- if kindIs "string" .min_tcb }}
+min_tcb = {{ toJson .min_tcb }}
+{{- else }}
 {{- range $generation, $parts := .min_tcb }}
 [attestation.min_tcb.{{ $generation }}]
 {{- range $part, $version := $parts }}
 {{ $part }} = {{ toJson $version }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -55,10 +55,12 @@ spec:
             - {name: RBC_LOG_FORMAT, value: json}
           ports:
             - {name: metrics, containerPort: {{ $port }}}
-          # Ready once this node has a complete copy, whatever the others have. If one node's loss
-          # made all unready, the controller would replace them all at once.
+          # Ready once this node has a complete copy, whatever the others have. A rolling update replaces
+          # all unready pods at once, so there the ledger's trouble must not make all unready.
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet:
+              path: /readyz{{ if eq $.Values.updateStrategy "RollingUpdate" }}?exclude=ledger{{ end }}
+              port: metrics
             periodSeconds: 5
             timeoutSeconds: 5
           # Not over HTTP, where anyone on the network could crowd it out and have the node killed.

@@ -1,0 +1,46 @@
+//! Has the kernel write back what it has cached for a device, and for all that is stacked on it.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+/// It blocks. Another program opens the device, since this process must never have to close it.
+pub(crate) fn write_back(device: &Path) -> io::Result<()> {
+    let mut stack = Vec::new();
+    add_from_the_top(device.file_name().unwrap_or_default().to_owned(), &mut stack);
+    let mut search = std::env::var_os("PATH").unwrap_or("/usr/bin".into());
+    search.push(":/usr/sbin:/sbin");
+    let flush = |name: &OsString| {
+        let mut blockdev = Command::new("blockdev");
+        blockdev.env("PATH", &search).arg("--flushbufs").arg(Path::new("/dev").join(name));
+        let output = blockdev.stdin(Stdio::null()).output().map_err(|error| {
+            io::Error::new(
+                error.kind(),
+                format!("cannot run blockdev: {error}; install util-linux"),
+            )
+        })?;
+        match output.status.success() {
+            true => Ok(()),
+            false => {
+                Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim_end().to_owned()))
+            }
+        }
+    };
+    // One that fails is no reason to spare the others.
+    Vec::from_iter(stack.iter().map(flush)).into_iter().collect()
+}
+
+/// Partitions and holders, such as LVM's volumes, come before the device beneath them.
+fn add_from_the_top(name: OsString, stack: &mut Vec<OsString>) {
+    let folder = Path::new("/sys/class/block").join(&name);
+    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    let partitions = entries(&folder).filter(|entry| entry.path().join("partition").exists());
+    for upper in partitions.chain(entries(&folder.join("holders"))) {
+        add_from_the_top(upper.file_name(), stack);
+    }
+    if !stack.contains(&name) {
+        stack.push(name);
+    }
+}

@@ -1,0 +1,84 @@
+//! What a disk holds, before a node takes it.
+
+use std::io;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use rbc_crypto::Keys;
+use rbc_types::{BLOCK, Disk, VolumeId};
+
+use crate::journal::begins_a_record;
+use crate::layout::split;
+use crate::superblock::{Superblock, VERSION, label, read_copies};
+use crate::{Layout, Options};
+
+/// Partition tables, file systems and volume managers keep a signature within 1 MiB of an end.
+const END_BLOCKS: u64 = 256;
+/// Between the ends, this many evenly spaced samples of 16 KiB are read. So any run of data that
+/// covers a two-thousandth of the disk is seen.
+const SAMPLES: u64 = 2048;
+const SAMPLE_BLOCKS: u64 = 4;
+const PARALLEL_READS: usize = 16;
+
+/// What a disk appears to be. This guards against mistakes and is never a reason to trust it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    Blank,
+    /// It carries this volume's id, though it may be damaged or old.
+    ThisVolume,
+    /// This volume's, in the newer format version given.
+    NewerFormat(u64),
+    OtherVolume(VolumeId),
+    Foreign,
+}
+
+/// Looks at a disk without writing to it.
+pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
+    let copies = read_copies(disk, keys).await?;
+    let labels: Vec<_> = copies.iter().filter_map(|copy| label(&mut &copy[..])).collect();
+    let version =
+        labels.iter().filter(|(_, id)| *id == keys.volume).map(|(version, _)| *version).max();
+    let readable = copies.iter().any(|copy| Superblock::decode(keys, copy).is_some());
+    // Beside a readable copy, a newer version counts only with its MAC. Otherwise it is damage.
+    let authentic = copies.iter().all(|copy| keys.superblock.open(copy).is_some());
+    Ok(match (version, labels.first()) {
+        (Some(version), _) if version > VERSION && (authentic || !readable) => {
+            Contents::NewerFormat(version)
+        }
+        (Some(_), _) => Contents::ThisVolume,
+        (None, Some((_, volume))) => Contents::OtherVolume(*volume),
+        (None, None) if is_blank(disk).await? => Contents::Blank,
+        (None, None) if has_journal(disk, keys).await? => Contents::ThisVolume,
+        (None, None) => Contents::Foreign,
+    })
+}
+
+/// Formatting leaves this in the journal every 4 MiB, until a record takes its place.
+pub(crate) fn signpost(keys: &Keys) -> Vec<u8> {
+    [&b"rbc ring"[..], &keys.volume.0].concat()
+}
+
+async fn is_blank(disk: &dyn Disk) -> io::Result<bool> {
+    let size = disk.blocks()?;
+    let end = END_BLOCKS.min(size);
+    let stride = size.div_ceil(SAMPLES).max(SAMPLE_BLOCKS);
+    let samples = split(0..size, stride).map(|it| it.start..it.end.min(it.start + SAMPLE_BLOCKS));
+    let reads = [0..end, size - end..size].into_iter().chain(samples).map(async |blocks| {
+        let read = disk.read(blocks.start, (blocks.end - blocks.start) as usize).await?;
+        io::Result::Ok(read.chunks_exact(BLOCK).all(|block| *block == [0; BLOCK]))
+    });
+    stream::iter(Vec::from_iter(reads)).buffered(PARALLEL_READS).try_all(async |is| is).await
+}
+
+/// Whether this volume has had the disk, although both superblocks are gone (R13).
+async fn has_journal(disk: &dyn Disk, keys: &Keys) -> io::Result<bool> {
+    let end = disk.blocks()?.min(Layout::JOURNAL_START + Options::DEFAULT.journal_blocks);
+    let signpost = signpost(keys);
+    let is_own = |block: &[u8]| block.starts_with(&signpost) || begins_a_record(keys, block);
+    for piece in split(0..end, END_BLOCKS) {
+        let read = disk.read(piece.start, (piece.end - piece.start) as usize).await?;
+        if read.chunks_exact(BLOCK).any(is_own) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,67 @@
+//! What a running node keeps looking at on its machine: exposures, and changes that await a restart.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rbc_daemon::{Exposed, Exposure, Inspection};
+
+use crate::config::{Config, from_toml};
+use crate::exposure::{self, LedgerProbe};
+use crate::guest;
+
+const PROBE_RETRY: Duration = Duration::from_secs(5);
+
+pub(crate) struct Inspector {
+    /// As the node found them when it started.
+    exposures: Vec<Exposure>,
+    ledger: OnceLock<Option<String>>,
+    program: Option<(PathBuf, (u64, u64))>,
+    configuration: (PathBuf, Option<toml::Table>),
+}
+
+impl Inspector {
+    pub(crate) fn new(config: &Config) -> Arc<Self> {
+        let program = std::env::current_exe().ok();
+        Arc::new(Self {
+            exposures: exposure::of_files(config),
+            ledger: OnceLock::new(),
+            program: program.and_then(|path| Some((path.clone(), which_file(&path)?))),
+            configuration: (config.path.clone(), settings(&config.path)),
+        })
+    }
+
+    pub(crate) async fn probe_ledger(self: Arc<Self>, probe: LedgerProbe) {
+        while probe.run().await.map(|found| self.ledger.set(found)).is_err() {
+            tokio::time::sleep(PROBE_RETRY).await;
+        }
+    }
+
+    pub(crate) fn inspect(&self) -> Inspection {
+        let ledger = self.ledger.get().cloned().flatten().map(|detail| (Exposed::Ledger, detail));
+        let swap = guest::swap().err().map(|detail| (Exposed::Swap, detail));
+        let later = ledger.into_iter().chain(swap).map(|(what, detail)| Exposure { what, detail });
+        let is_replaced =
+            |(path, file): &(PathBuf, _)| which_file(path).is_some_and(|now| now != *file);
+        let (path, read) = &self.configuration;
+        let changes = [
+            ("program", self.program.as_ref().is_some_and(is_replaced)),
+            ("configuration", path.is_file() && settings(path) != *read),
+        ];
+        Inspection {
+            exposures: self.exposures.iter().cloned().chain(later).collect(),
+            restart_for: changes.iter().filter(|it| it.1).map(|it| it.0.to_owned()).collect(),
+        }
+    }
+}
+
+fn which_file(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|found| (found.dev(), found.ino()))
+}
+
+/// Without comments and layout. A pipe is not read a second time.
+fn settings(path: &Path) -> Option<toml::Table> {
+    from_toml(&fs::read_to_string(Some(path).filter(|path| path.is_file())?).ok()?).ok()
+}
