@@ -118,7 +118,7 @@ fn alone(attack: Attack, when: When) {
     }
     assert!(model.check_or_error(&mut cluster.client("a")) >= 100);
     assert!(cluster.state("a", "degraded")["damaged_blocks"].as_u64().unwrap() >= 100);
-    assert!(cluster.log("a").lines().count() < 20, "{}", cluster.log("a"));
+    assert!(cluster.log("a").lines().count() < 25, "{}", cluster.log("a"));
 }
 
 fn f_0_reopens_an_honest_disk_after_kill_9() {

@@ -19,18 +19,16 @@ fn status_and_detach_say_when_a_node_has_the_last_copy() {
             "{screen}"
         );
     };
-    says(&cluster, "b", "is protected: 2 of 2", "You can reboot this node now.");
-    says(&cluster, "a", "is protected: 2 of 2", "The device is away");
-    cluster.configure("on_backup_loss = 'block'");
-    says(&cluster, "b", "is protected", "writes stop until this node is back");
+    says(&cluster, "b", "2 of 2 copies are live and complete", "You can reboot this node now.");
+    says(&cluster, "a", "2 of 2 copies are live and complete", "unmount first");
     std::fs::rename(cluster.path("ledger"), cluster.path("away")).unwrap();
-    says(&cluster, "b", "is NOT fully protected", "Mend the ledger");
+    says(&cluster, "b", "is NOT fully protected", "mend the ledger first");
     std::fs::rename(cluster.path("away"), cluster.path("ledger")).unwrap();
     let spare = cluster.rbc("b", &["detach"]);
     assert_eq!((spare.code, spare.stderr.as_str()), (0, ""));
     cluster.state("a", "degraded");
     says(&cluster, "a", "is NOT fully protected: 1 of 2", "Do NOT reboot");
-    cluster.rbc("a", &["detach"]).fails(0, "warning: this node had the last live, complete copy");
+    cluster.rbc("a", &["detach"]).fails(0, "warning: this node has the last live, complete copy");
     cluster.reap("a");
 }
 

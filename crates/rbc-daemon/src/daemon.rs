@@ -14,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::disk::never_block_this_thread;
 use crate::front_end::{FrontEnd, Site};
 use crate::keys::attest;
 use crate::lent::Lent;
@@ -69,6 +70,8 @@ struct DaemonState {
 /// Runs a node until SIGTERM, SIGINT, `rbc detach` or its dismissal, and then wipes its key.
 pub fn run(options: Options) -> Result<(), StartError> {
     let main = Builder::new_current_thread().thread_name("rbc-blocking").enable_all().build()?;
+    // It answers peers and operators, who need that most when the disk hangs.
+    never_block_this_thread();
     let custody = Arc::new(Custody::default());
     options.key.iter().for_each(|key| custody.watch(&key.keys));
     // On the heap, so that what it leaves behind is wiped.
@@ -265,7 +268,9 @@ impl Daemon {
             Ok(Ok(())) => tracing::info!("stopped in order"),
             Ok(Err(error)) if volume.is_some() => return Err(StartError::Stop(error.to_string())),
             // The other nodes already do without this disk.
-            Ok(Err(error)) => tracing::warn!("stopped without a final mark: {error}"),
+            Ok(Err(error)) => {
+                tracing::warn!("stopped, but the disk lacks its last writes: {error}")
+            }
             Err(_) => {
                 return Err(StartError::Stop(format!(
                     "{} does not answer",

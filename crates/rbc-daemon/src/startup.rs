@@ -113,7 +113,7 @@ pub enum StartError {
     System(#[from] std::io::Error),
     #[error("this node has stopped: {0}")]
     Dismissed(String),
-    #[error("the node could not stop in order, so its next start counts as a crash: {0}")]
+    #[error("the node could not stop in order, so its next start is as after a crash: {0}")]
     Stop(String),
     #[error(
         "the node has stopped in order, but what applications had not synced may be lost, as in a power cut. The kernel did not write it back: {0}. Check the file system when you next mount it"

@@ -257,8 +257,9 @@ impl Node {
         }
         let mut joined = Vec::new();
         let others = async {
-            let limit =
-                |joined: usize| if joined < record.f { patience.needed } else { patience.spare };
+            let limit = |joined: usize| {
+                if joined < record.next_f() { patience.needed } else { patience.spare }
+            };
             while let Some(Some((backup, outcome))) =
                 timeout(&*self.runtime, limit(joined.len()), joins.next()).await
             {
@@ -295,7 +296,7 @@ impl Node {
         let configuration = Configuration {
             primary: self.me.clone(),
             backups: backups.iter().filter(|backup| joined.contains(backup)).cloned().collect(),
-            f: record.f,
+            f: record.next_f(),
             anchor: Batch::opening(&self.keys, ballot, parent).position(),
         };
         self.register.update(|record| record.activate(&configuration)).await?;

@@ -10,11 +10,14 @@ use std::time::Duration;
 use futures::future::join_all;
 use rbc_crypto::Keys;
 use rbc_recovery::{
-    Acceptor, Member, NodeEntry, RECORD_VERSION, Record, Refusal, Report, Rollback,
+    Acceptor, Commit, Member, NodeEntry, RECORD_VERSION, Record, Refusal, Report, Rollback,
 };
 use rbc_replication::Window;
 use rbc_store::{MAX_MARKS, Store, StoreError};
-use rbc_types::{Ballot, Digest, FinalMark, Identity, Mutex, Runtime, Signal, Throttle, timeout};
+use rbc_types::{
+    Ballot, Digest, FinalMark, Identity, Mutex, Position, Reach, Runtime, Signal, Standing,
+    Throttle, timeout,
+};
 
 use crate::catch_up::Straggler;
 use crate::scrubber::Scrubs;
@@ -180,7 +183,7 @@ impl Node {
     }
 
     /// Stops for good, and leaves a final mark so that the volume can reopen without this process.
-    /// It needs neither the ledger nor any peer.
+    /// It needs neither the ledger nor any peer. An error means that the disk lacks its last writes.
     pub async fn stop(&self) -> Result<(), StoreError> {
         if let Some(volume) = self.volume() {
             volume.wind_down(MAX_WIND_DOWN.min(self.settings.timeout / 2)).await;
@@ -196,10 +199,19 @@ impl Node {
         if !self.state.lock().acceptor.has_opened() {
             return Ok(());
         }
-        let own = FinalMark { identity: self.me.identity, standing: self.store.standing() };
-        let record = self.register.record();
+        let (short, record) = (self.store.finish().await?, self.register.record());
+        // No flush of this primary has completed beyond its disk, so that is the better answer.
+        let has_led = |end: &Position| {
+            let volume = self.state.lock().volume.clone();
+            record.commit != Commit::Memory && volume.is_some_and(|it| it.ballot() == end.ballot)
+        };
+        let on_disk = short.filter(has_led).map(|end| Standing::at(Reach::exactly(end)));
+        let standing = on_disk.unwrap_or_else(|| self.store.standing());
+        let own = FinalMark { identity: self.me.identity, standing };
         let marks = std::iter::once(own).chain(self.store.marks());
-        self.store.finish(marks.filter(|mark| record.counts(mark)).take(MAX_MARKS).collect()).await
+        let marks = marks.filter(|mark| record.counts(mark)).take(MAX_MARKS).collect();
+        self.store.replace_marks(marks).await?;
+        short.map_or(Ok(()), |_| Err(StoreError::PageMissing))
     }
 
     /// Applies what a record means for this node: old ballots are over, and nodes come and go.

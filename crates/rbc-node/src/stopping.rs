@@ -14,7 +14,7 @@ impl Node {
             && nodes.iter().any(|node| node.name == self.me.name && node.member);
         // Without this backup, the members are the primary and one backup less than these.
         let leaves_too_few =
-            is_backup && others.clone().filter(|node| node.member).count() <= record.f;
+            is_backup && others.clone().filter(|node| node.member).count() <= record.next_f();
         Some(if self.stop_needs_consent(findings) {
             "what this process remembers would be lost, and the volume may then need your consent to reopen; reopen it first, as the reason says".into()
         } else if nodes.len() == 1 && record.has_node(&self.me.name) {

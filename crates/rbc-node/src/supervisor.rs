@@ -171,7 +171,7 @@ impl Node {
             || record.blocks > Some(state.recorded_blocks)
             || !lost.is_empty()
             || !caught_up.is_empty()
-            || record.f != state.configuration.f;
+            || record.next_f() != state.configuration.f;
         wanted.then_some(Change { kept, lost, caught_up })
     }
 }

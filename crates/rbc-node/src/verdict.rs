@@ -107,7 +107,7 @@ impl Node {
             .find_map(|it| Some((&it.report.node, it.condition.device_error.as_ref()?)))
         {
             (State::Degraded, format!("node {:?}: {error}", node.name))
-        } else if problems.is_empty() && record.highest_ballot() > record.anchor().ballot {
+        } else if problems.is_empty() && !record.is_in_force() {
             (State::Syncing, "a ballot is changing the configuration".to_owned())
         } else if problems.is_empty() {
             return (State::Protected, None);

@@ -223,6 +223,22 @@ impl Record {
         self.nodes.iter().filter(|node| !self.leaving.contains(&node.name))
     }
 
+    /// The `f` of the next configuration. A lower one waits until the leaving nodes have gone, since
+    /// that may yet be called off.
+    pub fn next_f(&self) -> usize {
+        let present = self.active.as_ref().filter(|_| !self.leaving.is_empty());
+        present.map_or(0, |active| active.f.min(self.nodes.len() - 1)).max(self.f)
+    }
+
+    /// Whether the active configuration has the `f` and only the nodes that it should.
+    pub fn is_in_force(&self) -> bool {
+        self.active.as_ref().is_some_and(|active| {
+            active.ballot() == self.highest_ballot()
+                && active.f == self.next_f()
+                && active.members().all(|member| self.has_node(&member.name))
+        })
+    }
+
     pub fn set_nodes(&mut self, nodes: Vec<NodeEntry>, mut leaving: BTreeSet<String>) {
         self.nodes = nodes;
         leaving.retain(|name| self.has_node(name));

@@ -102,7 +102,7 @@ fn a_disk_that_an_old_record_does_not_know_is_not_overwritten() {
     let round: Round = &[
         (500, Crash, A),
         (0, Takeover, B),
-        (900, Crash, B),
+        (1900, Crash, B),
         (0, LoseRecord, A),
         (0, Restart, A),
         (2000, Resume, A),
@@ -179,4 +179,16 @@ fn no_status_stays_green_over_a_hanging_disk_or_a_full_ledger() {
 fn a_node_leaves_once_the_others_are_complete() {
     let round: Round = &[(500, Reconfigure, A), (300, Blank, A), (1000, Resume, A)];
     holds("leavers-are-removed", Shape { nodes: 3, ..PAIR }, 30, &[[round; 2]]);
+}
+
+#[test]
+fn a_stop_leaves_its_mark_although_the_journal_is_full() {
+    let round: Round = &[
+        (500, FailReads, A),
+        (0, FailReads, B),
+        (2500, Stop, B),
+        (0, Stop, A),
+        (12_000, Resume, A),
+    ];
+    holds("stop-with-a-full-journal", PAIR, 30, &[[round, &[]]]);
 }

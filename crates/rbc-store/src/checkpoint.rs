@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_types::{Digest, Disk, FinalMark, Standing, WriteIndex, random, timeout};
+use rbc_types::{Digest, Disk, FinalMark, Position, Standing, WriteIndex, random, timeout};
 
 use crate::journal::Cursor;
 use crate::overlay::Overlay;
 use crate::store::State;
 use crate::superblock::Superblock;
 use crate::tree::{MergeError, Root, Stake};
-use crate::{Layout, PageId, Store, StoreError};
+use crate::{Layout, PageId, Sequence, Store, StoreError};
 
 /// How long a checkpoint waits before it asks again for a page that it lacks.
 const PAGE_RETRY: Duration = Duration::from_millis(500);
+/// How long a stop goes on asking, if the disk gives read errors and the journal is full.
+const LAST_TRIES: Duration = Duration::from_secs(8);
 
 /// An exact cut through the volume, at the end of one batch.
 pub(crate) struct Cut {
@@ -127,19 +129,37 @@ impl Store {
         if self.state.lock().checkpoints >= target { Ok(()) } else { Err(StoreError::PageMissing) }
     }
 
-    /// Makes everything durable and replaces the final marks. Nothing may be added afterwards.
-    pub async fn finish(&self, marks: Vec<FinalMark>) -> Result<(), StoreError> {
-        // The journal is enough for the mark, so a checkpoint that lacks a page does not matter,
-        // unless records are waiting for the space that it would free.
-        let blocked = self.checkpoints_done().await.is_err();
-        let last = {
-            let state = self.state.lock();
-            if blocked && self.overflows_journal(&state) {
-                return Err(StoreError::PageMissing);
+    /// Makes durable all that it can, before a stop. Nothing may be added afterwards. If the journal
+    /// has no room for the last batches, it returns the position that the disk ends at.
+    pub async fn finish(&self) -> Result<Option<Position>, StoreError> {
+        let deadline = self.runtime.now() + LAST_TRIES;
+        // The journal is enough, so a checkpoint that lacks a page does not matter, unless records
+        // are waiting for the space that it would free.
+        while self.checkpoints_done().await.is_err() && self.health().is_full {
+            if self.disk.read_error().is_none() || self.runtime.now() > deadline {
+                return self.finish_short().await;
             }
-            state.head.sequence
+        }
+        let last = self.state.lock().head.sequence;
+        self.make_durable(last).await.map(|()| None)
+    }
+
+    async fn finish_short(&self) -> Result<Option<Position>, StoreError> {
+        tracing::trace!(mark = "stop-with-a-full-journal");
+        let (last, end) = {
+            let state = self.state.lock();
+            let room = state.tail + self.layout.journal_blocks;
+            match state.unjournaled.iter().find(|record| record.end.offset > room) {
+                Some(left) => {
+                    (Sequence(left.end.sequence.0 - 1), Some(left.batch.header().previous))
+                }
+                None => (state.head.sequence, None),
+            }
         };
-        self.make_durable(last).await?;
+        self.make_durable(last).await.map(|()| end)
+    }
+
+    pub async fn replace_marks(&self, marks: Vec<FinalMark>) -> Result<(), StoreError> {
         self.update_superblock(|superblock| superblock.marks = marks).await
     }
 

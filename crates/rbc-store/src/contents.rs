@@ -4,7 +4,7 @@ use std::io;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use rbc_crypto::Keys;
-use rbc_types::{BLOCK, Disk, VolumeId};
+use rbc_types::{BLOCK, Blocks, Disk, VolumeId};
 
 use crate::journal::begins_a_record;
 use crate::layout::split;
@@ -46,7 +46,9 @@ pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
         }
         (Some(_), _) => Contents::ThisVolume,
         (None, Some((_, volume))) => Contents::OtherVolume(*volume),
-        (None, None) if is_blank(disk).await? => Contents::Blank,
+        // Whatever has been put onto a disk since, an old journal may still be there.
+        (None, None) if !are_zero(disk, ends(disk.blocks()?)).await? => Contents::Foreign,
+        (None, None) if are_zero(disk, samples(disk.blocks()?)).await? => Contents::Blank,
         (None, None) if has_journal(disk, keys).await? => Contents::ThisVolume,
         (None, None) => Contents::Foreign,
     })
@@ -57,19 +59,24 @@ pub(crate) fn signpost(keys: &Keys) -> Vec<u8> {
     [&b"rbc ring"[..], &keys.volume.0].concat()
 }
 
-async fn is_blank(disk: &dyn Disk) -> io::Result<bool> {
-    let size = disk.blocks()?;
-    let end = END_BLOCKS.min(size);
+fn ends(size: u64) -> Vec<Blocks> {
+    vec![0..END_BLOCKS.min(size), size.saturating_sub(END_BLOCKS)..size]
+}
+
+fn samples(size: u64) -> Vec<Blocks> {
     let stride = size.div_ceil(SAMPLES).max(SAMPLE_BLOCKS);
-    let samples = split(0..size, stride).map(|it| it.start..it.end.min(it.start + SAMPLE_BLOCKS));
-    let reads = [0..end, size - end..size].into_iter().chain(samples).map(async |blocks| {
+    split(0..size, stride).map(|it| it.start..it.end.min(it.start + SAMPLE_BLOCKS)).collect()
+}
+
+async fn are_zero(disk: &dyn Disk, runs: Vec<Blocks>) -> io::Result<bool> {
+    let reads = runs.into_iter().map(async |blocks| {
         let read = disk.read(blocks.start, (blocks.end - blocks.start) as usize).await?;
         io::Result::Ok(read.chunks_exact(BLOCK).all(|block| *block == [0; BLOCK]))
     });
     stream::iter(Vec::from_iter(reads)).buffered(PARALLEL_READS).try_all(async |is| is).await
 }
 
-/// Whether this volume has had the disk, although both superblocks are gone (R13).
+/// Whether this volume has had the disk, although both superblocks were wiped (R13).
 async fn has_journal(disk: &dyn Disk, keys: &Keys) -> io::Result<bool> {
     let end = disk.blocks()?.min(Layout::JOURNAL_START + Options::DEFAULT.journal_blocks);
     let signpost = signpost(keys);

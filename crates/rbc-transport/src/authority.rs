@@ -84,6 +84,9 @@ mod tests {
     fn the_certificate_for_etcd_never_changes() {
         let keys = VolumeKey::new([7; 32].into()).derive(VolumeId([1; 16]));
         let (certificate, _) = ledger_identity(&keys, "rbc-pg").unwrap();
-        assert_eq!(rbc_crypto::sha256(certificate.as_bytes()).to_string(), "GOLDEN");
+        assert_eq!(
+            rbc_crypto::sha256(certificate.as_bytes()).to_string(),
+            "c424ebb8c0233c9da078fa7775683098a664272e1e5c928ddaf586729dd61847"
+        );
     }
 }

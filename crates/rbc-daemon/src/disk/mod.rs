@@ -17,7 +17,7 @@ use serde::Deserialize;
 use crate::StartError;
 use crate::holders::{claim_when_free, loop_device_over};
 pub use uring::check_io_uring;
-pub(crate) use uring::leave_thread;
+pub(crate) use uring::{leave_thread, never_block_this_thread};
 
 /// How requests reach the kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -1,6 +1,6 @@
 //! An io_uring for each thread, so that a request begins and ends on the thread that made it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -33,6 +33,13 @@ struct Ring {
 
 thread_local! {
     static QUEUE: RefCell<Option<(mpsc::Sender<Request>, JoinHandle<()>)>> = const { RefCell::new(None) };
+    static FLAGS: Cell<squeue::Flags> = const { Cell::new(squeue::Flags::empty()) };
+}
+
+/// Has the kernel's own threads begin this thread's requests. That costs a wake-up each, but some
+/// files, such as FUSE's, would otherwise block the submitter for as long as their disk hangs.
+pub(crate) fn never_block_this_thread() {
+    FLAGS.set(squeue::Flags::ASYNC);
 }
 
 /// Fails if the kernel lacks io_uring, or forbids it.
@@ -115,7 +122,7 @@ impl Ring {
 
     #[allow(unsafe_code)]
     fn push(&mut self, mut request: Request) {
-        let entry = entry(&mut request).user_data(self.next_id);
+        let entry = entry(&mut request).flags(FLAGS.get()).user_data(self.next_id);
         self.in_flight.insert(self.next_id, request);
         self.next_id += 1;
         // SAFETY: the entry points at the request's descriptor and at its heap buffer, which does
