@@ -172,7 +172,7 @@ fn no_status_stays_green_over_a_hanging_disk_or_a_full_ledger() {
         [&round(HangDisk, A)[..], &round(HangDisk, B)],
         [&round(FillLedger, A), &round(FailReads, B)],
     ];
-    holds("routine-scrub", PAIR, 10, &scripts);
+    holds("routine-scrub", PAIR, 20, &scripts);
 }
 
 #[test]
