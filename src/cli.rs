@@ -76,7 +76,7 @@ pub(crate) struct IgnoredNode {
 pub(crate) enum Command {
     /// Create a volume: its configuration, its key and its record in the ledger
     #[command(
-        after_help = "Example, with the URL that `rbc ledger init` has printed:\n  rbc init pg --ledger \"$url\" --node a=10.0.0.1:7400 --node b=10.0.0.2:7400"
+        after_help = "Example, with the URL that `rbc ledger init` has printed:\n  rbc init pg --ledger \"$url\" --trust-host-with key --node a=10.0.0.1:7400 --node b=10.0.0.2:7400"
     )]
     Init(InitArgs),
     /// Run this node in the foreground, as the primary or as a backup
@@ -325,7 +325,7 @@ pub(crate) struct ReconfigureArgs {
     /// A node to add
     #[arg(long, group = "change", value_name = "NAME=HOST:PORT", value_parser = parse_node)]
     pub(crate) add: Vec<(String, String)>,
-    /// A node to remove. With --add, it stays until the new node has a complete copy
+    /// A node to remove, once the nodes that stay are seen to have complete copies
     #[arg(long, group = "change", value_name = "NAME")]
     pub(crate) remove: Vec<String>,
     /// How many nodes may be faulty at once

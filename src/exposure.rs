@@ -111,7 +111,10 @@ impl LedgerProbe {
             }
             Self::Etcd { label, own, strangers } => {
                 own.try_append(label).await?;
-                strangers.try_append(label).await.is_ok().then(|| {
+                let is_open = strangers.try_append(label).await.is_ok();
+                // A refusal counts only if etcd was there to make it.
+                own.try_append(label).await?;
+                is_open.then(|| {
                     "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth".into()
                 })
             }

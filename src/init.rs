@@ -130,10 +130,13 @@ async fn refuse_exposures(
     }
     if !trusted.contains(&Trust::Key) {
         let remedy = "choose a --dir on dm-crypt, and keep the key off the nodes' plain disks";
-        let own = exposure::of_secret(key_file, remedy);
-        let etcd = exposure::etcd_key(config)
-            .and_then(|it| exposure::of_secret(&it, "keep it on dm-crypt"));
-        found.extend(own.into_iter().chain(etcd).map(|danger| ("key", danger)));
+        found.extend(exposure::of_secret(key_file, remedy).map(|danger| ("key", danger)));
+    }
+    // It guards the ledger, but whoever accepts a key on this machine's disk accepts this one too.
+    if let Some(file) = exposure::etcd_key(config).filter(|_| trusted.is_empty()) {
+        found.extend(
+            exposure::of_secret(&file, "keep it on dm-crypt").map(|danger| ("ledger", danger)),
+        );
     }
     if found.is_empty() {
         return Ok(());

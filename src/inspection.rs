@@ -1,46 +1,58 @@
 //! What a running node keeps looking at on its machine: exposures, and changes that await a restart.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rbc_daemon::{Exposed, Exposure, Inspection};
+use rbc_types::Mutex;
 
 use crate::config::{Config, from_toml};
 use crate::exposure::{self, LedgerProbe};
 use crate::guest;
+use crate::names::is_loopback;
 
+/// A sound etcd logs each probe as a refused client.
+const PROBE_INTERVAL: Duration = Duration::from_secs(3600);
 const PROBE_RETRY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Inspector {
     /// As the node found them when it started.
     exposures: Vec<Exposure>,
-    ledger: OnceLock<Option<String>>,
+    hosts_the_ledger: bool,
+    ledger: Mutex<Option<String>>,
     program: Option<(PathBuf, (u64, u64))>,
+    /// If it is a file.
+    disk: Option<(PathBuf, (u64, u64))>,
     configuration: (PathBuf, Option<toml::Table>),
 }
 
 impl Inspector {
-    pub(crate) fn new(config: &Config) -> Arc<Self> {
-        let program = std::env::current_exe().ok();
+    pub(crate) fn new(config: &Config, node: &str, disk: &Path) -> Arc<Self> {
+        let (program, own) = (std::env::current_exe().ok(), config.nodes.get(node));
         Arc::new(Self {
             exposures: exposure::of_files(config),
-            ledger: OnceLock::new(),
+            hosts_the_ledger: own
+                .is_some_and(|own| !is_loopback(own) && config.ledger.store.is_only_at(own)),
+            ledger: Mutex::default(),
             program: program.and_then(|path| Some((path.clone(), which_file(&path)?))),
+            disk: which_file(disk).filter(|_| disk.is_file()).map(|file| (disk.to_owned(), file)),
             configuration: (config.path.clone(), settings(&config.path)),
         })
     }
 
     pub(crate) async fn probe_ledger(self: Arc<Self>, probe: LedgerProbe) {
-        while probe.run().await.map(|found| self.ledger.set(found)).is_err() {
-            tokio::time::sleep(PROBE_RETRY).await;
+        loop {
+            let probed = probe.run().await.map(|found| *self.ledger.lock() = found);
+            tokio::time::sleep(if probed.is_ok() { PROBE_INTERVAL } else { PROBE_RETRY }).await;
         }
     }
 
     pub(crate) fn inspect(&self) -> Inspection {
-        let ledger = self.ledger.get().cloned().flatten().map(|detail| (Exposed::Ledger, detail));
+        let ledger = self.ledger.lock().clone().map(|detail| (Exposed::Ledger, detail));
         let swap = guest::swap().err().map(|detail| (Exposed::Swap, detail));
         let later = ledger.into_iter().chain(swap).map(|(what, detail)| Exposure { what, detail });
         let is_replaced =
@@ -50,7 +62,18 @@ impl Inspector {
             ("program", self.program.as_ref().is_some_and(is_replaced)),
             ("configuration", path.is_file() && settings(path) != *read),
         ];
+        let is_gone = |(path, file): &&(PathBuf, _)| match path.metadata() {
+            Ok(found) => (found.dev(), found.ino()) != *file,
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        };
         Inspection {
+            disk_error: self.disk.as_ref().filter(is_gone).map(|(path, _)| {
+                format!(
+                    "the disk {} has been deleted or replaced, and this node has the old file",
+                    path.display()
+                )
+            }),
+            hosts_the_ledger: self.hosts_the_ledger,
             exposures: self.exposures.iter().cloned().chain(later).collect(),
             restart_for: changes.iter().filter(|it| it.1).map(|it| it.0.to_owned()).collect(),
         }

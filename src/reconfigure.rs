@@ -16,11 +16,13 @@ use crate::config::Config;
 use crate::exit::usage;
 use crate::names::{check_distinct, same_name};
 use crate::target::Target;
-use crate::{block_on, say};
+use crate::{block_on, operate, say};
 
 const LEDGER_PATIENCE: Duration = Duration::from_secs(30);
 /// How long the primary gets to confirm a removal, besides `timeout`.
 const PRIMARY_PATIENCE: Duration = Duration::from_secs(10);
+/// How long the command then waits for the primary's scrub. The removal goes on without it.
+const SCRUB_PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(100);
 const REMEDY: &str = "Wait until the nodes that stay are complete. --force goes on all the same, which can lose data or cost a consent";
 
@@ -38,18 +40,19 @@ pub(crate) fn run(
     here: Option<&Target>,
     args: &ReconfigureArgs,
 ) -> anyhow::Result<()> {
-    let status = here.filter(|_| !args.remove.is_empty()).and_then(|here| here.status().ok());
-    let status = status.map(|it| it.node).filter(|it| it.primary.is_some());
+    let asked = here.filter(|_| !args.remove.is_empty());
+    let running = asked.and_then(|here| Some((here, here.status().ok()?.node)));
+    let running = running.filter(|(_, status)| status.primary.is_some());
     let record = block_on(async {
         let register = config.register().await?;
-        reconfigure(config, &register, status.as_ref(), args).await?;
+        reconfigure(config, &register, running.as_ref(), args).await?;
         Ok(register.record())
     })?;
     let names = Vec::from_iter(record.staying().map(|node| node.name.as_str()));
     say!("The volume's nodes are {}, with f = {}.", names.join(", "), record.f);
     for name in &record.leaving {
         say!(
-            "{name} stays until those have complete copies. Keep it running until its status says that it was removed."
+            "{name} stays until those have complete copies, and the primary has read its own back. Keep it running until its status says that it was removed."
         );
     }
     let (first, what) = match config.attestation {
@@ -65,7 +68,7 @@ pub(crate) fn run(
 async fn reconfigure(
     config: &Config,
     register: &Register,
-    status: Option<&Status>,
+    running: Option<&(&Target, Status)>,
     args: &ReconfigureArgs,
 ) -> anyhow::Result<()> {
     let record = register.record();
@@ -83,12 +86,24 @@ async fn reconfigure(
     if removed.is_empty() || args.force || record.active.is_none() {
         return change(register, &before, &at_once).await;
     }
+    if !can_overlap && removed.len() > 1 {
+        bail!(
+            "nothing was changed: a node whose name or address is taken over leaves before its successor has copied, so replace it by itself"
+        );
+    }
+    if let Some(other) =
+        at_once.leaving.first().filter(|_| !is_replacement && !removed.is_subset(&before.leaving))
+    {
+        bail!(
+            "nothing was changed, because node {other:?} is on its way out, and would go too. Wait until it has, keep it with --add, or name it with --remove as well"
+        );
+    }
     if !(is_replacement && can_overlap) {
         let stays = |name: &String| {
             at_once.nodes.iter().any(|it| it.name == *name && !is_new(it))
                 && !at_once.leaving.contains(name)
         };
-        let mut others = status.iter().flat_map(|it| &it.nodes).filter(|node| stays(&node.name));
+        let mut others = running.iter().flat_map(|it| &it.1.nodes).filter(|node| stays(&node.name));
         if let Some((name, problem)) = others.find_map(|it| Some((&it.name, it.problem.as_ref()?)))
         {
             bail!(
@@ -97,11 +112,13 @@ async fn reconfigure(
         }
     }
     if !can_overlap {
-        if status.is_none() {
+        let Some((here, _)) = running.filter(|(_, status)| !removed.contains(&status.node)) else {
             bail!(
-                "nothing was changed: the new node takes the old one's name or address, so it cannot copy first. Run this on a node that stays, which checks the other copies, or use --force"
+                "nothing was changed: the new node takes the old one's name or address, so it cannot copy first. Run this on a node that stays, which then verifies its own copy, or use --force"
             );
-        }
+        };
+        operate::scrub(here)
+            .context("nothing was changed, because this node's copy is not whole")?;
         return change(register, &before, &at_once).await;
     }
     if record.version < 2 {
@@ -115,12 +132,18 @@ async fn reconfigure(
         return Ok(());
     }
     let is_done = |record: &Record| !removed.iter().any(|name| record.has_node(name));
-    let confirmed = async {
-        while !register.refresh().await.is_ok_and(|record| is_done(&record)) {
-            sleep(POLL).await;
-        }
+    let is_accepted = |record: &Record| is_done(record) || record.is_verifying;
+    let comes_true = async |limit, holds: &dyn Fn(&Record) -> bool| {
+        let poll = async {
+            while !register.refresh().await.is_ok_and(|record| holds(&record)) {
+                sleep(POLL).await;
+            }
+        };
+        timeout(limit, poll).await.is_ok()
     };
-    if timeout(PRIMARY_PATIENCE + config.timeout(), confirmed).await.is_ok() {
+    if comes_true(PRIMARY_PATIENCE + config.timeout(), &is_accepted).await
+        && (comes_true(SCRUB_PATIENCE, &is_done).await || is_accepted(&register.record()))
+    {
         return Ok(());
     }
     let withdrawn = change(register, &after, &before).await;
@@ -153,7 +176,7 @@ fn named_for_removal(record: &Record, args: &ReconfigureArgs) -> Result<BTreeSet
     let find = |name: &String| match record.nodes.iter().find(|node| same_name(&node.name, name)) {
         None => Err(format!("the volume has no node {name:?}")),
         Some(node) if node.name == record.primary_name() => Err(format!(
-            "node {name:?} is the primary; run `rbc attach --takeover` on another node before removing it"
+            "node {name:?} is the primary; unmount it and run `rbc attach --takeover` on another node before removing it"
         )),
         Some(node) => Ok(node.name.clone()),
     };

@@ -32,7 +32,7 @@ pub(crate) fn run(
     let key = key::for_node(&config)?;
     let files = [&config.key_file, &config.etcd_key].into_iter().flatten();
     files.for_each(|file| key::tighten(&config.resolve(file)));
-    let inspector = Inspector::new(&config);
+    let inspector = Inspector::new(&config, &node, &disk);
     let options = Options {
         pin: config.pin(),
         key,

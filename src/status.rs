@@ -74,7 +74,7 @@ fn can_it_reboot(
         // From rbc 0.1.0.
         _ if !status.safe_to_stop || !status.has_sound_ledger() => "Do NOT reboot this node now.",
         _ if has_etcd => {
-            "A reboot loses no data, but etcd runs here too: if that has no other members, writes stop."
+            "A reboot loses no data, but etcd runs here too: make sure that it keeps its majority."
         }
         (None, None) => "You can reboot this node now.",
         (None, Some(_)) => {

@@ -137,3 +137,13 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="RbcClosed",severity="critical"}', value: 1}
+
+  - name: an upgrade from series without an id is quiet
+    interval: 1m
+    input_series:
+      - {series: 'rbc_start_time_seconds{volume="v",node="a"}', values: 0 0 stale}
+      - {series: 'rbc_start_time_seconds{volume="v",volume_id="1",node="a"}', values: _ _ 0+0x18}
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 20m
+        exp_samples: []

@@ -96,9 +96,11 @@ groups:
           action: Bring the missing node back, and reboot no other meanwhile.
 
       - alert: RbcVolumeUnseen
+        # The last line is for the day after an upgrade from 0.1.0, whose series have no volume_id.
         expr: >-
           group by (volume, volume_id) (last_over_time(rbc_start_time_seconds[1d]))
           unless group by (volume, volume_id) (rbc_start_time_seconds)
+          unless group by (volume) (rbc_start_time_seconds)
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -74,10 +74,17 @@ impl fmt::Display for LedgerUrl {
 impl StoreUrl {
     /// Whether one of etcd's endpoints is on the machine with `address`.
     pub(crate) fn is_at(&self, address: &str) -> bool {
-        let is_there =
-            |endpoint: &String| is_loopback(endpoint) || same_name(host(endpoint), host(address));
-        matches!(self, Self::Etcd(endpoints) if endpoints.iter().any(is_there))
+        matches!(self, Self::Etcd(endpoints) if endpoints.iter().any(|it| is_beside(it, address)))
     }
+
+    /// Whether all are.
+    pub(crate) fn is_only_at(&self, address: &str) -> bool {
+        matches!(self, Self::Etcd(endpoints) if endpoints.iter().all(|it| is_beside(it, address)))
+    }
+}
+
+fn is_beside(endpoint: &str, address: &str) -> bool {
+    is_loopback(endpoint) || same_name(host(endpoint), host(address))
 }
 
 impl LedgerUrl {

@@ -38,7 +38,7 @@ pub(crate) enum LedgerCommand {
         #[command(flatten)]
         recruits: RecruitArgs,
     },
-    /// Show whether each endorser is alive, and fail unless all are
+    /// Show whether each endorser is alive, and without --json fail unless all are
     #[command(after_help = "Example:\n  rbc ledger status --config pg.toml")]
     Status {
         #[command(flatten)]

@@ -131,8 +131,8 @@ impl RecruitArgs {
 fn weakness(addresses: &[String], present: Option<&Panel>) -> Option<String> {
     let Some(present) = present.map(|present| &present.addresses[..]) else {
         let is_a_trial = addresses.iter().all(|address| is_loopback(address));
-        return (addresses.len() < 3 && !is_a_trial).then(|| {
-            "with fewer than 3 endorsers, one restart loses the ledger; name at least 3".into()
+        return (spare(addresses, host) == 0 && !is_a_trial).then(|| {
+            "the restart of one machine would lose this ledger; name at least 3 endorsers on as many machines".into()
         });
     };
     let by_process: fn(&str) -> &str = |address| address;

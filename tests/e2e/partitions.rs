@@ -27,7 +27,7 @@ pub(crate) fn add(suite: &mut Suite) {
             race(cuts, b_can_win)
         });
     }
-    crate::tests!(suite, &NEEDS; a_backup_that_was_left_behind_cannot_take_over, a_primary_that_is_cut_off_serves_no_overwritten_data, reads_go_on_with_the_backup_alone_or_the_ledger_alone);
+    crate::tests!(suite, &NEEDS; a_backup_that_was_left_behind_cannot_take_over, a_primary_that_is_cut_off_serves_no_overwritten_data, reads_go_on_with_the_backup_alone_or_the_ledger_alone, the_machine_of_the_only_etcd_is_not_safe_to_stop);
 }
 
 fn start() -> (Network, Etcd, Cluster, Writer) {
@@ -109,7 +109,26 @@ fn reads_go_on_with_the_backup_alone_or_the_ledger_alone() {
         let is_held =
             || client.read(20 << 20, 4096).is_err() || cluster.log("a").contains("reads wait");
         assert!(!happens_within(Duration::from_secs(7), is_held));
+        assert_eq!(
+            cluster.wait("b", "it is not green", |it| it["state"] != "protected")["safe_to_stop"],
+            false
+        );
         network.heal();
         cluster.protected("a");
     }
+}
+
+fn the_machine_of_the_only_etcd_is_not_safe_to_stop() {
+    let network = Network::new();
+    let [a, b, _] = HOSTS.map(|host| (network.namespace(host), address(host)));
+    let etcd = Etcd::start(1, false, Some((&b.0, &b.1)));
+    let hosts = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
+    let cluster =
+        Cluster::start(Spec { ledger: Some(&etcd.url()), hosts: &hosts, ..Spec::default() });
+    assert_eq!(cluster.protected("a")["safe_to_stop"], true);
+    let status = cluster.protected("b");
+    assert!(
+        status["safe_to_stop"] == false && status["exposed"].to_string().contains("ledger"),
+        "{status}"
+    );
 }

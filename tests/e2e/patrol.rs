@@ -19,8 +19,17 @@ fn a_backup_whose_data_is_destroyed_notices_and_mends_it() {
     let mut cluster = Cluster::start(Spec { settings: "scrub_rate = '4M'", ..Spec::default() });
     let mut model = Model::new();
     model.fill(&mut cluster.client("a"));
-    cluster.rbc("b", &["scrub"]).ok();
+    // Damage that a scrub has just failed to mend is no reason to overlook more.
+    for node in ["a", "b"] {
+        cluster.rbc(node, &["scrub"]).ok();
+    }
+    ["a", "b"].iter().for_each(|node| scribble(&cluster, node, home(5), BLOCK));
+    cluster.rbc("b", &["scrub"]).fails(1, "1 blocks are damaged");
+    model.fill(&mut cluster.client("a"));
+    cluster.protected("a");
     overwrite(&cluster, "b", home(0)..home(4096));
+    let has_noticed = || cluster.status("b")["repaired_blocks"].as_u64() > Some(100);
+    assert!(happens_within(Duration::from_secs(30), has_noticed));
     let status =
         cluster.wait("a", "b no longer counts", |status| status["nodes"][1]["complete"] == false);
     assert!(status["state"] != "protected" && status["safe_to_stop"] == false, "{status}");

@@ -8,6 +8,8 @@ pub(crate) fn add(suite: &mut Suite) {
         a_replacement_copies_from_the_node_that_it_replaces,
         the_last_good_copy_is_removed_only_by_force,
         a_replacement_can_be_called_off,
+        a_removal_first_mends_the_little_damage_that_nobody_has_seen,
+        a_node_whose_name_has_gone_to_another_is_not_green,
         a_ledger_is_weakened_only_by_force,
     );
 }
@@ -46,6 +48,7 @@ fn the_last_good_copy_is_removed_only_by_force() {
     let (cluster, model) = with_a_damaged_primary();
     let remove = ["reconfigure", "--remove", "b", "--f", "0"];
     // On a machine without a node it is the primary that refuses, and on a node also the command.
+    cluster.state("a", "syncing");
     cluster.rbc("elsewhere", &remove).fails(1, "no serving primary has confirmed");
     cluster.rbc("b", &remove).fails(1, "node \"a\" has no complete copy");
     let successor = format!("--add=d={}", cluster.addresses["b"]);
@@ -59,9 +62,28 @@ fn the_last_good_copy_is_removed_only_by_force() {
     assert_eq!(cluster.status("b")["removed"], true);
 }
 
+fn a_removal_first_mends_the_little_damage_that_nobody_has_seen() {
+    for rest in ["--f=0", "--add=b=127.0.0.1:1"] {
+        let (mut cluster, mut model) = (Cluster::start(Spec::default()), Model::new());
+        model.fill(&mut cluster.client("a"));
+        cluster.rbc("a", &["scrub"]).ok();
+        overwrite(&cluster, "a", home(3000)..home(3001));
+        cluster.rbc("a", &["reconfigure", "--remove=b", rest]).ok();
+        cluster.kill(&["b"]);
+        model.check(&mut cluster.client("a"));
+    }
+}
+
+fn a_node_whose_name_has_gone_to_another_is_not_green() {
+    let cluster = Cluster::start(Spec::default());
+    cluster.rbc("a", &["reconfigure", "--remove=b", "--add=b=127.0.0.1:1"]).ok();
+    cluster.wait("b", "it is no member", |status| status["nodes"][1]["member"] == false);
+}
+
 fn a_replacement_can_be_called_off() {
     let mut cluster = Cluster::start(Spec::default());
     cluster.add_node("d", &["--remove", "b"]);
+    cluster.rbc("a", &["reconfigure", "--remove", "d", "--f=0"]).fails(1, "would go too");
     let keep = format!("--add=b={}", cluster.addresses["b"]);
     cluster.rbc("a", &["reconfigure", "--remove", "d", &keep]).ok();
     let nodes = &cluster.protected("a")["nodes"];
@@ -83,6 +105,10 @@ fn a_ledger_is_weakened_only_by_force() {
     endorsers.ledger(&format!("{replace} --force")).ok();
 
     // It is refused before anything is asked of that address.
-    let init = "init --store file:store --key key --vouch --endorser endorser.invalid:7500";
-    Endorsers::new().ledger(init).fails(2, "name at least 3");
+    for count in [1, 3] {
+        let named =
+            String::from_iter((1..=count).map(|port| format!(" --endorser e.invalid:{port}")));
+        let init = format!("init --store file:store --key key --vouch{named}");
+        Endorsers::new().ledger(&init).fails(2, "name at least 3");
+    }
 }

@@ -9,12 +9,14 @@ use std::process::{Command, Stdio};
 use rbc_nbd::NbdClient;
 
 use crate::harness::{
-    Cluster, Fault, FaultyDisk, Model, Mount, Need, PATIENCE, Signal, Spec, Suite, eventually, sh,
+    Cluster, Fault, FaultyDisk, LoopDisk, Model, Mount, Need, PATIENCE, Signal, Spec, Suite,
+    eventually, sh,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop];
         unsynced_files_survive_sigterm_on_loop,
+        unsynced_files_survive_sigterm_on_a_stacked_device,
         a_write_back_that_cannot_end_is_loud_and_the_mark_is_still_written,
         a_stop_that_would_cost_a_consent_is_refused,
     );
@@ -43,6 +45,20 @@ fn unsynced_files_survive_sigterm(mut cluster: Cluster) {
 
 fn unsynced_files_survive_sigterm_on_loop() {
     unsynced_files_survive_sigterm(Cluster::start(Spec { via: Some("loop"), ..Spec::default() }));
+}
+
+fn unsynced_files_survive_sigterm_on_a_stacked_device() {
+    let mut cluster = Cluster::start(Spec { via: Some("loop"), ..Spec::default() });
+    let upper = LoopDisk::over(cluster.device("a").as_ref());
+    sh(&format!("mkfs.ext4 -q {}", upper.0));
+    let mount = Mount::new(&upper.0, cluster.path("mnt"));
+    fs::write(mount.0.join("file"), "unsynced").unwrap();
+    cluster.stop("a");
+    drop((mount, upper));
+    cluster.serve("a");
+    let upper = LoopDisk::over(cluster.device("a").as_ref());
+    let mount = Mount::new(&upper.0, cluster.path("mnt"));
+    assert_eq!(fs::read_to_string(mount.0.join("file")).unwrap(), "unsynced");
 }
 
 /// Two tests in one, because each boot of the VM takes long.
@@ -118,6 +134,10 @@ fn a_client_comes_back_only_if_its_writes_are_still_there() {
     client.write(0, &[1; 4096], false).and_then(|()| client.flush()).unwrap();
     for is_orderly in [false, true] {
         if is_orderly {
+            // As in an upgrade. The unflushed write is then two ballots old.
+            cluster.stop("b");
+            cluster.serve("b");
+            cluster.protected("a");
             cluster.stop("a")
         } else {
             cluster.kill(&["a"])

@@ -16,6 +16,7 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Program("etcd"), Need::Program("etcdctl")]; a_full_etcd_is_not_green);
     crate::tests!(suite, &[];
         a_blank_endorser_is_not_green,
+        a_deleted_disk_is_no_copy,
         a_primary_without_its_device_is_not_ready,
         a_backup_that_flushes_would_wait_for_is_not_safe_to_stop,
         a_copy_that_is_cut_off_shows_how_far_it_got,
@@ -49,7 +50,10 @@ fn a_disk_that_hangs_is_named_and_its_copy_does_not_count() {
     let mut client = cluster.client("a");
     for (hung, disk) in &disks {
         disk.set(Fault::Stuck);
-        client.write(0, &[1; 4096], false).unwrap();
+        // The backup has to find out while it is idle.
+        if *hung == "a" {
+            client.write(0, &[1; 4096], false).unwrap();
+        }
         let named = format!("{} hangs", cluster.disk(hung).display());
         for node in ["a", "b"] {
             let status = cluster.reason(node, &named);
@@ -63,6 +67,12 @@ fn a_disk_that_hangs_is_named_and_its_copy_does_not_count() {
         disk.set(Fault::None);
         cluster.wait("a", "all is green again", is_green);
     }
+}
+
+fn a_deleted_disk_is_no_copy() {
+    let cluster = Cluster::start(Spec::default());
+    fs::remove_file(cluster.disk("b")).unwrap();
+    assert_eq!(cluster.reason("a", "has been deleted")["safe_to_stop"], false);
 }
 
 fn a_full_etcd_is_not_green() {

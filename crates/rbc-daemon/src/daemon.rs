@@ -325,10 +325,12 @@ impl Daemon {
         let state = self.state.lock();
         let exposed =
             BTreeSet::from_iter(state.inspection.exposures.iter().map(|it| word(it.what)));
-        let (exposed, device_error) = (Vec::from_iter(exposed), state.device_error.clone());
-        self.node
-            .get()
-            .inspect(|node| node.set_surroundings(Surroundings { exposed, device_error }));
+        let surroundings = Surroundings {
+            exposed: Vec::from_iter(exposed),
+            device_error: state.device_error.clone(),
+            disk_error: state.inspection.disk_error.clone(),
+        };
+        self.node.get().inspect(|node| node.set_surroundings(surroundings));
     }
 
     pub(crate) async fn handle(self: &Arc<Self>, request: Request) -> Result<Value, String> {
@@ -434,7 +436,12 @@ impl Daemon {
             node.reason =
                 device_error.clone().or_else(|| Some("the device is being created".into()));
         }
-        let Inspection { exposures, mut restart_for } = state.inspection.clone();
+        let Inspection { exposures, mut restart_for, hosts_the_ledger, .. } =
+            state.inspection.clone();
+        if hosts_the_ledger && node.safe_to_stop {
+            let why = "the ledger runs on this machine too, so the volume would wait until it is back. No data would be lost";
+            (node.safe_to_stop, node.stop_reason) = (false, Some(why.into()));
+        }
         let own = exposures.iter().map(|exposure| word(exposure.what));
         let exposed = node.nodes.iter().flat_map(|it| it.exposed.clone()).chain(own).collect();
         if state.device.is_some() && state.fixed_size.is_some_and(|size| Some(size) < node.size) {

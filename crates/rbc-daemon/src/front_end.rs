@@ -84,7 +84,8 @@ impl Site {
         volume: Weak<Volume>,
     ) -> io::Result<FrontEnd> {
         if let Via::Nbd(path) = via {
-            let clients = Clients::new((&self.run_root, self.volume), path, volume, device)?;
+            let clients = Arc::new(Clients::new((&self.run_root, self.volume), volume, device)?);
+            tokio::spawn(Clients::follow_ballots(Arc::downgrade(&clients)));
             let admit: Box<Admit> = Box::new(move |socket| clients.admit(socket));
             let server = NbdServer::start(listen(path)?, admit, self.workers.clone());
             return Ok(FrontEnd::Nbd(server, path.clone()));

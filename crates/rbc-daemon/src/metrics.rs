@@ -86,7 +86,8 @@ pub(crate) fn render(
 
 impl Page {
     fn volume(&self, status: &rbc_node::Status) -> Result<()> {
-        self.gauge("nodes", "The volume's nodes.", status.nodes.len() as f64)?;
+        let staying = status.nodes.iter().filter(|node| !node.leaving).count();
+        self.gauge("nodes", "The volume's nodes, without those that are leaving.", staying as f64)?;
         self.gauge("live_copies", "Nodes with a complete copy.", status.live_copies() as f64)?;
         self.gauge(
             "anchored",

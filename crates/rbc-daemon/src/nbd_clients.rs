@@ -6,10 +6,10 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use nix::sys::socket::{getsockopt, sockopt};
@@ -17,11 +17,12 @@ use rbc_node::Volume;
 use rbc_recovery::Written;
 use rbc_types::{Ballot, BlockDevice, DeviceError, Mutex, Plaintext, VolumeId, WriteIndex};
 
-/// Processes that are remembered for one socket. Past it, those that have written least lately go.
+/// Processes that are remembered for one volume. Past it, those that have written least lately go.
 const MAX_CLIENTS: usize = 1024;
+const BALLOT_POLL: Duration = Duration::from_millis(20);
 const FORMAT: u64 = 1;
 
-/// The processes that have used one socket.
+/// The processes that have used one volume.
 pub(crate) struct Clients {
     folder: PathBuf,
     /// It begins each name, since a run directory may survive a reboot.
@@ -44,17 +45,13 @@ struct Tracked {
 struct Dead(u64);
 
 impl Clients {
-    /// Whichever node serves at `socket` next finds the same files in `run_root`.
+    /// Whichever node of the volume serves on this machine next finds the same files in `run_root`.
     pub(crate) fn new(
         (run_root, id): (&Path, VolumeId),
-        socket: &Path,
         volume: Weak<Volume>,
         device: Arc<dyn BlockDevice>,
     ) -> io::Result<Self> {
-        let place =
-            socket.with_file_name("").canonicalize()?.join(socket.file_name().unwrap_or_default());
-        let key = rbc_crypto::sha256(&[&id.0, place.as_os_str().as_bytes()].concat());
-        let folder = run_root.join(format!(".nbd-{:.32}", key.to_string()));
+        let folder = run_root.join(format!(".nbd-{id}"));
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
         Ok(Self { folder, boot, volume, device, connected: Mutex::default() })
@@ -69,7 +66,7 @@ impl Clients {
             return Ok(tracked);
         }
         self.forget_the_ended()?;
-        let path = self.folder.join(format!("{}.{process}", self.boot));
+        let path = self.file_of(&process);
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
         let volume = self.volume.upgrade().ok_or(ErrorKind::BrokenPipe)?;
@@ -84,6 +81,51 @@ impl Clients {
         let tracked = Arc::new(Tracked { device, volume, file, written: Mutex::new(written) });
         connected.push((process, Arc::downgrade(&tracked)));
         Ok(tracked)
+    }
+
+    /// Each ballot makes all earlier writes durable, but a later device cannot tell that by itself.
+    pub(crate) async fn follow_ballots(this: Weak<Self>) {
+        let mut noted = Ballot(0);
+        while let Some(clients) = this.upgrade()
+            && let Some(volume) = clients.volume.upgrade()
+        {
+            let ballot = volume.ballot();
+            if ballot > noted && clients.note_flushed_before(&volume, ballot).is_ok() {
+                noted = ballot;
+            }
+            drop((clients, volume));
+            tokio::time::sleep(BALLOT_POLL).await;
+        }
+    }
+
+    fn note_flushed_before(&self, volume: &Volume, ballot: Ballot) -> io::Result<()> {
+        let connected = self.connected.lock();
+        let flushed = |it: Written| {
+            (it.ballot < ballot && volume.has_kept(it))
+                .then_some(Written { is_flushed: true, ..it })
+        };
+        for entry in fs::read_dir(&self.folder)?.flatten() {
+            let same =
+                connected.iter().filter(|(process, _)| self.file_of(process) == entry.path());
+            match same.filter_map(|(_, tracked)| tracked.upgrade()).next() {
+                Some(tracked) => {
+                    let written = *tracked.written.lock();
+                    flushed(written).map(|written| tracked.note(written));
+                }
+                None => {
+                    let file = File::options().read(true).write(true).open(entry.path())?;
+                    load(&file)?
+                        .and_then(flushed)
+                        .map(|written| save(&file, written))
+                        .transpose()?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn file_of(&self, process: &str) -> PathBuf {
+        self.folder.join(format!("{}.{process}", self.boot))
     }
 
     fn forget_the_ended(&self) -> io::Result<()> {
@@ -139,20 +181,22 @@ fn load(file: &File) -> io::Result<Option<Written>> {
     Ok((format == FORMAT).then_some(written))
 }
 
+fn save(file: &File, written: Written) -> io::Result<()> {
+    let words = [FORMAT, written.ballot.0, written.index.0, written.is_flushed.into()];
+    file.write_all_at(words.map(u64::to_le_bytes).as_flattened(), 0)
+}
+
 impl Tracked {
     fn note(&self, now: Written) -> Result<(), DeviceError> {
         let mut written = self.written.lock();
         if now > *written {
-            let words = [FORMAT, now.ballot.0, now.index.0, now.is_flushed.into()];
-            self.file.write_all_at(words.map(u64::to_le_bytes).as_flattened(), 0).map_err(
-                |error| {
-                    tracing::error!(
-                        event = "io_error",
-                        "a write has failed with EIO: cannot note it in the run directory: {error}"
-                    );
-                    DeviceError::Failed
-                },
-            )?;
+            save(&self.file, now).map_err(|error| {
+                tracing::error!(
+                    event = "io_error",
+                    "a write has failed with EIO: cannot note it in the run directory: {error}"
+                );
+                DeviceError::Failed
+            })?;
             *written = now;
         }
         Ok(())

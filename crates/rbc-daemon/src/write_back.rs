@@ -32,12 +32,16 @@ pub(crate) fn write_back(device: &Path) -> io::Result<()> {
     Vec::from_iter(stack.iter().map(flush)).into_iter().collect()
 }
 
-/// Partitions and holders, such as LVM's volumes, come before the device beneath them.
+/// Partitions, loop devices and holders, such as LVM's volumes, come before the device beneath them.
 fn add_from_the_top(name: OsString, stack: &mut Vec<OsString>) {
     let folder = Path::new("/sys/class/block").join(&name);
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     let partitions = entries(&folder).filter(|entry| entry.path().join("partition").exists());
-    for upper in partitions.chain(entries(&folder.join("holders"))) {
+    let backing = [b"/dev/", name.as_encoded_bytes(), b"\n"].concat();
+    let loops = entries(Path::new("/sys/block")).filter(|it| {
+        fs::read(it.path().join("loop/backing_file")).is_ok_and(|file| file == backing)
+    });
+    for upper in partitions.chain(loops).chain(entries(&folder.join("holders"))) {
         add_from_the_top(upper.file_name(), stack);
     }
     if !stack.contains(&name) {

@@ -135,6 +135,16 @@ impl Node {
             (true, false) => format!("{error}; put back the ledger's true contents, or run `rbc recover`"),
             (false, _) => error.to_string(),
         });
+        // It is the primary that would need the ledger if this node stopped.
+        let primary = probed.iter().find(|it| it.condition.serving && it.report.node != self.me);
+        let ledger_error = ledger_error.or_else(|| {
+            let Probed { report, condition } = primary?;
+            Some(format!(
+                "on the primary {:?}, {}",
+                report.node.name,
+                condition.ledger_error.as_ref()?
+            ))
+        });
         let is_ledger_unproved = matches!(trouble, Some(RegisterError::Unproved(_)));
         Findings {
             record,

@@ -99,6 +99,13 @@ impl Node {
         let configuration =
             self.install(ballot, &record, designated, plan.backups, patience).await?;
 
+        // Otherwise a ledger that goes back to this ballot's proposal could undo what reads have shown.
+        {
+            let _job = self.job.lock().await;
+            if self.check(ballot).is_ok() {
+                self.store.confirm_opening(configuration.anchor).await.ok();
+            }
+        }
         let volume = Volume::open(self, configuration, &record, parent);
         self.renew_from_ledger(&volume);
         self.window.lock().clear();
@@ -299,7 +306,9 @@ impl Node {
             f: record.next_f(),
             anchor: Batch::opening(&self.keys, ballot, parent).position(),
         };
-        self.register.update(|record| record.activate(&configuration)).await?;
+        self.register
+            .update(|record| record.activate(&configuration).map(|()| self.note_lease(record)))
+            .await?;
         tracing::debug!(step = "activated");
         let names: Vec<_> = configuration.backups.iter().map(|backup| &backup.name).collect();
         let kind = if configuration.is_replicated() { "replicated" } else { "anchored" };

@@ -8,53 +8,70 @@ use rbc_recovery::{Record, RecordError};
 use crate::assess::describe;
 use crate::{Node, Volume};
 
-/// The primary's last scrub may be days old, so it first reads back this many blocks.
-const SPOT_CHECKS: usize = 64;
-
 impl Node {
     pub(crate) async fn see_off_leavers(self: Arc<Self>, volume: Arc<Volume>) {
         while volume.failure().is_none() {
+            self.runtime.sleep(self.tick() * 2).await;
             let seen = self.register.record();
             // One that has taken over meanwhile stays until another has.
-            let (staying, going): (BTreeSet<_>, BTreeSet<_>) =
+            let (kept, going): (BTreeSet<_>, BTreeSet<_>) =
                 seen.leaving.iter().cloned().partition(|name| *name == self.me.name);
-            if !going.is_empty() && self.can_do_without_leavers(&seen).await {
-                let remove = |record: &mut Record| {
-                    let terms =
-                        |it: &Record| (it.nodes.clone(), it.leaving.clone(), it.anchor().ballot);
-                    if terms(record) != terms(&seen) {
-                        return Err(RecordError::Changed);
-                    }
-                    let nodes = seen.nodes.iter().filter(|node| !going.contains(&node.name));
-                    record.set_nodes(nodes.cloned().collect(), staying.clone());
-                    Ok(())
-                };
-                if self.register.update(remove).await.is_ok() {
-                    tracing::trace!(mark = "leavers-are-removed");
-                    tracing::info!(
-                        event = "nodes_removed",
-                        "the other nodes have complete copies, so {going:?} leave the volume"
-                    );
-                }
+            if going.is_empty() {
+                continue;
             }
-            self.runtime.sleep(self.tick() * 2).await;
+            let are_complete = self.are_the_others_complete(&seen, &going).await;
+            let noted =
+                self.amend(&volume, &seen, |record| record.is_verifying = are_complete).await;
+            // The last scrub may be days old, and this is the last chance to repair from the leavers.
+            if !(noted
+                && are_complete
+                && self.verify_anew().await
+                && self.are_the_others_complete(&seen, &going).await)
+            {
+                continue;
+            }
+            let nodes =
+                Vec::from_iter(seen.nodes.iter().filter(|it| !going.contains(&it.name)).cloned());
+            if self
+                .amend(&volume, &seen, |record| record.set_nodes(nodes.clone(), kept.clone()))
+                .await
+            {
+                tracing::trace!(mark = "leavers-are-removed");
+                tracing::info!(
+                    event = "nodes_removed",
+                    "the other nodes have complete copies, so {going:?} leave the volume"
+                );
+            }
         }
     }
 
-    async fn can_do_without_leavers(self: &Arc<Self>, record: &Record) -> bool {
-        let staying = Vec::from_iter(record.staying().cloned());
-        let probed = self.probe_each(&staying, self.patience()).await;
-        if !staying.iter().zip(&probed).all(|(node, it)| describe(record, &node.name, it).complete)
-        {
-            return false;
-        }
-        for _ in 0..SPOT_CHECKS {
-            if self.store.spot_check(record.blocks.unwrap_or_default()).await != Ok(true) {
-                // The scrub that this starts makes the copy incomplete for the next look.
-                self.state.lock().scrubs.invalidate();
-                return false;
+    async fn are_the_others_complete(
+        self: &Arc<Self>,
+        record: &Record,
+        going: &BTreeSet<String>,
+    ) -> bool {
+        let others =
+            Vec::from_iter(record.nodes.iter().filter(|it| !going.contains(&it.name)).cloned());
+        let probed = self.probe_each(&others, self.patience()).await;
+        let record = self.register.record();
+        others.iter().zip(&probed).all(|(node, it)| describe(&record, &node.name, it).complete)
+    }
+
+    /// Makes `change`, unless the nodes are no longer as `seen` or another node has taken over.
+    async fn amend(
+        &self,
+        volume: &Volume,
+        seen: &Record,
+        change: impl Fn(&mut Record) + Send + Sync,
+    ) -> bool {
+        let amend = |record: &mut Record| {
+            let is_same = (&record.nodes, &record.leaving) == (&seen.nodes, &seen.leaving);
+            if !is_same || record.rival_of(self.me.identity).is_some() {
+                return Err(RecordError::Changed);
             }
-        }
-        true
+            change(record);
+            Ok(())
+        };
+        volume.failure().is_none() && self.register.update(amend).await.is_ok()
     }
 }

@@ -88,7 +88,13 @@ impl Node {
         if self.settings.predecessor == Some(old.identity) || reports.iter().any(shows_its_end) {
             return Duration::ZERO;
         }
-        self.runtime.now() + self.settings.timeout
+        self.runtime.now() + record.lease.map_or(self.settings.timeout, Duration::from_millis)
+    }
+
+    /// For a successor, whose `timeout` may be another.
+    pub(crate) fn note_lease(&self, record: &mut Record) {
+        let milliseconds = self.settings.timeout.as_micros().div_ceil(1000) as u64;
+        record.lease = (record.version >= 2).then_some(milliseconds);
     }
 }
 

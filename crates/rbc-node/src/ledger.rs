@@ -26,13 +26,15 @@ impl Node {
     /// What is wrong with the ledger, as far as calls that end within `patience` show.
     pub(crate) async fn check_ledger(&self, patience: Duration) -> Option<RegisterError> {
         let calls = join(self.register.refresh(), self.register.try_append(LEDGER_INTERVAL / 2));
-        let is_slow = timeout(&*self.runtime, patience, calls).await.is_none();
+        timeout(&*self.runtime, patience, calls).await;
+        self.ledger_trouble()
+    }
+
+    pub(crate) fn ledger_trouble(&self) -> Option<RegisterError> {
         let silence = self.runtime.now().saturating_sub(self.register.confirmed().1);
-        self.register.trouble().or_else(|| {
-            let reason = format!("it has not answered for {} s", silence.as_secs());
-            (is_slow && silence > self.stall_limit() + LEDGER_INTERVAL)
-                .then_some(RegisterError::Unavailable(reason))
-        })
+        let reason = || format!("it has not answered for {} s", silence.as_secs());
+        let is_silent = silence > self.stall_limit() + LEDGER_INTERVAL;
+        self.register.trouble().or_else(|| is_silent.then(|| RegisterError::Unavailable(reason())))
     }
 
     pub(crate) async fn watch_ledger(self: Arc<Self>) {
@@ -64,6 +66,9 @@ impl Node {
                     }
                     (record.version, record.ledger) =
                         (RECORD_VERSION, self.register.ledger_identity());
+                    if record.rival_of(self.me.identity).is_none() {
+                        self.note_lease(record);
+                    }
                     Ok(())
                 };
                 if self.register.update(upgrade).await.is_ok() {

@@ -45,11 +45,24 @@ impl Link {
         let volume = &self.volume;
         let retired =
             volume.wait(&self.node.changed, |state| state.configuration.ballot() != self.ballot);
+        let entry = || self.node.entry(&self.backup.name).address;
+        let (address, name) = (entry(), &self.backup.name);
+        let has_moved = || self.node.register.record().has_node(name) && entry() != address;
         tokio::select! {
             biased;
             _ = retired => {}
+            () = self.node.changed.wait_until(has_moved) => self.lose("its name has gone to another address".into()),
             () = self.keep_streaming() => {}
         }
+    }
+
+    fn lose(&self, reason: String) {
+        let mut state = self.volume.state.lock();
+        if state.configuration.ballot() == self.ballot {
+            state.quorum.lose(self.number, Loss::Left(reason));
+        }
+        self.volume.progress.notify();
+        self.node.changed.notify();
     }
 
     async fn keep_streaming(self: &Arc<Self>) {
@@ -58,14 +71,7 @@ impl Link {
             match self.stream().await {
                 PeerError::Unreachable(_) => backoff.wait(&*self.node.runtime).await,
                 PeerError::Superseded(ballot) => return self.node.hear_of(ballot),
-                PeerError::Refused(reason) => {
-                    let mut state = self.volume.state.lock();
-                    if state.configuration.ballot() == self.ballot {
-                        state.quorum.lose(self.number, Loss::Left(reason));
-                    }
-                    self.volume.progress.notify();
-                    return self.node.changed.notify();
-                }
+                PeerError::Refused(reason) => return self.lose(reason),
             }
         }
     }

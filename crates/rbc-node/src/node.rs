@@ -44,6 +44,7 @@ pub struct Node {
     /// Held by the one ballot step or catch-up that may be changing the store.
     pub(crate) job: tokio::sync::Mutex<()>,
     pub(crate) scrub_pace: Throttle,
+    pub(crate) surroundings: Mutex<Surroundings>,
 }
 
 #[derive(Clone, Debug)]
@@ -75,11 +76,12 @@ pub struct Settings {
 pub struct Surroundings {
     pub exposed: Vec<String>,
     pub device_error: Option<String>,
+    /// Why the disk will not be there at the next start.
+    pub disk_error: Option<String>,
 }
 
 #[derive(Default)]
 pub(crate) struct NodeState {
-    surroundings: Surroundings,
     pub(crate) acceptor: Acceptor,
     /// The device of the present or last term as primary.
     pub(crate) volume: Option<Arc<Volume>>,
@@ -136,6 +138,7 @@ impl Node {
             changed: Arc::default(),
             job: ().into(),
             scrub_pace: Throttle::default(),
+            surroundings: Mutex::default(),
         });
         node.observe(&node.register.record());
         node.runtime.spawn(Box::pin(node.clone().watch_ledger()));
@@ -174,7 +177,7 @@ impl Node {
     }
 
     pub fn set_surroundings(&self, surroundings: Surroundings) {
-        self.state.lock().surroundings = surroundings;
+        *self.surroundings.lock() = surroundings;
     }
 
     /// Whether a tree comparison is overwriting this copy, or is about to.
@@ -241,6 +244,7 @@ impl Node {
             self.store.set_sources(
                 state.peers.values().map(|(_, peer)| self.source(peer.clone())).collect(),
             );
+            self.changed.notify();
         }
     }
 
@@ -310,6 +314,7 @@ impl Node {
     pub(crate) fn probed(&self) -> Probed {
         let (report, health, serving) =
             (self.report(), self.store.health(), self.volume().is_some());
+        let Surroundings { exposed, device_error, .. } = self.surroundings.lock().clone();
         let state = self.state.lock();
         let condition = Condition {
             serving,
@@ -322,8 +327,9 @@ impl Node {
             record_version: RECORD_VERSION,
             version: VERSION.to_owned(),
             disk_stall: self.disk_stall(health.request_age),
-            exposed: state.surroundings.exposed.clone(),
-            device_error: state.surroundings.device_error.clone().filter(|_| serving),
+            ledger_error: self.ledger_trouble().map(|error| error.to_string()),
+            exposed,
+            device_error: device_error.filter(|_| serving),
             blocks_at_stake: match report.is_flawed {
                 true => self
                     .store

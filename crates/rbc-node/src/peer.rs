@@ -100,7 +100,8 @@ pub struct Condition {
     pub blocks_at_stake: u64,
     /// Empty from rbc 0.1.0.
     pub version: String,
-    /// Says so if its disk hangs.
+    pub ledger_error: Option<String>,
+    /// Says so if its disk hangs, or has been deleted.
     pub disk_stall: Option<String>,
     /// What the host can reach there.
     pub exposed: Vec<String>,

@@ -22,6 +22,8 @@ pub(crate) struct Scrubs {
     doubt: u64,
     /// The last reason that an operator is waiting on.
     request: u64,
+    /// The last reason that a removal is waiting on.
+    removal: u64,
     answered: u64,
     /// When the last one ended.
     pub(crate) ended: Option<Duration>,
@@ -29,7 +31,7 @@ pub(crate) struct Scrubs {
 
 impl Default for Scrubs {
     fn default() -> Self {
-        Self { reasons: 1, doubt: 1, request: 0, answered: 0, ended: None }
+        Self { reasons: 1, doubt: 1, request: 0, removal: 0, answered: 0, ended: None }
     }
 }
 
@@ -55,6 +57,21 @@ impl Node {
             scrubs.request
         };
         self.scrub_pace.set(None);
+        self.await_scrub(reason).await
+    }
+
+    /// Scrubs at the usual rate, and returns whether the copy is whole.
+    pub(crate) async fn verify_anew(&self) -> bool {
+        let reason = {
+            let scrubs = &mut self.state.lock().scrubs;
+            scrubs.reasons += 1;
+            scrubs.removal = scrubs.reasons;
+            scrubs.removal
+        };
+        self.await_scrub(reason).await == Ok(0)
+    }
+
+    async fn await_scrub(&self, reason: u64) -> Result<u64, StoreError> {
         self.changed.notify();
         loop {
             let answered = self.changed.wait_until(|| self.state.lock().scrubs.answered >= reason);
@@ -91,9 +108,12 @@ impl Node {
         let mut unrepaired: Option<(Duration, Ballot)> = None;
         while !self.is_stopped() {
             let ballot = self.store.standing().head.position.ballot;
+            let health = self.store.health();
+            let is_damaged = health.damaged_blocks > 0 || health.read_error.is_some();
             let in_doubt = match unrepaired {
                 Some((_, then)) if then != ballot => true,
-                Some((at, _)) if self.runtime.now() < at + RETRY_INTERVAL => false,
+                // Only while that damage keeps the copy from counting anyway.
+                Some((at, _)) if self.runtime.now() < at + RETRY_INTERVAL && is_damaged => false,
                 _ => self.has_met_damage(),
             };
             if in_doubt {
@@ -158,7 +178,7 @@ impl Node {
             self.doubt_if_damaged(reason);
             self.scrub_pace.set(match &self.state.lock().scrubs {
                 scrubs if scrubs.request > scrubs.answered => None,
-                scrubs if !scrubs.is_current() => limit,
+                scrubs if !scrubs.is_current() || scrubs.removal > scrubs.answered => limit,
                 _ => Some(limit.map_or(gentle, |limit| limit.min(gentle))),
             });
             self.runtime.sleep(self.tick()).await;

@@ -5,7 +5,7 @@ use rbc_recovery::Blocked;
 use crate::assess::Findings;
 use crate::join::ASTRAY;
 use crate::lease::READS_HELD;
-use crate::{Node, Probed, State};
+use crate::{Condition, Node, Probed, State};
 
 impl Node {
     pub(crate) fn judge(&self, findings: &Findings) -> (State, Option<String>) {
@@ -102,9 +102,8 @@ impl Node {
                 if reads_wait { READS_HELD } else { "flushes stop if they come to need it" };
             let rest = if problems.is_empty() { problems } else { format!("; {problems}") };
             (State::Degraded, format!("{error}; {effect}{rest}"))
-        } else if let Some((node, error)) = probed
-            .iter()
-            .find_map(|it| Some((&it.report.node, it.condition.device_error.as_ref()?)))
+        } else if let Some((node, error)) =
+            probed.iter().find_map(|it| Some((&it.report.node, trouble(&it.condition)?)))
         {
             (State::Degraded, format!("node {:?}: {error}", node.name))
         } else if problems.is_empty() && !record.is_in_force() {
@@ -125,4 +124,9 @@ impl Node {
         };
         (verdict, Some(reason))
     }
+}
+
+/// What is wrong on a node besides its copy.
+fn trouble(condition: &Condition) -> Option<&String> {
+    condition.device_error.as_ref().or(condition.ledger_error.as_ref())
 }

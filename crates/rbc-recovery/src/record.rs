@@ -41,9 +41,15 @@ pub struct Record {
     /// The nodes that the primary removes once all the others have complete copies.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub leaving: BTreeSet<String>,
+    /// They have, and the primary is reading all of its own back once more.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_verifying: bool,
     /// The highest ballot that anyone has proposed.
     pub proposed: Option<Proposal>,
     pub active: Option<Configuration>,
+    /// How long the active primary serves reads unheard, in milliseconds (R17).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<u64>,
     pub rollbacks: Vec<Rollback>,
     /// The fingerprints of the attestation policies that may have the key. Without any, all may.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -165,8 +171,10 @@ impl Record {
             commit,
             nodes,
             leaving: BTreeSet::new(),
+            is_verifying: false,
             proposed: None,
             active: None,
+            lease: None,
             rollbacks: Vec::new(),
             policies: BTreeSet::new(),
             ledger: None,
@@ -205,7 +213,10 @@ impl Record {
         } else if self.policies.len() > MAX_POLICIES {
             format!("the record already allows {MAX_POLICIES} policies, which is its limit")
         } else if self.version < 2
-            && !(self.features.is_empty() && self.policies.is_empty() && self.ledger.is_none())
+            && !(self.features.is_empty()
+                && self.policies.is_empty()
+                && self.ledger.is_none()
+                && self.lease.is_none())
         {
             "that needs version 2 of the record; upgrade every node, and start them all".to_owned()
         } else {
@@ -240,8 +251,9 @@ impl Record {
     }
 
     pub fn set_nodes(&mut self, nodes: Vec<NodeEntry>, mut leaving: BTreeSet<String>) {
+        leaving.retain(|name| nodes.iter().any(|node| node.name == *name));
+        self.is_verifying &= (&self.nodes, &self.leaving) == (&nodes, &leaving);
         self.nodes = nodes;
-        leaving.retain(|name| self.has_node(name));
         self.features.remove(LEAVING);
         self.features.extend((!leaving.is_empty()).then(|| LEAVING.to_owned()));
         self.leaving = leaving;

@@ -192,3 +192,15 @@ fn a_stop_leaves_its_mark_although_the_journal_is_full() {
     ];
     holds("stop-with-a-full-journal", PAIR, 30, &[[round, &[]]]);
 }
+
+#[test]
+fn a_record_from_the_middle_of_a_ballot_does_not_undo_what_reads_have_shown() {
+    let round: Round = &[
+        (800, Isolate, A),
+        (50, Rest, A),
+        (0, StopUnheard, A),
+        (200, Takeover, B),
+        (1300, Disaster, B),
+    ];
+    holds("takeover-waits", PAIR, 100, &[[round, &[]]]);
+}

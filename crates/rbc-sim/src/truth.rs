@@ -96,7 +96,8 @@ impl Truth {
         let listed =
             |other: &usize| status.nodes.iter().any(|it| it.name == world.machines[*other].name);
         let listed = Vec::from_iter((0..world.machines.len()).filter(listed));
-        let unprotected = of_ledger.or(listed.iter().copied().find_map(of_copy));
+        let of_node = |other: usize| of_copy(other).or(old(Ill::ApartFromLedger(other)));
+        let unprotected = of_ledger.or(listed.iter().copied().find_map(of_node));
         let others = listed.iter().filter(|other| **other != nth).map(|other| of_copy(*other));
         let no_other_copy =
             others.collect::<Option<Vec<_>>>().and_then(|ills| ills.first().copied());

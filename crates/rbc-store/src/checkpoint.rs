@@ -135,7 +135,8 @@ impl Store {
         let deadline = self.runtime.now() + LAST_TRIES;
         // The journal is enough, so a checkpoint that lacks a page does not matter, unless records
         // are waiting for the space that it would free.
-        while self.checkpoints_done().await.is_err() && self.health().is_full {
+        while self.checkpoints_done().await == Err(StoreError::PageMissing) && self.health().is_full
+        {
             if self.disk.read_error().is_none() || self.runtime.now() > deadline {
                 return self.finish_short().await;
             }
@@ -157,6 +158,20 @@ impl Store {
             }
         };
         self.make_durable(last).await.map(|()| end)
+    }
+
+    /// Notes on the disk that the ballot of that `opening` batch has been activated, so that it no
+    /// longer ranks as its parent.
+    pub async fn confirm_opening(&self, opening: Position) -> Result<(), StoreError> {
+        self.checkpoints_done().await?;
+        let confirm = |standing: &mut Standing| {
+            if standing.head.position == opening {
+                standing.parent = None;
+            }
+        };
+        self.update_superblock(|superblock| confirm(&mut superblock.standing)).await?;
+        confirm(&mut self.state.lock().standing);
+        Ok(())
     }
 
     pub async fn replace_marks(&self, marks: Vec<FinalMark>) -> Result<(), StoreError> {

@@ -65,7 +65,14 @@ fn ends(size: u64) -> Vec<Blocks> {
 
 fn samples(size: u64) -> Vec<Blocks> {
     let stride = size.div_ceil(SAMPLES).max(SAMPLE_BLOCKS);
-    split(0..size, stride).map(|it| it.start..it.end.min(it.start + SAMPLE_BLOCKS)).collect()
+    let spread = split(0..size, stride).map(|it| it.start..it.end.min(it.start + SAMPLE_BLOCKS));
+    // And all that formatting overwrites at once.
+    let journal = journal(size);
+    split(journal.clone(), END_BLOCKS).chain(spread.filter(|it| it.end > journal.end)).collect()
+}
+
+fn journal(size: u64) -> Blocks {
+    0..size.min(Layout::JOURNAL_START + Options::DEFAULT.journal_blocks)
 }
 
 async fn are_zero(disk: &dyn Disk, runs: Vec<Blocks>) -> io::Result<bool> {
@@ -78,10 +85,9 @@ async fn are_zero(disk: &dyn Disk, runs: Vec<Blocks>) -> io::Result<bool> {
 
 /// Whether this volume has had the disk, although both superblocks were wiped (R13).
 async fn has_journal(disk: &dyn Disk, keys: &Keys) -> io::Result<bool> {
-    let end = disk.blocks()?.min(Layout::JOURNAL_START + Options::DEFAULT.journal_blocks);
     let signpost = signpost(keys);
     let is_own = |block: &[u8]| block.starts_with(&signpost) || begins_a_record(keys, block);
-    for piece in split(0..end, END_BLOCKS) {
+    for piece in split(journal(disk.blocks()?), END_BLOCKS) {
         let read = disk.read(piece.start, (piece.end - piece.start) as usize).await?;
         if read.chunks_exact(BLOCK).any(is_own) {
             return Ok(true);

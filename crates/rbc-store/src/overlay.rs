@@ -42,6 +42,12 @@ impl Overlay {
         self.0.within(blocks).any(|piece| !piece.value.is_empty())
     }
 
+    /// How many of `blocks` have data here.
+    pub(crate) fn data_in(&self, blocks: Blocks) -> u64 {
+        let written = self.0.within(blocks).filter(|piece| !piece.value.is_empty());
+        written.map(|piece| piece.blocks.end - piece.blocks.start).sum()
+    }
+
     pub(crate) fn blocks(&self) -> impl Iterator<Item = Blocks> {
         self.0.within(0..MAX_BLOCKS).map(|piece| piece.blocks)
     }

@@ -27,6 +27,11 @@ impl<V> PageCache<V> {
         self.part(key).get(key)
     }
 
+    /// The same, but it does not count as a use.
+    pub(crate) fn peek(&mut self, key: &Key) -> Option<&V> {
+        self.part(key).peek(key)
+    }
+
     pub(crate) fn put(&mut self, key: Key, page: V) {
         self.part(&key).put(key, page);
         if self.leaves.len() + self.upper.len() > self.budget {

@@ -3,8 +3,9 @@
 use rbc_crypto::Leaf;
 use rbc_types::{Digest, Disk, overlap, random};
 
+use crate::layout::FANOUT;
 use crate::superblock::Superblock;
-use crate::tree::{MergeError, Page};
+use crate::tree::{MergeError, Page, ZERO};
 use crate::{PageId, Store, StoreError};
 
 impl Store {
@@ -25,7 +26,19 @@ impl Store {
         }
         let is_sound = self.integrity.failures() == failures;
         self.state.lock().suspect |= !is_sound;
-        Ok(is_sound && self.disk.read_error().is_none())
+        Ok(is_sound)
+    }
+
+    /// Makes one request, which shows in [`Store::health`] if it hangs.
+    pub async fn try_disk(&self) {
+        if self.health().failure.is_none() {
+            self.disk.read(0, 1).await.ok();
+        }
+    }
+
+    /// Writes the superblocks again, which shows a disk that still reads but takes no writes.
+    pub async fn try_writing(&self) -> Result<(), StoreError> {
+        self.update_superblock(|_| {}).await
     }
 
     async fn verifies_here(&self, block: u64) -> bool {
@@ -56,11 +69,9 @@ impl Store {
                 });
                 break self.pick(written.map(|(block, _)| block));
             }
-            let state = self.state.lock();
-            let written = id.children().zip(page.hashes().iter().copied()).filter(|(id, hash)| {
-                is_stored(*hash) || state.overlays().any(|it| it.has_data_in(id.span()))
-            });
-            let Some(child) = self.pick(written) else { break None };
+            let children = id.children().zip(page.hashes().iter().copied());
+            let weighed = children.map(|(id, hash)| ((id, hash), self.weight(id, hash)));
+            let Some(child) = self.pick_by_weight(weighed) else { break None };
             (id, hash) = child;
         };
         match self.pick(path.into_iter().map(Some).chain([None])).flatten() {
@@ -85,9 +96,30 @@ impl Store {
         }
     }
 
+    /// About how many of a page's entries have data, so that a lone block is not checked as often
+    /// as a full page. It reads nothing, and takes a page that is not in the cache for half full.
+    fn weight(&self, id: PageId, hash: Digest) -> u64 {
+        let in_use =
+            |page: Page| page.hashes().iter().filter(|entry| **entry != ZERO).count() as u64;
+        let stored = match Page::uniform(hash) {
+            Some(_) => 0,
+            None => self.tree.cached(id, hash).map_or(FANOUT / 2, in_use),
+        };
+        let span = id.span();
+        let recent: u64 = self.state.lock().overlays().map(|it| it.data_in(span.clone())).sum();
+        stored.max(recent.div_ceil((span.end - span.start) / FANOUT))
+    }
+
     fn pick<T>(&self, among: impl Iterator<Item = T>) -> Option<T> {
-        let mut all = Vec::from_iter(among);
-        let nth = (u32::from_le_bytes(random(&*self.runtime)) as usize).checked_rem(all.len())?;
-        Some(all.swap_remove(nth))
+        self.pick_by_weight(among.map(|item| (item, 1)))
+    }
+
+    fn pick_by_weight<T>(&self, among: impl Iterator<Item = (T, u64)>) -> Option<T> {
+        let all = Vec::from_iter(among);
+        let total = all.iter().map(|(_, weight)| weight).sum();
+        let mut left = u64::from_le_bytes(random(&*self.runtime)).checked_rem(total)?;
+        let is_hit =
+            |(_, weight): &(T, u64)| left.checked_sub(*weight).map(|rest| left = rest).is_none();
+        all.into_iter().find(is_hit).map(|(item, _)| item)
     }
 }

@@ -207,6 +207,10 @@ impl Tree {
         Some(page)
     }
 
+    pub(crate) fn cached(&self, id: PageId, hash: Digest) -> Option<Page> {
+        self.cache.lock().pages.peek(&(id, hash)).cloned()
+    }
+
     async fn read_slots(&self, id: PageId, hash: Digest) -> Option<Page> {
         let first = self.layout.slots(id);
         let both = salvage(&*self.disk, first..first + 2).await;

@@ -125,7 +125,10 @@ impl Backoff {
 
 /// Holds a flow of bytes to a rate.
 #[derive(Default)]
-pub struct Throttle(Mutex<Pace>);
+pub struct Throttle {
+    pace: Mutex<Pace>,
+    lifted: Signal,
+}
 
 #[derive(Default)]
 struct Pace {
@@ -134,9 +137,15 @@ struct Pace {
 }
 
 impl Throttle {
-    /// `None` lifts the limit.
+    /// `None` lifts the limit, also for those who are waiting.
     pub fn set(&self, bytes_per_second: Option<u64>) {
-        self.0.lock().bytes_per_second = bytes_per_second;
+        let mut pace = self.pace.lock();
+        if std::mem::replace(&mut pace.bytes_per_second, bytes_per_second).is_some()
+            && bytes_per_second.is_none()
+        {
+            pace.paid_until = Duration::ZERO;
+            self.lifted.notify();
+        }
     }
 
     /// Waits until the flow may grow by `bytes`.
@@ -144,7 +153,7 @@ impl Throttle {
         // Timers are coarse, so short debts are carried forward instead of slept off.
         const SLACK: Duration = Duration::from_millis(5);
         let debt = {
-            let mut pace = self.0.lock();
+            let mut pace = self.pace.lock();
             let Some(rate) = pace.bytes_per_second else { return };
             let now = runtime.now();
             let start = pace.paid_until.max(now);
@@ -152,7 +161,8 @@ impl Throttle {
             start - now
         };
         if debt > SLACK {
-            runtime.sleep(debt).await;
+            let lifted = self.lifted.wait_until(|| self.pace.lock().bytes_per_second.is_none());
+            timeout(runtime, debt, lifted).await;
         }
     }
 }

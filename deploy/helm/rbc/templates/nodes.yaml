@@ -79,6 +79,7 @@ spec:
             - {name: dev, mountPath: /dev}
             - {name: run, mountPath: /run/rbc}
             - {name: tmp, mountPath: /tmp}
+            - {name: ublk, mountPath: /run/ublksrvd}
             {{- include "rbc.attestationMounts" $volume.attestation | indent 12 }}
       volumes:
         - name: config
@@ -95,5 +96,6 @@ spec:
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: run, hostPath: {path: /run/rbc, type: DirectoryOrCreate}}
         - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
+        - {name: ublk, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         {{- include "rbc.attestationVolumes" $volume.attestation | indent 8 }}
 {{- end }}
