@@ -34,8 +34,11 @@ fn a_replacement_copies_from_the_node_that_it_replaces() {
     cluster.serve("d");
     cluster.wait("a", "d is a member", |status| status["nodes"][2]["member"] == true);
     assert_eq!(cluster.status("b")["removed"], false);
-    cluster.rbc("a", &["scrub"]).ok();
-    cluster.wait("b", "it is removed", |status| status["removed"] == true);
+    cluster.wait("b", "it is removed", |status| {
+        // This lifts the rate of the scrub that is under way.
+        cluster.rbc("a", &["scrub"]);
+        status["removed"] == true
+    });
     assert!(cluster.rbc("b", &["status"]).ok().starts_with("This node was removed"));
 
     cluster.protected("a");

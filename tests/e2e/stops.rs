@@ -97,10 +97,10 @@ fn a_stop_that_would_cost_a_consent_is_refused() {
     let disk = FaultyDisk::over(&cluster.disk("a"));
     ["b", "a"].iter().for_each(|node| cluster.serve(node));
     cluster.protected("a");
-    let (mut model, mut client) = (Model::new(), cluster.client("a"));
-    model.fill(&mut client);
-    disk.set(Fault::Io);
-    client.write(20 << 20, &[1; 4096], true).unwrap_err();
+    let mut model = Model::new();
+    model.fill(&mut cluster.client("a"));
+    disk.set(Fault::NoSpace);
+    cluster.rbc("a", &["scrub"]).fails(1, "the disk failed");
     assert_eq!(cluster.state("a", "failed")["stop_needs_consent"], false);
     cluster.rbc("b", &["scrub"]).ok();
     cluster.kill(&["b"]);

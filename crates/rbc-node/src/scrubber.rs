@@ -185,6 +185,14 @@ impl Node {
         }
     }
 
+    async fn checkpoint_now(&self) -> Result<(), StoreError> {
+        match self.volume() {
+            Some(volume) => volume.force_checkpoint()?,
+            None => self.store.begin_checkpoint(),
+        }
+        self.store.checkpoints_done().await
+    }
+
     /// Returns whether the copy is sound afterwards.
     async fn scrub_once(&self, reason: u64) -> Result<bool, StoreError> {
         let repaired_before = self.store.health().repaired_blocks;
@@ -196,11 +204,10 @@ impl Node {
         }
         if !self.store.journal_is_intact().await {
             tracing::trace!(mark = "scrub-mends-the-journal");
-            match self.volume() {
-                Some(volume) => volume.force_checkpoint()?,
-                None => self.store.begin_checkpoint(),
-            }
-            self.store.checkpoints_done().await?;
+            self.checkpoint_now().await?;
+        } else if self.store.hides_a_lost_page() {
+            // If it cannot do without, the copy is flawed from here on.
+            self.checkpoint_now().await.ok();
         }
         self.doubt_if_damaged(reason);
         // Otherwise, what this scrub found is no reason for another.

@@ -85,7 +85,8 @@ impl Node {
     /// replacement has the same name.
     pub(crate) fn may_propose(&self, record: &Record) -> bool {
         let (has_consent, state) = (self.has_consent(record), self.state.lock());
-        let still_recorded = record.active.as_ref().is_some_and(|active| active.primary == self.me);
+        let still_recorded = record.active.as_ref().is_some_and(|active| active.primary == self.me)
+            || record.is_newly_founded();
         let is_recorded =
             record.primary_name() == self.me.name && (state.volume.is_none() || still_recorded);
         record.has_node(&self.me.name) && (state.takeover || is_recorded || has_consent)

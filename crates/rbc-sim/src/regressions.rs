@@ -204,3 +204,8 @@ fn a_record_from_the_middle_of_a_ballot_does_not_undo_what_reads_have_shown() {
     ];
     holds("takeover-waits", PAIR, 100, &[[round, &[]]]);
 }
+
+#[test]
+fn a_lost_page_whose_blocks_were_all_written_again_needs_no_consent() {
+    holds("lost-page-is-written-over", ALONE, 200, &[[&[(300, RotTree, A)], &[(0, Crash, A)]]]);
+}

@@ -70,6 +70,10 @@ impl AbsentPages {
         self.fates.iter().filter(is_at_stake).map(|(page, _)| *page).collect()
     }
 
+    pub(crate) fn has_noticed(&self) -> bool {
+        self.fates.values().any(|fate| *fate == Fate::Noticed)
+    }
+
     pub(crate) fn contains(&self, page: &Version) -> bool {
         self.fates.contains_key(page)
     }

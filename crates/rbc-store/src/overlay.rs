@@ -58,6 +58,11 @@ impl Overlay {
         written.last().map_or(0, |piece| piece.blocks.end)
     }
 
+    /// Whether it changes every one of `blocks`.
+    pub(crate) fn covers(&self, blocks: Blocks) -> bool {
+        self.0.covered(blocks.clone()) == blocks.end - blocks.start
+    }
+
     /// Whether one run of zeros covers all of `blocks`.
     pub(crate) fn erases(&self, blocks: Blocks) -> bool {
         let first = self.0.within(blocks.clone()).next();

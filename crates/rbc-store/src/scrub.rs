@@ -30,6 +30,12 @@ impl Store {
         self.update_superblock(|_| {}).await
     }
 
+    /// Whether its checkpoint lacks a page, although later writes hide that from every read. A crash
+    /// could drop those, and only the next checkpoint shows whether it can do without.
+    pub fn hides_a_lost_page(&self) -> bool {
+        self.health().damaged_blocks == 0 && self.tree.absent(|absent| absent.has_noticed())
+    }
+
     /// Whether a replay would find every record that has been journaled. If not, only a
     /// checkpoint makes this disk hold them, and any later ones.
     pub async fn journal_is_intact(&self) -> bool {

@@ -337,7 +337,14 @@ impl Tree {
             let old = if stake == Stake::Overwritten {
                 self.load_here(id, hash).await.unwrap_or_else(Page::lost)
             } else {
-                let loaded = self.load(root, id, hash).await;
+                let loaded = match self.load(root, id, hash).await {
+                    Err(missing) if missing.is_everywhere && overlay.covers(span.clone()) => {
+                        tracing::trace!(mark = "lost-page-is-written-over");
+                        self.absent(|absent| absent.forget(&missing.page));
+                        Ok(Page::lost())
+                    }
+                    loaded => loaded,
+                };
                 let required = self.require(loaded.clone());
                 let may_be_had = loaded.as_ref().is_err_and(|missing| !missing.is_everywhere);
                 if stake == Stake::Followed && may_be_had { loaded } else { required }
