@@ -110,7 +110,8 @@ fn the_new_commands_drive_old_nodes() {
     cluster.rbc("b", &["scrub"]).ok();
     cluster.rbc("a", &["grow", "--size", "33M"]).ok();
     cluster.add_node("c", &[]);
-    cluster.rbc("a", &["reconfigure", "--remove", "c"]).ok();
+    cluster.rbc("a", &["reconfigure", "--remove", "c"]).fails(1, "--force");
+    cluster.rbc("a", &["reconfigure", "--remove", "c", "--force"]).ok();
     cluster.protected("a");
     writer.advances();
 
