@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
+use std::time::Instant;
 
 use crate::harness::{Cluster, Need, PATIENCE, Spec, Suite, scale, source, succeed};
 
@@ -27,14 +28,16 @@ fn a_backup_is_ready_when_it_runs_and_a_primary_with_its_device() {
     // Returns all that was said up to then.
     let hears = |socket: &UnixDatagram, text: &str| {
         let (mut said, mut buffer) = (String::new(), [0; 4096]);
+        let deadline = Instant::now() + PATIENCE;
         while !said.contains(text) {
+            assert!(Instant::now() < deadline, "no {text:?} in {said}");
             let length = socket.recv(&mut buffer).unwrap();
             said += str::from_utf8(&buffer[..length]).unwrap();
         }
         said
     };
     hears(&b, "READY=1");
-    let closed = hears(&a, "STATUS=primary, needs-consent: ");
+    let closed = hears(&a, "STATUS=primary, needs-consent");
     assert!(closed.contains("EXTEND_TIMEOUT_USEC=") && !closed.contains("READY=1"), "{closed}");
     cluster.consent("a");
     assert!(hears(&a, "READY=1").contains(", serving "));
