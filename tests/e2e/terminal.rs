@@ -20,6 +20,7 @@ fn status_and_detach_say_when_a_node_has_the_last_copy() {
         );
     };
     says(&cluster, "b", "2 of 2 copies are live and complete", "You can reboot this node now.");
+    says(&cluster, "b", "is protected against faults", "You can reboot this node now.");
     says(&cluster, "a", "2 of 2 copies are live and complete", "unmount first");
     std::fs::rename(cluster.path("ledger"), cluster.path("away")).unwrap();
     says(&cluster, "b", "is NOT fully protected", "mend the ledger first");

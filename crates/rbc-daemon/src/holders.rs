@@ -28,15 +28,14 @@ pub(crate) async fn claim_when_free<T>(claim: impl Fn() -> io::Result<T>) -> io:
     Ok(None)
 }
 
-/// The loop device that has `file` as its backing file.
-pub(crate) fn loop_device_over(file: &Path) -> Option<String> {
-    let file = file.canonicalize().ok()?;
+/// The folders in sysfs of the loop devices that have `file` as their backing file.
+pub(crate) fn loop_devices_over(file: &Path) -> Vec<fs::DirEntry> {
+    let Ok(file) = file.canonicalize() else { return Vec::new() };
     let is_over = |device: &fs::DirEntry| {
         let backing = fs::read(device.path().join("loop/backing_file")).unwrap_or_default();
         backing.strip_suffix(b"\n") == Some(file.as_os_str().as_bytes())
     };
-    let device = fs::read_dir("/sys/block").ok()?.flatten().find(is_over)?;
-    Some(format!("/dev/{}", device.file_name().display()))
+    fs::read_dir("/sys/block").into_iter().flatten().flatten().filter(is_over).collect()
 }
 
 /// Says how a block device is in use, if it is.

@@ -6,6 +6,8 @@ use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use crate::holders::loop_devices_over;
+
 /// It blocks. Another program opens the device, since this process must never have to close it.
 pub(crate) fn write_back(device: &Path) -> io::Result<()> {
     let mut stack = Vec::new();
@@ -37,10 +39,7 @@ fn add_from_the_top(name: OsString, stack: &mut Vec<OsString>) {
     let folder = Path::new("/sys/class/block").join(&name);
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     let partitions = entries(&folder).filter(|entry| entry.path().join("partition").exists());
-    let backing = [b"/dev/", name.as_encoded_bytes(), b"\n"].concat();
-    let loops = entries(Path::new("/sys/block")).filter(|it| {
-        fs::read(it.path().join("loop/backing_file")).is_ok_and(|file| file == backing)
-    });
+    let loops = loop_devices_over(&Path::new("/dev").join(&name));
     for upper in partitions.chain(loops).chain(entries(&folder.join("holders"))) {
         add_from_the_top(upper.file_name(), stack);
     }

@@ -32,8 +32,9 @@ pub(crate) struct Findings {
 impl Node {
     pub async fn status(self: &Arc<Self>) -> Status {
         let findings = self.look_around().await;
-        let ((state, reason), stop_reason) = (self.judge(&findings), self.stop_reason(&findings));
+        let (state, reason) = self.judge(&findings);
         let stop_needs_consent = self.stop_needs_consent(&findings);
+        let stop_reason = self.stop_reason(&findings, stop_needs_consent);
         let Findings {
             record,
             nodes,

@@ -7,7 +7,7 @@ use crate::{Node, Probed};
 
 impl Node {
     /// Why it should not be stopped, if it should not.
-    pub(crate) fn stop_reason(&self, findings: &Findings) -> Option<String> {
+    pub(crate) fn stop_reason(&self, findings: &Findings, needs_consent: bool) -> Option<String> {
         let Findings { record, nodes, ledger_error, .. } = findings;
         let others = nodes.iter().filter(|node| node.name != self.me.name);
         let is_backup = self.volume().is_none()
@@ -15,7 +15,7 @@ impl Node {
         // Without this backup, the members are the primary and one backup less than these.
         let leaves_too_few =
             is_backup && others.clone().filter(|node| node.member).count() <= record.next_f();
-        Some(if self.stop_needs_consent(findings) {
+        Some(if needs_consent {
             "what this process remembers would be lost, and the volume may then need your consent to reopen; reopen it first, as the reason says".into()
         } else if nodes.len() == 1 && record.has_node(&self.me.name) {
             "it has the only copy, so the volume is away until it is back".into()

@@ -15,7 +15,7 @@ use rbc_types::{BLOCK_BYTES, Buffer, Disk, Durability};
 use serde::Deserialize;
 
 use crate::StartError;
-use crate::holders::{claim_when_free, loop_device_over};
+use crate::holders::{claim_when_free, loop_devices_over};
 pub use uring::check_io_uring;
 pub(crate) use uring::{leave_thread, never_block_this_thread};
 
@@ -70,8 +70,11 @@ impl FileDisk {
         };
         let busy = || refuse("it is busy: mounted, or in use by another process".into());
         let file = claim_when_free(claim).await.map_err(explain)?.ok_or_else(busy)?;
-        if let Some(holder) = loop_device_over(path).filter(|_| kind.is_file()) {
-            return Err(refuse(format!("it is busy: in use by {holder}")));
+        if let Some(holder) = loop_devices_over(path).first().filter(|_| kind.is_file()) {
+            return Err(refuse(format!(
+                "it is busy: in use by /dev/{}",
+                holder.file_name().display()
+            )));
         }
         let use_uring = match (engine, check_io_uring()) {
             (Engine::Threads, _) | (Engine::Auto, Err(_)) => false,
