@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package test test-install test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
+.PHONY: demo build package check test test-install test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -19,6 +19,11 @@ build:
 
 package: build
 	scripts/package target/release/rbc target/debian
+
+# The quick loop: every test that needs no root, no VM and no other program.
+check:
+	cargo fmt --all --check
+	cargo test --locked --workspace --lib --bins --test store --test model --test seeds
 
 test:
 	scripts/setup test

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use fastrand::Rng;
 use rbc_crypto::{Cipher, Extent, Keys, VolumeKey};
-use rbc_replication::Sequencer;
-use rbc_sim::{SimDisk, SimRuntime, simulate};
-use rbc_store::{ConflictTree, Layout, Options, Store};
+use rbc_replication::{ConflictTree, Sequencer};
+use rbc_store::{Layout, Options, Store};
+use rbc_testkit::{SimDisk, SimRuntime, simulate};
 use rbc_types::{BLOCK, Buffer, Position, VolumeId, WriteIndex};
 
 fn keys() -> Arc<Keys> {
@@ -63,7 +63,7 @@ async fn write(store: &Arc<Store>, sequencer: &mut Sequencer, blocks: impl Itera
         store.stage(&extent);
         sequencer.push(extent);
     }
-    store.hold(store.commit(Arc::new(sequencer.cut(&keys(), false)), false)).await.unwrap();
+    store.hold(store.append(Arc::new(sequencer.cut(&keys(), false)))).await.unwrap();
 }
 
 /// Times `measured` on a store in which 256 scattered blocks have just been written.

@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use rbc_crypto::{Cipher, Codec, Extent};
-use rbc_sim::{Image, SimDisk, SimRuntime, simulate};
 use rbc_store::{Layout, Options, Store, inspect};
+use rbc_testkit::{Image, SimDisk, SimRuntime, simulate};
 use rbc_types::{BLOCK, Digest, Plaintext, Position, Standing, WriteIndex};
 
 use crate::messages::sample_batch;

@@ -8,7 +8,8 @@ use rbc_node::Register;
 use rbc_recovery::{
     Commit, Configuration, Member, Proposal, Record, Report, candidates, designate,
 };
-use rbc_sim::{SimLedger, SimRuntime, simulate};
+use rbc_sim::SimLedger;
+use rbc_testkit::{SimRuntime, simulate};
 use rbc_types::{BLOCK, Ballot, Identity, Offer, Position, Standing, WriteIndex};
 
 use crate::{KEYS, edited};

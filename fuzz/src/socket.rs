@@ -1,7 +1,7 @@
 //! Everything that an NBD client sends.
 
 use async_trait::async_trait;
-use rbc_sim::simulate;
+use rbc_testkit::simulate;
 use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, MAX_REQUEST_BYTES, Plaintext};
 
 use crate::edited;

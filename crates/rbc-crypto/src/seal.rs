@@ -152,7 +152,7 @@ mod tests {
     use std::collections::HashSet;
 
     use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
-    use rbc_sim::SimRuntime;
+    use rbc_testkit::SimRuntime;
     use rbc_types::VolumeId;
     use ring::hkdf;
 

@@ -19,7 +19,7 @@ use futures::future::{Either, select};
 use rbc_crypto::{Extent, Keys, LEAF_BYTES};
 use rbc_recovery::{Commit, Configuration, Origin, Record, Written};
 use rbc_replication::{Loss, MAX_EXTENT_BLOCKS, Quorum, Sequencer, Window};
-use rbc_store::{Sequence, Store, StoreError};
+use rbc_store::{Store, StoreError, Urgent};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
     Plaintext, Position, Reach, Runtime, Signal, Throttle, WriteIndex, timeout,
@@ -395,7 +395,7 @@ impl Volume {
         }
     }
 
-    fn cut(&self, state: &mut VolumeState, reason: Reason) -> (Position, Sequence) {
+    fn cut(&self, state: &mut VolumeState, reason: Reason) -> (Position, Option<Urgent<'_>>) {
         let checkpoint = reason == Reason::Checkpoint || self.store.checkpoint_is_due();
         if checkpoint {
             state.dirty_since = None;
@@ -405,7 +405,11 @@ impl Volume {
         self.window.lock().push(batch.clone());
         state.quorum.advance(position.index);
         self.release(state);
-        (position, self.store.commit(batch, reason == Reason::Flush && self.waits_for_disk(state)))
+        if reason == Reason::Flush && self.waits_for_disk(state) {
+            return (position, Some(self.store.append_urgent(batch)));
+        }
+        self.store.append(batch);
+        (position, None)
     }
 
     fn waits_for_disk(&self, state: &VolumeState) -> bool {
@@ -415,11 +419,11 @@ impl Volume {
     async fn complete_flush(
         &self,
         position: Position,
-        sequence: Sequence,
+        sequence: Option<Urgent<'_>>,
     ) -> Result<(), DeviceError> {
         // The backups are already at work, so the two waits overlap.
-        if self.waits_for_disk(&self.state.lock()) {
-            self.on_store(self.store.hold(sequence)).await?;
+        if let Some(urgent) = sequence {
+            self.on_store(urgent.hold()).await?;
         }
         self.wait(&self.progress, |state| {
             let configuration = &state.configuration;

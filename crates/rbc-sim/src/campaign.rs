@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures::future::{join_all, try_join_all};
 use rbc_node::{State, Status};
+use rbc_testkit::simulate;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::harm::{Due, Harm};
@@ -13,7 +14,6 @@ use crate::history::{self, Violation};
 use crate::host::{Blow, Fault};
 use crate::lineage::Lineage;
 use crate::operator::Step;
-use crate::simulate;
 use crate::threads::{Threads, on_threads};
 use crate::truth::Ill;
 use crate::world::{LAYOUT, Shape, World};

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use rbc_node::{Node, Volume};
 use rbc_store::Store;
+use rbc_testkit::SimRuntime;
 use rbc_types::{Digest, Identity, Position};
 
-use crate::{SimLedger, SimRuntime};
+use crate::SimLedger;
 
 #[derive(Default)]
 pub(crate) struct Copies {

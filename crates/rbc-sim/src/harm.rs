@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rbc_recovery::{Commit, Configuration};
+use rbc_testkit::Image;
 use rbc_types::{Ballot, Identity};
 use tokio::time::Instant;
 
-use crate::Image;
 use crate::workload::GROWN;
 use crate::world::{LAYOUT, World};
 

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use rbc_testkit::{Image, SimDisk};
 use rbc_types::BLOCK;
 
+use crate::Failure;
 use crate::harm::{Cause, Harm, block_at};
 use crate::truth::{LIMIT, Truth};
 use crate::workload::{GROWN, SIZE};
 use crate::world::{LAYOUT, LEDGER_HOST, World};
-use crate::{Failure, Image, SimDisk};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {

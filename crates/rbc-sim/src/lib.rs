@@ -4,9 +4,7 @@
 //! `docs/testing.md` says what it inflicts and what it checks.
 
 mod campaign;
-mod clock;
 mod copies;
-mod disk;
 mod harm;
 mod history;
 mod host;
@@ -18,14 +16,11 @@ mod network;
 mod operator;
 #[cfg(test)]
 mod regressions;
-mod runtime;
 mod threads;
 mod truth;
 mod workload;
 mod world;
 
 pub use campaign::{Failure, Summary, run_on_threads, run_seed};
-pub use disk::{Image, SimDisk};
 pub use ledger::SimLedger;
-pub use runtime::{SimRuntime, simulate};
 pub use truth::Ill;

@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rbc_testkit::SimRuntime;
 use rbc_types::{Ballot, Identity};
 
-use crate::SimRuntime;
 use crate::history::Origin;
 use crate::ledger::Logged;
 

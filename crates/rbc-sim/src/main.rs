@@ -1,6 +1,8 @@
 //! Runs a range of seeds on every core, or replays one with its log.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -60,7 +62,7 @@ fn main() -> ExitCode {
     std::panic::set_hook(Box::new(|panic| report(RUNNING.get(), panic)));
 
     let (next, failures) = (AtomicU64::new(0), AtomicU64::new(0));
-    let summaries = Mutex::new(Vec::new());
+    let summaries = Mutex::new(BTreeMap::new());
     let work = || {
         while let nth = next.fetch_add(1, Ordering::Relaxed)
             && nth < cli.count
@@ -68,7 +70,7 @@ fn main() -> ExitCode {
         {
             RUNNING.set(cli.seed.wrapping_add(nth));
             match if cli.threads { run_on_threads } else { run_seed }(RUNNING.get()) {
-                Ok(summary) => summaries.lock().push(summary),
+                Ok(summary) => drop(summaries.lock().insert(RUNNING.get(), summary)),
                 Err(failure) => {
                     failures.fetch_add(1, Ordering::Relaxed);
                     report(RUNNING.get(), failure);
@@ -83,7 +85,7 @@ fn main() -> ExitCode {
     });
 
     let (summaries, failures) = (summaries.into_inner(), failures.into_inner());
-    let total = |field: fn(&Summary) -> u64| summaries.iter().map(field).sum::<u64>();
+    let total = |field: fn(&Summary) -> u64| summaries.values().map(field).sum::<u64>();
     println!("{} seeds passed, and {failures} failed", summaries.len());
     println!(
         "{} ballots, {} devices, {} consents, {} foundings; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
@@ -96,5 +98,8 @@ fn main() -> ExitCode {
         total(|run| run.salvaged),
         total(|run| run.overwhelmed),
     );
+    // A change that only moves code leaves this as it was.
+    let histories: Vec<_> = summaries.values().map(|run| run.fingerprint).collect();
+    println!("fingerprint {:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(histories));
     if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

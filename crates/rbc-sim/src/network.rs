@@ -15,12 +15,10 @@ use rbc_node::{
 };
 use rbc_recovery::{NodeEntry, Report};
 use rbc_store::PageRequest;
+use rbc_testkit::{SimRuntime, assert_no_plaintext};
 use rbc_types::{Ballot, Blocks, Digest, Identity, Mutex, Reach, Runtime, WriteIndex};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
-
-use crate::SimRuntime;
-use crate::workload::assert_no_plaintext;
 
 /// The longest that a message is held up, or that its loss goes unnoticed.
 const MAX_DELAY_MS: u64 = 1000;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use fastrand::Rng;
 use rbc_node::{Register, State, Status, Terms};
 use rbc_recovery::{Blocked, Commit, NodeEntry, Record};
+use rbc_testkit::{Image, SimRuntime};
 
 use crate::harm::{Due, Harm};
 use crate::workload::GROWN;
 use crate::world::{LABEL, LAYOUT, Machine, World};
-use crate::{Image, SimRuntime};
 
 const ASTRAY: &str = "replace it with a blank disk";
 const PROMISED: &str = "if that lasts, restart it";

@@ -141,7 +141,7 @@ fn a_replayed_request_to_join_does_not_take_a_member_back() {
         let (before, after) = replay.await.unwrap();
         assert!(before > WriteIndex(1) && after >= before, "from write {before} to {after}");
     };
-    reaches("joined-already", || crate::simulate(test));
+    reaches("joined-already", || rbc_testkit::simulate(test));
 }
 
 #[test]

@@ -6,8 +6,6 @@ use rbc_types::inject_yields;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
-use crate::runtime::HAS_PANICKED;
-
 /// One for the nodes' own tasks, one for the stores', and the rest for clients.
 const THREADS: usize = 5;
 const YIELD_ODDS: u32 = 32;
@@ -39,7 +37,7 @@ pub(crate) fn on_threads<T>(world: impl AsyncFnOnce(Threads) -> T) -> T {
         let thread: JoinHandle<bool> = std::thread::spawn(move || {
             inject_yields(YIELD_ODDS);
             runtime.block_on(stopped).ok();
-            HAS_PANICKED.get()
+            rbc_testkit::has_panicked()
         });
         (handle, (stop, thread))
     };

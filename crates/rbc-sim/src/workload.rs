@@ -6,12 +6,12 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures::future::join_all;
 use rbc_node::{Node, Volume};
+use rbc_testkit::{SimRuntime, mark_as_plaintext};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, Identity, Mutex, Plaintext,
     Runtime, random,
 };
 
-use crate::SimRuntime;
 use crate::copies::Copies;
 use crate::history::{Era, Value};
 use crate::lineage::Term;
@@ -34,9 +34,6 @@ const BURST: u64 = 520;
 const CLIENTS: usize = 3;
 /// What a block that no client wrote is recorded as.
 const GARBLED: Value = Value::MAX;
-/// In the middle of every block that a client writes.
-const SECRET: &[u8; 16] = b"the PIN is 1234!";
-const SECRET_AT: usize = BLOCK / 2;
 
 #[derive(Default)]
 pub(crate) struct Observations {
@@ -90,17 +87,11 @@ pub(crate) async fn use_devices(
     }
 }
 
-/// `bytes` are whole blocks that the host is about to see.
-pub(crate) fn assert_no_plaintext(bytes: &[u8]) {
-    let is_secret = |block: &[u8]| block[SECRET_AT..].starts_with(SECRET);
-    assert!(!bytes.chunks_exact(BLOCK).any(is_secret), "the host sees plaintext");
-}
-
 fn content(block: u64, value: Value) -> [u8; BLOCK] {
     let mut bytes = [0; BLOCK];
     if value != 0 {
         bytes[..8].copy_from_slice(&value.to_le_bytes());
-        bytes[SECRET_AT..][..SECRET.len()].copy_from_slice(SECRET);
+        mark_as_plaintext(&mut bytes);
         bytes[BLOCK - 8..].copy_from_slice(&block.to_le_bytes());
     }
     bytes

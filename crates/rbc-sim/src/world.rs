@@ -9,15 +9,16 @@ use rbc_crypto::{Keys, VolumeKey};
 use rbc_node::{Node, Register, Settings, Terms};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
+use rbc_testkit::{Image, SimDisk, SimRuntime};
 use rbc_types::{BLOCK_BYTES, Identity, Mutex, Position, Runtime, VolumeId, random};
 
+use crate::SimLedger;
 use crate::copies::Running;
 use crate::ledger::Remote;
 use crate::lineage::Grant;
 use crate::network::{Route, Wires};
 use crate::threads::Threads;
 use crate::workload::{Client, Observations, SIZE, use_devices};
-use crate::{Image, SimDisk, SimLedger, SimRuntime};
 
 /// Small enough that the journal wraps, and a checkpoint falls, every few flushes.
 pub(crate) const LAYOUT: Layout = Layout { journal_blocks: 32 };

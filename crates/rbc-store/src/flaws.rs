@@ -9,11 +9,10 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use rbc_crypto::MAX_BATCH_BLOCKS;
-use rbc_types::{Backoff, Blocks, MAX_BLOCKS, overlap};
+use rbc_types::{Backoff, Blocks, MAX_BLOCKS, RangeMap, overlap};
 
 use crate::layout::runs;
 use crate::overlay::Overlay;
-use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::store::State;
 use crate::tree::{MergeError, Page, Stake};

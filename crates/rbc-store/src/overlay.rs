@@ -5,9 +5,7 @@
 
 use bytes::Bytes;
 use rbc_crypto::{Extent, Leaf};
-use rbc_types::{Blocks, MAX_BLOCKS};
-
-use crate::range_map::RangeMap;
+use rbc_types::{Blocks, MAX_BLOCKS, RangeMap};
 
 /// Each run holds its extent's leaves, or nothing for zeros.
 #[derive(Default)]
@@ -19,7 +17,7 @@ impl Overlay {
     }
 
     pub(crate) fn runs(&self) -> usize {
-        self.0.len()
+        self.0.runs()
     }
 
     /// Calls `visit` with each leaf inside `blocks` and its offset from their start.

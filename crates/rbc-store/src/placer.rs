@@ -8,11 +8,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::{self, FuturesUnordered};
+use rbc_replication::ConflictTree;
 use rbc_types::{BLOCK, BLOCK_BYTES, Disk, Durability, timeout};
 
 use crate::layout::{GROUP_DATA, split};
 use crate::store::State;
-use crate::{ConflictTree, Sequence, Store, StoreError};
+use crate::{Sequence, Store, StoreError};
 
 /// Data that is safe in the journal gathers for this long, and stays out of the next flushes' way.
 const PLACE_LINGER: Duration = Duration::from_millis(20);

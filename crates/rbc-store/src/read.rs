@@ -55,7 +55,7 @@ impl State {
     }
 
     pub(crate) fn mark_damaged(&mut self, blocks: Blocks) {
-        if self.damaged.len() < MAX_DAMAGED_RUNS {
+        if self.damaged.runs() < MAX_DAMAGED_RUNS {
             self.damaged.insert(blocks, ());
         }
     }

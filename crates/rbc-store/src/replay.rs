@@ -3,13 +3,12 @@
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use rbc_crypto::{Cipher, Extent, Keys, LEAF_BYTES};
-use rbc_types::{BLOCK, Blocks, Buffer, Disk, Standing, WriteIndex};
+use rbc_types::{BLOCK, Blocks, Buffer, Disk, RangeMap, Standing, WriteIndex};
 
 use crate::Layout;
 use crate::journal::{Cursor, Found, Reader};
 use crate::layout::runs;
 use crate::overlay::Overlay;
-use crate::range_map::RangeMap;
 use crate::salvage::read_in_place;
 use crate::superblock::Superblock;
 

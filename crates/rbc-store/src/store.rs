@@ -19,7 +19,7 @@ use futures::FutureExt;
 use rbc_crypto::{Batch, Cipher, Extent, Keys};
 use rbc_types::{
     BLOCK, Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Mutex, Offer, Position,
-    Runtime, Signal, Standing, WriteIndex, random,
+    RangeMap, Runtime, Signal, Standing, WriteIndex, random,
 };
 
 use crate::absent::AbsentPages;
@@ -30,12 +30,11 @@ use crate::journal::{Cursor, JOURNAL_LIMITS, Record, addresses};
 use crate::layout::split;
 use crate::overlay::Overlay;
 use crate::placer::Placement;
-use crate::range_map::RangeMap;
 use crate::replay::Replay;
 use crate::superblock::Superblock;
 use crate::tree::{Missing, Root, Stake, Tree, ZERO};
 use crate::watched::WatchedDisk;
-use crate::{Layout, Source};
+use crate::{Layout, Source, Urgent};
 
 /// One node's copy of a volume.
 pub struct Store {
@@ -321,14 +320,22 @@ impl Store {
         self.wait(&self.signals.room, |state| state.buffered_bytes <= most).await
     }
 
-    /// Makes a write readable. The next [`Store::commit`] must contain it.
+    /// Makes a write readable. The next [`Store::append`] must contain it.
     pub fn stage(&self, extent: &Extent) {
         self.state.lock().stage(extent);
     }
 
-    /// Takes a batch whose extents have been staged. If it is `urgent`, the caller must go on to
-    /// [`Store::hold`] it, which writes its record without waking another thread.
-    pub fn commit(&self, batch: Arc<Batch>, urgent: bool) -> Sequence {
+    /// Takes a batch whose extents have been staged.
+    pub fn append(&self, batch: Arc<Batch>) -> Sequence {
+        self.append_own(batch, false)
+    }
+
+    /// The same for a batch that a flush waits for. No other thread is woken to journal it.
+    pub fn append_urgent(self: &Arc<Self>, batch: Arc<Batch>) -> Urgent<'_> {
+        Urgent::new(self, self.append_own(batch, true))
+    }
+
+    fn append_own(&self, batch: Arc<Batch>, urgent: bool) -> Sequence {
         let mut state = self.state.lock();
         let standing = batch.after(&state.standing).expect("the primary continues its own chain");
         self.enqueue(&mut state, standing, batch, urgent)

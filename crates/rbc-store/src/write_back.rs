@@ -67,7 +67,7 @@ impl Store {
         Ok(())
     }
 
-    fn want_journaled(&self, sequence: Sequence) {
+    pub(crate) fn want_journaled(&self, sequence: Sequence) {
         let mut state = self.state.lock();
         if state.journal_wanted.max(state.journaled) < sequence {
             state.journal_wanted = sequence;

@@ -10,11 +10,11 @@ use fastrand::Rng;
 use proptest::prelude::*;
 use rbc_crypto::{Batch, Cipher, Extent, Keys, VolumeKey};
 use rbc_replication::Sequencer;
-use rbc_sim::{SimDisk, SimRuntime, simulate};
 use rbc_store::{
     Contents, Layout, Options, PageId, PageRequest, Sequence, Source, Store, StoreError,
     Unreachable, inspect,
 };
+use rbc_testkit::{SimDisk, SimRuntime, simulate};
 use rbc_types::{
     BLOCK, Ballot, Blocks, Digest, Plaintext, Runtime, Throttle, VolumeId, WriteIndex,
 };
@@ -75,19 +75,23 @@ impl Driver {
         self.sequencer.push(extent);
     }
 
-    fn cut(&mut self, urgent: bool) -> Sequence {
-        self.store
-            .commit(Arc::new(self.sequencer.cut(&keys(1), self.store.checkpoint_is_due())), urgent)
+    fn batch(&mut self) -> Arc<Batch> {
+        Arc::new(self.sequencer.cut(&keys(1), self.store.checkpoint_is_due()))
+    }
+
+    fn cut(&mut self) -> Sequence {
+        let batch = self.batch();
+        self.store.append(batch)
     }
 
     async fn flush(&mut self) -> WriteIndex {
-        let sequence = self.cut(true);
-        self.store.hold(sequence).await.unwrap();
+        let batch = self.batch();
+        self.store.append_urgent(batch).hold().await.unwrap();
         self.sequencer.last()
     }
 
     async fn checkpoint(&mut self) -> Digest {
-        self.cut(false);
+        self.cut();
         self.store.settle(WriteIndex(0)).await.unwrap()
     }
 
@@ -172,10 +176,10 @@ proptest! {
                             assert_eq!(driver.read(*block).await.as_ref().ok(), values.last());
                         }
                         if driver.sequencer.is_full() {
-                            driver.cut(false);
+                            driver.cut();
                         }
                     }
-                    Step::Cut => drop(driver.cut(false)),
+                    Step::Cut => drop(driver.cut()),
                     Step::Flush => {
                         flushed = driver.flush().await;
                         model.values_mut().for_each(|values| drop(values.drain(..values.len() - 1)));
@@ -208,7 +212,7 @@ proptest! {
                 once.write(blocks.clone(), byte);
                 model.range_mut(blocks.clone()).for_each(|(_, value)| *value = byte);
                 if once.sequencer.is_full() {
-                    once.cut(false);
+                    once.cut();
                 }
             }
             for (blocks, byte) in writes {
@@ -274,7 +278,7 @@ fn giving_up_a_page_that_no_node_has_loses_only_its_other_blocks() {
 
         let mut driver = Driver::start(&disk, 2, WriteIndex(0)).await;
         driver.write(126..127, 2);
-        driver.cut(false);
+        driver.cut();
         assert_eq!(driver.store.settle(WriteIndex(0)).await, Err(StoreError::PageMissing));
         assert_eq!((driver.store.is_flawed(), driver.store.blocks_at_stake(SIZE)), (true, 127));
         driver.store.waive();
@@ -383,7 +387,7 @@ fn replay_keeps_a_flushed_leaf_as_damage_and_never_falls_back_past_it() {
             driver.checkpoint().await;
             let (before, old) = (driver.sequencer.last(), disk.image());
             driver.write(0..1, 2);
-            let sequence = driver.cut(false);
+            let sequence = driver.cut();
             driver.store.hold(sequence).await.unwrap();
             driver.process.kill();
             let mut image = disk.image();
@@ -403,7 +407,7 @@ fn a_write_that_replay_dropped_does_not_return_with_the_old_superblock() {
         let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
         driver.checkpoint().await;
         driver.write(0..1, 2);
-        let sequence = driver.cut(false);
+        let sequence = driver.cut();
         driver.store.hold(sequence).await.unwrap();
         driver.process.kill();
         let complete = disk.image();
@@ -431,8 +435,11 @@ fn after_one_failed_write_the_disk_never_again_holds_anything() {
         disk.fail_one_in(1);
         for _ in 0..2 {
             driver.write(0..1, 1);
-            let sequence = driver.cut(true);
-            assert!(matches!(driver.store.hold(sequence).await, Err(StoreError::Disk(_))));
+            let batch = driver.batch();
+            assert!(matches!(
+                driver.store.append_urgent(batch).hold().await,
+                Err(StoreError::Disk(_))
+            ));
             disk.fail_one_in(0);
         }
         assert_eq!(driver.store.offer(), None);
@@ -446,7 +453,7 @@ fn a_failed_sync_is_not_made_good_by_the_next() {
         let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
         driver.checkpoint().await;
         driver.write(0..1, 1);
-        let sequence = driver.cut(false);
+        let sequence = driver.cut();
         // By now it is in place, in the disk's cache.
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         for odds in [1, 0] {
@@ -540,9 +547,11 @@ fn a_flush_that_is_abandoned_in_its_journal_write_holds_up_no_other() {
         let mut abandoned = 0;
         for byte in 1..=20 {
             driver.write(0..1, byte);
-            let sequence = driver.cut(true);
-            abandoned +=
-                u32::from(futures::FutureExt::now_or_never(driver.store.hold(sequence)).is_none());
+            let batch = driver.batch();
+            abandoned += u32::from(
+                futures::FutureExt::now_or_never(driver.store.append_urgent(batch).hold())
+                    .is_none(),
+            );
             driver.write(1..2, byte);
             driver.flush().await;
         }

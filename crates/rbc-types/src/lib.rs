@@ -7,6 +7,7 @@ mod history;
 mod identity;
 mod listener;
 mod mutex;
+mod range_map;
 mod runtime;
 
 pub use buffer::{Buffer, Plaintext};
@@ -18,6 +19,7 @@ pub use listener::serve_connections;
 pub use mutex::Mutex;
 #[cfg(feature = "yields")]
 pub use mutex::yields::inject_yields;
+pub use range_map::{Piece, RangeMap};
 pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, run_there, timeout};
 
 /// The size in bytes of every block, tree page and disk transfer unit.

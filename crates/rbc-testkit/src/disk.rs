@@ -10,8 +10,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use rbc_types::{BLOCK, Buffer, Disk, Durability, Mutex};
 
-use crate::SimRuntime;
-use crate::workload::assert_no_plaintext;
+use crate::{SimRuntime, assert_no_plaintext};
 
 /// The blocks that have been written, by address.
 pub type Image = BTreeMap<u64, Bytes>;
@@ -86,25 +85,25 @@ impl SimDisk {
         self.0.lock().read_failure_odds = odds;
     }
 
-    pub(crate) fn hang(&self, hangs: bool) {
+    pub fn hang(&self, hangs: bool) {
         self.0.lock().hangs = hangs;
     }
 
-    pub(crate) fn enlarge(&self, blocks: u64) {
+    pub fn enlarge(&self, blocks: u64) {
         self.0.lock().blocks = blocks;
     }
 
-    pub(crate) fn slow_by(&self, delay: Duration) {
+    pub fn slow_by(&self, delay: Duration) {
         self.0.lock().delay = delay;
     }
 
     /// Whether no request ends, or no read succeeds.
-    pub(crate) fn is_out_of_order(&self) -> [bool; 2] {
+    pub fn is_out_of_order(&self) -> [bool; 2] {
         let platter = self.0.lock();
         [platter.hangs, platter.read_failure_odds == 1]
     }
 
-    pub(crate) fn is_blank(&self) -> bool {
+    pub fn is_blank(&self) -> bool {
         let platter = self.0.lock();
         platter.durable.is_empty() && platter.cache.is_empty()
     }

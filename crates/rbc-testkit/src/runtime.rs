@@ -39,7 +39,12 @@ struct Process {
 
 thread_local! {
     /// tokio would let a task's panic pass.
-    pub(crate) static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a simulated process has panicked on this thread.
+pub fn has_panicked() -> bool {
+    HAS_PANICKED.get()
 }
 
 /// Runs `world` in virtual time.
@@ -67,11 +72,11 @@ impl SimRuntime {
     }
 
     /// The same process, on another thread if there is one.
-    pub(crate) fn on(&self, thread: Option<&Handle>) -> Arc<Self> {
+    pub fn on(&self, thread: Option<&Handle>) -> Arc<Self> {
         Arc::new(Self { thread: thread.cloned(), ..self.clone() })
     }
 
-    pub(crate) fn clock(&self) -> &Clock {
+    pub fn clock(&self) -> &Clock {
         &self.clock
     }
 
@@ -93,38 +98,38 @@ impl SimRuntime {
     }
 
     /// Kills it at its `steps`-th next contact with the disk, the network or the ledger.
-    pub(crate) fn kill_after(&self, steps: u32) {
+    pub fn kill_after(&self, steps: u32) {
         self.process.lock().fuse = Some(steps);
     }
 
-    pub(crate) fn is_dead(&self) -> bool {
+    pub fn is_dead(&self) -> bool {
         self.died().is_some()
     }
 
-    pub(crate) fn died(&self) -> Option<Instant> {
+    pub fn died(&self) -> Option<Instant> {
         self.process.lock().died
     }
 
     /// On real threads, a task may still be finishing its step after a kill.
-    pub(crate) fn await_quiet(&self) {
+    pub fn await_quiet(&self) {
         drop(self.running.write());
     }
 
     /// Names it in the log.
-    pub(crate) fn set_span(&self, span: tracing::Span) {
+    pub fn set_span(&self, span: tracing::Span) {
         self.process.lock().span = span;
     }
 
-    pub(crate) fn defuse(&self) {
+    pub fn defuse(&self) {
         self.process.lock().fuse = None;
     }
 
-    pub(crate) fn is_paused(&self) -> bool {
+    pub fn is_paused(&self) -> bool {
         self.process.lock().paused.is_some()
     }
 
     /// Like SIGSTOP and SIGCONT.
-    pub(crate) fn set_paused(&self, paused: bool) {
+    pub fn set_paused(&self, paused: bool) {
         let mut process = self.process.lock();
         if paused {
             process.paused.get_or_insert_default();
@@ -134,7 +139,7 @@ impl SimRuntime {
     }
 
     /// A contact with the outside. It takes a moment, and never returns if the process dies.
-    pub(crate) async fn step(&self) {
+    pub async fn step(&self) {
         let (burnt_down, delay) = {
             let mut process = self.process.lock();
             let burnt_down = process.fuse == Some(0);
@@ -155,7 +160,7 @@ impl SimRuntime {
     }
 
     /// True once in `times`, or never if that is zero.
-    pub(crate) fn one_in(&self, times: u32) -> bool {
+    pub fn one_in(&self, times: u32) -> bool {
         times > 0 && self.process.lock().rng.u32(..times) == 0
     }
 }

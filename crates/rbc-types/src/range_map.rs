@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use rbc_types::{Blocks, overlap};
+use crate::{Blocks, overlap};
 
-pub(crate) struct RangeMap<V> {
+pub struct RangeMap<V> {
     /// By first block. Runs never overlap.
     runs: BTreeMap<u64, Run<V>>,
 }
@@ -18,11 +18,11 @@ struct Run<V> {
 }
 
 /// What remains of one insert within the range that was asked for.
-pub(crate) struct Piece<'a, V> {
-    pub(crate) blocks: Blocks,
+pub struct Piece<'a, V> {
+    pub blocks: Blocks,
     /// How many blocks of the inserted range come before `blocks`.
-    pub(crate) skipped: usize,
-    pub(crate) value: &'a V,
+    pub skipped: usize,
+    pub value: &'a V,
 }
 
 impl<V> Default for RangeMap<V> {
@@ -32,16 +32,16 @@ impl<V> Default for RangeMap<V> {
 }
 
 impl<V: Clone> RangeMap<V> {
-    pub(crate) fn len(&self) -> usize {
+    pub fn runs(&self) -> usize {
         self.runs.len()
     }
 
-    pub(crate) fn insert(&mut self, blocks: Blocks, value: V) {
+    pub fn insert(&mut self, blocks: Blocks, value: V) {
         self.remove(&blocks);
         self.runs.insert(blocks.start, Run { end: blocks.end, origin: blocks.start, value });
     }
 
-    pub(crate) fn remove(&mut self, blocks: &Blocks) {
+    pub fn remove(&mut self, blocks: &Blocks) {
         while let Some((&start, run)) = self.runs.range_mut(..blocks.end).next_back()
             && run.end > blocks.start
         {
@@ -56,7 +56,7 @@ impl<V: Clone> RangeMap<V> {
     }
 
     /// Removes the parts of `blocks` whose value satisfies `matches`.
-    pub(crate) fn remove_if(&mut self, blocks: &Blocks, matches: impl Fn(&V) -> bool) {
+    pub fn remove_if(&mut self, blocks: &Blocks, matches: impl Fn(&V) -> bool) {
         // Mostly the run is still as it was inserted, which one search shows.
         if let Entry::Occupied(run) = self.runs.entry(blocks.start)
             && run.get().end == blocks.end
@@ -73,7 +73,7 @@ impl<V: Clone> RangeMap<V> {
     }
 
     /// The pieces inside `blocks`, in ascending order.
-    pub(crate) fn within(&self, blocks: Blocks) -> impl Iterator<Item = Piece<'_, V>> {
+    pub fn within(&self, blocks: Blocks) -> impl Iterator<Item = Piece<'_, V>> {
         let first = self.runs.range(..=blocks.start).next_back();
         let rest =
             (blocks.start + 1 < blocks.end).then(|| self.runs.range(blocks.start + 1..blocks.end));
@@ -84,12 +84,12 @@ impl<V: Clone> RangeMap<V> {
         })
     }
 
-    pub(crate) fn touches(&self, blocks: Blocks) -> bool {
+    pub fn touches(&self, blocks: Blocks) -> bool {
         self.within(blocks).next().is_some()
     }
 
     /// How many of `blocks` have a value.
-    pub(crate) fn covered(&self, blocks: Blocks) -> u64 {
+    pub fn covered(&self, blocks: Blocks) -> u64 {
         self.within(blocks).map(|piece| piece.blocks.end - piece.blocks.start).sum()
     }
 }

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rbc_types::Blocks;
-
-use crate::range_map::RangeMap;
+use rbc_types::{Blocks, RangeMap};
 
 /// Operations that have arrived and not finished. Each step takes logarithmic time for each
 /// operation that it directly overlaps.
@@ -34,7 +32,7 @@ impl<T> Default for ConflictTree<T> {
 }
 
 impl<T> ConflictTree<T> {
-    pub(crate) fn unfinished(&self) -> usize {
+    pub fn unfinished(&self) -> usize {
         self.operations.len()
     }
 

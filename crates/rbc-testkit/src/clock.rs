@@ -7,7 +7,7 @@ use rbc_types::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-pub(crate) struct Clock {
+pub struct Clock {
     setting: Mutex<Setting>,
     changed: Notify,
 }
@@ -33,7 +33,7 @@ impl Clock {
     }
 
     /// Jumps ahead, and then runs at `percent` of the true speed.
-    pub(crate) fn set(&self, jump: Duration, percent: u32) {
+    pub fn set(&self, jump: Duration, percent: u32) {
         let showed = self.now() + jump;
         *self.setting.lock() = Setting { made: Instant::now(), showed, percent };
         self.changed.notify_waiters();
