@@ -1,46 +1,37 @@
-//! One node: a store, the primary's data path and ballots, joined.
+//! One node: it carries out the rules of `rbc-replication` and `rbc-recovery` on a store.
 //!
 //! It has no socket, clock, thread or random source of its own. The daemon and the simulator each
 //! supply a [`rbc_types::Runtime`], a disk, a ledger and a [`Network`].
+//!
+//! A node's own tasks share one thread, and rely on it. Front ends call its [`Volume`] from theirs.
+//! Locks are taken in the order replica, volume, window, store.
 
-mod assess;
 mod ballot;
-mod catch_up;
 mod consent;
-mod departure;
+mod context;
 mod entry;
-mod error_log;
-mod follow;
-mod founding;
-mod join;
-mod lease;
+mod growth;
 mod ledger;
-mod link;
 mod node;
-mod operator;
-mod outage;
-mod patrol;
 mod peer;
+mod peers;
+mod primary;
 mod register;
+mod replica;
 mod scrubber;
 mod service;
-mod source;
-mod stall;
 mod status;
-mod stopping;
-mod supervisor;
-mod verdict;
-mod volume;
+mod timeouts;
 
-pub use node::{Node, Settings, Surroundings};
-pub use outage::{DiskState, Founding, Outage, Terms};
-pub use peer::{
-    Ack, Audit, CatchUp, Condition, Consent, Frame, Network, Peer, PeerError, Prepare, Probed,
-    Reconfigure, WireBatch,
-};
+pub use consent::outage::{DiskState, Founding, Outage, Terms};
+pub use context::Settings;
+pub use node::Node;
+pub use peer::{CatchUp, Condition, Consent, Frame, Network, Peer, PeerError, Probed, WireBatch};
+pub use primary::volume::Volume;
 pub use register::{Register, RegisterError};
-pub use status::{CatchUpStatus, NodeStatus, Role, State, Status};
-pub use volume::Volume;
+pub use status::Surroundings;
+pub use status::shown::{CatchUpStatus, NodeStatus, Role, State, Status};
+pub use timeouts::Timeouts;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release whose nodes do not say which they are.

@@ -6,9 +6,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use rbc_crypto::{Batch, BatchError, Keys};
-use rbc_recovery::{Configuration, Member, NodeEntry, Refusal, Report, Rollback};
+use rbc_recovery::{
+    Audit, Configuration, NodeEntry, Reconfigure, Refusal, Report, Rollback, Settle,
+};
+use rbc_replication::Ack;
 use rbc_store::{PageRequest, StoreError};
-use rbc_types::{Ballot, Blocks, Digest, Identity, Position, Reach, WriteIndex};
+use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
 
 pub trait Network: Send + Sync + 'static {
     /// A handle on whichever process runs as `node`. It connects when it is used.
@@ -24,7 +27,7 @@ pub trait Peer: Send + Sync + 'static {
     async fn promise(&self, ballot: Ballot) -> Result<Report, PeerError>;
 
     /// Has the designated source hold its state on disk, and returns that state and its root.
-    async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError>;
+    async fn settle(&self, request: Settle) -> Result<(Reach, Digest), PeerError>;
 
     /// Returns when the node's disk holds the ballot's opening batch.
     async fn reconfigure(&self, request: Reconfigure) -> Result<(), PeerError>;
@@ -69,6 +72,10 @@ pub enum PeerError {
     /// Asking the same process again will not help.
     #[error("{0}")]
     Refused(String),
+    #[error(
+        "its disk has writes that the ledger's record does not know of, so it is kept. To choose between the disks, detach the primary, start it again and run `rbc recover`; to do without this one, replace it with a blank disk"
+    )]
+    Astray,
     #[error("{0}")]
     Unreachable(String),
 }
@@ -109,44 +116,12 @@ pub struct Condition {
     pub device_error: Option<String>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Prepare {
-    pub ballot: Ballot,
-    pub to: Identity,
-    pub position: Position,
-    pub floor: WriteIndex,
-    /// Another state is left behind for this one, so its tree must be seen to be there.
-    pub check_tree: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct Audit {
-    pub ballot: Ballot,
-    pub to: Identity,
-    pub size: u64,
-    pub source: NodeEntry,
-    pub root: Digest,
-}
-
 /// The operator's consent, for the process whose copy it is about.
 #[derive(Clone, Debug)]
 pub struct Consent {
     pub to: Identity,
     /// To reopen from that copy or, with `None`, to give up its damaged blocks.
     pub rollback: Option<Rollback>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Reconfigure {
-    pub ballot: Ballot,
-    pub to: Identity,
-    /// From MatchB. It tells the node whether its disk may be overwritten.
-    pub active: Option<Configuration>,
-    pub size: u64,
-    pub source: NodeEntry,
-    pub parent: Reach,
-    /// `None` when a live primary keeps only members that have followed it all along.
-    pub root: Option<Digest>,
 }
 
 #[derive(Clone, Debug)]
@@ -165,7 +140,7 @@ pub struct Frame {
     pub batch: Option<WireBatch>,
     /// No member needs the batches up to here any more.
     pub released: WriteIndex,
-    /// The index of the primary's committed checkpoint.
+    /// The index of the primary's last complete checkpoint.
     pub checkpoint: WriteIndex,
 }
 
@@ -174,14 +149,6 @@ pub struct Frame {
 pub struct WireBatch {
     pub signed: Bytes,
     pub data: Vec<Bytes>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Ack {
-    /// The backup has every batch up to here in memory.
-    pub index: WriteIndex,
-    /// The primary may start a batch while it has sent fewer bytes than this on this stream.
-    pub credit: u64,
 }
 
 impl WireBatch {
@@ -194,9 +161,15 @@ impl WireBatch {
     }
 }
 
-/// Fails unless a request meant for process `to` has reached it.
-pub(crate) fn addressed(me: &Member, to: Identity) -> Result<(), PeerError> {
-    if me.identity == to { Ok(()) } else { Err(PeerError::Refused("it has restarted".into())) }
+impl PeerError {
+    pub(crate) fn refused(reason: impl ToString) -> Self {
+        Self::Refused(reason.to_string())
+    }
+
+    /// The outcome of a call that has taken too long.
+    pub(crate) fn silence<T>() -> Result<T, Self> {
+        Err(Self::Unreachable("it does not answer".into()))
+    }
 }
 
 impl From<Refusal> for PeerError {

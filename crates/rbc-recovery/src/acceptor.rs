@@ -2,7 +2,7 @@
 
 use rbc_types::Ballot;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Acceptor {
     promised: Ballot,
     /// The ballot whose opening batch this process last took, unless it has been overwritten since.
@@ -57,8 +57,14 @@ impl Acceptor {
         if self.opened == Some(ballot) { Ok(()) } else { Err(Refusal::Stranger) }
     }
 
+    /// Whether it is a member of the newest ballot that it knows of.
+    pub fn is_current(&self) -> bool {
+        self.follows(self.promised).is_ok()
+    }
+
     /// Notes that the store has taken the opening batch of `ballot`.
     pub fn open(&mut self, ballot: Ballot) {
+        assert_eq!(self.check(ballot), Ok(()), "a ballot that is over was opened");
         self.opened = Some(ballot);
     }
 

@@ -1,24 +1,38 @@
-//! The decisions in a ballot, as pure functions of the ledger's record and the nodes' reports.
+//! Matchmaker Paxos ballots, as types without locks or I/O. `rbc-node` makes the calls.
 //!
-//! A proposer probes, calls [`Record::propose`], gathers promises, calls [`designate`], has the
-//! new members take the opening batch, and calls [`Record::activate`]. Each node guards its part
-//! with an [`Acceptor`]. `docs/architecture.md` has the protocol and its rules.
+//! | Step | The proposer | Each node that it asks |
+//! |---|---|---|
+//! | 0. Probe | Its [`Intents`] let it go on, and [`designate`] shows that it could finish | Gives a [`Report`] |
+//! | 1. Match | [`Record::next_ballot`], [`Record::propose`] | |
+//! | 2. Fence | [`Proposer::promised`], [`Proposer::fenced`] | [`Acceptor::promise`] |
+//! | 3. Reconfigure | [`Proposer::settled`], [`Proposer::audited`], [`Proposer::joined`] | [`Settle`], [`Audit`], [`Reconfigure`] |
+//! | 4. Activate | [`Proposer::configuration`], [`Record::activate`] | [`Acceptor::follows`] |
+//!
+//! `docs/architecture.md` has the rules that comments cite by number.
 
 mod acceptor;
 mod consent;
 mod designate;
+mod intent;
+mod lease;
 mod origin;
+mod proposer;
 mod record;
 mod report;
+mod requests;
 #[cfg(test)]
 mod tests;
 
 pub use acceptor::{Acceptor, Refusal};
 pub use consent::{Candidate, candidates};
 pub use designate::{Blocked, Plan, designate};
+pub use intent::{Intent, Intents, Rival};
+pub use lease::Lease;
 pub use origin::{Origin, Written};
+pub use proposer::{Proposer, Stage};
 pub use record::{
-    Commit, Configuration, FEATURES, MAX_NODES, Member, NodeEntry, Proposal, RECORD_VERSION,
-    Record, RecordError, Rollback,
+    BALLOT_MARGIN, Commit, Configuration, FEATURES, MAX_NODES, Member, NodeEntry, Proposal,
+    RECORD_VERSION, Record, RecordError, Rollback,
 };
 pub use report::Report;
+pub use requests::{Audit, Reconfigure, Settle, Way};

@@ -1,6 +1,7 @@
 //! The volume's record in the ledger, and the changes that ballots make to it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use rbc_types::{Ballot, Digest, FinalMark, Identity, MAX_BLOCKS, Position, VolumeId, WriteIndex};
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,10 @@ pub const MAX_NODES: usize = 9;
 const MAX_ROLLBACKS: usize = 1024;
 /// The most policies that a record allows at once.
 const MAX_POLICIES: usize = 64;
+
+/// A founding skips this many ballots. A silent node may have seen a few more than any that
+/// answered, and must not take the new record for an old one when it returns.
+pub const BALLOT_MARGIN: u64 = 1000;
 
 /// The newest format. It is the last: later work adds to [`Record::features`] instead.
 pub const RECORD_VERSION: u64 = 2;
@@ -79,6 +84,12 @@ pub struct NodeEntry {
 }
 
 impl NodeEntry {
+    /// The one of `nodes` that is called `name`, or else one without an address.
+    pub fn among(nodes: &[Self], name: &str) -> Self {
+        let listed = nodes.iter().find(|node| node.name == name).cloned();
+        listed.unwrap_or_else(|| Self { name: name.to_owned(), address: None })
+    }
+
     /// Where it listens. The ledger's address comes before the `configured` one, which is older.
     pub fn locate<'a>(&'a self, configured: &'a BTreeMap<String, String>) -> Option<&'a String> {
         self.address.as_ref().or(configured.get(&self.name))
@@ -229,6 +240,16 @@ impl Record {
         self.nodes.iter().any(|node| node.name == name)
     }
 
+    /// The entry of the node called `name`, which may have been removed.
+    pub fn entry(&self, name: &str) -> NodeEntry {
+        NodeEntry::among(&self.nodes, name)
+    }
+
+    /// In blocks, or zero while it is undecided.
+    pub fn size(&self) -> u64 {
+        self.blocks.unwrap_or_default()
+    }
+
     /// The nodes that are not on their way out.
     pub fn staying(&self) -> impl Iterator<Item = &NodeEntry> {
         self.nodes.iter().filter(|node| !self.leaving.contains(&node.name))
@@ -283,6 +304,30 @@ impl Record {
         let ballot = mark.standing.head.position.ballot;
         self.active.as_ref().is_some_and(|active| active.lists(mark.identity))
             || (ballot > self.anchor().ballot && ballot >= self.highest_ballot())
+    }
+
+    /// The ballot to propose to the `ledger` of that identity, with `random` for its tag (R15). A founding
+    /// that was not recorded can have left a promise that the ledger never gave out.
+    pub fn next_ballot(&self, promised: Ballot, ledger: Option<Digest>, random: u64) -> Ballot {
+        let is_refounded = self.ledger.is_some() && self.ledger != ledger;
+        let steps = if is_refounded { BALLOT_MARGIN } else { 1 };
+        self.highest_ballot().max(promised).after(steps, random)
+    }
+
+    /// Whether the primary of `active`, whose ballot had the size `blocks`, owes this record a new ballot.
+    pub fn outdates(&self, active: &Configuration, blocks: u64) -> bool {
+        // A ballot that failed has left the volume paused, or at least the backups fenced.
+        self.highest_ballot() > active.ballot()
+            // A consent that was given where this primary was thought dead must not wait for its death.
+            || self.consent().is_some_and(|consent| consent.anchor.ballot == active.ballot())
+            // The disks then show up any record from before the growth as old.
+            || self.size() > blocks
+            || self.next_f() != active.f
+    }
+
+    /// Notes the active primary's lease for a successor, whose own may be another (R17).
+    pub fn set_lease(&mut self, lease: Duration) {
+        self.lease = (self.version >= 2).then_some(lease.as_micros().div_ceil(1000) as u64);
     }
 
     /// MatchA. The proposer decided to go ahead on the record `seen`. If the size

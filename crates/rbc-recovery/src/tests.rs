@@ -1,7 +1,9 @@
 //! One test for each way that a ballot's decisions can go.
 
+use std::time::Duration;
+
 use rbc_types::{
-    Ballot, FinalMark, Identity, Offer, Position, Reach, Standing, VolumeId, WriteIndex,
+    Ballot, Digest, FinalMark, Identity, Offer, Position, Reach, Standing, VolumeId, WriteIndex,
 };
 
 use crate::*;
@@ -226,4 +228,226 @@ fn a_higher_proposal_stops_activation_and_anchoring() {
         record.propose(&Proposal { ballot: Ballot(4), by: member(0) }, &seen, 1),
         superseded
     );
+}
+
+const NOW: Duration = Duration::from_secs(100);
+const LEASE: Duration = Duration::from_secs(5);
+
+/// `record` once `by` has proposed the next ballot.
+fn proposed(mut record: Record, by: &Member) -> Record {
+    let proposal = Proposal { ballot: Ballot(3), by: by.clone() };
+    record.propose(&proposal, &record.clone(), 1).unwrap();
+    record
+}
+
+/// The first report's node, once it has had these answers to its fence.
+fn fenced(record: Record, reports: &[Report]) -> Result<Proposer, Blocked> {
+    let mut proposer = Proposer::opening(proposed(record, &reports[0].node).into());
+    reports.iter().for_each(|report| proposer.promised(report.clone()));
+    proposer.fenced(NOW, LEASE, None).map(|()| proposer)
+}
+
+fn settled_at(index: u64) -> Option<(Reach, Digest)> {
+    Some((Reach::exactly(position(index)), Digest([9; 32])))
+}
+
+/// The backups that `proposer` would activate.
+fn backups_of(proposer: &Proposer) -> Option<Vec<String>> {
+    let opening = Position { ballot: proposer.ballot(), ..Position::default() };
+    Some(proposer.configuration(opening)?.backups.into_iter().map(|it| it.name).collect())
+}
+
+#[test]
+fn a_ballot_activates_those_that_have_joined_and_only_with_its_proposer() {
+    // Who joins, whether a flush would then lack a backup, and the backups of the configuration.
+    let table: [(&[usize], _, Option<&[&str]>); 5] = [
+        (&[], true, None),
+        (&[1, 2], false, None),
+        (&[0], true, Some(&[])),
+        (&[2, 0], false, Some(&["c"])),
+        (&[2, 0, 1, 1], false, Some(&["b", "c"])),
+    ];
+    for (joiners, needs_backup, expected) in table {
+        let reports = [live(0, 9), live(1, 9), live(2, 8)];
+        let mut proposer = fenced(record(3, 3, Commit::Disk), &reports).unwrap();
+        assert_eq!(proposer.settle().position, position(9));
+        proposer.settled(settled_at(9));
+        joiners.iter().for_each(|nth| proposer.joined(&member(*nth)));
+        assert_eq!(proposer.needs_backup(), needs_backup, "{joiners:?}");
+        assert_eq!(
+            backups_of(&proposer),
+            expected.map(|it| it.iter().map(|it| it.to_string()).collect())
+        );
+    }
+}
+
+#[test]
+fn a_source_that_fails_its_audit_ends_the_ballot() {
+    for (is_flawed, expected) in [(false, Ok(())), (true, Err(Blocked::Flawed("a".into())))] {
+        let reports = [stopped(0, 9), stopped(1, 7)];
+        let mut proposer = fenced(record(2, 2, Commit::Ledger), &reports).unwrap();
+        proposer.settled(settled_at(9));
+        assert_eq!(proposer.plan().passed_over, [reports[1].node.clone()]);
+        assert_eq!(proposer.audit(&reports[1].node).root, Digest([9; 32]));
+        assert_eq!(proposer.audited(is_flawed), expected);
+        assert_eq!(matches!(proposer.stage(), Stage::Joining { .. }), !is_flawed);
+    }
+}
+
+#[test]
+fn only_the_proposer_may_overwrite_a_disk_whose_mark_counts() {
+    let reports = [stopped(0, 7), live(1, 9)];
+    let mut proposer = fenced(record(2, 2, Commit::Disk), &reports).unwrap();
+    proposer.settled(settled_at(9));
+    assert_eq!(reports.map(|it| proposer.join(&it.node).active.is_some()), [false, true]);
+}
+
+#[test]
+fn a_live_primary_takes_in_newcomers_only_with_a_root() {
+    // The newcomers, its own answer if it is asked, and then who is asked to join.
+    let table = [
+        (vec![], None, 1),
+        (vec![member(2)], Some(None), 1),
+        (vec![member(2)], Some(settled_at(9)), 2),
+    ];
+    for (newcomers, answer, backups) in table {
+        let record = proposed(record(3, 2, Commit::Disk), &member(0)).into();
+        let mut proposer = Proposer::reconfiguring(record, position(9), vec![member(1)], newcomers);
+        answer.into_iter().for_each(|answer| proposer.settled(answer));
+        let request = proposer.join(&member(1));
+        assert_eq!((request.parent.position, request.root.is_some()), (position(9), backups == 2));
+        assert_eq!((proposer.backups().count(), proposer.not_before()), (backups, Duration::ZERO));
+    }
+}
+
+#[test]
+#[should_panic = "cannot do this in the stage Settling"]
+fn nobody_is_asked_to_join_before_the_source_has_settled() {
+    fenced(record(2, 2, Commit::Disk), &[live(1, 9)]).unwrap().join(&member(1));
+}
+
+#[test]
+fn a_successor_waits_for_the_lease_unless_it_sees_the_old_primarys_end() {
+    let blank = Report { offer: None, ..crashed(0, 0) };
+    // What answers as the old primary, the lease in the record, the proposer's predecessor, and the wait.
+    let table = [
+        (None, None, None, Some(LEASE)),
+        (None, Some(60_000), None, Some(Duration::from_secs(60))),
+        (None, Some(1000), None, Some(Duration::from_secs(1))),
+        (Some(blank), None, None, Some(LEASE)),
+        (None, None, Some(member(0).identity), None),
+        (Some(live(0, 9)), None, None, None),
+        (Some(stopped(0, 9)), None, None, None),
+        (Some(crashed(0, 6)), None, None, None),
+    ];
+    for (nth, (old, lease, predecessor, wait)) in table.into_iter().enumerate() {
+        let record = proposed(Record { lease, ..record(2, 2, Commit::Disk) }, &member(1));
+        let mut proposer = Proposer::opening(record.into());
+        old.into_iter().chain([live(1, 9)]).for_each(|report| proposer.promised(report));
+        proposer.fenced(NOW, LEASE, predecessor).unwrap();
+        assert_eq!(proposer.not_before().checked_sub(NOW), wait, "row {nth}");
+    }
+}
+
+#[test]
+fn who_can_extend_a_lease() {
+    // The nodes, the members, the commit mode, how many backups can, and whether it lasts for ever.
+    let table = [
+        (1, 1, Commit::Disk, None, true),
+        (2, 1, Commit::Disk, None, false),
+        (3, 3, Commit::Disk, Some(1), false),
+        (3, 3, Commit::Ledger, Some(2), false),
+    ];
+    for (nodes, members, commit, witnesses, is_endless) in table {
+        let (record, mut lease) = (record(nodes, members, commit), Lease::default());
+        let active = record.active.as_ref().unwrap();
+        assert_eq!(Lease::witnesses(active, commit), witnesses);
+        assert!(!lease.confirm(&proposed(record.clone(), &member(1)), member(0).identity, NOW));
+        assert!(!lease.lasts(LEASE, active));
+        assert!(lease.confirm(&record, member(0).identity, NOW) && !lease.extend(LEASE));
+        assert_eq!([LEASE, NOW].map(|at| lease.lasts(at, active)), [true, is_endless]);
+    }
+}
+
+#[test]
+fn how_a_node_reaches_the_designated_state() {
+    let root = Digest([9; 32]);
+    let lacking = |report: Report| Report {
+        offer: report.offer.map(|it| Offer { held: WriteIndex(8), ..it }),
+        ..report
+    };
+    let table = [
+        (live(1, 9), None, Some(Way::Followed)),
+        (live(1, 8), None, None),
+        (crashed(1, 9), None, None),
+        (crashed(1, 9), Some(root), Some(Way::Verify(root))),
+        (crashed(1, 8), Some(root), Some(Way::Copy(root))),
+        (lacking(crashed(1, 9)), Some(root), Some(Way::Copy(root))),
+        (lacking(stopped(1, 9)), Some(root), Some(Way::Verify(root))),
+    ];
+    for (nth, (report, root, expected)) in table.into_iter().enumerate() {
+        let record = record(2, 2, Commit::Disk);
+        let (source, parent) = (record.entry("a"), Reach::exactly(position(9)));
+        let (ballot, to) = (Ballot(3), report.node.identity);
+        let request =
+            Reconfigure { ballot, to, active: record.active, size: 1, source, parent, root };
+        assert_eq!(request.way(&report), expected, "row {nth}");
+    }
+}
+
+#[test]
+fn who_may_propose() {
+    let (record, _) = consented();
+    let given = *record.consent().unwrap();
+    let (consent, other) =
+        (Intent::Consent(given), Intent::Consent(Rollback { held: WriteIndex(0), ..given }));
+    let (restarted, removed) = (crashed(0, 0).node, member(2));
+    // The process, whether it has led, what it takes up or drops, and the answer.
+    let table: [(_, _, &[(Intent, bool)], _); 10] = [
+        (member(0), true, &[], true),
+        (restarted.clone(), false, &[], true),
+        (restarted, true, &[], false),
+        (member(1), false, &[], false),
+        (member(1), false, &[(Intent::Takeover, true)], true),
+        (member(1), false, &[(Intent::Takeover, true), (Intent::Takeover, false)], false),
+        (
+            member(1),
+            false,
+            &[(consent, true), (Intent::Takeover, true), (Intent::Takeover, false)],
+            true,
+        ),
+        (member(1), false, &[(consent, true), (other, true)], false),
+        (member(1), true, &[(consent, true)], true),
+        (removed, false, &[(Intent::Takeover, true)], false),
+    ];
+    for (nth, (me, has_led, changes, expected)) in table.into_iter().enumerate() {
+        let mut intents = Intents::new(me);
+        has_led.then(|| intents.fulfil());
+        changes.iter().for_each(|&(intent, is_held)| intents.set(intent, is_held));
+        assert_eq!(intents.may_propose(&record), expected, "row {nth}");
+    }
+}
+
+#[test]
+fn when_a_node_yields_to_an_unfinished_ballot() {
+    let running = |is_proposing| Rival::Running { is_proposing };
+    // The rival, whether its ballot is recent, whether this process has led or takes over, and the answer.
+    let table = [
+        (running(true), false, false, false, true),
+        (running(true), true, false, true, false),
+        (running(false), true, true, false, false),
+        (Rival::Restarted, true, false, false, false),
+        (Rival::Restarted, true, true, false, true),
+        (Rival::Restarted, false, true, false, false),
+        (Rival::Silent, true, false, false, true),
+        (Rival::Silent, false, false, false, false),
+    ];
+    for row @ (rival, is_recent, has_led, takes_over, expected) in table {
+        let (record, mut intents) = (record(2, 2, Commit::Disk), Intents::new(member(0)));
+        has_led.then(|| intents.fulfil());
+        intents.set(Intent::Takeover, takes_over);
+        assert!(!intents.must_yield(&record, is_recent, |_| rival));
+        let record = proposed(record, &member(1));
+        assert_eq!(intents.must_yield(&record, is_recent, |_| rival), expected, "{row:?}");
+    }
 }

@@ -1,22 +1,27 @@
 //! Every interleaving of a few ballots, writes, crashes, stops and rollbacks, within bounds.
 //!
-//! The decisions are the shipped ones: [`Record`], [`designate`], [`Acceptor`] and [`Report`].
+//! The decisions are the shipped ones: [`Proposer`], [`Acceptor`], [`Record`], [`Quorum`] and [`Barrier`].
 //! The model supplies what surrounds them. Any message may be late or lost, any node may take
 //! over at any time, and a restarted node's disk may have any state that a disk ever had,
 //! with or without the data of its last write. Any copy may turn out to be flawed.
 //! With `RBC_SOAK` set, the bounds are wider.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use rbc_recovery::{
-    Acceptor, Commit, Configuration, Member, Plan, Proposal, Record, Report, designate,
+    Acceptor, Commit, Configuration, Member, Plan, Proposal, Proposer, Record, Report, Stage,
+    designate,
 };
+use rbc_replication::{Barrier, Flush, FlushRule, Quorum};
 use rbc_types::{
-    Ballot, FinalMark, Identity, Offer, Position, Reach, Standing, VolumeId, WriteIndex,
+    Ballot, Digest, FinalMark, Identity, Offer, Position, Reach, Standing, VolumeId, WriteIndex,
 };
 use stateright::{Checker, Model, Property};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
+/// No promise rests on the clocks.
+const NOW: Duration = Duration::ZERO;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Budget {
@@ -67,12 +72,9 @@ struct Node {
 enum Role {
     #[default]
     Idle,
-    /// With the record from MatchB, and each node's answer.
-    Fencing(Record, Vec<Option<Report>>),
-    /// With the members that hold the opening batch.
-    Installing(Record, Plan, Vec<Option<Member>>),
-    /// With what each node has acknowledged.
-    Serving(Configuration, Vec<WriteIndex>),
+    /// With whether it was the primary until it proposed.
+    Proposing(Proposer, bool),
+    Serving(Configuration, Quorum),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -104,6 +106,17 @@ fn at(ballot: Ballot, index: WriteIndex) -> Position {
 fn opening(ballot: Ballot, parent: Position) -> Standing {
     let head = Reach::exactly(at(ballot, WriteIndex(parent.index.0 + 1)));
     Standing { head, parent: Some(Reach::exactly(parent)) }
+}
+
+/// The source and the auditors agree at once. Each join checks that the source still has its state.
+fn settle(mut proposer: Proposer) -> Proposer {
+    if let Stage::Settling { plan, .. } = proposer.stage() {
+        proposer.settled(Some((Reach::exactly(plan.position), Digest::default())));
+    }
+    if let Stage::Auditing { .. } = proposer.stage() {
+        proposer.audited(false).unwrap();
+    }
+    proposer
 }
 
 impl State {
@@ -142,7 +155,7 @@ impl State {
 
     /// A step of node `me` as the primary.
     fn serve(&mut self, me: usize, action: &Action) -> Option<()> {
-        let Role::Serving(active, mut acknowledged) = self.nodes[me].role.clone() else {
+        let Role::Serving(active, mut quorum) = self.nodes[me].role.clone() else {
             return None;
         };
         let (ballot, head) = (active.ballot(), self.head(me)?);
@@ -154,26 +167,34 @@ impl State {
                 self.budget.writes = self.budget.writes.checked_sub(1)?;
                 self.nodes[me].standing = next(head.index);
                 self.chains.get_mut(&ballot)?.1.0 += 1;
+                quorum.advance(self.head(me)?.index);
             }
-            Action::Replicate(nth) if active.backups.contains(&self.member(nth)) => {
+            Action::Replicate(nth) => {
+                let backup = active.backups.iter().position(|it| *it == self.member(nth))?;
                 self.nodes[nth].acceptor.follows(ballot).ok()?;
                 let has = self.head(nth).filter(|has| has.index < head.index)?;
                 self.nodes[nth].standing = next(has.index);
-                acknowledged[nth] = self.head(nth)?.index;
-                self.nodes[me].role = Role::Serving(active, acknowledged);
+                quorum.acknowledge(backup, self.head(nth)?.index, NOW);
             }
-            Action::Flush => {
-                let have = acknowledged.iter().filter(|index| **index == head.index).count();
-                (have >= active.f.min(active.backups.len()) && head != active.anchor)
-                    .then_some(())?;
-                if active.anchors_flushes(self.record.commit) {
-                    self.record.raise_anchor(active.primary.identity, head).ok()?;
-                }
-                self.flushed.insert(ballot, head.index);
-            }
+            Action::Flush if head != active.anchor => self.flush(head, &active, &quorum)?,
             Action::Overwrite(nth) => self.overwrite(nth, ballot, me, Some(&active))?,
             _ => return None,
         }
+        self.nodes[me].role = Role::Serving(active, quorum);
+        Some(())
+    }
+
+    /// Completes a flush if its barrier lets it. A disk can lose any write here, so each counts as held.
+    fn flush(&mut self, position: Position, active: &Configuration, quorum: &Quorum) -> Option<()> {
+        let rule = FlushRule { commit: self.record.commit, block_on_backup_loss: false };
+        let flush = Flush { position, is_held: true };
+        let mut anchored = active.anchor.index;
+        if Barrier::of(flush, rule, active, quorum, anchored) == Barrier::Anchor {
+            self.record.raise_anchor(active.primary.identity, position).ok()?;
+            anchored = position.index;
+        }
+        (Barrier::of(flush, rule, active, quorum, anchored) == Barrier::Passed).then_some(())?;
+        self.flushed.insert(position.ballot, position.index);
         Some(())
     }
 
@@ -200,71 +221,67 @@ impl State {
         let seen = self.record.clone();
         self.record.propose(&Proposal { ballot, by: by.clone() }, &seen, 1).ok()?;
         self.promise(me, ballot, me)?;
-        let (record, count) = (self.record.clone(), self.nodes.len());
-        self.nodes[me].role = if designates_itself {
-            let position = self.head(me)?;
-            let backups = (0..count).map(|nth| self.member(nth)).collect();
-            let plan = Plan {
-                source: by,
-                position,
-                floor: position.index,
-                backups,
-                passed_over: Vec::new(),
-                leaves_a_state: false,
-                ignores_own_mark: false,
-            };
-            Role::Installing(record, plan, vec![None; count])
+        let record = self.record.clone().into();
+        let proposer = if designates_itself {
+            let others = (0..self.nodes.len()).filter(|nth| *nth != me).map(|nth| self.member(nth));
+            Proposer::reconfiguring(record, self.head(me)?, Vec::new(), others.collect())
         } else {
-            let own = (0..count).map(|nth| (nth == me).then(|| self.report(me))).collect();
-            Role::Fencing(record, own)
+            let mut proposer = Proposer::opening(record);
+            proposer.promised(self.report(me));
+            proposer
         };
+        self.nodes[me].role = Role::Proposing(settle(proposer), designates_itself);
         Some(())
     }
 
     /// A step of node `me` as a proposer.
     fn lead(&mut self, me: usize, action: &Action) -> Option<()> {
-        self.nodes[me].role = match (self.nodes[me].role.clone(), action) {
-            (Role::Fencing(record, mut answers), &Action::Fence(nth)) if answers[nth].is_none() => {
-                self.promise(nth, record.highest_ballot(), me)?;
-                answers[nth] = Some(self.report(nth));
-                Role::Fencing(record, answers)
+        let Role::Proposing(mut proposer, was_primary) = self.nodes[me].role.clone() else {
+            return None;
+        };
+        let (ballot, count) = (proposer.ballot(), self.nodes.len());
+        match (proposer.stage().clone(), action) {
+            (Stage::Fencing(reports), &Action::Fence(nth)) => {
+                reports.iter().all(|report| report.node.name != NAMES[nth]).then_some(())?;
+                self.promise(nth, ballot, me)?;
+                proposer.promised(self.report(nth));
             }
-            (Role::Fencing(record, answers), Action::Designate) => {
-                let reports: Vec<_> = answers.iter().flatten().cloned().collect();
-                let plan = designate(&record, answers[me].as_ref()?, &reports).ok()?;
-                self.judge(&record, &plan, &reports);
-                Role::Installing(record, plan, vec![None; answers.len()])
+            (Stage::Fencing(reports), Action::Designate) => {
+                proposer.fenced(NOW, Duration::ZERO, None).ok()?;
+                self.judge(proposer.record(), proposer.plan(), &reports);
+                proposer = settle(proposer);
             }
-            (
-                Role::Installing(record, plan, mut joined),
-                &(Action::Join(nth) | Action::Overwrite(nth)),
-            ) => {
-                let is_asked = nth == me || plan.backups.contains(&self.member(nth));
-                (is_asked && joined[nth].is_none()).then_some(())?;
-                let source = (0..joined.len()).find(|nth| self.member(*nth) == plan.source)?;
-                let (ballot, active) = (record.highest_ballot(), record.active.as_ref());
+            (Stage::Joining { plan, .. }, &(Action::Join(nth) | Action::Overwrite(nth))) => {
+                let node = self.member(nth);
+                let is_asked = nth == me || proposer.backups().any(|backup| *backup == node);
+                (is_asked && !proposer.has_joined(&node)).then_some(())?;
+                let source = (0..count).find(|nth| self.member(*nth) == plan.source)?;
                 self.promise(source, ballot, me)?;
                 self.report(source).is_at(plan.position).then_some(())?;
+                let request = proposer.join(&node);
+                let active = request.active.as_ref();
                 if *action == Action::Overwrite(nth) {
-                    let active = active.filter(|_| !(plan.ignores_own_mark && nth == me));
                     (nth != source).then(|| self.overwrite(nth, ballot, me, active))??;
                 } else {
-                    self.join(nth, ballot, me, plan.position, active)?;
-                    joined[nth] = Some(self.member(nth));
+                    self.join(nth, ballot, me, request.parent.position, active)?;
+                    proposer.joined(&node);
                 }
-                Role::Installing(record, plan, joined)
             }
-            (Role::Installing(record, plan, mut joined), Action::Activate) => {
-                let (primary, count) = (joined[me].take()?, joined.len());
-                let anchor = opening(record.highest_ballot(), plan.position).head.position;
-                self.faulty.extend((0..count).filter(|nth| *nth != me && joined[*nth].is_none()));
-                let backups = joined.into_iter().flatten().collect();
-                let configuration = Configuration { primary, backups, f: record.f, anchor };
-                self.record.activate(&configuration).ok()?;
-                Role::Serving(configuration, vec![WriteIndex(0); count])
+            (Stage::Joining { parent, .. }, Action::Activate) => {
+                let active =
+                    proposer.configuration(opening(ballot, parent.position).head.position)?;
+                let is_absent = |nth: &usize| active.members().all(|it| it.name != NAMES[*nth]);
+                self.faulty.extend((0..count).filter(is_absent));
+                self.record.activate(&active).ok()?;
+                let quorum = Quorum::new(&active, NOW);
+                // A flush may have been waiting through the primary's own ballot.
+                was_primary.then(|| self.flush(parent.position, &active, &quorum));
+                self.nodes[me].role = Role::Serving(active, quorum);
+                return Some(());
             }
             _ => return None,
-        };
+        }
+        self.nodes[me].role = Role::Proposing(proposer, was_primary);
         Some(())
     }
 
@@ -396,10 +413,12 @@ impl Model for Volume {
     fn actions(&self, state: &State, actions: &mut Vec<Self::Action>) {
         let each = |action: fn(usize) -> Action| (0..self.nodes).map(action);
         for (me, node) in state.nodes.iter().enumerate() {
-            let mut own: Vec<_> = match node.role {
+            let mut own: Vec<_> = match &node.role {
                 Role::Idle => Vec::new(),
-                Role::Fencing(..) => each(Action::Fence).chain([Action::Designate]).collect(),
-                Role::Installing(..) => each(Action::Join)
+                Role::Proposing(proposer, _) if matches!(proposer.stage(), Stage::Fencing(_)) => {
+                    each(Action::Fence).chain([Action::Designate]).collect()
+                }
+                Role::Proposing(..) => each(Action::Join)
                     .chain(each(Action::Overwrite))
                     .chain([Action::Activate])
                     .collect(),

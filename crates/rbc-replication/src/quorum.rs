@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use rbc_recovery::Configuration;
 use rbc_types::WriteIndex;
 
 /// The backups of one configuration, by their number in it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Quorum {
     backups: Vec<Backup>,
     needed: usize,
@@ -12,29 +14,36 @@ pub struct Quorum {
     last_watched: Duration,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Backup {
     acknowledged: WriteIndex,
     last_progress: Duration,
-    loss: Option<Loss>,
+    dropout: Option<Dropout>,
 }
 
 /// Why a backup has to leave the configuration.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Loss {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Dropout {
     /// It said so, or it is a new process.
+    #[error("{0}")]
     Left(String),
+    #[error("the operator removed it")]
+    Removed,
     /// It needs batches that the primary could no longer keep.
+    #[error("it has fallen too far behind")]
     FellBehind,
+    #[error("it has stopped acknowledging")]
     Silent,
 }
 
 impl Quorum {
-    /// All `backups` start with the opening batch. A flush needs `f` of them, or all if fewer.
-    pub fn new(backups: usize, f: usize, opening: WriteIndex, now: Duration) -> Self {
-        let backup = |_| Backup { acknowledged: opening, last_progress: now, loss: None };
+    /// All backups start with the opening batch. A flush needs `f` of them, or all if fewer.
+    pub fn new(configuration: &Configuration, now: Duration) -> Self {
+        let (backups, opening) = (configuration.backups.len(), configuration.anchor.index);
+        let backup = |_| Backup { acknowledged: opening, last_progress: now, dropout: None };
         Self {
             backups: (0..backups).map(backup).collect(),
-            needed: f.min(backups),
+            needed: configuration.f.min(backups),
             head: opening,
             last_watched: now,
         }
@@ -54,30 +63,30 @@ impl Quorum {
         }
     }
 
-    pub fn acknowledged(&self, backup: usize) -> WriteIndex {
+    pub(crate) fn acknowledged(&self, backup: usize) -> WriteIndex {
         self.backups[backup].acknowledged
     }
 
-    pub fn lose(&mut self, backup: usize, loss: Loss) {
-        self.backups[backup].loss.get_or_insert(loss);
+    pub(crate) fn give_up(&mut self, backup: usize, dropout: Dropout) {
+        self.backups[backup].dropout.get_or_insert(dropout);
     }
 
     /// Gives up on the backups that no flush waits for and whose backlog `is_too_large`.
-    pub fn shed(&mut self, is_too_large: impl Fn(WriteIndex) -> bool) {
+    pub(crate) fn shed(&mut self, is_too_large: impl Fn(WriteIndex) -> bool) {
         if self.remaining().count() <= self.needed {
             return;
         }
         let replicated = self.replicated();
         for backup in &mut self.backups {
             if backup.acknowledged < replicated && is_too_large(backup.acknowledged) {
-                backup.loss.get_or_insert(Loss::FellBehind);
+                backup.dropout.get_or_insert(Dropout::FellBehind);
             }
         }
     }
 
     /// Call it often. After a gap, as when the primary was paused or its clock jumped, the backups
     /// have had no chance to be heard, and get half of `patience` more.
-    pub fn watch(&mut self, now: Duration, patience: Duration) {
+    pub(crate) fn watch(&mut self, now: Duration, patience: Duration) {
         if now.saturating_sub(std::mem::replace(&mut self.last_watched, now)) >= patience / 2 {
             let reprieve = now - patience / 2;
             self.backups
@@ -87,29 +96,34 @@ impl Quorum {
     }
 
     /// Why `backup` must go, if it must. Silence ends when it speaks again.
-    pub fn loss(&self, backup: usize, now: Duration, patience: Duration) -> Option<Loss> {
+    pub(crate) fn dropout(
+        &self,
+        backup: usize,
+        now: Duration,
+        patience: Duration,
+    ) -> Option<Dropout> {
         let backup = &self.backups[backup];
         let silent = now.saturating_sub(backup.last_progress) >= patience;
-        backup.loss.clone().or(silent.then_some(Loss::Silent))
+        backup.dropout.clone().or(silent.then_some(Dropout::Silent))
     }
 
     /// The highest index that enough backups have for a flush (R5).
-    pub fn replicated(&self) -> WriteIndex {
+    pub(crate) fn replicated(&self) -> WriteIndex {
         // One that is on its way out must not make those that stay look spare.
         let are_enough = self.remaining().count() >= self.needed;
-        let counted = self.backups.iter().filter(|backup| backup.loss.is_none() || !are_enough);
+        let counted = self.backups.iter().filter(|backup| backup.dropout.is_none() || !are_enough);
         let have = |index| counted.clone().filter(|backup| backup.acknowledged >= index).count();
         let candidates = self.backups.iter().map(|backup| backup.acknowledged).chain([self.head]);
         candidates.filter(|index| have(*index) >= self.needed).max().unwrap_or_default()
     }
 
     /// The highest index that no remaining backup still needs.
-    pub fn released(&self) -> WriteIndex {
+    pub(crate) fn released(&self) -> WriteIndex {
         self.remaining().map(|backup| backup.acknowledged).fold(self.replicated(), WriteIndex::min)
     }
 
     fn remaining(&self) -> impl Iterator<Item = &Backup> {
-        self.backups.iter().filter(|backup| backup.loss.is_none())
+        self.backups.iter().filter(|backup| backup.dropout.is_none())
     }
 }
 
@@ -120,7 +134,7 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn quorum(backups: usize, f: usize, acknowledged: &[u64]) -> Quorum {
-        let mut quorum = Quorum::new(backups, f, WriteIndex(1), Duration::ZERO);
+        let mut quorum = Quorum::new(&crate::tests::configuration(backups, f), Duration::ZERO);
         quorum.advance(WriteIndex(10));
         for (backup, index) in acknowledged.iter().enumerate() {
             quorum.acknowledge(backup, WriteIndex(*index), SECOND);
@@ -149,13 +163,13 @@ mod tests {
     fn only_a_backup_that_no_flush_needs_is_shed() {
         let mut quorum = quorum(2, 1, &[2, 7]);
         quorum.shed(|_| true);
-        assert_eq!(quorum.loss(0, SECOND, SECOND), Some(Loss::FellBehind));
-        assert_eq!(quorum.loss(1, SECOND, SECOND), None);
+        assert_eq!(quorum.dropout(0, SECOND, SECOND), Some(Dropout::FellBehind));
+        assert_eq!(quorum.dropout(1, SECOND, SECOND), None);
         assert_eq!(quorum.released(), WriteIndex(7));
         // The one that was shed overtakes the other before a ballot has dropped it.
         quorum.acknowledge(0, WriteIndex(9), SECOND);
         quorum.shed(|_| true);
-        assert_eq!((quorum.loss(1, SECOND, SECOND), quorum.replicated()), (None, WriteIndex(7)));
+        assert_eq!((quorum.dropout(1, SECOND, SECOND), quorum.replicated()), (None, WriteIndex(7)));
     }
 
     #[test]
@@ -163,7 +177,7 @@ mod tests {
         let mut quorum = quorum(1, 1, &[6]);
         let silent_at = |second| {
             quorum.watch(second * SECOND, 4 * SECOND);
-            quorum.loss(0, second * SECOND, 4 * SECOND).is_some()
+            quorum.dropout(0, second * SECOND, 4 * SECOND).is_some()
         };
         assert_eq!([60, 61, 62].map(silent_at), [false, false, true]);
     }
@@ -172,8 +186,8 @@ mod tests {
     fn a_backup_that_answers_but_takes_nothing_is_silent() {
         let mut quorum = quorum(1, 1, &[6]);
         quorum.acknowledge(0, WriteIndex(6), 5 * SECOND);
-        assert_eq!(quorum.loss(0, 5 * SECOND, 4 * SECOND), Some(Loss::Silent));
+        assert_eq!(quorum.dropout(0, 5 * SECOND, 4 * SECOND), Some(Dropout::Silent));
         quorum.acknowledge(0, WriteIndex(7), 5 * SECOND);
-        assert_eq!(quorum.loss(0, 5 * SECOND, 4 * SECOND), None);
+        assert_eq!(quorum.dropout(0, 5 * SECOND, 4 * SECOND), None);
     }
 }

@@ -9,11 +9,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::stream::{self, BoxStream, StreamExt};
-use rbc_node::{
-    Ack, Audit, CatchUp, Consent, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure,
-    WireBatch,
-};
-use rbc_recovery::{NodeEntry, Report};
+use rbc_node::{CatchUp, Consent, Frame, Network, Peer, PeerError, Probed, WireBatch};
+use rbc_recovery::{Audit, NodeEntry, Reconfigure, Report, Settle};
+use rbc_replication::Ack;
 use rbc_store::PageRequest;
 use rbc_testkit::{SimRuntime, assert_no_plaintext};
 use rbc_types::{Ballot, Blocks, Digest, Identity, Mutex, Reach, Runtime, WriteIndex};
@@ -198,8 +196,8 @@ impl Peer for Route {
         self.call(move |peer| async move { peer.promise(ballot).await }).await
     }
 
-    async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError> {
-        self.call(|peer| async move { peer.prepare(request).await }).await
+    async fn settle(&self, request: Settle) -> Result<(Reach, Digest), PeerError> {
+        self.call(|peer| async move { peer.settle(request).await }).await
     }
 
     async fn reconfigure(&self, request: Reconfigure) -> Result<(), PeerError> {

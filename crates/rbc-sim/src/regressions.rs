@@ -124,7 +124,7 @@ fn a_replayed_request_to_join_does_not_take_a_member_back() {
         let record = world.ledger.record();
         let active = record.active.unwrap();
         assert_eq!(active.ballot().number(), 1);
-        let first_request = rbc_node::Reconfigure {
+        let first_request = rbc_recovery::Reconfigure {
             ballot: active.ballot(),
             to: active.backups[0].identity,
             active: None,

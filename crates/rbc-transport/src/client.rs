@@ -11,11 +11,9 @@ use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, stream};
 use hyper_util::rt::TokioIo;
-use rbc_node::{
-    Ack, Audit, CatchUp, Consent, Frame, Network, Peer, PeerError, Prepare, Probed, Reconfigure,
-    WireBatch,
-};
-use rbc_recovery::{NodeEntry, Report};
+use rbc_node::{CatchUp, Consent, Frame, Network, Peer, PeerError, Probed, Timeouts, WireBatch};
+use rbc_recovery::{Audit, NodeEntry, Reconfigure, Report, Settle};
+use rbc_replication::Ack;
 use rbc_store::PageRequest;
 use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
 use tonic::Code;
@@ -52,8 +50,11 @@ impl GrpcNetwork {
 impl Network for GrpcNetwork {
     fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer> {
         let address = node.locate(&self.addresses).cloned();
-        let (tls, name, limit) =
-            (self.credentials.client.clone(), server_name(&node.name), self.timeout / 4);
+        let (tls, name, limit) = (
+            self.credentials.client.clone(),
+            server_name(&node.name),
+            Timeouts::new(self.timeout).probe,
+        );
         let connector = tower::service_fn(move |_| {
             let (address, tls, name) = (address.clone(), tls.clone(), name.clone());
             async move {
@@ -100,7 +101,7 @@ impl Peer for GrpcPeer {
         decode(reply(self.0.clone().promise(proto::PromiseRequest { ballot: ballot.0 }).await)?)
     }
 
-    async fn prepare(&self, request: Prepare) -> Result<(Reach, Digest), PeerError> {
+    async fn settle(&self, request: Settle) -> Result<(Reach, Digest), PeerError> {
         decode(reply(self.0.clone().prepare(request.encode()).await)?)
     }
 

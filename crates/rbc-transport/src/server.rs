@@ -74,9 +74,9 @@ impl Node for Service {
 
     async fn prepare(
         &self,
-        request: Request<proto::PrepareRequest>,
-    ) -> Result<Response<proto::Prepared>, Status> {
-        respond(self.0.prepare(argument(request.into_inner())?).await, Wire::encode)
+        request: Request<proto::SettleRequest>,
+    ) -> Result<Response<proto::Settled>, Status> {
+        respond(self.0.settle(argument(request.into_inner())?).await, Wire::encode)
     }
 
     async fn reconfigure(

@@ -1,10 +1,11 @@
 //! Between rbc's types and their protobuf messages. Nothing from a peer is taken on trust.
 
 use bytes::Bytes;
-use rbc_node::{
-    Ack, Audit, CatchUp, Condition, Consent, PeerError, Prepare, Probed, Reconfigure, WireBatch,
+use rbc_node::{CatchUp, Condition, Consent, PeerError, Probed, WireBatch};
+use rbc_recovery::{
+    Audit, Configuration, Member, NodeEntry, Reconfigure, Report, Rollback, Settle,
 };
-use rbc_recovery::{Configuration, Member, NodeEntry, Report, Rollback};
+use rbc_replication::Ack;
 use rbc_store::{PageId, PageRequest};
 use rbc_types::{
     Ballot, Blocks, Digest, FinalMark, Identity, Offer, Position, Reach, Standing, WriteIndex,
@@ -100,7 +101,7 @@ messages! {
     Rollback => Rollback { held; anchor, position }
     Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress, record_version, blocks_at_stake, version, disk_stall, exposed, device_error, ledger_error }
     Probed => Probed { ; report, condition }
-    Prepare => PrepareRequest { ballot, to, floor, check_tree; position }
+    Settle => SettleRequest { ballot, to, floor, check_tree; position }
     Audit => AuditRequest { ballot, to, size, root; source }
     Consent => ConsentRequest { to, rollback }
     Reconfigure => ReconfigureRequest { ballot, to, active, size, root; source, parent }
@@ -140,12 +141,12 @@ impl<M, T: Wire<M>> Wire<Vec<M>> for Vec<T> {
     }
 }
 
-impl Wire<proto::Prepared> for (Reach, Digest) {
-    fn encode(self) -> proto::Prepared {
-        proto::Prepared { reach: Some(self.0.encode()), root: self.1.encode() }
+impl Wire<proto::Settled> for (Reach, Digest) {
+    fn encode(self) -> proto::Settled {
+        proto::Settled { reach: Some(self.0.encode()), root: self.1.encode() }
     }
 
-    fn decode(message: proto::Prepared) -> Option<Self> {
+    fn decode(message: proto::Settled) -> Option<Self> {
         Some((Reach::decode(message.reach?)?, Digest::decode(message.root)?))
     }
 }
@@ -177,6 +178,7 @@ pub(crate) fn to_status(error: PeerError) -> Status {
     match error {
         PeerError::Superseded(ballot) => Status::aborted(ballot.0.to_string()),
         PeerError::Refused(reason) => Status::failed_precondition(reason),
+        PeerError::Astray => Status::already_exists(error.to_string()),
         PeerError::Unreachable(reason) => Status::unavailable(reason),
     }
 }
@@ -185,6 +187,7 @@ pub(crate) fn from_status(status: Status) -> PeerError {
     match (status.code(), status.message().parse()) {
         (Code::Aborted, Ok(ballot)) => PeerError::Superseded(Ballot(ballot)),
         (Code::FailedPrecondition, _) => PeerError::Refused(status.message().to_owned()),
+        (Code::AlreadyExists, _) => PeerError::Astray,
         (Code::Unimplemented, _) => PeerError::Refused(
             "it runs another version of rbc, which lacks this call; upgrade the older node".into(),
         ),

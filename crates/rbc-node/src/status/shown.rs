@@ -1,5 +1,7 @@
 //! A node's answer to "is my data protected?".
 
+use std::time::Duration;
+
 use rbc_recovery::Commit;
 use rbc_types::WriteIndex;
 use serde::{Deserialize, Serialize};
@@ -99,6 +101,14 @@ pub struct CatchUpStatus {
     pub progress: f64,
     pub seconds_since_progress: f64,
     pub error: Option<String>,
+}
+
+impl CatchUpStatus {
+    /// For a copy that had got to `progress` when it last `moved`.
+    pub(crate) fn new(node: &str, (progress, moved): (f64, Duration), now: Duration) -> Self {
+        let seconds_since_progress = now.saturating_sub(moved).as_secs_f64();
+        Self { node: node.to_owned(), progress, seconds_since_progress, error: None }
+    }
 }
 
 impl State {

@@ -1,8 +1,10 @@
 //! What an operator is shown before consenting, and the terms that they can state.
 
-use rbc_recovery::{Candidate, Commit, NodeEntry, Record};
+use rbc_recovery::{Blocked, Candidate, Commit, NodeEntry, Record};
 use rbc_types::{Digest, WriteIndex};
 use serde::{Deserialize, Serialize};
+
+use crate::Probed;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -67,8 +69,49 @@ impl Terms {
 }
 
 impl Outage {
+    /// The best of `candidates`, or the one that the operator has named.
+    pub(crate) fn choose(
+        &mut self,
+        candidates: Vec<Candidate>,
+        terms: &Terms,
+        reason: String,
+    ) -> Result<Option<Candidate>, String> {
+        let is_wanted =
+            |it: &Candidate| terms.from.as_ref().is_none_or(|from| *from == it.node.name);
+        let chosen = candidates.into_iter().find(is_wanted);
+        match (&chosen, &terms.from) {
+            (None, Some(from)) => {
+                return Err(format!("node {from:?} offers no state of this volume; run `rbc recover` to see the nodes that do"));
+            }
+            (None, None) => self.warnings.push(
+                "no disk that answered has any state of this volume, so there is nothing to consent to".into(),
+            ),
+            (Some(_), _) => {}
+        }
+        self.warn_of_unknowns();
+        self.reason = Some(reason);
+        self.chosen = chosen.as_ref().map(|chosen| chosen.node.name.clone());
+        Ok(chosen)
+    }
+
+    pub(crate) fn offer_giving_up(&mut self, Probed { report, condition }: &Probed) {
+        self.reason = Some(Blocked::Flawed(report.node.name.clone()).to_string());
+        self.chosen = Some(report.node.name.clone());
+        self.blocks_at_stake = Some(condition.blocks_at_stake);
+        self.warn_of_unknowns();
+        let is_other = |disk: &&DiskState| {
+            disk.ballot.is_some() && !disk.damaged && disk.node != report.node.name
+        };
+        for DiskState { node, .. } in self.disks.iter().filter(is_other) {
+            let first = if condition.serving { "detach the primary and " } else { "" };
+            self.warnings.push(format!(
+                "the disk of node {node:?} may be whole, and would be overwritten; to go back to it instead, {first}run `rbc recover --from {node}` on that node"
+            ));
+        }
+    }
+
     /// Warns of the disks that may hold more than they show.
-    pub(crate) fn warn_of_unknowns(&mut self) {
+    fn warn_of_unknowns(&mut self) {
         for DiskState { node, answered, damaged, .. } in &self.disks {
             if !answered {
                 self.warnings.push(format!(

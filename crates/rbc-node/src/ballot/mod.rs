@@ -1,0 +1,195 @@
+//! Decides when to run a ballot, and what follows from it.
+
+mod round;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_recovery::{
+    Intent, Intents, Member, NodeEntry, Proposer, Record, RecordError, Report, Rival, Stage,
+    designate,
+};
+use rbc_types::{Backoff, Mutex};
+
+use self::round::{BallotError, Round};
+use crate::Probed;
+use crate::context::Context;
+use crate::primary::{Change, Primary};
+use crate::replica::Replica;
+use crate::scrubber::Scrubber;
+
+pub(crate) struct Supervisor {
+    cx: Arc<Context>,
+    replica: Arc<Replica>,
+    scrubber: Arc<Scrubber>,
+    intents: Mutex<Intents>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Of the present or last term.
+    primary: Option<Arc<Primary>>,
+    is_proposing: bool,
+    obstacle: Option<String>,
+}
+
+impl Supervisor {
+    pub(crate) fn new(
+        cx: &Arc<Context>,
+        replica: &Arc<Replica>,
+        scrubber: &Arc<Scrubber>,
+    ) -> Arc<Self> {
+        let (cx, replica, scrubber) = (cx.clone(), replica.clone(), scrubber.clone());
+        let intents = Mutex::new(Intents::new(cx.me.clone()));
+        Arc::new(Self { cx, replica, scrubber, intents, state: Mutex::default() })
+    }
+
+    pub(crate) fn intend(&self, intent: Intent, is_held: bool) {
+        self.intents.lock().set(intent, is_held);
+    }
+
+    /// Whether `record` makes the volume this node's to open. A takeover that is only asked for does not.
+    pub(crate) fn is_opener(&self, record: &Record) -> bool {
+        let intents = self.intents.lock();
+        (intents.has_consent(record) || record.primary_name() == self.cx.me.name)
+            && intents.may_propose(record)
+    }
+
+    /// Whether it is trying to become the primary.
+    pub(crate) fn is_proposing(&self) -> bool {
+        self.state.lock().is_proposing
+    }
+
+    /// Why the last ballot, or the attempt at one, did not finish.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        self.state.lock().obstacle.clone()
+    }
+
+    pub(crate) fn primary(&self) -> Option<Arc<Primary>> {
+        self.state.lock().primary.clone().filter(|it| it.volume().failure().is_none())
+    }
+
+    pub(crate) async fn run(self: Arc<Self>) {
+        let (cx, started) = (&self.cx, self.cx.now());
+        let mut failures = Backoff::new(cx.timeouts.first_retry, cx.timeouts.call);
+        let mut probes = Backoff::new(cx.timeouts.first_probe, cx.timeouts.slow_tick);
+        while !self.replica.is_stopped() {
+            let outcome = match self.primary() {
+                Some(primary) => self.lead(&primary).await,
+                None => self.try_to_open(started).await,
+            };
+            self.replica.observe();
+            let obstacle = outcome.as_ref().err().map(ToString::to_string);
+            let previous = std::mem::replace(&mut self.state.lock().obstacle, obstacle.clone());
+            let is_news = obstacle != previous && !self.replica.is_stopped();
+            if let Some(obstacle) = obstacle.filter(|_| is_news) {
+                tracing::warn!(event = "waiting", "waiting: {obstacle}");
+            }
+            match outcome {
+                Ok(()) if self.primary().is_some() => failures.reset(),
+                Ok(()) | Err(BallotError::Blocked(_)) => probes.wait(&*cx.runtime).await,
+                Err(_) => failures.wait(&*cx.runtime).await,
+            }
+        }
+    }
+
+    /// Step 0. A ballot is proposed only if it can finish, so that waiting disturbs nobody.
+    async fn try_to_open(&self, started: Duration) -> Result<(), BallotError> {
+        let cx = &self.cx;
+        let may_propose = self.intents.lock().may_propose(&cx.register.record());
+        self.state.lock().is_proposing = may_propose;
+        if !may_propose || cx.register.refresh().await.is_err() {
+            return Ok(());
+        }
+        let record = self.replica.observe();
+        let probed = cx.probe(&record.nodes, cx.timeouts.probe).await;
+        let probed: Vec<_> = probed.into_iter().flatten().collect();
+        if !self.intents.lock().may_propose(&record) || self.must_yield(&record, &probed) {
+            return Ok(());
+        }
+        let reports: Vec<_> = probed.into_iter().map(|probed| probed.report).collect();
+        let Some(own) = reports.iter().find(|report| report.node == cx.me) else { return Ok(()) };
+        designate(&record, own, &reports)?;
+        let is_replacing = self.intents.lock().is_taking_over();
+        let is_awaited = |node: &NodeEntry| {
+            !(is_replacing && node.name == record.primary_name())
+                && reports.iter().all(|report| report.node.name != node.name)
+        };
+        if cx.now() < started + cx.timeouts.gather && record.nodes.iter().any(is_awaited) {
+            return Ok(());
+        }
+        tracing::debug!(step = "probed");
+        self.open(&record, &reports).await
+    }
+
+    fn must_yield(&self, record: &Record, probed: &[Probed]) -> bool {
+        let is_recent = self.cx.now() < self.replica.rival_seen() + self.cx.timeouts.lease;
+        let probe =
+            |rival: &Member| match probed.iter().find(|it| it.report.node.name == rival.name) {
+                Some(Probed { report, condition }) if report.node == *rival => {
+                    Rival::Running { is_proposing: condition.proposing }
+                }
+                Some(_) => Rival::Restarted,
+                None => Rival::Silent,
+            };
+        self.intents.lock().must_yield(record, is_recent, probe)
+    }
+
+    /// Makes this node the primary. `seen` is the record, and `present` are the nodes, with which
+    /// a probe showed that the ballot can finish.
+    async fn open(&self, seen: &Record, present: &[Report]) -> Result<(), BallotError> {
+        let (cx, replica) = (&self.cx, &self.replica);
+        let mut round = Round::propose(cx, replica, seen, Proposer::opening).await?;
+        round.fence(present).await?;
+        round.settle().await?;
+        round.join(cx.timeouts.join, cx.timeouts.join).await?;
+        round.outwait_lease(|why| self.state.lock().obstacle = Some(why.into())).await?;
+        let configuration = round.activate().await?;
+
+        // Otherwise a ledger that goes back to this ballot's proposal could undo what reads have shown.
+        {
+            let _job = replica.job().await;
+            if replica.check(configuration.ballot()).is_ok() {
+                cx.store.confirm_opening(configuration.anchor).await.ok();
+            }
+        }
+        let volume =
+            replica.lead(configuration, round.proposer().record(), round.proposer().parent());
+        self.intents.lock().fulfil();
+        let primary = Primary::start(cx, replica, &self.scrubber, volume);
+        let mut state = self.state.lock();
+        (state.primary, state.is_proposing) = (Some(primary), false);
+        Ok(())
+    }
+
+    /// One tick as the primary.
+    async fn lead(&self, primary: &Arc<Primary>) -> Result<(), BallotError> {
+        let Some(change) = primary.tick().await else { return Ok(()) };
+        let reconfigured = self.reconfigure(primary, &change).await;
+        primary.conclude(&change);
+        reconfigured
+    }
+
+    async fn reconfigure(&self, primary: &Primary, change: &Change) -> Result<(), BallotError> {
+        let (cx, seen) = (&self.cx, self.cx.register.record());
+        // A primary never outbids a rival (R12).
+        if let Some(rival) = seen.rival_of(cx.me.identity) {
+            return Err(RecordError::Superseded(rival.clone()).into());
+        }
+        // Writes go on until the ledger has answered, in case it is down.
+        let pause = |record| {
+            let position = primary.volume().pause();
+            Proposer::reconfiguring(record, position, change.kept.clone(), change.caught_up.clone())
+        };
+        let mut round = Round::propose(cx, &self.replica, &seen, pause).await?;
+        // The opening batch may have to wait for a page that those who leave kept from being given up.
+        cx.store.set_followed(!change.kept.is_empty());
+        if let Stage::Settling { .. } = round.proposer().stage() {
+            round.settle_here().await;
+        }
+        round.join(cx.timeouts.patience, cx.timeouts.spare_join).await?;
+        primary.resume(round.activate().await?, round.proposer().record().size());
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! What all parts of a node share. None of it is ever replaced.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use rbc_crypto::Keys;
+use rbc_recovery::{Member, NodeEntry};
+use rbc_store::Store;
+use rbc_types::{Digest, Identity, Runtime, Signal, random, timeout};
+
+use crate::peers::Peers;
+use crate::{PeerError, Probed, Register, Timeouts};
+
+pub(crate) struct Context {
+    pub(crate) me: Member,
+    pub(crate) settings: Settings,
+    pub(crate) timeouts: Timeouts,
+    pub(crate) keys: Arc<Keys>,
+    pub(crate) runtime: Arc<dyn Runtime>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) register: Arc<Register>,
+    pub(crate) peers: Peers,
+    /// Notified when a promise, the role or a request from the operator changes.
+    pub(crate) changed: Signal,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub name: String,
+    /// The nodes that the configuration names, for when the record is lost.
+    pub nodes: Vec<String>,
+    /// What to call the disk.
+    pub disk: String,
+    /// The process that ran as this node on this machine before, and so has ended.
+    pub predecessor: Option<Identity>,
+    /// The fingerprint of this node's attestation policy.
+    pub policy: Option<Digest>,
+    /// The longest that a silent backup holds up flushes.
+    pub timeout: Duration,
+    /// Hold flushes while there are too few backups, instead of anchoring them.
+    pub block_on_backup_loss: bool,
+    /// Writers wait while this many bytes lack the acknowledgements that a flush needs. A backup
+    /// that no flush needs is dropped at four times as many.
+    pub backlog_bytes: u64,
+    /// From the end of one scrub to the start of a routine one.
+    pub scrub_interval: Duration,
+    pub scrub_bytes_per_second: Option<u64>,
+    pub catch_up_bytes_per_second: Option<u64>,
+}
+
+impl Context {
+    pub(crate) fn now(&self) -> Duration {
+        self.runtime.now()
+    }
+
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(Box::pin(task));
+    }
+
+    /// The output of `work`, or `None` if it takes longer than `limit`.
+    pub(crate) async fn limit<F: Future>(&self, limit: Duration, work: F) -> Option<F::Output> {
+        timeout(&*self.runtime, limit, work).await
+    }
+
+    pub(crate) async fn call<T>(
+        &self,
+        limit: Duration,
+        call: impl Future<Output = Result<T, PeerError>>,
+    ) -> Result<T, PeerError> {
+        self.limit(limit, call).await.unwrap_or_else(PeerError::silence)
+    }
+
+    /// The random part of a new ballot (R15).
+    pub(crate) fn ballot_tag(&self) -> u64 {
+        u64::from_le_bytes(random(&*self.runtime))
+    }
+
+    /// Probes all of `nodes` at once, and answers in their order.
+    pub(crate) async fn probe(
+        &self,
+        nodes: &[NodeEntry],
+        limit: Duration,
+    ) -> Vec<Result<Probed, PeerError>> {
+        let probe = |node| async move { self.call(limit, self.peers.get(node).probe()).await };
+        join_all(nodes.iter().map(probe)).await
+    }
+}

@@ -1,0 +1,403 @@
+//! What every node is, the primary too: an acceptor with a copy of the volume.
+//!
+//! One lock makes each of these atomic:
+//! - A promise, and failing the device of an older ballot (R12).
+//! - Checking the promise, and taking a batch. So an answer covers all that was acknowledged before it.
+
+pub(crate) mod follow;
+pub(crate) mod join;
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rbc_crypto::Batch;
+use rbc_recovery::{
+    Acceptor, BALLOT_MARGIN, Commit, Configuration, Record, Refusal, Report, Rollback,
+};
+use rbc_replication::Window;
+use rbc_store::{MAX_MARKS, Sequence, Source, StoreError};
+use rbc_types::{Ballot, FinalMark, Mutex, Position, Reach, Standing, WriteIndex};
+
+use crate::context::Context;
+use crate::peers::PeerSource;
+use crate::{PeerError, Volume, WireBatch};
+
+const POLICY_DROPPED: &str = "the ledger's record does not allow this node's attestation policy; give the node the present configuration or, to allow this one, run `rbc provision` with it";
+/// A replay's answer stops once it has passed this cost, or that of a quarter of the backlog.
+const MAX_REPLAY_BYTES: u64 = 1 << 20;
+
+pub(crate) struct Replica {
+    cx: Arc<Context>,
+    state: Mutex<State>,
+    window: Arc<Mutex<Window>>,
+    job: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    acceptor: Acceptor,
+    /// The device of the present or last term as primary.
+    volume: Option<Arc<Volume>>,
+    /// The highest ballot that the ledger has given this process.
+    proposed: Ballot,
+    /// The ballot that it is asking the ledger for, which a rival may yet win.
+    pending: Option<Ballot>,
+    /// When someone else's ballot last raised the promise.
+    rival_seen: Duration,
+    /// The operator's consent to reopen from this copy.
+    consent: Option<Rollback>,
+    /// Why the process must end.
+    dismissal: Option<String>,
+    /// Counts streams from a primary. Only the newest may deliver batches.
+    streams: u64,
+    /// While a tree comparison overwrites this disk, when it last made progress.
+    copying: Option<Duration>,
+    fetches: u64,
+    /// Its copy has been seen to be of another history than the serving primary's.
+    was_astray: bool,
+}
+
+/// The right to change the store for a ballot's step or a catch-up. There is one at a time.
+pub(crate) type Job<'a> = tokio::sync::MutexGuard<'a, ()>;
+
+/// One stream of batches from the primary of `ballot`.
+#[derive(Clone, Copy)]
+pub(crate) struct Stream {
+    ballot: Ballot,
+    number: u64,
+}
+
+impl Replica {
+    pub(crate) fn new(cx: &Arc<Context>) -> Arc<Self> {
+        let (state, window) = Default::default();
+        Arc::new(Self { cx: cx.clone(), state, window, job: ().into() })
+    }
+
+    pub(crate) async fn job(&self) -> Job<'_> {
+        self.job.lock().await
+    }
+
+    pub(crate) fn acceptor(&self) -> Acceptor {
+        self.state.lock().acceptor
+    }
+
+    pub(crate) fn check(&self, ballot: Ballot) -> Result<(), Refusal> {
+        self.acceptor().check(ballot)
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.acceptor().is_stopped()
+    }
+
+    /// The device, while this node is the primary and it works.
+    pub(crate) fn volume(&self) -> Option<Arc<Volume>> {
+        self.state.lock().volume.clone().filter(|volume| volume.failure().is_none())
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let (store, state) = (&self.cx.store, self.state.lock());
+        let usable = !matches!(store.can_follow(), Err(StoreError::Disk(_)));
+        Report {
+            node: self.cx.me.clone(),
+            live: state.acceptor.has_opened().then(|| store.standing()),
+            marks: store.marks(),
+            offer: store.offer(),
+            is_flawed: store.is_flawed(),
+            consent: state.consent,
+            capacity: if usable { store.capacity() } else { 0 },
+        }
+    }
+
+    pub(crate) fn carry(&self, consent: Rollback) {
+        self.state.lock().consent = Some(consent);
+    }
+
+    pub(crate) fn dismiss(&self, reason: String) {
+        self.state.lock().dismissal.get_or_insert(reason);
+        self.cx.changed.notify();
+    }
+
+    pub(crate) fn dismissal(&self) -> Option<String> {
+        self.state.lock().dismissal.clone()
+    }
+
+    /// Applies the newest record seen, and returns it: old ballots are over, and nodes come and go.
+    pub(crate) fn observe(&self) -> Arc<Record> {
+        let (cx, record) = (&self.cx, self.cx.register.record());
+        let highest = record.highest_ballot();
+        // A record that is older than this disk may be from before the policy was allowed.
+        let is_outdated = || cx.store.standing().head.position.ballot > highest;
+        if cx.settings.policy.is_some_and(|policy| !record.allows(policy)) && !is_outdated() {
+            self.dismiss(POLICY_DROPPED.into());
+        }
+        self.raise_promise(highest, |_| record.rival_of(cx.me.identity).is_some()).ok();
+        if let Some(others) = cx.peers.update(&record) {
+            let source = |peer| Arc::new(PeerSource::new(peer, &cx.runtime, cx.timeouts));
+            cx.store
+                .set_sources(others.into_iter().map(|it| source(it) as Arc<dyn Source>).collect());
+            cx.changed.notify();
+        }
+        record
+    }
+
+    /// Promises a ballot that its proposer has asked for. This process asks for its own only
+    /// after the ledger has granted it, so any higher one is a rival's.
+    pub(crate) fn promise(&self, ballot: Ballot) -> Result<(), Refusal> {
+        self.raise_promise(ballot, |state| ballot > state.proposed)
+    }
+
+    /// Acts on a backup's word that it has promised `ballot`. It may have read this process's own
+    /// proposal in the ledger before the ledger's reply got here.
+    pub(crate) fn hear_of(&self, ballot: Ballot) {
+        if self.state.lock().pending != Some(ballot) {
+            self.promise(ballot).ok();
+        }
+    }
+
+    /// A primary fails its device for good if `ballot` is someone else's (R12).
+    fn raise_promise(
+        &self,
+        ballot: Ballot,
+        is_rivals: impl FnOnce(&State) -> bool,
+    ) -> Result<(), Refusal> {
+        let mut state = self.state.lock();
+        let (rival, raised) = (is_rivals(&state), ballot > state.acceptor.promised());
+        let promised = state.acceptor.promise(ballot);
+        if rival
+            && let Some(volume) = state.volume.as_ref().filter(|volume| volume.ballot() < ballot)
+        {
+            volume.fail(&format!(
+                "another process has proposed ballot {ballot} to replace this primary"
+            ));
+        }
+        if raised {
+            if rival {
+                state.rival_seen = self.cx.now();
+            }
+            self.cx.changed.notify();
+        }
+        promised
+    }
+
+    pub(crate) fn rival_seen(&self) -> Duration {
+        self.state.lock().rival_seen
+    }
+
+    /// Counts `ballot` as this process's own once `proposal`, its append to the ledger, has succeeded.
+    pub(crate) async fn claim<T, E>(
+        &self,
+        ballot: Ballot,
+        proposal: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        self.state.lock().pending = Some(ballot);
+        let outcome = proposal.await;
+        let mut state = self.state.lock();
+        state.pending = None;
+        outcome.inspect(|_| state.proposed = ballot)
+    }
+
+    pub(crate) fn proposed(&self) -> Ballot {
+        self.state.lock().proposed
+    }
+
+    /// Opens a device in the `configuration` that has just been activated, from the state `parent`.
+    pub(crate) fn lead(
+        &self,
+        configuration: Configuration,
+        record: &Record,
+        parent: Reach,
+    ) -> Arc<Volume> {
+        let volume = Volume::open(&self.cx, self.window.clone(), configuration, record, parent);
+        let mut state = self.state.lock();
+        // A promise made since the activation found no device to fail.
+        if let Err(refusal) = state.acceptor.check(volume.ballot()) {
+            volume.fail(&format!("this primary was replaced as it opened: {refusal}"));
+        }
+        state.volume.insert(volume).clone()
+    }
+
+    /// Takes the opening batch of `ballot`, and so becomes a member of it.
+    pub(crate) fn open(
+        &self,
+        _: &Job,
+        ballot: Ballot,
+        parent: Reach,
+    ) -> Result<Sequence, PeerError> {
+        let opening = Arc::new(Batch::opening(&self.cx.keys, ballot, parent));
+        let mut state = self.state.lock();
+        state.acceptor.check(ballot)?;
+        let sequence = self.cx.store.apply(opening)?;
+        state.acceptor.open(ballot);
+        (state.was_astray, state.copying) = (false, None);
+        Ok(sequence)
+    }
+
+    /// Ends any earlier stream.
+    pub(crate) fn begin_stream(&self, ballot: Ballot) -> Result<Stream, Refusal> {
+        let mut state = self.state.lock();
+        state.acceptor.follows(ballot)?;
+        state.streams += 1;
+        self.cx.changed.notify();
+        Ok(Stream { ballot, number: state.streams })
+    }
+
+    /// The index that may be acknowledged on `stream`.
+    pub(crate) fn received(&self, stream: Stream) -> Result<WriteIndex, PeerError> {
+        let state = self.state.lock();
+        state.follows(stream)?;
+        Ok(self.cx.store.standing().head.position.index)
+    }
+
+    /// Takes the parts of a [`crate::Frame`].
+    pub(crate) fn take(
+        &self,
+        stream: Stream,
+        batch: Option<Arc<Batch>>,
+        released: WriteIndex,
+        checkpoint: WriteIndex,
+    ) -> Result<(), PeerError> {
+        let state = self.state.lock();
+        state.follows(stream)?;
+        self.window.lock().release(released);
+        self.cx.store.keep_checkpoint(Some(checkpoint));
+        let Some(batch) = batch else { return Ok(()) };
+        if batch.header().ballot != stream.ballot {
+            return Err(PeerError::Refused("a batch of another ballot came on this stream".into()));
+        }
+        self.keep(&state, batch)
+    }
+
+    /// Takes a batch of the last ballot, on the way into `ballot`.
+    pub(crate) fn replay(
+        &self,
+        _: &Job,
+        ballot: Ballot,
+        batch: Arc<Batch>,
+    ) -> Result<(), PeerError> {
+        let state = self.state.lock();
+        state.acceptor.check(ballot)?;
+        self.keep(&state, batch)
+    }
+
+    /// Adds a batch to the store, and keeps it for members that may lack it.
+    fn keep(&self, _locked: &State, batch: Arc<Batch>) -> Result<(), PeerError> {
+        if batch.header().opens_from.is_some() {
+            return Err(PeerError::Refused("an opening batch came outside a ballot".into()));
+        }
+        self.cx.store.apply(batch.clone())?;
+        self.window.lock().push(batch);
+        Ok(())
+    }
+
+    /// The next batches for another node's replay.
+    pub(crate) fn kept_after(&self, index: WriteIndex) -> Vec<WireBatch> {
+        let (mut bytes, window) = (0, self.window.lock());
+        let batches = window.after(index).take_while(|batch| {
+            bytes += batch.cost();
+            bytes - batch.cost() < MAX_REPLAY_BYTES.min(self.cx.settings.backlog_bytes / 4)
+        });
+        batches.map(|batch| WireBatch::new(batch)).collect()
+    }
+
+    /// Whether this copy is of another history than the `active` ballot's. It stays so while that
+    /// history's ballots overtake its own, until a founding leaves both behind.
+    pub(crate) fn is_astray(&self, active: Ballot) -> bool {
+        let (report, mut state) = (self.report(), self.state.lock());
+        state.was_astray |= report.has_gone_past(active);
+        state.was_astray &= active.number() < report.newest_ballot().number() + BALLOT_MARGIN;
+        state.was_astray
+    }
+
+    /// Gives up the state that it has answered with, for a tree comparison in `ballot`, if the `audit`
+    /// of its replacement passes (R16).
+    pub(crate) async fn forget(
+        &self,
+        _: &Job<'_>,
+        ballot: Ballot,
+        audit: impl Future<Output = Result<(), StoreError>>,
+    ) -> Result<(), PeerError> {
+        self.state.lock().copying = Some(self.cx.now());
+        let audited = audit.await.map_err(PeerError::from);
+        let mut state = self.state.lock();
+        if let Err(error) = audited.and_then(|()| Ok(state.acceptor.check(ballot)?)) {
+            tracing::trace!(mark = "copy-is-kept");
+            state.copying = None;
+            return Err(error);
+        }
+        state.acceptor.forget();
+        self.window.lock().clear();
+        Ok(())
+    }
+
+    pub(crate) fn note_fetch(&self) {
+        let mut state = self.state.lock();
+        state.copying = state.copying.map(|_| self.cx.now());
+        state.fetches += 1;
+    }
+
+    pub(crate) fn fetches(&self) -> u64 {
+        self.state.lock().fetches
+    }
+
+    /// While a tree comparison overwrites this disk, when it last made progress.
+    pub(crate) fn copying(&self) -> Option<Duration> {
+        self.state.lock().copying
+    }
+
+    /// Whether this node's lack of a page of the checkpoint `wanted` is no sign that the page's
+    /// blocks are lost: it has yet to write that checkpoint, or is a backup that has gone on.
+    pub(crate) fn may_have_other_version(&self, wanted: Position) -> bool {
+        let (store, health) = (&self.cx.store, self.cx.store.health());
+        if store.can_follow().is_err() || (health.awaits_page && health.read_error.is_none()) {
+            return false;
+        }
+        let acceptor = self.acceptor();
+        let has_taken = acceptor.has_opened() && store.standing().head.position >= wanted;
+        match store.last_checkpoint().0.cmp(&wanted) {
+            Ordering::Less => has_taken || acceptor.follows(wanted.ballot).is_ok(),
+            Ordering::Equal => false,
+            Ordering::Greater => self.volume().is_none() && acceptor.is_current(),
+        }
+    }
+
+    /// See [`crate::Node::stop`].
+    pub(crate) async fn stop(&self) -> Result<(), StoreError> {
+        let (cx, store) = (&self.cx, &self.cx.store);
+        if let Some(volume) = self.volume() {
+            volume.wind_down().await;
+        }
+        {
+            let mut state = self.state.lock();
+            state.acceptor.stop();
+            state.volume.iter().for_each(|volume| volume.fail("the node is stopping"));
+        }
+        cx.changed.notify();
+
+        let _job = self.job().await;
+        if !self.acceptor().has_opened() {
+            return Ok(());
+        }
+        let (short, record) = (store.finish().await?, cx.register.record());
+        // No flush of this primary has completed beyond its disk, so that is the better answer.
+        let has_led = |end: &Position| {
+            let volume = self.state.lock().volume.clone();
+            record.commit != Commit::Memory && volume.is_some_and(|it| it.ballot() == end.ballot)
+        };
+        let on_disk = short.filter(has_led).map(|end| Standing::at(Reach::exactly(end)));
+        let standing = on_disk.unwrap_or_else(|| store.standing());
+        let own = FinalMark { identity: cx.me.identity, standing };
+        let marks = std::iter::once(own).chain(store.marks());
+        let marks = marks.filter(|mark| record.counts(mark)).take(MAX_MARKS).collect();
+        store.replace_marks(marks).await?;
+        short.map_or(Ok(()), |_| Err(StoreError::PageMissing))
+    }
+}
+
+impl State {
+    fn follows(&self, stream: Stream) -> Result<(), PeerError> {
+        self.acceptor.follows(stream.ballot)?;
+        let replaced = || PeerError::Unreachable("a newer stream has replaced this one".into());
+        (self.streams == stream.number).then_some(()).ok_or_else(replaced)
+    }
+}
