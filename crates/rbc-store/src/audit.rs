@@ -5,17 +5,18 @@ use futures::{FutureExt, StreamExt, stream};
 use rbc_crypto::Leaf;
 use rbc_types::{BLOCK, Digest, Mutex, WriteIndex, overlap};
 
+use crate::core::Core;
 use crate::layout::{FANOUT, runs};
 use crate::overlay::Overlay;
-use crate::tree::{Page, Root, parallelism};
-use crate::{PageId, PageRequest, Source, Store, StoreError};
+use crate::tree::{Page, Root, is_data, is_stored, parallelism};
+use crate::{PageId, PageRequest, Source, StoreError};
 
 /// Requests to verify in flight, of up to 512 KiB each.
 const PARALLEL_CHECKS: usize = 16;
 
 /// One walk over the places where this copy has data and the source has something else.
 struct Audit<'a> {
-    store: &'a Store,
+    core: &'a Core,
     source: &'a dyn Source,
     size: u64,
     journal: Overlay,
@@ -24,67 +25,59 @@ struct Audit<'a> {
     outcome: Mutex<Result<(), StoreError>>,
 }
 
-impl Store {
-    /// Fails unless `source`, whose tree has this `root`, can read everything that a tree
-    /// comparison would replace here. The cost follows what differs.
-    pub async fn audit(
-        &self,
-        source: &dyn Source,
-        size: u64,
-        root: Digest,
-    ) -> Result<(), StoreError> {
-        let _writer = self.tree_writer.lock().await;
-        if self.offer().is_none() {
-            return Ok(());
-        }
-        let (journal, checks) = (self.unreplayed(), tokio::sync::Semaphore::new(PARALLEL_CHECKS));
-        let audit =
-            Audit { store: self, source, size, journal, checks, outcome: Mutex::new(Ok(())) };
-        audit.visit(PageId::ROOT, Some(self.last_checkpoint().1), root).await;
-        audit.outcome.into_inner()
+pub(crate) async fn audit(
+    core: &Core,
+    source: &dyn Source,
+    size: u64,
+    root: Digest,
+) -> Result<(), StoreError> {
+    let _writer = core.tree().writer().await;
+    if core.lock().offer().is_none() {
+        return Ok(());
     }
-
-    /// The smallest size that covers every written block. Under a lost page, any may be written.
-    pub async fn written_end(&self) -> u64 {
-        let _writer = self.tree_writer.lock().await;
-        let journal = self.unreplayed();
-        let (root, recent) = {
-            let state = self.state.lock();
-            (state.root, state.overlays().chain([&journal]).map(Overlay::data_end).max())
-        };
-        let stored = self.last_written(root, PageId::ROOT, root.hash).await;
-        stored.max(recent).unwrap_or(0).min(self.capacity())
-    }
-
-    fn last_written(&self, root: Root, id: PageId, hash: Digest) -> BoxFuture<'_, Option<u64>> {
-        async move {
-            let Ok(page) = self.tree.load(root, id, hash).await else { return Some(id.span().end) };
-            if id.level() == 0 {
-                let last = page.leaves().iter().rposition(is_data)?;
-                return Some(id.span().start + last as u64 + 1);
-            }
-            let children = Vec::from_iter(id.children().zip(page.hashes().iter().copied()));
-            for (child, hash) in children.into_iter().rev() {
-                if Page::uniform(hash).is_none()
-                    && let Some(end) = self.last_written(root, child, hash).await
-                {
-                    return Some(end);
-                }
-            }
-            None
-        }
-        .boxed()
-    }
-
-    /// The leaves of a journal that has not been replayed yet.
-    fn unreplayed(&self) -> Overlay {
-        let state = self.state.lock();
-        state.replay.as_ref().map(|replay| replay.resolve(WriteIndex(0)).0).unwrap_or_default()
-    }
+    let (journal, checks) = (unreplayed(core), tokio::sync::Semaphore::new(PARALLEL_CHECKS));
+    let audit = Audit { core, source, size, journal, checks, outcome: Mutex::new(Ok(())) };
+    audit.visit(PageId::ROOT, Some(core.root().hash), root).await;
+    audit.outcome.into_inner()
 }
 
-fn is_data(leaf: &Leaf) -> bool {
-    ![Leaf::ZERO, Leaf::LOST].contains(leaf)
+pub(crate) async fn written_end(core: &Core) -> u64 {
+    let _writer = core.tree().writer().await;
+    let journal = unreplayed(core);
+    let (root, recent) = {
+        let state = core.lock();
+        (
+            state.leaves().root(),
+            state.leaves().overlays().chain([&journal]).map(Overlay::data_end).max(),
+        )
+    };
+    let stored = last_written(core, root, PageId::ROOT, root.hash).await;
+    stored.max(recent).unwrap_or(0).min(core.capacity())
+}
+
+fn last_written(core: &Core, root: Root, id: PageId, hash: Digest) -> BoxFuture<'_, Option<u64>> {
+    async move {
+        let Ok(page) = core.tree().load(root, id, hash).await else { return Some(id.span().end) };
+        if id.level() == 0 {
+            let last = page.leaves().iter().rposition(is_data)?;
+            return Some(id.span().start + last as u64 + 1);
+        }
+        let children = Vec::from_iter(page.children(id));
+        for (child, hash) in children.into_iter().rev() {
+            if is_stored(hash)
+                && let Some(end) = last_written(core, root, child, hash).await
+            {
+                return Some(end);
+            }
+        }
+        None
+    }
+    .boxed()
+}
+
+/// The leaves of a journal that has not been replayed yet.
+fn unreplayed(core: &Core) -> Overlay {
+    core.lock().replay().map(|replay| replay.resolve(WriteIndex(0)).0).unwrap_or_default()
 }
 
 impl Audit<'_> {
@@ -92,7 +85,7 @@ impl Audit<'_> {
     fn visit(&self, id: PageId, have: Option<Digest>, want: Digest) -> BoxFuture<'_, ()> {
         async move {
             let is_ended = matches!(*self.outcome.lock(), Err(StoreError::Source(_)));
-            if is_ended || id.span().start >= self.size || Page::uniform(want).is_some() {
+            if is_ended || id.span().start >= self.size || !is_stored(want) {
                 return;
             }
             if let Err(error) = self.compare(id, have, want).await {
@@ -109,8 +102,12 @@ impl Audit<'_> {
         want: Digest,
     ) -> Result<(), StoreError> {
         let is_rewritten = {
-            let state = self.store.state.lock();
-            state.overlays().chain([&self.journal]).any(|overlay| overlay.has_data_in(id.span()))
+            let state = self.core.lock();
+            state
+                .leaves()
+                .overlays()
+                .chain([&self.journal])
+                .any(|overlay| overlay.has_data_in(id.span()))
         };
         if have == Some(want) && !is_rewritten {
             return Ok(());
@@ -123,8 +120,7 @@ impl Audit<'_> {
             return Ok(());
         }
         let request = PageRequest { page: id, hash: want, checkpoint: None, or_newer: true };
-        let theirs =
-            self.source.page(request).await.map_err(|error| StoreError::Source(error.0))?;
+        let theirs = self.source.page(request).await?;
         let theirs = theirs.filter(|page| page.len() == BLOCK).ok_or(StoreError::SourceDamaged)?;
         if id.level() == 0 {
             return self.compare_leaves(id, mine, bytemuck::cast_slice(&theirs)).await;
@@ -139,10 +135,8 @@ impl Audit<'_> {
 
     /// A page that is plainly gone protects nothing. `None` if a read has failed.
     async fn own_page(&self, id: PageId, hash: Digest) -> Option<Page> {
-        let (disk, tree) = (&self.store.disk, &self.store.tree);
-        let failed_reads = disk.failed_reads();
-        let page = tree.load_here(id, hash).await;
-        page.or_else(|| (disk.failed_reads() == failed_reads).then(Page::lost))
+        let page = self.core.tree().load_here(id, hash).await;
+        page.map_or_else(|missing| missing.is_everywhere.then(Page::lost), Some)
     }
 
     async fn compare_leaves(
@@ -155,7 +149,7 @@ impl Audit<'_> {
         own.iter_mut()
             .zip(mine.iter().flat_map(Page::leaves))
             .for_each(|(own, leaf)| *own = Some(*leaf));
-        for overlay in self.store.state.lock().overlays().chain([&self.journal]) {
+        for overlay in self.core.lock().leaves().overlays().chain([&self.journal]) {
             overlay.each_leaf(&id.span(), |offset, leaf| own[offset] = Some(leaf));
         }
         let is_replaced = |block: &u64| {
@@ -167,10 +161,6 @@ impl Audit<'_> {
             return Ok(());
         }
         let _permit = self.checks.acquire().await;
-        match self.source.verify(replaced).await {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(StoreError::SourceDamaged),
-            Err(error) => Err(StoreError::Source(error.0)),
-        }
+        self.source.verify(replaced).await?.then_some(()).ok_or(StoreError::SourceDamaged)
     }
 }

@@ -1,14 +1,15 @@
-//! What a disk holds, before a node takes it.
+//! What a disk holds before a node takes it, and what formatting puts there.
 
 use std::io;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use rbc_crypto::Keys;
-use rbc_types::{BLOCK, Blocks, Disk, VolumeId};
+use rbc_types::{BLOCK, Blocks, Buffer, Disk, Durability, Runtime, Standing, VolumeId};
 
-use crate::journal::begins_a_record;
+use crate::journal_record::{Cursor, JOURNAL_LIMITS, addresses, begins_a_record};
 use crate::layout::split;
 use crate::superblock::{Superblock, VERSION, label, read_copies};
+use crate::tree::ZERO;
 use crate::{Layout, Options};
 
 /// Partition tables, file systems and volume managers keep a signature within 1 MiB of an end.
@@ -54,8 +55,40 @@ pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
     })
 }
 
-/// Formatting leaves this in the journal every 4 MiB, until a record takes its place.
-pub(crate) fn signpost(keys: &Keys) -> Vec<u8> {
+/// Makes the disk an empty copy that claims nothing.
+pub(crate) async fn format(
+    disk: &dyn Disk,
+    keys: &Keys,
+    runtime: &dyn Runtime,
+    journal_blocks: u64,
+) -> io::Result<Superblock> {
+    assert!(JOURNAL_LIMITS.contains(&journal_blocks), "unsupported journal size");
+    let superblock = Superblock {
+        generation: 0,
+        journal_blocks,
+        cursor: Cursor::default().relink(runtime),
+        standing: Standing::default(),
+        root: ZERO,
+        syncing: false,
+        marks: Vec::new(),
+    };
+    superblock.write(disk, keys, disk.blocks()?).await?;
+    // In a sparse file or a thin volume, a first write allocates. Pay for that now, not in flushes.
+    for piece in
+        split(0..journal_blocks, 1024).flat_map(|piece| addresses(superblock.layout(), piece))
+    {
+        let mut zeros = Buffer::zeroed((piece.end - piece.start) as usize);
+        let last = zeros.len() - BLOCK;
+        let sign = signpost(keys);
+        zeros[last..][..sign.len()].copy_from_slice(&sign);
+        disk.write(piece.start, zeros.freeze(), Durability::Cached).await?;
+    }
+    disk.sync().await?;
+    Ok(superblock)
+}
+
+/// Formatting leaves this in the journal every 4 MiB, until a journal record takes its place.
+fn signpost(keys: &Keys) -> Vec<u8> {
     [&b"rbc ring"[..], &keys.volume.0].concat()
 }
 

@@ -5,23 +5,26 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
 use rbc_crypto::{Cipher, Leaf};
 use rbc_types::{
-    BLOCK, Blocks, Buffer, Digest, MAX_BLOCKS, Mutex, Reach, Standing, WriteIndex, overlap, random,
-    run_there,
+    BLOCK, Blocks, Buffer, Digest, Mutex, Reach, Standing, WriteIndex, overlap, run_there,
 };
 
-use crate::journal::Cursor;
+use crate::checkpoint::{complete, settle};
+use crate::core::Core;
+use crate::hold::drain;
 use crate::layout::{FANOUT, GROUP_DATA, runs, split};
-use crate::tree::{Page, hash_of, parallelism};
-use crate::{PageId, PageRequest, Source, Store, StoreError};
+use crate::placer::write_blocks;
+use crate::tree::{Page, TreeWriter, hash_of, is_data, is_stored, parallelism};
+use crate::{PageId, PageRequest, Source, StoreError};
 
-/// Progress is committed after each region of 8 GiB, so an interrupted copy goes on from there.
+/// Progress is checkpointed after each region of 8 GiB, so an interrupted copy goes on from there.
 const REGION: u64 = GROUP_DATA * FANOUT;
 /// Requests for blocks in flight, of up to 512 KiB each.
 const PARALLEL_FETCHES: usize = 16;
 
 /// One pass over one region.
 struct Comparison<'a> {
-    store: &'a Store,
+    core: &'a Core,
+    writer: &'a TreeWriter<'a>,
     source: &'a dyn Source,
     fetches: tokio::sync::Semaphore,
     size: u64,
@@ -32,115 +35,81 @@ struct Comparison<'a> {
     error: Mutex<Option<StoreError>>,
 }
 
-impl Store {
-    /// Becomes the copy that `source` has at `reach`, whose tree has this `root`.
-    pub async fn copy_exactly(
-        &self,
-        source: &dyn Source,
-        size: u64,
-        root: Digest,
-        reach: Reach,
-    ) -> Result<(), StoreError> {
-        self.compare(source, size, root, false).await?;
-        let _writer = self.tree_writer.lock().await;
-        if self.last_checkpoint().1 != root {
-            return Err(StoreError::Source("the roots still differ".into()));
-        }
-        let standing = Standing::at(reach);
-        let cursor = Cursor { link: Digest(random(&*self.runtime)), ..self.state.lock().head };
-        self.commit_root(root, standing, cursor, |superblock| superblock.syncing = false).await?;
-        let mut state = self.state.lock();
-        (state.standing, state.head, state.syncing) = (standing, cursor, false);
-        state.damaged.remove(&(0..MAX_BLOCKS));
-        state.contested.remove(&(0..MAX_BLOCKS));
-        self.tree.absent(std::mem::take);
-        Ok(())
+/// Claims the position `reach`, once a comparison has left the tree with this `root`.
+pub(crate) async fn adopt(core: &Core, root: Digest, reach: Reach) -> Result<(), StoreError> {
+    let writer = core.tree().writer().await;
+    if core.root().hash != root {
+        return Err(StoreError::Source("the roots still differ".into()));
     }
+    let standing = Standing::at(reach);
+    let cursor = core.lock().journal().head().relink(core.runtime());
+    complete(core, &writer, root, standing, cursor, |superblock| superblock.syncing = false)
+        .await?;
+    let mut state = core.lock();
+    state.end_syncing(standing, cursor);
+    core.tree().absent(std::mem::take);
+    Ok(())
+}
 
-    /// Gets close to a `source` that is still taking writes, and claims no position afterwards.
-    pub async fn copy_roughly(
-        &self,
-        source: &dyn Source,
-        size: u64,
-        root: Digest,
-    ) -> Result<(), StoreError> {
-        self.compare(source, size, root, true).await
+pub(crate) async fn compare(
+    core: &Core,
+    source: &dyn Source,
+    size: u64,
+    root: Digest,
+    moving: bool,
+) -> Result<(), StoreError> {
+    if size > core.capacity() {
+        return Err(StoreError::OutOfRange);
     }
-
-    /// For the time before a comparison, which the last scrub's progress says nothing about.
-    pub fn reset_progress(&self) {
-        self.state.lock().progress = 0.0;
-    }
-
-    async fn compare(
-        &self,
-        source: &dyn Source,
-        size: u64,
-        root: Digest,
-        moving: bool,
-    ) -> Result<(), StoreError> {
-        if size > self.capacity() {
-            return Err(StoreError::OutOfRange);
+    core.lock().tally().progress = 0.0;
+    begin_syncing(core).await?;
+    for region in split(0..size, REGION) {
+        let writer = &core.tree().writer().await;
+        let have = core.root().hash;
+        if have == root {
+            break;
         }
-        self.reset_progress();
-        self.begin_syncing().await?;
-        for region in split(0..size, REGION) {
-            let _writer = self.tree_writer.lock().await;
-            let have = self.last_checkpoint().1;
-            if have == root {
-                break;
-            }
-            let fetches = tokio::sync::Semaphore::new(PARALLEL_FETCHES);
-            let (end, share) = (region.end, (region.end - region.start) as f64 / size as f64);
-            let pass = Comparison {
-                store: self,
-                source,
-                fetches,
-                size,
-                region,
-                moving,
-                error: Mutex::default(),
-            };
-            let now = pass.visit(PageId::ROOT, have, root, share).await;
-            if now != have {
-                let cursor = self.state.lock().head;
-                self.commit_root(now, Standing::default(), cursor, |_| {}).await?;
-            }
-            pass.error.into_inner().map_or(Ok(()), Err)?;
-            self.state.lock().progress = end as f64 / size as f64;
+        let fetches = tokio::sync::Semaphore::new(PARALLEL_FETCHES);
+        let (end, share) = (region.end, (region.end - region.start) as f64 / size as f64);
+        let error = Mutex::default();
+        let pass = Comparison { core, writer, source, fetches, size, region, moving, error };
+        let now = pass.visit(PageId::ROOT, have, root, share).await;
+        if now != have {
+            let cursor = core.lock().journal().head();
+            complete(core, writer, now, Standing::default(), cursor, |_| {}).await?;
         }
-        self.state.lock().progress = 1.0;
-        Ok(())
+        pass.error.into_inner().map_or(Ok(()), Err)?;
+        core.lock().tally().progress = end as f64 / size as f64;
     }
+    core.lock().tally().progress = 1.0;
+    Ok(())
+}
 
-    /// Gives up this copy's position durably (R11), and leaves its leaves in the tree, where they
-    /// say which blocks need no fetching.
-    async fn begin_syncing(&self) -> Result<(), StoreError> {
-        self.state.lock().syncing = true;
-        self.update_superblock(|superblock| superblock.syncing = true).await?;
-        // A merge that began before the flag may still give up. The next one cannot.
-        while let Err(error) = self.settle(WriteIndex(0)).await {
-            if error != StoreError::PageMissing {
-                return Err(error);
-            }
+/// Gives up this copy's position durably (R11), and leaves its leaves in the tree, where they
+/// say which blocks need no fetching.
+async fn begin_syncing(core: &Core) -> Result<(), StoreError> {
+    core.lock().begin_syncing();
+    core.update_superblock(|superblock| superblock.syncing = true).await?;
+    // A merge that began before the flag may still give up. The next one cannot.
+    while let Err(error) = settle(core, WriteIndex(0)).await {
+        if error != StoreError::PageMissing {
+            return Err(error);
         }
-        tracing::debug!(step = "syncing");
-        self.drain().await
     }
+    tracing::debug!(step = "syncing");
+    drain(core).await
 }
 
 impl Comparison<'_> {
     fn needs_copying(&self, id: PageId, have: Digest, want: Digest) -> bool {
-        have != want
-            && Page::uniform(want).is_none()
-            && !overlap(&id.span(), &self.region).is_empty()
+        have != want && is_stored(want) && !overlap(&id.span(), &self.region).is_empty()
     }
 
     /// Turns the subtree at `id` from `have` towards `want`, and returns the hash it now has. That
     /// is a `share` of the progress, which the children that differ divide among them.
     fn visit(&self, id: PageId, have: Digest, want: Digest, share: f64) -> BoxFuture<'_, Digest> {
         async move {
-            if id.span().start >= self.size || Page::uniform(want).is_some() {
+            if id.span().start >= self.size || !is_stored(want) {
                 return want;
             }
             if !self.needs_copying(id, have, want) || self.error.lock().is_some() {
@@ -162,21 +131,20 @@ impl Comparison<'_> {
         share: f64,
     ) -> Result<Digest, StoreError> {
         let request = PageRequest { page: id, hash: want, checkpoint: None, or_newer: self.moving };
-        let theirs =
-            self.source.page(request).await.map_err(|error| StoreError::Source(error.0))?;
+        let theirs = self.source.page(request).await?;
         // A page that the source has lost is lost here too, unless some other node has it.
         let Some(theirs) = theirs else { return Ok(want) };
         if theirs.len() != BLOCK || !(self.moving || hash_of(&theirs) == want) {
             return Err(StoreError::Source("it sent a page that does not match its root".into()));
         }
-        let mine = self.store.tree.load_here(id, have).await.unwrap_or_else(Page::lost);
+        let mine = self.core.tree().load_here(id, have).await.unwrap_or_else(|_| Page::lost());
         let saved = if id.level() == 0 {
             self.copy_blocks(id, mine.leaves(), bytemuck::cast_slice(&theirs)).await?;
             {
-                let progress = &mut self.store.state.lock().progress;
-                *progress = (*progress + share).min(1.0);
+                let mut state = self.core.lock();
+                state.tally().progress = (state.tally().progress + share).min(1.0);
             }
-            self.store.tree.save(id, &mine, &theirs).await
+            self.writer.save(id, &mine, &theirs).await
         } else {
             let wanted: &[Digest] = bytemuck::cast_slice(&theirs);
             let children = || {
@@ -191,9 +159,9 @@ impl Comparison<'_> {
             );
             let hashes: Vec<Digest> =
                 stream::iter(visits).buffered(parallelism(id.level())).collect().await;
-            self.store.tree.save(id, &mine, bytemuck::cast_slice(&hashes)).await
+            self.writer.save(id, &mine, bytemuck::cast_slice(&hashes)).await
         };
-        saved.map_err(|error| self.store.fail(error))
+        saved.map_err(|error| self.core.fail(error))
     }
 
     /// Fetches the blocks whose leaves differ. One that does not verify is left alone: the source
@@ -206,42 +174,38 @@ impl Comparison<'_> {
     ) -> Result<(), StoreError> {
         let blocks = overlap(&id.span(), &(0..self.size));
         let leaf = |block: u64| theirs[(block % FANOUT) as usize];
-        let differs = |block: &u64| {
-            ![mine[(block % FANOUT) as usize], Leaf::ZERO, Leaf::LOST].contains(&leaf(*block))
-        };
+        let differs =
+            |block: &u64| is_data(&leaf(*block)) && leaf(*block) != mine[(block % FANOUT) as usize];
         let wanted: Vec<u64> = blocks.filter(differs).collect();
         if wanted.is_empty() {
             return Ok(());
         }
         let _permit = self.fetches.acquire().await;
-        let data = self
-            .source
-            .blocks(runs(wanted.iter().copied()))
-            .await
-            .map_err(|error| StoreError::Source(error.0))?;
+        let data = self.source.blocks(runs(wanted.iter().copied())).await?;
         if data.len() != wanted.len() * BLOCK {
             return Err(StoreError::Source("it sent the wrong number of blocks".into()));
         }
         // The caller's thread is busy with the stream, so this goes to the store's.
-        let (cipher, count) = (self.store.cipher.clone(), wanted.len() as u64);
+        let (cipher, count) = (self.core.cipher().clone(), wanted.len() as u64);
         let leaves: Vec<Leaf> = wanted.iter().copied().map(leaf).collect();
         let sift = move || authentic_runs(&cipher, &wanted, &leaves, &data);
-        let authentic = run_there(&*self.store.runtime, sift).await;
-        let writes = authentic.into_iter().map(|(start, run)| self.store.write_blocks(start, run));
+        let authentic = run_there(self.core.runtime(), sift).await;
+        let writes = authentic.into_iter().map(|(start, run)| write_blocks(self.core, start, run));
         futures::future::join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
-        self.store.state.lock().copied_blocks += count;
+        self.core.lock().tally().copied_blocks += count;
         tracing::debug!(step = "copied-blocks");
         Ok(())
     }
 }
 
-/// The runs of `data` that verify, aligned, each by its first block. `blocks` are in order.
+/// The runs of `data` that verify, aligned, each by its first block.
 fn authentic_runs(
     cipher: &Cipher,
     blocks: &[u64],
     leaves: &[Leaf],
     data: &[u8],
 ) -> Vec<(u64, Bytes)> {
+    assert!(blocks.is_sorted());
     let authentic = blocks.iter().zip(leaves).zip(data.chunks_exact(BLOCK));
     let authentic =
         authentic.filter(|((block, leaf), sealed)| cipher.verifies(**block, **leaf, sealed));

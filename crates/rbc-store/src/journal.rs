@@ -1,221 +1,149 @@
-//! The ring of records written since the last checkpoint.
+//! How far the journal's ring is filled, and the journal records that wait for a write.
 //!
-//! Each record's MAC covers the one before, back to a link in the superblock. So a record counts
-//! only on the disk, and after the checkpoint, that it was written for.
+//! Invariants:
+//! - Journal records form one chain, and reach the disk in its order, one write at a time.
+//! - No write goes round the ring past the last completed checkpoint.
 
-use std::ops::RangeInclusive;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use rbc_crypto::{Batch, Codec, Keys, codec};
-use rbc_types::{BLOCK, Blocks, Buffer, Digest, Disk};
+use rbc_crypto::{Batch, Keys};
+use rbc_types::Position;
 
-use crate::layout::split;
-use crate::salvage::salvage_with_gaps;
+use crate::journal_record::{Cursor, JournalRecord};
+use crate::signals::{Signals, Wake};
 use crate::{Layout, Sequence};
 
-/// A journal's size in blocks. The largest record without data must fit in a quarter of it.
-pub(crate) const JOURNAL_LIMITS: RangeInclusive<u64> = 32..=1 << 16;
-/// A batch is journaled with its data up to this many blocks (256 KiB).
-const MAX_INLINE_BLOCKS: u64 = 64;
-/// Replay reads ahead by this many blocks (1 MiB).
-const READ_AHEAD: u64 = 256;
-/// An encoded [`Header`] and its MAC.
-const HEADER_BYTES: usize = 136;
-
-/// A place between two records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Cursor {
-    /// Blocks written since the disk was formatted. The ring address is this modulo its size.
-    pub(crate) offset: u64,
-    /// The number of the record before.
-    pub(crate) sequence: Sequence,
-    /// That record's MAC, or random bytes where a new chain begins.
-    pub(crate) link: Digest,
+pub(crate) struct Journal {
+    signals: Arc<Signals>,
+    layout: Layout,
+    head: Cursor,
+    /// The offsets of the newest frozen overlay and of the last completed checkpoint.
+    frozen_at: u64,
+    tail: u64,
+    queue: VecDeque<JournalRecord>,
+    /// Journal records are on their way to the disk. The next ones wait for them.
+    is_writing: bool,
+    /// The store has finished, before a stop.
+    is_closed: bool,
+    journaled: Sequence,
+    wanted: Sequence,
 }
 
-codec!(Cursor { offset, sequence, link });
-codec!(Sequence { 0 });
-
-struct Header {
-    at: Cursor,
-    durable: Sequence,
-    signed_bytes: u64,
-    data_blocks: u64,
-    batch: Digest,
-}
-
-codec!(Header { at, durable, signed_bytes, data_blocks, batch });
-
-/// A record on its way to the disk.
-pub(crate) struct Record {
-    pub(crate) batch: Arc<Batch>,
-    pub(crate) inline: bool,
-    pub(crate) start: u64,
-    pub(crate) end: Cursor,
-    header: Vec<u8>,
-}
-
-/// A record that replay found.
-pub(crate) struct Found {
-    pub(crate) batch: Batch,
-    /// The batch's ciphertext, not yet verified, if it was journaled.
-    pub(crate) data: Option<Bytes>,
-    /// The data of every record up to this one was already durable in place.
-    pub(crate) durable: Sequence,
-    pub(crate) end: Cursor,
-}
-
-impl Cursor {
-    /// Whether counting on from here is free of overflow.
-    pub(crate) fn is_plausible(&self) -> bool {
-        self.offset.max(self.sequence.0) < 1 << 62
+impl Journal {
+    pub(crate) fn new(layout: Layout, head: Cursor, signals: Arc<Signals>) -> Self {
+        Self {
+            signals,
+            layout,
+            head,
+            frozen_at: head.offset,
+            tail: head.offset,
+            queue: VecDeque::new(),
+            is_writing: false,
+            is_closed: false,
+            journaled: head.sequence,
+            wanted: head.sequence,
+        }
     }
 
-    fn past(&self, blocks: u64, link: Digest) -> Self {
-        Self { offset: self.offset + blocks, sequence: Sequence(self.sequence.0 + 1), link }
+    pub(crate) fn head(&self) -> Cursor {
+        self.head
     }
-}
 
-fn header_blocks(signed_bytes: usize) -> u64 {
-    (HEADER_BYTES + signed_bytes).div_ceil(BLOCK) as u64
-}
+    pub(crate) fn journaled(&self) -> Sequence {
+        self.journaled
+    }
 
-/// Whether `block` has the header of a record of this volume, in whichever chain.
-pub(crate) fn begins_a_record(keys: &Keys, block: &[u8]) -> bool {
-    keys.journal.open(&block[..HEADER_BYTES]).is_some()
-}
-
-/// The disk addresses of the ring's `offsets`: two runs if they wrap.
-pub(crate) fn addresses(layout: Layout, offsets: Blocks) -> impl Iterator<Item = Blocks> {
-    split(offsets, layout.journal_blocks).map(move |piece| {
-        let start = Layout::JOURNAL_START + piece.start % layout.journal_blocks;
-        start..start + (piece.end - piece.start)
-    })
-}
-
-impl Record {
-    /// With `urgent`, a small batch carries its data, so that one write makes it durable.
-    pub(crate) fn new(
+    /// Queues the next batch. The data of those up to `durable` is durable in place.
+    pub(crate) fn push(
+        &mut self,
         keys: &Keys,
-        layout: Layout,
-        at: Cursor,
         durable: Sequence,
         batch: Arc<Batch>,
         urgent: bool,
-    ) -> Self {
-        let bare = header_blocks(batch.signed().len());
-        let data = batch.data_blocks();
-        let inline =
-            urgent && data <= MAX_INLINE_BLOCKS && bare + data <= layout.journal_blocks / 4;
-        let data_blocks = if inline { data } else { 0 };
-        let signed_bytes = batch.signed().len() as u64;
-        let mut header = Vec::with_capacity(HEADER_BYTES);
-        Header { at, durable, signed_bytes, data_blocks, batch: batch.position().hmac }
-            .put(&mut header);
-        let link = keys.journal.sign(&header);
-        link.put(&mut header);
-        assert_eq!(header.len(), HEADER_BYTES);
-        Self { batch, inline, start: at.offset, end: at.past(bare + data_blocks, link), header }
+    ) -> &JournalRecord {
+        assert!(!self.is_closed, "a store that has finished takes no batch");
+        let record = JournalRecord::new(keys, self.layout, self.head, durable, batch, urgent);
+        self.head = record.end;
+        self.queue.push_back(record);
+        &self.queue[self.queue.len() - 1]
     }
 
-    /// Lays consecutive records end to end.
-    pub(crate) fn encode(records: &[Self]) -> Bytes {
-        let blocks: u64 = records.iter().map(|record| record.end.offset - record.start).sum();
-        let mut buffer = Buffer::dirty(blocks as usize);
-        let mut at = 0;
-        for record in records {
-            let data = record.batch.data().filter(|_| record.inline).map(|piece| &piece[..]);
-            let signed = record.batch.signed();
-            let padding =
-                header_blocks(signed.len()) as usize * BLOCK - HEADER_BYTES - signed.len();
-            for part in [&record.header[..], signed, &[0; BLOCK][..padding]].into_iter().chain(data)
-            {
-                buffer[at..at + part.len()].copy_from_slice(part);
-                at += part.len();
-            }
-        }
-        assert_eq!(at, buffer.len(), "a record fills its blocks");
-        buffer.freeze()
+    pub(crate) fn has_lone_record(&self) -> bool {
+        self.queue.len() == 1
     }
-}
 
-/// Follows the chain from a checkpoint, for at most one lap of the ring.
-pub(crate) struct Reader<'a> {
-    disk: &'a dyn Disk,
-    keys: &'a Keys,
-    layout: Layout,
-    cursor: Cursor,
-    lap_end: u64,
-    /// The blocks from `cursor` on that have been read so far.
-    ahead: bytes::BytesMut,
-    /// The first offset that could not be read, and the end of the last record that was tried.
-    first_gap: Option<u64>,
-    tried: u64,
-}
+    /// Goes on from `head`, before which everything is on the disk.
+    pub(crate) fn begin_chain(&mut self, head: Cursor) {
+        assert!(self.queue.is_empty() && !self.is_writing, "the old chain has been written");
+        (self.head, self.journaled) = (head, head.sequence);
+    }
 
-impl<'a> Reader<'a> {
-    pub(crate) fn new(disk: &'a dyn Disk, keys: &'a Keys, layout: Layout, cursor: Cursor) -> Self {
-        let lap_end = cursor.offset + layout.journal_blocks;
-        Self {
-            disk,
-            keys,
-            layout,
-            cursor,
-            lap_end,
-            ahead: bytes::BytesMut::new(),
-            first_gap: None,
-            tried: 0,
+    /// The blocks that it has taken since an overlay was last frozen.
+    pub(crate) fn unfrozen_blocks(&self) -> u64 {
+        self.head.offset - self.frozen_at
+    }
+
+    pub(crate) fn freeze(&mut self) -> Cursor {
+        self.frozen_at = self.head.offset;
+        self.head
+    }
+
+    /// Frees the ring up to a completed checkpoint.
+    pub(crate) fn release(&mut self, checkpoint: Cursor) {
+        self.tail = checkpoint.offset;
+        self.signals.notify(Wake::Journal);
+    }
+
+    /// Whether some journal records have to wait for the space that a checkpoint will free.
+    pub(crate) fn overflows(&self) -> bool {
+        self.head.offset > self.lap_end()
+    }
+
+    fn lap_end(&self) -> u64 {
+        self.tail + self.layout.journal_blocks
+    }
+
+    /// Takes no more batches. Returns the last that fits, and its position if others do not.
+    pub(crate) fn close(&mut self) -> (Sequence, Option<Position>) {
+        self.is_closed = true;
+        match self.queue.iter().find(|record| record.end.offset > self.lap_end()) {
+            Some(left) => (left.start.sequence, Some(left.batch.header().previous)),
+            None => (self.head.sequence, None),
         }
     }
 
-    /// Whether a read error may have cut a record short, or hidden further ones.
-    pub(crate) fn has_gap(&self) -> bool {
-        self.first_gap.is_some_and(|gap| gap < self.tried)
+    pub(crate) fn want(&mut self, sequence: Sequence) {
+        if self.wanted.max(self.journaled) < sequence {
+            self.wanted = sequence;
+            self.signals.notify(Wake::Journal);
+        }
     }
 
-    /// `None` where the chain ends, whether by a crash, damage or an attack.
-    pub(crate) async fn next(&mut self) -> Option<Found> {
-        self.fill(1).await?;
-        let signed_header = &self.ahead[..HEADER_BYTES];
-        let link = Digest(*signed_header.last_chunk()?);
-        let header = Header::take(&mut self.keys.journal.open(signed_header)?)?;
-        if header.at != self.cursor
-            || header.signed_bytes > (self.layout.journal_blocks * BLOCK as u64)
-        {
-            return None;
-        }
-        let signed = HEADER_BYTES..HEADER_BYTES + header.signed_bytes as usize;
-        let bare = header_blocks(signed.len());
-        let blocks = bare.checked_add(header.data_blocks)?;
-        self.fill(blocks).await?;
-
-        let record = self.ahead.split_to(blocks as usize * BLOCK).freeze();
-        let batch = Batch::verify(self.keys, &record[signed]).ok()?;
-        if batch.position().hmac != header.batch
-            || ![0, batch.data_blocks()].contains(&header.data_blocks)
-        {
-            return None;
-        }
-        self.cursor = self.cursor.past(blocks, link);
-        let data = (header.data_blocks > 0).then(|| record.slice(bare as usize * BLOCK..));
-        Some(Found { batch, data, durable: header.durable, end: self.cursor })
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.wanted > self.journaled
     }
 
-    /// Reads until `blocks` lie ahead, unless that would pass the end of the lap.
-    async fn fill(&mut self, blocks: u64) -> Option<()> {
-        let needed = self.cursor.offset.checked_add(blocks).filter(|end| *end <= self.lap_end)?;
-        let from = self.cursor.offset + (self.ahead.len() / BLOCK) as u64;
-        self.tried = needed;
-        if from < needed {
-            let to = needed.max(from + READ_AHEAD).min(self.lap_end);
-            for piece in addresses(self.layout, from..to) {
-                let offset = self.cursor.offset + (self.ahead.len() / BLOCK) as u64;
-                let (read, gaps) = salvage_with_gaps(self.disk, piece).await;
-                self.first_gap = self.first_gap.or(gaps.first().map(|nth| offset + nth));
-                self.ahead.extend_from_slice(&read);
-            }
+    /// How many journal records could go into the next write, if it were made now.
+    pub(crate) fn writable(&self) -> usize {
+        let Some(first) = self.queue.front().filter(|_| !self.is_writing) else { return 0 };
+        let limit = (first.start.offset + self.layout.journal_write_blocks()).min(self.lap_end());
+        self.queue.partition_point(|record| record.end.offset <= limit)
+    }
+
+    pub(crate) fn begin_write(&mut self) -> Option<Vec<JournalRecord>> {
+        let count = Some(self.writable()).filter(|count| *count > 0)?;
+        self.is_writing = true;
+        Some(self.queue.drain(..count).collect())
+    }
+
+    pub(crate) fn end_write(&mut self, records: &[JournalRecord]) {
+        let is_next = self.is_writing && records[0].start.sequence == self.journaled;
+        assert!(is_next, "journal records are written once, and in order");
+        (self.journaled, self.is_writing) = (records[records.len() - 1].end.sequence, false);
+        if !self.queue.is_empty() {
+            self.signals.notify(Wake::Journal);
         }
-        Some(())
+        self.signals.notify(Wake::Progress);
     }
 }

@@ -1,80 +1,53 @@
-//! Writes committed batches to the journal, several at a time.
+//! Writes the batches that have been taken to the journal, several at a time.
+//!
+//! Later journal records wait for those that a write has begun with. So none leave this module,
+//! and whatever begins a write here sees it through.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_types::{BLOCK, Disk, Durability, timeout};
+use rbc_types::{Durability, run_here};
 
-use crate::journal::{Record, addresses};
-use crate::store::State;
-use crate::{Store, StoreError};
+use crate::StoreError;
+use crate::core::Core;
+use crate::journal_record::{JournalRecord, addresses};
+use crate::signals::Wake;
+use crate::state::State;
 
-use crate::placer::Placement;
-
-/// Records that nobody waits for gather for this long, to share one synchronous write.
+/// Batches that nobody waits for gather for this long, to share one synchronous write.
 const JOURNAL_LINGER: Duration = Duration::from_millis(4);
 
-impl Store {
-    pub(crate) async fn write_journal(self: Arc<Self>) -> Result<(), StoreError> {
-        let urgent =
-            |state: &mut State| state.journal_wanted > state.journaled || self.is_crowded(state);
-        let signal = &self.signals.journal;
-        loop {
-            self.wait(signal, |state| self.writable_records(state) > 0).await?;
-            timeout(&*self.runtime, JOURNAL_LINGER, self.wait(signal, urgent)).await.transpose()?;
-            let records = self.take_records(&mut self.state.lock());
-            if let Some(records) = records {
-                self.write_records(records).await?;
-            }
+pub(crate) async fn run(core: Arc<Core>) -> Result<(), StoreError> {
+    let urgent = |state: &State| state.journal().is_awaited() || state.write_back().is_crowded();
+    loop {
+        core.wait(Wake::Journal, |state| state.journal().writable() > 0).await?;
+        core.linger(JOURNAL_LINGER, Wake::Journal, urgent).await?;
+        if let Some(records) = begin(&core, |_| true) {
+            write(&core, records).await?;
         }
     }
+}
 
-    /// How many records could go into the next write to the journal, if it were made now.
-    fn writable_records(&self, state: &State) -> usize {
-        let is_free = !state.journaling && state.failure.is_none();
-        let Some(first) = state.unjournaled.front().filter(|_| is_free) else { return 0 };
-        let limit = (first.start + self.layout.journal_write_blocks())
-            .min(state.tail + self.layout.journal_blocks);
-        state.unjournaled.partition_point(|record| record.end.offset <= limit)
+/// Makes the next write on the caller's thread, if one can begin now and it `is_wanted`.
+pub(crate) async fn write_here(core: &Arc<Core>, is_wanted: impl FnOnce(&State) -> bool) {
+    if let Some(records) = begin(core, is_wanted) {
+        let shared = core.clone();
+        let write = async move { drop(write(&shared, records).await) };
+        run_here(core.runtime(), Box::pin(write)).await;
     }
+}
 
-    /// The caller must see them through [`Store::write_records`].
-    pub(crate) fn take_records(&self, state: &mut State) -> Option<Vec<Record>> {
-        let count = Some(self.writable_records(state)).filter(|count| *count > 0)?;
-        state.journaling = true;
-        Some(state.unjournaled.drain(..count).collect())
-    }
+fn begin(core: &Core, is_wanted: impl FnOnce(&State) -> bool) -> Option<Vec<JournalRecord>> {
+    let mut state = core.lock();
+    (is_wanted(&state) && state.check().is_ok()).then(|| state.journal_mut().begin_write())?
+}
 
-    pub(crate) async fn write_records(&self, records: Vec<Record>) -> Result<(), StoreError> {
-        let (start, end) = (records[0].start, records[records.len() - 1].end);
-        let mut bytes = Record::encode(&records);
-        for piece in addresses(self.layout, start..end.offset) {
-            let data = bytes.split_to((piece.end - piece.start) as usize * BLOCK);
-            self.disk
-                .write(piece.start, data, Durability::Synchronous)
-                .await
-                .map_err(|error| self.fail(error))?;
-        }
-
-        let mut state = self.state.lock();
-        (state.journaled, state.journaling) = (end.sequence, false);
-        let is_first = state.unplaced.is_empty();
-        state.unplaced.extend(records.iter().map(|Record { batch, end, .. }| {
-            let sealed = batch.extents().iter().filter(|extent| !extent.data.is_empty());
-            let writes = sealed.map(|extent| (extent.blocks.start, extent.data.clone())).collect();
-            Placement { sequence: end.sequence, cost: batch.cost(), writes }
-        }));
-        if let Some(bare) = records.iter().rfind(|record| !record.inline) {
-            state.place_wanted = state.place_wanted.max(bare.end.sequence);
-        }
-        // Waking another thread for nothing would hold up the flush that runs this.
-        if is_first || self.placing_is_urgent(&state) {
-            self.signals.place.notify();
-        }
-        if !state.unjournaled.is_empty() {
-            self.signals.journal.notify();
-        }
-        self.signals.progress.notify();
-        Ok(())
-    }
+async fn write(core: &Core, records: Vec<JournalRecord>) -> Result<(), StoreError> {
+    let offsets = records[0].start.offset..records[records.len() - 1].end.offset;
+    let bytes = JournalRecord::encode(&records);
+    core.write(addresses(core.layout(), offsets), bytes, Durability::Synchronous).await?;
+    let mut state = core.lock();
+    state.write_back_mut().release(&records);
+    state.journal_mut().end_write(&records);
+    Ok(())
 }

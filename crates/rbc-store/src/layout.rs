@@ -51,7 +51,7 @@ impl Layout {
         self.journal_blocks * BLOCK_BYTES * 4 / 3
     }
 
-    /// The most blocks in one write to the journal (2 MiB). Any record fits.
+    /// The most blocks in one write to the journal (2 MiB). Any journal record fits.
     pub(crate) fn journal_write_blocks(self) -> u64 {
         (self.journal_blocks / 4).min(512)
     }
@@ -64,6 +64,11 @@ impl Layout {
     /// The address of a block of the volume.
     pub fn data(self, block: u64) -> u64 {
         self.group(block) + GROUP_SLOTS + block % GROUP_DATA
+    }
+
+    /// The addresses of `blocks`, which lie in one group.
+    pub(crate) fn home(self, blocks: &Blocks) -> Blocks {
+        self.data(blocks.start)..self.data(blocks.end - 1) + 1
     }
 
     /// The address of a page's first slot. The second follows it.
@@ -80,7 +85,12 @@ impl Layout {
     }
 }
 
-/// Cuts `blocks` at each multiple of `step`.
+/// The blocks that `data` fills from `start` on.
+pub(crate) fn span(start: u64, data: &[u8]) -> Blocks {
+    start..start + data.len() as u64 / BLOCK_BYTES
+}
+
+/// Splits `blocks` at each multiple of `step`.
 pub(crate) fn split(blocks: Blocks, step: u64) -> impl Iterator<Item = Blocks> + Send {
     let mut start = blocks.start;
     std::iter::from_fn(move || {

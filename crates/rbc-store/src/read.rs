@@ -7,17 +7,17 @@ use bytes::Bytes;
 use rbc_crypto::{Leaf, MAX_BATCH_BLOCKS};
 use rbc_types::{BLOCK, Blocks, Buffer, Plaintext};
 
+use crate::core::Core;
 use crate::layout::{FANOUT, runs, split};
 use crate::salvage::read_in_place;
-use crate::store::State;
-use crate::tree::Root;
-use crate::{PageId, Store, StoreError};
+use crate::signals::Wake;
+use crate::state::State;
+use crate::tree::{Root, Stake};
+use crate::{PageId, StoreError};
 
 /// The waits before asking the other nodes again. They may be a little behind or ahead.
 const REPAIR_RETRIES: [Duration; 3] =
     [Duration::from_millis(50), Duration::from_millis(200), Duration::from_millis(800)];
-/// At most this many separate runs of damaged blocks are remembered, for counting.
-const MAX_DAMAGED_RUNS: usize = 1 << 20;
 
 /// The leaves of some blocks at one moment.
 pub(crate) struct View {
@@ -30,7 +30,7 @@ pub(crate) struct View {
 }
 
 /// Blocks that no node has supplied.
-pub(crate) struct Damage {
+pub(crate) struct Unreadable {
     pub(crate) blocks: Vec<u64>,
     /// What is wrong with the first.
     cause: String,
@@ -42,212 +42,194 @@ fn at(first: u64, number: u64) -> std::ops::Range<usize> {
     start..start + BLOCK
 }
 
-impl State {
-    pub(crate) fn buffered(&self, blocks: &Blocks) -> Vec<(usize, Bytes)> {
-        let pieces = self.buffer.within(blocks.clone()).map(|piece| {
-            let end = piece.skipped + (piece.blocks.end - piece.blocks.start) as usize;
-            (
-                (piece.blocks.start - blocks.start) as usize,
-                piece.value.slice(piece.skipped * BLOCK..end * BLOCK),
-            )
-        });
-        pieces.collect()
-    }
+pub(crate) async fn read(core: &Core, blocks: Blocks) -> Result<Plaintext, StoreError> {
+    assert!(!blocks.is_empty(), "a read has blocks");
+    let (data, damage) = read_around_damage(core, blocks).await;
+    let first = damage.into_iter().next();
+    first.map_or(Ok(data), |first| Err(StoreError::Damaged(first.blocks[0], first.cause)))
+}
 
-    pub(crate) fn mark_damaged(&mut self, blocks: Blocks) {
-        if self.damaged.runs() < MAX_DAMAGED_RUNS {
-            self.damaged.insert(blocks, ());
+pub(crate) async fn read_around_damage(
+    core: &Core,
+    blocks: Blocks,
+) -> (Plaintext, Vec<Unreadable>) {
+    let view = view(core, &blocks).await;
+    if view.leaves.iter().all(|leaf| *leaf == Leaf::ZERO) {
+        return (Buffer::zeroed(view.leaves.len()).into(), Vec::new());
+    }
+    let (sealed, _) = ciphertext(core, blocks.clone(), &view.buffered).await;
+    let (mut data, failed) = core.cipher().open(blocks.start, &view.leaves, sealed);
+    let mut damage = Vec::new();
+    for chunk in failed.chunk_by(|a, b| a / MAX_BATCH_BLOCKS == b / MAX_BATCH_BLOCKS) {
+        damage.extend(Box::pin(recover(core, chunk.to_vec(), blocks.start, &mut data)).await);
+    }
+    (data, damage)
+}
+
+pub(crate) async fn view(core: &Core, blocks: &Blocks) -> View {
+    'again: loop {
+        let mut known = vec![None; (blocks.end - blocks.start) as usize];
+        let (root, buffered) = {
+            let state = core.lock();
+            for overlay in state.leaves().overlays() {
+                overlay.each_leaf(blocks, |offset, leaf| known[offset] = Some(leaf));
+            }
+            (state.leaves().root(), state.write_back().buffered(blocks))
+        };
+        let mut partial = false;
+        for piece in split(blocks.clone(), FANOUT) {
+            let wanted = &mut known
+                [(piece.start - blocks.start) as usize..(piece.end - blocks.start) as usize];
+            if wanted.iter().all(Option::is_some) {
+                continue;
+            }
+            match core.tree().find(root, PageId::over(0, piece.start)).await {
+                Ok(page) => {
+                    for (leaf, stored) in
+                        wanted.iter_mut().zip(&page.leaves()[(piece.start % FANOUT) as usize..])
+                    {
+                        leaf.get_or_insert(*stored);
+                    }
+                }
+                // Later checkpoints have reused the slots under that root.
+                Err(missing) if core.root() != root => {
+                    core.tree().absent(|absent| absent.overlook(&missing.page));
+                    continue 'again;
+                }
+                Err(missing) => partial |= !missing.is_everywhere,
+            }
+        }
+        let leaves = known.into_iter().map(|leaf| leaf.unwrap_or(Leaf::LOST)).collect();
+        return View { leaves, root, buffered, partial };
+    }
+}
+
+/// A view whose leaves are current for as long as the lock is held.
+pub(crate) async fn locked_view<'a>(
+    core: &'a Core,
+    blocks: &Blocks,
+) -> (View, MutexGuard<'a, State>) {
+    loop {
+        let mut view = view(core, blocks).await;
+        let state = core.lock();
+        if state.leaves().root() == view.root {
+            for overlay in state.leaves().overlays() {
+                overlay.each_leaf(blocks, |offset, leaf| view.leaves[offset] = leaf);
+            }
+            return (view, state);
         }
     }
 }
 
-impl Store {
-    /// The plaintext of `blocks`, which must be within the capacity and not empty.
-    pub async fn read(&self, blocks: Blocks) -> Result<Plaintext, StoreError> {
-        let (data, damage) = self.read_around_damage(blocks).await;
-        let first = damage.into_iter().next();
-        first.map_or(Ok(data), |first| Err(StoreError::Damaged(first.blocks[0], first.cause)))
-    }
-
-    pub(crate) async fn read_around_damage(&self, blocks: Blocks) -> (Plaintext, Vec<Damage>) {
-        let view = self.view(&blocks).await;
-        if view.leaves.iter().all(|leaf| *leaf == Leaf::ZERO) {
-            return (Buffer::zeroed(view.leaves.len()).into(), Vec::new());
-        }
-        let (sealed, _) = self.ciphertext(blocks.clone(), &view.buffered).await;
-        let (mut data, failed) = self.cipher.open(blocks.start, &view.leaves, sealed);
-        let mut damage = Vec::new();
-        for chunk in failed.chunk_by(|a, b| a / MAX_BATCH_BLOCKS == b / MAX_BATCH_BLOCKS) {
-            damage.extend(Box::pin(self.recover(chunk.to_vec(), blocks.start, &mut data)).await);
-        }
-        (data, damage)
-    }
-
-    pub(crate) async fn view(&self, blocks: &Blocks) -> View {
-        'again: loop {
-            let mut known = vec![None; (blocks.end - blocks.start) as usize];
-            let (root, buffered) = {
-                let state = self.state.lock();
-                for overlay in state.overlays() {
-                    overlay.each_leaf(blocks, |offset, leaf| known[offset] = Some(leaf));
-                }
-                (state.root, state.buffered(blocks))
-            };
-            let mut partial = false;
-            for piece in split(blocks.clone(), FANOUT) {
-                let wanted = &mut known
-                    [(piece.start - blocks.start) as usize..(piece.end - blocks.start) as usize];
-                if wanted.iter().all(Option::is_some) {
-                    continue;
-                }
-                match self.tree.find(root, PageId::over(0, piece.start)).await {
-                    Ok(page) => {
-                        for (leaf, stored) in
-                            wanted.iter_mut().zip(&page.leaves()[(piece.start % FANOUT) as usize..])
-                        {
-                            leaf.get_or_insert(*stored);
-                        }
-                    }
-                    // Later checkpoints have reused the slots under that root.
-                    Err(missing) if self.state.lock().root != root => {
-                        self.tree.absent(|absent| absent.overlook(&missing.page));
-                        continue 'again;
-                    }
-                    Err(missing) => partial |= !missing.is_everywhere,
-                }
-            }
-            let leaves = known.into_iter().map(|leaf| leaf.unwrap_or(Leaf::LOST)).collect();
-            return View { leaves, root, buffered, partial };
-        }
-    }
-
-    /// A view whose leaves are current for as long as the lock is held.
-    pub(crate) async fn locked_view(&self, blocks: &Blocks) -> (View, MutexGuard<'_, State>) {
-        loop {
-            let mut view = self.view(blocks).await;
-            let state = self.state.lock();
-            if state.root == view.root {
-                for overlay in state.overlays() {
-                    overlay.each_leaf(blocks, |offset, leaf| view.leaves[offset] = leaf);
-                }
-                return (view, state);
-            }
-        }
-    }
-
-    /// With the blocks that could not be read.
-    pub(crate) async fn ciphertext(
-        &self,
-        blocks: Blocks,
-        buffered: &[(usize, Bytes)],
-    ) -> (Buffer, Vec<u64>) {
-        let count = (blocks.end - blocks.start) as usize;
-        let (mut data, unread) =
-            if buffered.iter().map(|(_, piece)| piece.len()).sum::<usize>() == count * BLOCK {
-                (Buffer::dirty(count), Vec::new())
-            } else {
-                read_in_place(&*self.disk, self.layout, blocks).await
-            };
-        for (offset, piece) in buffered {
-            data[offset * BLOCK..][..piece.len()].copy_from_slice(piece);
-        }
-        (data, unread)
-    }
-
-    /// Tries again for blocks that failed to verify, and returns those that are damaged. A block
-    /// also fails if a write overtook its read, so only one whose leaf held still is suspect.
-    async fn recover(
-        &self,
-        mut wanted: Vec<u64>,
-        first: u64,
-        plaintext: &mut Plaintext,
-    ) -> Option<Damage> {
-        let span = wanted[0]..wanted[wanted.len() - 1] + 1;
-        let leaf = |view: &View, block: u64| view.leaves[(block - span.start) as usize];
-        let mut retries = REPAIR_RETRIES.iter();
-        let cause = loop {
-            let before = self.view(&span).await;
-            let mut open = |block: u64, sealed: &[u8]| {
-                let sealed = Buffer::copy_of(&sealed[at(span.start, block)]);
-                let (opened, forged) = self.cipher.open(block, &[leaf(&before, block)], sealed);
-                plaintext.expose_mut()[at(first, block)].copy_from_slice(opened.expose());
-                forged.is_empty()
-            };
-            let (local, unread) = self.ciphertext(span.clone(), &before.buffered).await;
-            wanted.retain(|&block| !open(block, &local));
-
-            let sources = self.tree.sources();
-            let mut fetched = Vec::new();
-            let mut silence = None;
-            for source in &sources {
-                if wanted.iter().any(|&block| leaf(&before, block) != Leaf::LOST)
-                    && let Ok(remote) =
-                        source.blocks(vec![span.clone()]).await.map_err(|why| silence = Some(why))
-                    && remote.len() == local.len()
-                {
-                    for block in wanted.extract_if(.., |block| open(*block, &remote)) {
-                        let sealed = Buffer::copy_of(&remote[at(span.start, block)]).freeze();
-                        fetched.push((block, leaf(&before, block), sealed));
-                    }
-                }
-            }
-            let after = self.mend(&span, fetched).await;
-            if wanted.iter().any(|&block| leaf(&before, block) != leaf(&after, block)) {
-                continue;
-            }
-            // A page that some node may yet supply is worth the wait, whatever a scrub has found.
-            let is_news = |&block: &u64| match leaf(&before, block) {
-                Leaf::LOST => before.partial,
-                _ => !self.state.lock().damaged.touches(block..block + 1),
-            };
-            match retries.next() {
-                Some(delay) if !sources.is_empty() && wanted.iter().any(is_news) => {
-                    self.runtime.sleep(*delay).await
-                }
-                _ => {
-                    let block = *wanted.first()?;
-                    let is_unread = unread.binary_search(&block).is_ok();
-                    let here = match self.disk.read_error() {
-                        _ if leaf(&before, block) == Leaf::LOST => "its tree page is lost".into(),
-                        Some(error) if is_unread => error,
-                        _ => "it is corrupt or rolled back on this node's disk".into(),
-                    };
-                    break match silence {
-                        Some(why) => format!("{here}, and another node did not answer ({why})"),
-                        None if before.partial => format!("{here}, and another node may have it"),
-                        None => format!("{here}, and no other node has it"),
-                    };
-                }
-            }
+/// With the blocks that could not be read.
+pub(crate) async fn ciphertext(
+    core: &Core,
+    blocks: Blocks,
+    buffered: &[(usize, Bytes)],
+) -> (Buffer, Vec<u64>) {
+    let count = (blocks.end - blocks.start) as usize;
+    let (mut data, unread) =
+        if buffered.iter().map(|(_, piece)| piece.len()).sum::<usize>() == count * BLOCK {
+            (Buffer::dirty(count), Vec::new())
+        } else {
+            read_in_place(core.disk(), core.layout(), blocks).await
         };
-        self.integrity.note(wanted.len(), format_args!("block {}", wanted[0]), false);
-        let mut state = self.state.lock();
-        for run in runs(wanted.iter().copied()) {
-            state.suspect |= state.damaged.covered(run.clone()) < run.end - run.start;
-            state.mark_damaged(run);
-        }
-        Some(Damage { blocks: wanted, cause })
+    for (offset, piece) in buffered {
+        data[offset * BLOCK..][..piece.len()].copy_from_slice(piece);
     }
+    (data, unread)
+}
 
-    /// Rewrites the fetched blocks whose leaves are still current, and returns the view that
-    /// showed it.
-    async fn mend(&self, span: &Blocks, mut fetched: Vec<(u64, Leaf, Bytes)>) -> View {
-        // A failed disk takes no repairs, but its reads are still served from the others.
-        let writable = !fetched.is_empty() && self.room(1).await.is_ok();
-        let (view, mut state) = self.locked_view(span).await;
-        // A current leaf whose data has left the buffer has a durable record, as R3 asks.
-        fetched.retain(|(block, leaf, _)| {
-            view.leaves[(block - span.start) as usize] == *leaf
-                && !state.buffer.touches(*block..block + 1)
-        });
-        if writable && !fetched.is_empty() && !state.syncing {
-            self.integrity.note(fetched.len(), format_args!("block {}", fetched[0].0), true);
-            state.suspect = true;
-            state.repaired_blocks += fetched.len() as u64;
-            fetched.iter().for_each(|(block, ..)| state.damaged.remove(&(*block..block + 1)));
-            state.rewrite(fetched.into_iter().map(|(block, _, sealed)| (block, sealed)).collect());
-            self.signals.place.notify();
+/// Tries again for blocks that failed to verify, and returns those that are damaged. A block
+/// also fails if a write overtook its read, so only one whose leaf held still is suspect.
+async fn recover(
+    core: &Core,
+    mut wanted: Vec<u64>,
+    first: u64,
+    plaintext: &mut Plaintext,
+) -> Option<Unreadable> {
+    let span = wanted[0]..wanted[wanted.len() - 1] + 1;
+    let leaf = |view: &View, block: u64| view.leaves[(block - span.start) as usize];
+    let mut retries = REPAIR_RETRIES.iter();
+    let cause = loop {
+        let before = view(core, &span).await;
+        let mut open = |block: u64, sealed: &[u8]| {
+            let sealed = Buffer::copy_of(&sealed[at(span.start, block)]);
+            let (opened, forged) = core.cipher().open(block, &[leaf(&before, block)], sealed);
+            plaintext.expose_mut()[at(first, block)].copy_from_slice(opened.expose());
+            forged.is_empty()
+        };
+        let (local, unread) = ciphertext(core, span.clone(), &before.buffered).await;
+        wanted.retain(|&block| !open(block, &local));
+
+        let sources = core.tree().sources();
+        let mut fetched = Vec::new();
+        let mut silence = None;
+        for source in &sources {
+            if wanted.iter().any(|&block| leaf(&before, block) != Leaf::LOST)
+                && let Ok(remote) =
+                    source.blocks(vec![span.clone()]).await.map_err(|why| silence = Some(why))
+                && remote.len() == local.len()
+            {
+                for block in wanted.extract_if(.., |block| open(*block, &remote)) {
+                    let sealed = Buffer::copy_of(&remote[at(span.start, block)]).freeze();
+                    fetched.push((block, leaf(&before, block), sealed));
+                }
+            }
         }
-        view
+        let after = mend(core, &span, fetched).await;
+        if wanted.iter().any(|&block| leaf(&before, block) != leaf(&after, block)) {
+            continue;
+        }
+        // A page that some node may yet supply is worth the wait, whatever a scrub has found.
+        let is_news = |&block: &u64| match leaf(&before, block) {
+            Leaf::LOST => before.partial,
+            _ => !core.lock().damage().touches(block..block + 1),
+        };
+        match retries.next() {
+            Some(delay) if !sources.is_empty() && wanted.iter().any(is_news) => {
+                core.runtime().sleep(*delay).await
+            }
+            _ => {
+                let block = *wanted.first()?;
+                let is_unread = unread.binary_search(&block).is_ok();
+                let here = match core.disk().read_error() {
+                    _ if leaf(&before, block) == Leaf::LOST => "its tree page is lost".into(),
+                    Some(error) if is_unread => error,
+                    _ => "it is corrupt or rolled back on this node's disk".into(),
+                };
+                break match silence {
+                    Some(why) => format!("{here}, and another node did not answer ({why})"),
+                    None if before.partial => format!("{here}, and another node may have it"),
+                    None => format!("{here}, and no other node has it"),
+                };
+            }
+        }
+    };
+    core.integrity().note(wanted.len(), format_args!("block {}", wanted[0]), false);
+    let mut state = core.lock();
+    for run in runs(wanted.iter().copied()) {
+        let is_news = state.damage_mut().mark(run);
+        state.damage_mut().suspect_if(is_news);
     }
+    Some(Unreadable { blocks: wanted, cause })
+}
+
+/// Rewrites the fetched blocks whose leaves are still current, and returns the view that
+/// showed it.
+async fn mend(core: &Core, span: &Blocks, mut fetched: Vec<(u64, Leaf, Bytes)>) -> View {
+    // A failed disk takes no repairs, but its reads are still served from the others.
+    let has_room = |state: &State| state.write_back().has_room(1);
+    let writable = !fetched.is_empty() && core.wait(Wake::Room, has_room).await.is_ok();
+    let (view, mut state) = locked_view(core, span).await;
+    // A current leaf whose data has left the buffer has a durable journal record, as R3 asks.
+    fetched.retain(|(block, leaf, _)| {
+        view.leaves[(block - span.start) as usize] == *leaf
+            && state.write_back().buffered(&(*block..block + 1)).is_empty()
+    });
+    if writable && !fetched.is_empty() && state.stake() != Stake::Overwritten {
+        core.integrity().note(fetched.len(), format_args!("block {}", fetched[0].0), true);
+        state.repair(fetched.into_iter().map(|(block, _, sealed)| (block, sealed)).collect());
+    }
+    view
 }

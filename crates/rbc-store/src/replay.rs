@@ -6,7 +6,7 @@ use rbc_crypto::{Cipher, Extent, Keys, LEAF_BYTES};
 use rbc_types::{BLOCK, Blocks, Buffer, Disk, RangeMap, Standing, WriteIndex};
 
 use crate::Layout;
-use crate::journal::{Cursor, Found, Reader};
+use crate::journal_record::{Cursor, Found, Reader};
 use crate::layout::runs;
 use crate::overlay::Overlay;
 use crate::salvage::read_in_place;
@@ -17,12 +17,12 @@ const PARALLEL_READS: usize = 32;
 
 /// What the journal holds beyond the checkpoint.
 pub(crate) struct Replay {
-    pub(crate) standing: Standing,
-    pub(crate) end: Cursor,
+    standing: Standing,
+    end: Cursor,
     /// Journaled data that is not in place yet, by first block.
-    pub(crate) copies: Vec<(u64, Bytes)>,
+    copies: Vec<(u64, Bytes)>,
     /// A read failed, so the disk may hold more than this says.
-    pub(crate) is_partial: bool,
+    is_partial: bool,
     /// Oldest first.
     writes: Vec<Write>,
 }
@@ -45,7 +45,7 @@ impl Replay {
         cipher: &Cipher,
         superblock: &Superblock,
     ) -> Self {
-        let layout = Layout { journal_blocks: superblock.journal_blocks };
+        let layout = superblock.layout();
         let mut replay = Self {
             standing: superblock.standing,
             end: superblock.cursor,
@@ -111,6 +111,28 @@ impl Replay {
             }
         }
         self.writes.iter_mut().for_each(|write| write.journaled = None);
+    }
+
+    pub(crate) fn standing(&self) -> Standing {
+        self.standing
+    }
+
+    pub(crate) fn is_partial(&self) -> bool {
+        self.is_partial
+    }
+
+    /// Gives up whatever could not be read.
+    pub(crate) fn waive(&mut self) {
+        self.is_partial = false;
+    }
+
+    pub(crate) fn is_better_than(&self, other: &Self) -> bool {
+        self.held() > other.held() || (other.is_partial && !self.is_partial)
+    }
+
+    /// Where the journal ends, and the data that is still to be put in place.
+    pub(crate) fn into_rest(self) -> (Cursor, Vec<(u64, Bytes)>) {
+        (self.end, self.copies)
     }
 
     /// The last index up to which no data is missing.

@@ -5,13 +5,9 @@ use rbc_types::{BLOCK, Blocks, Buffer, Disk};
 use crate::Layout;
 use crate::layout::{GROUP_DATA, split};
 
-/// Reads what can be read of `addresses`, with zeros for the rest. Zeros never verify.
-pub(crate) async fn salvage(disk: &dyn Disk, addresses: Blocks) -> Buffer {
-    salvage_with_gaps(disk, addresses).await.0
-}
-
-/// The same, with the number of each block in the buffer that could not be read.
-pub(crate) async fn salvage_with_gaps(disk: &dyn Disk, addresses: Blocks) -> (Buffer, Vec<u64>) {
+/// Reads what can be read of `addresses`, with zeros for the rest, and lists those by their number
+/// in the buffer. Zeros never verify.
+pub(crate) async fn salvage(disk: &dyn Disk, addresses: Blocks) -> (Buffer, Vec<u64>) {
     let count = (addresses.end - addresses.start) as usize;
     if let Ok(buffer) = disk.read(addresses.start, count).await {
         return (buffer, Vec::new());
@@ -33,8 +29,7 @@ pub(crate) async fn read_in_place(
     blocks: Blocks,
 ) -> (Buffer, Vec<u64>) {
     let read = async |piece: &Blocks| {
-        let home = layout.data(piece.start)..layout.data(piece.end - 1) + 1;
-        let (buffer, gaps) = salvage_with_gaps(disk, home).await;
+        let (buffer, gaps) = salvage(disk, layout.home(piece)).await;
         (buffer, Vec::from_iter(gaps.into_iter().map(|nth| piece.start + nth)))
     };
     if blocks.start / GROUP_DATA == (blocks.end - 1) / GROUP_DATA {

@@ -1,59 +1,27 @@
-//! The store's state, and how batches enter it.
-//!
-//! A batch passes four points, each of which is a prefix of the batches before it:
-//! *committed* (in memory), *journaled* (its record is durable), *placed* (its data is written in
-//! place) and *durable* (and synced).
-//!
-//! Invariants:
-//! - A block is written in place only after a durable record names its new leaf (R3).
-//! - A checkpoint is committed only when every batch in it is durable.
-//! - After a failed write or sync, nothing is ever again reported as held (R4).
+//! The store as a node sees it. Each method passes on to the state, or to the job that does it.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
 use rbc_crypto::{Batch, Cipher, Extent, Keys};
 use rbc_types::{
-    BLOCK, Buffer, Digest, Disk, Durability, FinalMark, MAX_BLOCKS, Mutex, Offer, Position,
-    RangeMap, Runtime, Signal, Standing, WriteIndex, random,
+    Blocks, Digest, Disk, FinalMark, Offer, Plaintext, Position, Reach, Runtime, Standing,
+    Throttle, WriteIndex,
 };
 
-use crate::absent::AbsentPages;
-use crate::checkpoint::Cut;
-use crate::contents::signpost;
-use crate::integrity::Integrity;
-use crate::journal::{Cursor, JOURNAL_LIMITS, Record, addresses};
-use crate::layout::split;
-use crate::overlay::Overlay;
-use crate::placer::Placement;
-use crate::replay::Replay;
-use crate::superblock::Superblock;
-use crate::tree::{Missing, Root, Stake, Tree, ZERO};
-use crate::watched::WatchedDisk;
-use crate::{Layout, Source, Urgent};
+use crate::core::Core;
+use crate::signals::Wake;
+use crate::state::confirm;
+use crate::{
+    Health, PageRequest, Sequence, Source, StoreError, Urgent, audit, checkpoint, copy, flaws,
+    hold, journal_writer, placer, read, scrub, serve, spot_check,
+};
 
 /// One node's copy of a volume.
 pub struct Store {
-    pub(crate) disk: Arc<WatchedDisk>,
-    pub(crate) runtime: Arc<dyn Runtime>,
-    pub(crate) keys: Arc<Keys>,
-    pub(crate) cipher: Arc<Cipher>,
-    pub(crate) layout: Layout,
-    pub(crate) buffer_limit: u64,
-    pub(crate) tree: Tree,
-    pub(crate) integrity: Integrity,
-    pub(crate) state: Mutex<State>,
-    pub(crate) signals: Signals,
-    /// What the disk's superblocks say. Held while they are rewritten.
-    pub(crate) superblock: tokio::sync::Mutex<Superblock>,
-    /// Held from writing a tree page until the root above it is committed.
-    pub(crate) tree_writer: tokio::sync::Mutex<()>,
-    /// The kernel reports a failed sync to one caller only, so syncs take turns.
-    pub(crate) syncer: tokio::sync::Mutex<()>,
+    core: Arc<Core>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,126 +32,6 @@ pub struct Options {
     pub buffer_bytes: u64,
     /// Used when formatting. A disk keeps the size that it was formatted with.
     pub journal_blocks: u64,
-}
-
-/// A batch's number on this disk. Unlike a write index, it never goes back.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sequence(pub(crate) u64);
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum StoreError {
-    #[error("the disk failed: {0}")]
-    Disk(Arc<str>),
-    /// The first block that could not be had, and why.
-    #[error("block {0} cannot be read: {1}")]
-    Damaged(u64, String),
-    #[error("this disk's journal cannot be read just now")]
-    Unread,
-    #[error(
-        "this copy is kept, because the one that would replace it is damaged where they differ; see `rbc recover` on the primary"
-    )]
-    SourceDamaged,
-    #[error(
-        "a checkpoint needs a tree page that this disk has lost and no other node has supplied"
-    )]
-    PageMissing,
-    #[error("the batch does not continue this copy")]
-    OutOfOrder,
-    #[error("the request goes past the end of the disk, or is too large")]
-    OutOfRange,
-    #[error("this copy is being recovered")]
-    Recovering,
-    #[error("the copy from another node stopped: {0}")]
-    Source(String),
-}
-
-/// Counts for operators, since the process started.
-#[derive(Clone, Debug, Default)]
-pub struct Health {
-    pub failure: Option<Arc<str>>,
-    /// Why a read failed, until a scrub has read the whole copy without that happening.
-    pub read_error: Option<Arc<str>>,
-    /// How long the oldest request to the disk has waited.
-    pub request_age: Duration,
-    /// How often a block or a page has failed verification.
-    pub integrity_failures: u64,
-    pub repaired_blocks: u64,
-    pub damaged_blocks: u64,
-    /// A checkpoint is waiting for a tree page from another node.
-    pub awaits_page: bool,
-    /// The journal is full, so new batches wait for a checkpoint.
-    pub is_full: bool,
-    /// Blocks fetched by tree comparisons.
-    pub copied_blocks: u64,
-    /// How far through the volume the running tree comparison or scrub is, from 0 to 1.
-    pub progress: f64,
-}
-
-#[derive(Default)]
-pub(crate) struct Signals {
-    pub(crate) journal: Signal,
-    pub(crate) place: Signal,
-    pub(crate) sync: Signal,
-    pub(crate) checkpoint: Signal,
-    /// A batch was journaled, placed or synced.
-    pub(crate) progress: Signal,
-    pub(crate) room: Signal,
-}
-
-pub(crate) struct State {
-    pub(crate) standing: Standing,
-    pub(crate) marks: Vec<FinalMark>,
-    pub(crate) disk_blocks: u64,
-    /// Present from opening until `settle`.
-    pub(crate) replay: Option<Replay>,
-    /// Whether the superblock leads to `head`, so that a new record would be found.
-    pub(crate) linked: bool,
-    pub(crate) syncing: bool,
-    pub(crate) stake: Stake,
-
-    pub(crate) root: Root,
-    /// Frozen overlays that are waiting to be merged, oldest first.
-    pub(crate) cuts: VecDeque<Arc<Cut>>,
-    pub(crate) overlay: Overlay,
-    pub(crate) checkpoints: u64,
-    /// See [`Store::keep_checkpoint`].
-    pub(crate) kept: Option<WriteIndex>,
-    pub(crate) failed_merges: u64,
-    pub(crate) missing_page: Option<Missing>,
-
-    /// The newest ciphertext of each block that is not yet in place.
-    pub(crate) buffer: RangeMap<Bytes>,
-    pub(crate) buffered_bytes: u64,
-    pub(crate) head: Cursor,
-    /// The journal offsets of the newest cut and of the committed checkpoint.
-    pub(crate) last_cut: u64,
-    pub(crate) tail: u64,
-    pub(crate) unjournaled: VecDeque<Record>,
-    /// Records are on their way to the disk. The next ones wait for them.
-    pub(crate) journaling: bool,
-    pub(crate) unplaced: Vec<Placement>,
-    /// Bytes that have ever entered the write-back buffer, less those still in it.
-    pub(crate) retired_bytes: u64,
-    /// Batches that are not durable and whose data is not in the journal.
-    pub(crate) bulk: VecDeque<Sequence>,
-    pub(crate) journaled: Sequence,
-    pub(crate) placed: Sequence,
-    pub(crate) durable: Sequence,
-    pub(crate) journal_wanted: Sequence,
-    pub(crate) place_wanted: Sequence,
-    pub(crate) sync_wanted: Sequence,
-
-    pub(crate) failure: Option<Arc<str>>,
-    pub(crate) damaged: RangeMap<()>,
-    /// Damaged blocks that another node has a version of, each with whether it is given up.
-    pub(crate) contested: RangeMap<bool>,
-    /// Whether the operator has given up pages since this copy last followed another.
-    pub(crate) has_waived: bool,
-    /// Whether a read has found new damage since `take_suspicion`.
-    pub(crate) suspect: bool,
-    pub(crate) repaired_blocks: u64,
-    pub(crate) copied_blocks: u64,
-    pub(crate) progress: f64,
 }
 
 impl Options {
@@ -200,316 +48,304 @@ impl Store {
         runtime: Arc<dyn Runtime>,
         options: Options,
     ) -> io::Result<Arc<Self>> {
-        let disk = Arc::new(WatchedDisk::new(disk, runtime.clone()));
-        let disk_blocks = disk.blocks()?;
-        let superblock = match Superblock::read(&*disk, &keys).await? {
-            Some(superblock) => superblock,
-            None => format(&*disk, &keys, &*runtime, options.journal_blocks).await?,
-        };
-        let layout = Layout { journal_blocks: superblock.journal_blocks };
-        let cipher = Arc::new(Cipher::new(keys.clone(), runtime.clone()));
-        let replay = Replay::read(&*disk, &keys, &cipher, &superblock).await;
-        let store = Arc::new(Self {
-            tree: Tree::new(disk.clone(), layout, options.cache_bytes),
-            integrity: Integrity::new(runtime.clone()),
-            state: Mutex::new(State::new(&superblock, replay, disk_blocks)),
-            superblock: superblock.into(),
-            buffer_limit: options.buffer_bytes,
-            signals: Signals::default(),
-            tree_writer: ().into(),
-            syncer: ().into(),
-            disk,
-            runtime,
-            keys,
-            cipher,
-            layout,
-        });
-        store.runtime.spawn(Box::pin(store.clone().write_journal().map(drop)));
-        store.runtime.spawn(Box::pin(store.clone().write_in_place()));
-        store.runtime.spawn(Box::pin(store.clone().sync_on_demand()));
-        store.runtime.spawn(Box::pin(store.clone().write_checkpoints()));
-        store.runtime.spawn(Box::pin(store.clone().retry_flaws()));
-        store.runtime.spawn(Box::pin(store.clone().reread_journal()));
-        Ok(store)
+        let core = Arc::new(Core::open(disk, keys, runtime.clone(), options).await?);
+        runtime.spawn(Box::pin(journal_writer::run(core.clone()).map(drop)));
+        runtime.spawn(Box::pin(placer::run(core.clone())));
+        runtime.spawn(Box::pin(hold::sync_on_demand(core.clone())));
+        runtime.spawn(Box::pin(checkpoint::run(core.clone())));
+        runtime.spawn(Box::pin(flaws::retry(core.clone())));
+        runtime.spawn(Box::pin(flaws::reread_journal(core.clone())));
+        Ok(Arc::new(Self { core }))
     }
 
     pub fn cipher(&self) -> &Cipher {
-        &self.cipher
+        self.core.cipher()
     }
 
     /// The largest volume that fits, in blocks.
     pub fn capacity(&self) -> u64 {
-        self.layout.capacity(self.state.lock().disk_blocks)
+        self.core.capacity()
+    }
+
+    /// Takes up space that has been added to the disk, and returns the new capacity.
+    pub async fn resize(&self) -> Result<u64, StoreError> {
+        let blocks = self.core.disk().blocks().map_err(|error| self.core.fail(error))?;
+        if blocks > self.core.lock().disk_blocks() {
+            self.core.update_superblock(|_| self.core.lock().grow(blocks)).await?;
+        }
+        Ok(self.capacity())
     }
 
     /// The newest batch taken, in memory. It outlives a failure of the disk.
     pub fn standing(&self) -> Standing {
-        self.state.lock().standing
+        self.core.lock().standing()
     }
 
     /// What this copy can supply: nothing once its disk has failed, or while it is overwritten.
     pub fn offer(&self) -> Option<Offer> {
-        let state = self.state.lock();
-        let held = state.replay.as_ref().map_or(state.standing.head.position.index, Replay::held);
-        (!state.syncing && state.failure.is_none())
-            .then_some(Offer { standing: state.standing, held })
+        self.core.lock().offer()
     }
 
     /// The final marks that earlier processes left on this disk.
     pub fn marks(&self) -> Vec<FinalMark> {
-        self.state.lock().marks.clone()
+        self.core.lock().marks()
     }
 
-    /// The position of the committed checkpoint, and its root.
-    pub fn last_checkpoint(&self) -> (Position, Digest) {
-        let root = self.state.lock().root;
-        (root.position, root.hash)
+    pub async fn replace_marks(&self, marks: Vec<FinalMark>) -> Result<(), StoreError> {
+        self.core.update_superblock(|superblock| superblock.marks = marks).await
     }
 
     pub fn health(&self) -> Health {
-        let state = self.state.lock();
         Health {
-            failure: state.failure.clone(),
-            read_error: self.disk.read_error(),
-            request_age: self.disk.request_age(),
-            integrity_failures: self.integrity.failures(),
-            repaired_blocks: state.repaired_blocks,
-            damaged_blocks: state.damaged.covered(0..MAX_BLOCKS),
-            awaits_page: state.missing_page.is_some(),
-            is_full: self.overflows_journal(&state),
-            copied_blocks: state.copied_blocks,
-            progress: state.progress,
+            read_error: self.core.disk().read_error(),
+            request_age: self.core.disk().request_age(),
+            integrity_failures: self.core.integrity().failures(),
+            ..self.core.lock().health()
         }
     }
 
     /// Fails if this copy cannot go on following a primary: its disk has failed, or it lacks a
     /// page that will not come, so that only a tree comparison can mend it.
     pub fn can_follow(&self) -> Result<(), StoreError> {
-        let state = self.state.lock();
+        let state = self.core.lock();
         state.check()?;
-        if state.missing_page.is_some_and(|missing| missing.is_everywhere) {
-            Err(StoreError::PageMissing)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Whether damage has turned up since the last call, so that there may be more.
-    pub fn take_suspicion(&self) -> bool {
-        self.tree.take_missed() | std::mem::take(&mut self.state.lock().suspect)
-    }
-
-    /// Sets the nodes that repairs ask, in order.
-    pub fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
-        self.tree.set_sources(sources);
+        let is_stuck = state.leaves().missing_page().is_some_and(|missing| missing.is_everywhere);
+        if is_stuck { Err(StoreError::PageMissing) } else { Ok(()) }
     }
 
     /// The size of the write-back buffer.
     pub fn buffer_bytes(&self) -> u64 {
-        self.buffer_limit
+        self.core.lock().write_back().limit()
     }
 
     /// How many more bytes of batches fit in the write-back buffer.
     pub fn free_bytes(&self) -> u64 {
-        self.buffer_limit.saturating_sub(self.state.lock().buffered_bytes)
+        self.core.lock().write_back().free_bytes()
     }
 
     /// Waits until [`Store::free_bytes`] is at least `bytes`, or half the buffer if that is less.
     pub async fn room(&self, bytes: u64) -> Result<(), StoreError> {
-        let most = self.buffer_limit - bytes.min(self.buffer_limit / 2);
-        self.wait(&self.signals.room, |state| state.buffered_bytes <= most).await
+        self.core.wait(Wake::Room, |state| state.write_back().has_room(bytes)).await
     }
 
-    /// Makes a write readable. The next [`Store::append`] must contain it.
+    /// Makes a write readable, ahead of its batch.
     pub fn stage(&self, extent: &Extent) {
-        self.state.lock().stage(extent);
+        self.core.lock().stage(extent);
     }
 
-    /// Takes a batch whose extents have been staged.
+    /// Takes the next batch. Panics unless it has one extent for each write staged since the last.
     pub fn append(&self, batch: Arc<Batch>) -> Sequence {
-        self.append_own(batch, false)
+        self.core.lock().append(self.core.keys(), batch, false)
     }
 
     /// The same for a batch that a flush waits for. No other thread is woken to journal it.
     pub fn append_urgent(self: &Arc<Self>, batch: Arc<Batch>) -> Urgent<'_> {
-        Urgent::new(self, self.append_own(batch, true))
-    }
-
-    fn append_own(&self, batch: Arc<Batch>, urgent: bool) -> Sequence {
-        let mut state = self.state.lock();
-        let standing = batch.after(&state.standing).expect("the primary continues its own chain");
-        self.enqueue(&mut state, standing, batch, urgent)
+        let sequence = self.core.lock().append(self.core.keys(), batch, true);
+        Urgent::new(&self.core, sequence)
     }
 
     /// Takes a batch from another node, if it continues this copy.
     pub fn apply(&self, batch: Arc<Batch>) -> Result<Sequence, StoreError> {
-        let mut state = self.state.lock();
-        state.check()?;
-        if !state.linked || state.syncing {
-            return Err(StoreError::Recovering);
-        }
-        let standing = batch.after(&state.standing).ok_or(StoreError::OutOfOrder)?;
-        let capacity = self.layout.capacity(state.disk_blocks);
-        if batch.extents().iter().any(|extent| extent.blocks.end > capacity) {
-            return Err(StoreError::OutOfRange);
-        }
-        // A copy that follows another would come to differ from it by giving up a page.
-        if batch.header().opens_from.is_none() && std::mem::take(&mut state.has_waived) {
-            self.tree.absent(AbsentPages::revoke_waivers);
-        }
-        batch.extents().iter().for_each(|extent| state.stage(extent));
-        Ok(self.enqueue(&mut state, standing, batch, false))
+        self.core.lock().apply(self.core.keys(), self.core.tree(), batch)
     }
 
-    fn enqueue(
-        &self,
-        state: &mut State,
-        standing: Standing,
-        batch: Arc<Batch>,
-        urgent: bool,
-    ) -> Sequence {
-        let flagged = batch.header().checkpoint;
-        state.buffered_bytes += batch.cost();
-        let record = Record::new(&self.keys, self.layout, state.head, state.durable, batch, urgent);
-        (state.standing, state.head) = (standing, record.end);
-        if !record.inline && record.batch.data_blocks() > 0 {
-            state.bulk.push_back(record.end.sequence);
-        }
-        state.unjournaled.push_back(record);
-        // A record takes at most a quarter, so the primary's flag comes first unless its journal
-        // is larger. A cut of its own would give this copy pages that no other has.
-        if flagged || state.head.offset - state.last_cut >= self.layout.journal_blocks * 2 / 3 {
-            state.cut();
-            self.signals.checkpoint.notify();
-        }
-        if (state.unjournaled.len() == 1 && !urgent) || self.is_crowded(state) {
-            self.signals.journal.notify();
-        }
-        state.head.sequence
+    /// Waits until the disk holds every batch up to `sequence`: each has a durable journal record,
+    /// and durable data in the journal or in place.
+    pub async fn hold(self: &Arc<Self>, sequence: Sequence) -> Result<(), StoreError> {
+        hold::hold(&self.core, sequence).await
     }
 
-    /// Waits on `signal` until `ready`, unless the disk fails first.
-    pub(crate) async fn wait(
+    /// The plaintext of `blocks`, which count as damaged beyond the capacity. Panics if it is empty.
+    pub async fn read(&self, blocks: Blocks) -> Result<Plaintext, StoreError> {
+        read::read(&self.core, blocks).await
+    }
+
+    /// The position of the last completed checkpoint, and its root.
+    pub fn last_checkpoint(&self) -> (Position, Digest) {
+        let root = self.core.root();
+        (root.position, root.hash)
+    }
+
+    /// Whether the primary should flag its next batch as a checkpoint.
+    pub fn checkpoint_is_due(&self) -> bool {
+        self.core.lock().checkpoint_is_due()
+    }
+
+    /// Has everything taken so far checkpointed, on this node alone. Panics if that would take in
+    /// a write that is only staged.
+    pub fn begin_checkpoint(&self) {
+        self.core.lock().begin_checkpoint();
+    }
+
+    /// Does the same, waits for it, and returns the root.
+    ///
+    /// The first call also carries out the replay: writes after `floor` whose data never reached
+    /// the disk are dropped, and those up to it are kept as damaged blocks.
+    pub async fn settle(&self, floor: WriteIndex) -> Result<Digest, StoreError> {
+        checkpoint::settle(&self.core, floor).await
+    }
+
+    /// Keeps the pages of the checkpoint at `index`, which is the primary's last completed one, by
+    /// staying at most one checkpoint ahead. A primary that loses a page can use no other version.
+    /// With `None`, checkpoints go on freely.
+    pub fn keep_checkpoint(&self, index: Option<WriteIndex>) {
+        self.core.lock().leaves_mut().keep(index);
+    }
+
+    /// Waits for the checkpoints that have begun, unless one finds a page missing. They no longer
+    /// wait for the primary's.
+    pub async fn checkpoints_done(&self) -> Result<(), StoreError> {
+        checkpoint::all_done(&self.core).await
+    }
+
+    /// Notes on the disk that the ballot of that `opening` batch has been activated, so that it no
+    /// longer ranks as its parent.
+    pub async fn confirm_opening(&self, opening: Position) -> Result<(), StoreError> {
+        self.checkpoints_done().await?;
+        self.core
+            .update_superblock(|superblock| confirm(&mut superblock.standing, opening))
+            .await?;
+        self.core.lock().confirm_opening(opening);
+        Ok(())
+    }
+
+    /// Makes durable all that it can, before a stop. Taking a batch afterwards panics. If the
+    /// journal has no room for the last batches, it returns the position that the disk ends at.
+    pub async fn finish(&self) -> Result<Option<Position>, StoreError> {
+        checkpoint::finish(&self.core).await
+    }
+
+    /// Sets the nodes that repairs ask, in order.
+    pub fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
+        self.core.tree().set_sources(sources);
+    }
+
+    /// Says whether backups follow this copy, and so must have the same tree.
+    pub fn set_followed(&self, is_followed: bool) {
+        self.core.lock().set_followed(is_followed);
+    }
+
+    /// The ciphertext of `runs` for another node, which verifies it.
+    pub async fn serve_blocks(&self, runs: &[Blocks]) -> Result<Bytes, StoreError> {
+        serve::blocks(&self.core, runs).await
+    }
+
+    /// Reads `runs` for a node that is about to give up its own version of them. False if one is
+    /// damaged here, unless the operator has given it up.
+    pub async fn verify_blocks(&self, runs: &[Blocks]) -> Result<bool, StoreError> {
+        serve::verify(&self.core, runs).await
+    }
+
+    /// A tree page for another node. An error means that this node may have it later.
+    pub async fn serve_page(&self, request: PageRequest) -> Result<Option<Bytes>, StoreError> {
+        serve::page(&self.core, request).await
+    }
+
+    /// Fails unless `source`, whose tree has this `root`, can read everything that a tree
+    /// comparison would replace here. The cost follows what differs.
+    pub async fn audit(
         &self,
-        signal: &Signal,
-        mut ready: impl FnMut(&mut State) -> bool,
+        source: &dyn Source,
+        size: u64,
+        root: Digest,
     ) -> Result<(), StoreError> {
-        let check = || {
-            let mut state = self.state.lock();
-            state.check().map(|()| ready(&mut state).then_some(())).transpose()
-        };
-        signal.wait_for(check).await
+        audit::audit(&self.core, source, size, root).await
     }
 
-    /// Records that a write or sync failed, for good.
-    pub(crate) fn fail(&self, error: io::Error) -> StoreError {
-        let reason =
-            self.state.lock().failure.get_or_insert_with(|| error.to_string().into()).clone();
-        let Signals { journal, place, sync, checkpoint, progress, room } = &self.signals;
-        [journal, place, sync, checkpoint, progress, room]
-            .iter()
-            .for_each(|signal| signal.notify());
-        StoreError::Disk(reason)
+    /// The smallest size that covers every written block. Under a lost page, any may be written.
+    pub async fn written_end(&self) -> u64 {
+        audit::written_end(&self.core).await
     }
-}
 
-impl State {
-    fn new(superblock: &Superblock, replay: Replay, disk_blocks: u64) -> Self {
-        let Cursor { offset, sequence, .. } = superblock.cursor;
-        Self {
-            standing: replay.standing,
-            marks: superblock.marks.clone(),
-            disk_blocks,
-            replay: Some(replay),
-            linked: false,
-            syncing: superblock.syncing,
-            stake: Stake::Alone,
-            root: Root { hash: superblock.root, position: superblock.standing.head.position },
-            cuts: VecDeque::new(),
-            overlay: Overlay::default(),
-            checkpoints: 0,
-            kept: None,
-            failed_merges: 0,
-            missing_page: None,
-            buffer: RangeMap::default(),
-            buffered_bytes: 0,
-            head: superblock.cursor,
-            last_cut: offset,
-            tail: offset,
-            unjournaled: VecDeque::new(),
-            journaling: false,
-            unplaced: Vec::new(),
-            retired_bytes: 0,
-            bulk: VecDeque::new(),
-            journaled: sequence,
-            placed: sequence,
-            durable: sequence,
-            journal_wanted: sequence,
-            place_wanted: sequence,
-            sync_wanted: sequence,
-            failure: None,
-            damaged: RangeMap::default(),
-            contested: RangeMap::default(),
-            has_waived: false,
-            suspect: false,
-            repaired_blocks: 0,
-            copied_blocks: 0,
-            progress: 0.0,
+    /// Becomes the copy that `source` has at `reach`, whose tree has this `root`.
+    pub async fn copy_exactly(
+        &self,
+        source: &dyn Source,
+        size: u64,
+        root: Digest,
+        reach: Reach,
+    ) -> Result<(), StoreError> {
+        copy::compare(&self.core, source, size, root, false).await?;
+        copy::adopt(&self.core, root, reach).await
+    }
+
+    /// Gets close to a `source` that is still taking writes, and claims no position afterwards.
+    pub async fn copy_roughly(
+        &self,
+        source: &dyn Source,
+        size: u64,
+        root: Digest,
+    ) -> Result<(), StoreError> {
+        copy::compare(&self.core, source, size, root, true).await
+    }
+
+    /// For the time before a comparison, which the last scrub's progress says nothing about.
+    pub fn reset_progress(&self) {
+        self.core.lock().tally().progress = 0.0;
+    }
+
+    /// Scrubs the first `size` blocks. What it could not repair shows in [`Store::health`].
+    pub async fn scrub(&self, size: u64, throttle: &Throttle) -> Result<(), StoreError> {
+        scrub::scrub(&self.core, size, throttle).await
+    }
+
+    /// Whether a replay would find every batch that has been journaled. If not, only a checkpoint
+    /// makes this disk hold them, and any later ones.
+    pub async fn journal_is_intact(&self) -> bool {
+        scrub::journal_is_intact(&self.core).await
+    }
+
+    /// Verifies one written block of the first `size`, and one of the pages or superblocks that lead
+    /// to it. False if it finds new damage, which [`Store::take_suspicion`] then reports too.
+    pub async fn spot_check(&self, size: u64) -> Result<bool, StoreError> {
+        spot_check::spot_check(&self.core, size).await
+    }
+
+    /// Makes one request, which shows in [`Store::health`] if it hangs.
+    pub async fn try_disk(&self) {
+        if self.core.lock().check().is_ok() {
+            self.core.disk().read(0, 1).await.ok();
         }
     }
 
-    pub(crate) fn check(&self) -> Result<(), StoreError> {
-        self.failure.clone().map_or(Ok(()), |reason| Err(StoreError::Disk(reason)))
+    /// Writes the superblocks again, which shows a disk that still reads but takes no writes.
+    pub async fn try_writing(&self) -> Result<(), StoreError> {
+        self.core.update_superblock(|_| {}).await
     }
 
-    /// The root, unless the copy is failed, or not yet one whose blocks can be checked against it.
-    pub(crate) fn settled_root(&self) -> Result<Root, StoreError> {
-        self.check()?;
-        if self.syncing || !self.linked { Err(StoreError::Recovering) } else { Ok(self.root) }
+    /// Whether damage has turned up since the last call, so that there may be more.
+    pub fn take_suspicion(&self) -> bool {
+        self.core.tree().take_missed() | self.core.lock().damage_mut().take_suspicion()
     }
 
-    /// Every overlay, oldest first.
-    pub(crate) fn overlays(&self) -> impl Iterator<Item = &Overlay> {
-        self.cuts.iter().map(|cut| &cut.overlay).chain([&self.overlay])
+    /// Whether its checkpoint lacks a page, although later writes hide that from every read. A crash
+    /// could drop those, and only the next checkpoint shows whether it can do without.
+    pub fn hides_a_lost_page(&self) -> bool {
+        self.health().damaged_blocks == 0 && self.core.tree().absent(|absent| absent.has_noticed())
     }
 
-    fn stage(&mut self, extent: &Extent) {
-        self.overlay.add(extent);
-        self.damaged.remove(&extent.blocks);
-        self.contested.remove(&extent.blocks);
-        if !extent.data.is_empty() {
-            self.buffer.insert(extent.blocks.clone(), extent.data.clone());
-        }
+    /// Reads the tree from the root down, as far as is quick. That is where a lost page costs most.
+    pub async fn check_top(&self) -> Result<(), StoreError> {
+        flaws::check_top(&self.core).await
     }
-}
 
-async fn format(
-    disk: &dyn Disk,
-    keys: &Keys,
-    runtime: &dyn Runtime,
-    journal_blocks: u64,
-) -> io::Result<Superblock> {
-    assert!(JOURNAL_LIMITS.contains(&journal_blocks), "unsupported journal size");
-    let superblock = Superblock {
-        generation: 0,
-        journal_blocks,
-        cursor: Cursor { offset: 0, sequence: Sequence(0), link: Digest(random(runtime)) },
-        standing: Standing::default(),
-        root: ZERO,
-        syncing: false,
-        marks: Vec::new(),
-    };
-    superblock.write(disk, keys, disk.blocks()?).await?;
-    // In a sparse file or a thin volume, a first write allocates. Pay for that now, not in flushes.
-    for piece in
-        split(0..journal_blocks, 1024).flat_map(|piece| addresses(Layout { journal_blocks }, piece))
-    {
-        let mut zeros = Buffer::zeroed((piece.end - piece.start) as usize);
-        let last = zeros.len() - BLOCK;
-        let sign = signpost(keys);
-        zeros[last..][..sign.len()].copy_from_slice(&sign);
-        disk.write(piece.start, zeros.freeze(), Durability::Cached).await?;
+    pub fn is_flawed(&self) -> bool {
+        self.core.lock().is_flawed(self.core.tree())
     }
-    disk.sync().await?;
-    Ok(superblock)
+
+    /// How many of the first `size` blocks [`Store::waive`] would give up.
+    pub fn blocks_at_stake(&self, size: u64) -> u64 {
+        flaws::blocks_at_stake(&self.core, size)
+    }
+
+    /// Gives up the damage that is known now, and no other. What turns up after all is still used.
+    pub fn waive(&self) {
+        self.core.lock().waive(self.core.tree());
+    }
+
+    /// Whether a checkpoint waits for a page that has been given up, because a backup may have it.
+    pub fn awaits_waived_page(&self) -> bool {
+        let missing = self.core.lock().leaves().missing_page();
+        missing.is_some_and(|it| self.core.tree().absent(|absent| absent.is_waived(&it.page)))
+    }
 }

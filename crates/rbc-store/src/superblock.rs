@@ -1,4 +1,4 @@
-//! The MACed block that commits a checkpoint. A disk's first and last blocks are copies of it.
+//! The MACed block that completes a checkpoint. A disk's first and last blocks are copies of it.
 
 use std::io;
 
@@ -6,7 +6,8 @@ use bytes::Bytes;
 use rbc_crypto::{Codec, Keys, codec};
 use rbc_types::{BLOCK, Ballot, Buffer, Digest, Disk, Durability, FinalMark, Standing, VolumeId};
 
-use crate::journal::{Cursor, JOURNAL_LIMITS};
+use crate::Layout;
+use crate::journal_record::{Cursor, JOURNAL_LIMITS};
 
 /// The most final marks that a disk carries.
 pub const MAX_MARKS: usize = 16;
@@ -51,6 +52,10 @@ pub(crate) fn label(input: &mut &[u8]) -> Option<(u64, VolumeId)> {
 }
 
 impl Superblock {
+    pub(crate) fn layout(&self) -> Layout {
+        Layout { journal_blocks: self.journal_blocks }
+    }
+
     /// The newest authentic copy.
     pub(crate) async fn read(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Self>> {
         let copies = read_copies(disk, keys).await?;

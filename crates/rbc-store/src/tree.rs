@@ -2,7 +2,7 @@
 //!
 //! Invariants:
 //! - A page is used only after its hash has matched its parent's entry (R2).
-//! - A page has two slots. The committed version is in the one that matches that entry, and a
+//! - A page has two slots. The checkpoint's version is in the one that matches that entry, and a
 //!   new version goes into the other, so nothing needs to record which is which.
 //! - The cache holds only pages that a checkpoint has written or will write, so evicting is free.
 //! - The leaves of a page that cannot be had are replaced only with the operator's consent, or
@@ -32,16 +32,25 @@ pub(crate) const LOST: Digest = Digest([0xFF; 32]);
 
 pub(crate) struct Tree {
     disk: Arc<WatchedDisk>,
+    integrity: Arc<Integrity>,
     layout: Layout,
     cache: Mutex<Cache>,
+    writer: tokio::sync::Mutex<()>,
     sources: Mutex<Vec<Arc<dyn Source>>>,
+}
+
+/// The sole right to write pages. It is held until the root above them is the checkpoint.
+pub(crate) struct TreeWriter<'a> {
+    tree: &'a Tree,
+    _turn: tokio::sync::MutexGuard<'a, ()>,
 }
 
 struct Cache {
     pages: PageCache<Page>,
-    /// Versions that the next commit makes obsolete.
+    /// Versions that the next checkpoint makes obsolete.
     replaced: Vec<(PageId, Digest)>,
-    commits: u64,
+    /// How often a writer has concluded.
+    epoch: u64,
     /// Whether a page had to be sought on other nodes since the last call to `take_missed`.
     missed: bool,
     absent: AbsentPages,
@@ -67,7 +76,7 @@ pub(crate) struct Page {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Missing {
     pub(crate) page: (PageId, Digest),
-    /// This disk plainly lacks it, and every other node has said the same.
+    /// This disk plainly lacks it, and every other node that was asked has said the same.
     pub(crate) is_everywhere: bool,
 }
 
@@ -100,16 +109,29 @@ impl Page {
     }
 
     pub(crate) fn is_uniform(&self) -> bool {
-        [ZERO, LOST].contains(&self.hash)
+        !is_stored(self.hash)
     }
 
     pub(crate) fn hashes(&self) -> &[Digest] {
         bytemuck::cast_slice(&self.bytes)
     }
 
+    /// The pages beneath it, if it is page `id`, with their hashes.
+    pub(crate) fn children(&self, id: PageId) -> impl Iterator<Item = (PageId, Digest)> {
+        id.children().zip(self.hashes().iter().copied())
+    }
+
     pub(crate) fn leaves(&self) -> &[Leaf] {
         bytemuck::cast_slice(&self.bytes)
     }
+}
+
+pub(crate) fn is_stored(hash: Digest) -> bool {
+    ![ZERO, LOST].contains(&hash)
+}
+
+pub(crate) fn is_data(leaf: &Leaf) -> bool {
+    ![Leaf::ZERO, Leaf::LOST].contains(leaf)
 }
 
 pub(crate) fn hash_of(page: &[u8]) -> Digest {
@@ -128,16 +150,20 @@ pub(crate) fn parallelism(level: u8) -> usize {
 }
 
 impl Tree {
-    pub(crate) fn new(disk: Arc<WatchedDisk>, layout: Layout, cache_bytes: u64) -> Self {
+    pub(crate) fn new(
+        disk: Arc<WatchedDisk>,
+        integrity: Arc<Integrity>,
+        layout: Layout,
+        cache_bytes: u64,
+    ) -> Self {
         let pages = PageCache::new(cache_bytes as usize / BLOCK);
-        let cache = Cache {
-            pages,
-            replaced: Vec::new(),
-            commits: 0,
-            missed: false,
-            absent: AbsentPages::default(),
-        };
-        Self { disk, layout, cache: Mutex::new(cache), sources: Mutex::default() }
+        let (replaced, absent, writer, sources) = Default::default();
+        let cache = Mutex::new(Cache { pages, replaced, epoch: 0, missed: false, absent });
+        Self { disk, integrity, layout, cache, writer, sources }
+    }
+
+    pub(crate) async fn writer(&self) -> TreeWriter<'_> {
+        TreeWriter { tree: self, _turn: self.writer.lock().await }
     }
 
     pub(crate) fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
@@ -182,29 +208,28 @@ impl Tree {
 
     /// The page with this hash, from the cache, the disk or another node.
     pub(crate) async fn load(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
-        let failed_reads = self.disk.failed_reads();
-        if let Some(page) = self.load_here(id, hash).await {
-            return Ok(page);
+        match self.load_here(id, hash).await {
+            Err(missing) => Box::pin(self.load_elsewhere(root, missing)).await,
+            found => found,
         }
-        let is_gone_here = self.disk.failed_reads() == failed_reads;
-        let loaded = Box::pin(self.load_elsewhere(root, id, hash)).await;
-        loaded.map_err(|it| Missing { is_everywhere: it.is_everywhere && is_gone_here, ..it })
     }
 
-    pub(crate) async fn load_here(&self, id: PageId, hash: Digest) -> Option<Page> {
+    pub(crate) async fn load_here(&self, id: PageId, hash: Digest) -> Result<Page, Missing> {
         if let Some(page) = Page::uniform(hash) {
-            return Some(page);
+            return Ok(page);
         }
-        let commits = {
+        let epoch = {
             let mut cache = self.cache.lock();
             if let Some(page) = cache.pages.get(&(id, hash)) {
-                return Some(page.clone());
+                return Ok(page.clone());
             }
-            cache.commits
+            cache.epoch
         };
-        let page = self.read_slots(id, hash).await?;
-        self.remember(id, &page, commits);
-        Some(page)
+        let failed_reads = self.disk.failed_reads();
+        let page = self.read_slots(id, hash).await;
+        let is_everywhere = self.disk.failed_reads() == failed_reads;
+        page.inspect(|page| self.remember(id, page, epoch))
+            .ok_or(Missing { page: (id, hash), is_everywhere })
     }
 
     pub(crate) fn cached(&self, id: PageId, hash: Digest) -> Option<Page> {
@@ -213,26 +238,26 @@ impl Tree {
 
     async fn read_slots(&self, id: PageId, hash: Digest) -> Option<Page> {
         let first = self.layout.slots(id);
-        let both = salvage(&*self.disk, first..first + 2).await;
+        let (both, _) = salvage(&*self.disk, first..first + 2).await;
         let (slot, bytes) =
             (0..).zip(both.chunks_exact(BLOCK)).find(|(_, bytes)| hash_of(bytes) == hash)?;
         Some(Page { bytes: Bytes::copy_from_slice(bytes), hash, slot: Some(slot) })
     }
 
-    async fn load_elsewhere(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
-        let commits = {
+    async fn load_elsewhere(&self, root: Root, here: Missing) -> Result<Page, Missing> {
+        let Missing { page: (id, hash), mut is_everywhere } = here;
+        let epoch = {
             let mut cache = self.cache.lock();
             cache.missed = true;
-            cache.commits
+            cache.epoch
         };
         let request =
             PageRequest { page: id, hash, checkpoint: Some(root.position), or_newer: false };
-        let mut is_everywhere = true;
         for source in self.sources() {
             match source.page(request).await {
                 Ok(Some(bytes)) if bytes.len() == BLOCK && hash_of(&bytes) == hash => {
                     let page = Page { bytes: Bytes::copy_from_slice(&bytes), hash, slot: None };
-                    self.remember(id, &page, commits);
+                    self.remember(id, &page, epoch);
                     return Ok(page);
                 }
                 Ok(_) => {}
@@ -244,50 +269,55 @@ impl Tree {
     }
 
     /// Caches a page that a reader found, unless a writer may know its slot better.
-    fn remember(&self, id: PageId, page: &Page, commits: u64) {
+    fn remember(&self, id: PageId, page: &Page, epoch: u64) {
         let mut cache = self.cache.lock();
         cache.absent.forget(&(id, page.hash));
-        if cache.commits == commits && cache.pages.get(&(id, page.hash)).is_none() {
+        if cache.epoch == epoch && cache.pages.get(&(id, page.hash)).is_none() {
             cache.pages.put((id, page.hash), page.clone());
         }
     }
+}
 
-    /// Writes `new` beside `old`, and returns its hash. Callers of this, [`Tree::merge`] and
-    /// [`Tree::restore`] exclude each other until they have committed.
+impl TreeWriter<'_> {
+    /// Writes `new` beside `old`, and returns its hash.
     pub(crate) async fn save(&self, id: PageId, old: &Page, new: &[u8]) -> io::Result<Digest> {
         let hash = hash_of(new);
         if hash == old.hash {
             return Ok(hash);
         }
-        if Page::uniform(hash).is_none() {
+        if is_stored(hash) {
             // A read that failed hides which slot has the old version, and a crash would need it.
-            if old.slot.is_none() && Page::uniform(old.hash).is_none() {
+            if old.slot.is_none() && is_stored(old.hash) {
                 let aligned = Buffer::copy_of(&old.bytes).freeze();
-                self.disk
-                    .write(self.layout.slots(id) + 1, aligned, Durability::Synchronous)
+                self.tree
+                    .disk
+                    .write(self.tree.layout.slots(id) + 1, aligned, Durability::Synchronous)
                     .await?;
                 let moved = Page { slot: Some(1), ..old.clone() };
-                self.cache.lock().pages.put((id, old.hash), moved);
+                self.tree.cache.lock().pages.put((id, old.hash), moved);
             }
             self.write(id, hash, new, old.slot.map_or(0, |slot| 1 - slot)).await?;
         }
-        self.cache.lock().replaced.push((id, old.hash));
+        self.tree.cache.lock().replaced.push((id, old.hash));
         Ok(hash)
     }
 
     async fn write(&self, id: PageId, hash: Digest, bytes: &[u8], slot: u64) -> io::Result<()> {
         let aligned = Buffer::copy_of(bytes).freeze();
-        self.disk.write(self.layout.slots(id) + slot, aligned, Durability::Cached).await?;
+        self.tree
+            .disk
+            .write(self.tree.layout.slots(id) + slot, aligned, Durability::Cached)
+            .await?;
         let page = Page { bytes: Bytes::copy_from_slice(bytes), hash, slot: Some(slot) };
-        self.cache.lock().pages.put((id, hash), page);
+        self.tree.cache.lock().pages.put((id, hash), page);
         Ok(())
     }
 
-    /// Notes that the saved pages are now the checkpoint, or with `committed` false, never will be.
-    pub(crate) fn conclude(&self, committed: bool) {
-        let mut cache = self.cache.lock();
-        cache.commits += 1;
-        for key in std::mem::take(&mut cache.replaced).into_iter().filter(|_| committed) {
+    /// Notes that the saved pages are now the checkpoint, or with `completed` false, never will be.
+    pub(crate) fn conclude(&self, completed: bool) {
+        let mut cache = self.tree.cache.lock();
+        cache.epoch += 1;
+        for key in std::mem::take(&mut cache.replaced).into_iter().filter(|_| completed) {
             cache.pages.remove(&key);
             cache.absent.forget(&key);
         }
@@ -299,24 +329,22 @@ impl Tree {
         root: Root,
         id: PageId,
         hash: Digest,
-        integrity: &Integrity,
-    ) -> Result<Page, MergeError> {
+    ) -> io::Result<Result<Page, Missing>> {
         if let Some(page) = Page::uniform(hash) {
-            return Ok(page);
+            return Ok(Ok(page));
         }
-        if let Some(page) = self.read_slots(id, hash).await {
-            let mut cache = self.cache.lock();
+        if let Some(page) = self.tree.read_slots(id, hash).await {
+            let mut cache = self.tree.cache.lock();
             cache.absent.forget(&(id, hash));
             cache.pages.put((id, hash), page.clone());
-            return Ok(page);
+            return Ok(Ok(page));
         }
-        let page = self.load(root, id, hash).await;
+        let page = self.tree.load(root, id, hash).await;
         let first = id.span().start;
-        integrity.note(1, format_args!("a tree page over block {first}"), page.is_ok());
-        let page = page.map_err(MergeError::Missing)?;
-        self.write(id, hash, &page.bytes, page.slot.unwrap_or(0))
-            .await
-            .map_err(MergeError::Disk)?;
+        self.tree.integrity.note(1, format_args!("a tree page over block {first}"), page.is_ok());
+        if let Ok(page) = &page {
+            self.write(id, hash, &page.bytes, page.slot.unwrap_or(0)).await?;
+        }
         Ok(page)
     }
 
@@ -335,17 +363,17 @@ impl Tree {
                 return Ok(ZERO);
             }
             let old = if stake == Stake::Overwritten {
-                self.load_here(id, hash).await.unwrap_or_else(Page::lost)
+                self.tree.load_here(id, hash).await.unwrap_or_else(|_| Page::lost())
             } else {
-                let loaded = match self.load(root, id, hash).await {
+                let loaded = match self.tree.load(root, id, hash).await {
                     Err(missing) if missing.is_everywhere && overlay.covers(span.clone()) => {
                         tracing::trace!(mark = "lost-page-is-written-over");
-                        self.absent(|absent| absent.forget(&missing.page));
+                        self.tree.absent(|absent| absent.forget(&missing.page));
                         Ok(Page::lost())
                     }
                     loaded => loaded,
                 };
-                let required = self.require(loaded.clone());
+                let required = self.tree.require(loaded.clone());
                 let may_be_had = loaded.as_ref().is_err_and(|missing| !missing.is_everywhere);
                 if stake == Stake::Followed && may_be_had { loaded } else { required }
                     .map_err(MergeError::Missing)?

@@ -2,28 +2,30 @@
 
 use std::sync::Arc;
 
-use crate::{Sequence, Store, StoreError};
+use crate::core::Core;
+use crate::hold::hold;
+use crate::{Sequence, StoreError};
 
-/// If it is dropped instead of held, the store's own thread writes the record.
+/// If it is dropped instead of held, the store's own thread writes the journal record.
 #[must_use]
 pub struct Urgent<'a> {
-    store: Option<&'a Arc<Store>>,
+    core: Option<&'a Arc<Core>>,
     sequence: Sequence,
 }
 
 impl<'a> Urgent<'a> {
-    pub(crate) fn new(store: &'a Arc<Store>, sequence: Sequence) -> Self {
-        Self { store: Some(store), sequence }
+    pub(crate) fn new(core: &'a Arc<Core>, sequence: Sequence) -> Self {
+        Self { core: Some(core), sequence }
     }
 
-    /// Waits until the disk [holds](Store::hold) the batch.
+    /// Waits until the disk [holds](crate::Store::hold) the batch.
     pub async fn hold(mut self) -> Result<(), StoreError> {
-        self.store.take().expect("it is there until now").hold(self.sequence).await
+        hold(self.core.take().expect("it is there until now"), self.sequence).await
     }
 }
 
 impl Drop for Urgent<'_> {
     fn drop(&mut self) {
-        self.store.inspect(|store| store.want_journaled(self.sequence));
+        self.core.inspect(|core| core.lock().journal_mut().want(self.sequence));
     }
 }

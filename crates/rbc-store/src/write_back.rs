@@ -1,101 +1,184 @@
-//! Waiting for committed batches to reach the disk: first the journal, then in place, then a sync.
+//! The write-back buffer: ciphertext from the time it is staged until it is durable in place.
+//!
+//! Invariants:
+//! - The placer gets a block only after a durable journal record names its leaf (R3).
+//! - Batches are placed and become durable in their order.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rbc_types::{Disk, run_here};
+use bytes::Bytes;
+use rbc_types::{BLOCK, Blocks, RangeMap};
 
-use crate::store::State;
-use crate::{Sequence, Store, StoreError};
+use crate::Sequence;
+use crate::journal_record::JournalRecord;
+use crate::layout::span;
+use crate::signals::{Signals, Wake};
 
-impl Store {
-    /// Waits until the disk holds every batch up to `sequence`: each has a durable record, and
-    /// durable data in the journal or in place.
-    pub async fn hold(self: &Arc<Self>, sequence: Sequence) -> Result<(), StoreError> {
-        let (last_bulk, records) = {
-            let mut state = self.state.lock();
-            let earlier = state.bulk.partition_point(|bulk| *bulk <= sequence);
-            let last_bulk = earlier.checked_sub(1).map(|last| state.bulk[last]);
-            let lacks_only_record = last_bulk.is_none() && state.journaled < sequence;
-            (last_bulk, lacks_only_record.then(|| self.take_records(&mut state)).flatten())
-        };
-        // When one write is all that is missing, this thread makes it.
-        if let Some(records) = records {
-            let store = self.clone();
-            let write = async move { drop(store.write_records(records).await) };
-            run_here(&*self.runtime, Box::pin(write)).await;
-        }
-        self.want_journaled(sequence);
-        if let Some(bulk) = last_bulk {
-            self.make_durable(bulk).await?;
-        }
-        self.wait(&self.signals.progress, |state| state.journaled >= sequence).await
+#[derive(Default)]
+pub(crate) struct WriteBack {
+    signals: Arc<Signals>,
+    limit: u64,
+    /// The newest ciphertext of each block that is not yet in place.
+    buffer: RangeMap<Bytes>,
+    /// The bytes that have ever entered the buffer, and those of them that have left it.
+    entered: u64,
+    retired: u64,
+    unplaced: Vec<Placement>,
+    /// Batches that are not durable and whose data is not in the journal.
+    bulk: VecDeque<Sequence>,
+    placed: Sequence,
+    durable: Sequence,
+    place_wanted: Sequence,
+    sync_wanted: Sequence,
+}
+
+/// Ciphertext that may now be written in place.
+pub(crate) struct Placement {
+    /// Every batch up to this one is placed when this and all earlier placements are.
+    pub(crate) sequence: Sequence,
+    /// What it counts for in the write-back buffer.
+    pub(crate) cost: u64,
+    /// By first block.
+    pub(crate) writes: Vec<(u64, Bytes)>,
+}
+
+impl WriteBack {
+    pub(crate) fn new(limit: u64, durable: Sequence, signals: Arc<Signals>) -> Self {
+        Self { signals, limit, placed: durable, durable, ..Self::default() }
     }
 
-    /// Waits until every batch up to `sequence` is durable in place.
-    pub(crate) async fn make_durable(&self, sequence: Sequence) -> Result<(), StoreError> {
-        self.wait_until_placed(sequence).await?;
-        self.want_synced(sequence);
-        self.wait(&self.signals.progress, |state| state.durable >= sequence).await
+    pub(crate) fn limit(&self) -> u64 {
+        self.limit
     }
 
-    pub(crate) async fn wait_until_placed(&self, sequence: Sequence) -> Result<(), StoreError> {
-        self.want_journaled(sequence);
-        self.want_placed(sequence);
-        self.wait(&self.signals.progress, |state| state.placed >= sequence).await
+    pub(crate) fn placed(&self) -> Sequence {
+        self.placed
     }
 
-    /// Waits until all that is now in the write-back buffer has been placed.
-    pub(crate) async fn drain(&self) -> Result<(), StoreError> {
-        let entered = {
-            let state = self.state.lock();
-            state.retired_bytes + state.buffered_bytes
-        };
-        self.wait(&self.signals.progress, |state| state.retired_bytes >= entered).await
+    pub(crate) fn durable(&self) -> Sequence {
+        self.durable
     }
 
-    /// Makes every completed write durable.
-    pub(crate) async fn sync(&self) -> Result<(), StoreError> {
-        let _turn = self.syncer.lock().await;
-        let placed = self.state.lock().placed;
-        self.disk.sync().await.map_err(|error| self.fail(error))?;
-        let mut state = self.state.lock();
-        state.check()?;
-        state.durable = placed;
-        let synced = state.bulk.partition_point(|bulk| *bulk <= placed);
-        state.bulk.drain(..synced);
-        self.signals.progress.notify();
-        Ok(())
+    pub(crate) fn free_bytes(&self) -> u64 {
+        self.limit.saturating_sub(self.entered - self.retired)
     }
 
-    pub(crate) fn want_journaled(&self, sequence: Sequence) {
-        let mut state = self.state.lock();
-        if state.journal_wanted.max(state.journaled) < sequence {
-            state.journal_wanted = sequence;
-            self.signals.journal.notify();
-        }
-    }
-
-    fn want_placed(&self, sequence: Sequence) {
-        let mut state = self.state.lock();
-        state.place_wanted = state.place_wanted.max(sequence);
-        self.signals.place.notify();
+    /// Whether `bytes` are free, or half the buffer if that is less.
+    pub(crate) fn has_room(&self, bytes: u64) -> bool {
+        self.entered - self.retired + bytes.min(self.limit / 2) <= self.limit
     }
 
     /// Whether the buffer is so full that nothing may linger in it.
-    pub(crate) fn is_crowded(&self, state: &State) -> bool {
-        state.buffered_bytes >= self.buffer_limit / 4
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.entered - self.retired >= self.limit / 4
     }
 
-    pub(crate) fn want_synced(&self, sequence: Sequence) {
-        let mut state = self.state.lock();
-        state.sync_wanted = state.sync_wanted.max(sequence);
-        self.signals.sync.notify();
+    /// A test of whether all that is in the buffer now has left it.
+    pub(crate) fn drained(&self) -> impl Fn(&Self) -> bool + use<> {
+        let entered = self.entered;
+        move |later| later.retired >= entered
     }
 
-    /// Syncs in a task of its own, so that a waiter that gives up cannot swallow an error.
-    pub(crate) async fn sync_on_demand(self: Arc<Self>) {
-        while self.wait(&self.signals.sync, |state| state.sync_wanted > state.durable).await.is_ok()
-            && self.sync().await.is_ok()
-        {}
+    /// What it has of `blocks`, by offset from their start.
+    pub(crate) fn buffered(&self, blocks: &Blocks) -> Vec<(usize, Bytes)> {
+        let pieces = self.buffer.within(blocks.clone()).map(|piece| {
+            let end = piece.skipped + (piece.blocks.end - piece.blocks.start) as usize;
+            let data = piece.value.slice(piece.skipped * BLOCK..end * BLOCK);
+            ((piece.blocks.start - blocks.start) as usize, data)
+        });
+        pieces.collect()
+    }
+
+    /// The last batch up to `sequence` that only a sync can make durable.
+    pub(crate) fn last_bulk(&self, sequence: Sequence) -> Option<Sequence> {
+        let earlier = self.bulk.partition_point(|bulk| *bulk <= sequence);
+        earlier.checked_sub(1).map(|last| self.bulk[last])
+    }
+
+    pub(crate) fn stage(&mut self, start: u64, data: &Bytes) {
+        if !data.is_empty() {
+            self.buffer.insert(span(start, data), data.clone());
+        }
+    }
+
+    /// Counts a batch that has been taken.
+    pub(crate) fn admit(&mut self, record: &JournalRecord) {
+        self.entered += record.batch.cost();
+        if !record.inline && record.batch.data_blocks() > 0 {
+            self.bulk.push_back(record.end.sequence);
+        }
+    }
+
+    /// Hands the placer the data of `records`, which are now durable.
+    pub(crate) fn release(&mut self, records: &[JournalRecord]) {
+        let is_first = self.unplaced.is_empty();
+        self.unplaced.extend(records.iter().map(|JournalRecord { batch, end, .. }| {
+            let sealed = batch.extents().iter().filter(|extent| !extent.data.is_empty());
+            let writes = sealed.map(|extent| (extent.blocks.start, extent.data.clone())).collect();
+            Placement { sequence: end.sequence, cost: batch.cost(), writes }
+        }));
+        if let Some(bare) = records.iter().rfind(|record| !record.inline) {
+            self.place_wanted = self.place_wanted.max(bare.end.sequence);
+        }
+        // Waking another thread for nothing would hold up the flush that runs this.
+        if is_first || self.placing_is_urgent() {
+            self.signals.notify(Wake::Place);
+        }
+    }
+
+    /// Queues blocks whose leaves are already durable: repairs, and copies found in the journal.
+    pub(crate) fn rewrite(&mut self, journaled: Sequence, writes: Vec<(u64, Bytes)>) {
+        writes.iter().for_each(|(start, data)| self.stage(*start, data));
+        let cost = writes.iter().map(|(_, data)| data.len() as u64).sum();
+        self.entered += cost;
+        self.unplaced.push(Placement { sequence: journaled, cost, writes });
+        self.signals.notify(Wake::Place);
+    }
+
+    pub(crate) fn want_placed(&mut self, sequence: Sequence) {
+        self.place_wanted = self.place_wanted.max(sequence);
+        self.signals.notify(Wake::Place);
+    }
+
+    pub(crate) fn has_unplaced(&self) -> bool {
+        !self.unplaced.is_empty()
+    }
+
+    pub(crate) fn placing_is_urgent(&self) -> bool {
+        self.place_wanted > self.placed || self.is_crowded()
+    }
+
+    pub(crate) fn take_unplaced(&mut self) -> Vec<Placement> {
+        std::mem::take(&mut self.unplaced)
+    }
+
+    /// Forgets `data`, which is now in place. A later write that has replaced it stays.
+    pub(crate) fn evict(&mut self, start: u64, data: &Bytes) {
+        self.buffer.remove_if(&span(start, data), |buffered| buffered.as_ptr() == data.as_ptr());
+    }
+
+    /// Ends the oldest placement.
+    pub(crate) fn retire(&mut self, sequence: Sequence, cost: u64) {
+        assert!(self.placed <= sequence, "placements end in their order");
+        (self.placed, self.retired) = (sequence, self.retired + cost);
+        self.signals.notify(Wake::Progress);
+        self.signals.notify(Wake::Room);
+    }
+
+    pub(crate) fn want_synced(&mut self, sequence: Sequence) {
+        self.sync_wanted = self.sync_wanted.max(sequence);
+        self.signals.notify(Wake::Sync);
+    }
+
+    pub(crate) fn awaits_sync(&self) -> bool {
+        self.sync_wanted > self.durable
+    }
+
+    /// Ends a sync that began when the batches up to `placed` were in place.
+    pub(crate) fn end_sync(&mut self, placed: Sequence) {
+        self.durable = placed;
+        self.bulk.drain(..self.bulk.partition_point(|bulk| *bulk <= placed));
+        self.signals.notify(Wake::Progress);
     }
 }

@@ -1,0 +1,96 @@
+//! The blocks that no node has supplied, and which of them the operator has given up.
+
+use rbc_types::{Blocks, MAX_BLOCKS, RangeMap};
+
+use crate::layout::runs;
+
+/// At most this many separate runs of damaged blocks are remembered, for counting.
+const MAX_DAMAGED_RUNS: usize = 1 << 20;
+
+#[derive(Default)]
+pub(crate) struct Damage {
+    damaged: RangeMap<()>,
+    /// How many blocks `damaged` covers.
+    count: u64,
+    /// Damaged blocks that another node has a version of, each with whether it is given up.
+    contested: RangeMap<bool>,
+    /// Whether the operator has given up pages since this copy last followed another.
+    has_waived: bool,
+    /// Whether new damage has been found since `take_suspicion`.
+    is_suspect: bool,
+}
+
+impl Damage {
+    pub(crate) fn count(&self) -> u64 {
+        self.count
+    }
+
+    pub(crate) fn touches(&self, blocks: Blocks) -> bool {
+        self.damaged.touches(blocks)
+    }
+
+    pub(crate) fn within(&self, blocks: Blocks) -> impl Iterator<Item = Blocks> {
+        self.damaged.within(blocks).map(|piece| piece.blocks)
+    }
+
+    /// True if some of them were not known to be damaged.
+    pub(crate) fn mark(&mut self, blocks: Blocks) -> bool {
+        let new = blocks.end - blocks.start - self.damaged.covered(blocks.clone());
+        if self.damaged.runs() < MAX_DAMAGED_RUNS {
+            self.damaged.insert(blocks, ());
+            self.count += new;
+        }
+        new > 0
+    }
+
+    pub(crate) fn unmark(&mut self, blocks: &Blocks) {
+        self.count -= self.damaged.covered(blocks.clone());
+        self.damaged.remove(blocks);
+    }
+
+    /// Forgets all about `blocks`, which have been replaced or have verified.
+    pub(crate) fn clear(&mut self, blocks: &Blocks) {
+        self.unmark(blocks);
+        self.uncontest(blocks);
+    }
+
+    pub(crate) fn suspect_if(&mut self, is_news: bool) {
+        self.is_suspect |= is_news;
+    }
+
+    pub(crate) fn take_suspicion(&mut self) -> bool {
+        std::mem::take(&mut self.is_suspect)
+    }
+
+    /// Notes that another node has a version of these `damaged` blocks. True if they have all been
+    /// given up.
+    pub(crate) fn contest(&mut self, damaged: impl Iterator<Item = u64>) -> bool {
+        let is_waived =
+            |block: &u64| self.contested.within(*block..block + 1).any(|piece| *piece.value);
+        let open = runs(damaged.filter(|block| !is_waived(block)));
+        open.iter().for_each(|run| self.contested.insert(run.clone(), false));
+        open.is_empty()
+    }
+
+    pub(crate) fn uncontest(&mut self, blocks: &Blocks) {
+        self.contested.remove(blocks);
+    }
+
+    /// The first contested run that has not been given up.
+    pub(crate) fn first_contested(&self) -> Option<Blocks> {
+        self.contested.within(0..MAX_BLOCKS).find(|piece| !piece.value).map(|piece| piece.blocks)
+    }
+
+    /// Gives up the blocks that are damaged or contested now, and no others.
+    pub(crate) fn waive(&mut self) {
+        let contested = self.contested.within(0..MAX_BLOCKS).map(|piece| piece.blocks);
+        for blocks in Vec::from_iter(contested.chain(self.within(0..MAX_BLOCKS))) {
+            self.contested.insert(blocks, true);
+        }
+        self.has_waived = true;
+    }
+
+    pub(crate) fn take_waiver(&mut self) -> bool {
+        std::mem::take(&mut self.has_waived)
+    }
+}
