@@ -44,13 +44,8 @@ pub(crate) async fn audit(
 pub(crate) async fn written_end(core: &Core) -> u64 {
     let _writer = core.tree().writer().await;
     let journal = unreplayed(core);
-    let (root, recent) = {
-        let state = core.lock();
-        (
-            state.leaves().root(),
-            state.leaves().overlays().chain([&journal]).map(Overlay::data_end).max(),
-        )
-    };
+    let recent = core.lock().leaves().overlays().chain([&journal]).map(Overlay::data_end).max();
+    let root = core.root();
     let stored = last_written(core, root, PageId::ROOT, root.hash).await;
     stored.max(recent).unwrap_or(0).min(core.capacity())
 }
@@ -101,14 +96,8 @@ impl Audit<'_> {
         have: Option<Digest>,
         want: Digest,
     ) -> Result<(), StoreError> {
-        let is_rewritten = {
-            let state = self.core.lock();
-            state
-                .leaves()
-                .overlays()
-                .chain([&self.journal])
-                .any(|overlay| overlay.has_data_in(id.span()))
-        };
+        let is_rewritten = self.core.lock().leaves().has_recent_data(&id.span())
+            || self.journal.has_data_in(id.span());
         if have == Some(want) && !is_rewritten {
             return Ok(());
         }

@@ -147,10 +147,7 @@ impl Comparison<'_> {
             self.writer.save(id, &mine, &theirs).await
         } else {
             let wanted: &[Digest] = bytemuck::cast_slice(&theirs);
-            let children = || {
-                id.children()
-                    .map(|child| (child, mine.hashes()[child.entry()], wanted[child.entry()]))
-            };
+            let children = || mine.children(id).map(|(id, have)| (id, have, wanted[id.entry()]));
             let differing =
                 children().filter(|&(id, have, want)| self.needs_copying(id, have, want));
             let share = share / differing.count().max(1) as f64;

@@ -54,7 +54,6 @@ impl Core {
         let integrity = Arc::new(Integrity::new(runtime.clone()));
         let tree = Tree::new(disk.clone(), integrity.clone(), layout, options.cache_bytes);
         let state = State::new(&superblock, replay, blocks, options.buffer_bytes, signals.clone());
-        let (state, superblock, syncer) = (Mutex::new(state), superblock.into(), ().into());
         Ok(Self {
             disk,
             runtime,
@@ -63,10 +62,10 @@ impl Core {
             layout,
             tree,
             integrity,
-            state,
+            state: Mutex::new(state),
             signals,
-            superblock,
-            syncer,
+            superblock: superblock.into(),
+            syncer: ().into(),
         })
     }
 

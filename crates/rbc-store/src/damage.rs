@@ -94,3 +94,38 @@ impl Damage {
         std::mem::take(&mut self.has_waived)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_count_follows_overlapping_marks() {
+        let mut damage = Damage::default();
+        // What is marked, whether that is news, what is then cleared, and the count.
+        for (marked, is_news, cleared, count) in [
+            (0..10, true, 50..60, 10),
+            (2..8, false, 4..6, 8),
+            (5..15, true, 14..20, 13),
+            (0..4, false, 0..MAX_BLOCKS, 0),
+        ] {
+            assert_eq!(damage.mark(marked), is_news);
+            damage.clear(&cleared);
+            assert_eq!((damage.count(), damage.damaged.covered(0..MAX_BLOCKS)), (count, count));
+        }
+    }
+
+    #[test]
+    fn a_waiver_covers_only_what_was_known_and_has_not_been_replaced() {
+        // A block that is contested after the waiver, and whether it has been given up.
+        for (block, is_given_up) in [(0, true), (1, false), (5, true), (9, false)] {
+            let mut damage = Damage::default();
+            damage.mark(0..2);
+            assert!(!damage.contest(5..6));
+            damage.waive();
+            damage.clear(&(1..2));
+            assert_eq!(damage.contest(block..block + 1), is_given_up, "block {block}");
+            assert_eq!(damage.first_contested().is_none(), is_given_up);
+        }
+    }
+}

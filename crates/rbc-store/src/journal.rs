@@ -147,3 +147,74 @@ impl Journal {
         self.signals.notify(Wake::Progress);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rbc_crypto::VolumeKey;
+    use rbc_replication::Sequencer;
+    use rbc_types::{VolumeId, WriteIndex};
+
+    use super::*;
+
+    /// Adds batches of one block each.
+    fn fill(journal: &mut Journal, batches: u64) {
+        let keys = VolumeKey::new([7; 32].into()).derive(VolumeId([1; 16]));
+        let mut sequencer = Sequencer::new(Position::default());
+        for _ in 0..batches {
+            journal.push(&keys, Sequence::default(), Arc::new(sequencer.cut(&keys, false)), false);
+        }
+    }
+
+    fn journal(batches: u64) -> Journal {
+        let mut journal =
+            Journal::new(Layout { journal_blocks: 32 }, Cursor::default(), Arc::default());
+        fill(&mut journal, batches);
+        journal
+    }
+
+    fn write_all(journal: &mut Journal) -> Vec<usize> {
+        let write = || {
+            let records = journal.begin_write()?;
+            assert_eq!(journal.writable(), 0, "writes take turns");
+            journal.end_write(&records);
+            Some(records.len())
+        };
+        std::iter::from_fn(write).collect()
+    }
+
+    #[test]
+    fn writes_take_a_quarter_each_and_stop_after_a_lap() {
+        // The batches, the size of each write, and where the disk ends if that is short of them.
+        let table: [(_, &[_], _); 4] = [
+            (0, &[], None),
+            (9, &[8, 1], None),
+            (32, &[8; 4], None),
+            (35, &[8; 4], Some(WriteIndex(32))),
+        ];
+        for (batches, writes, short) in table {
+            let mut journal = journal(batches);
+            assert_eq!(write_all(&mut journal), writes);
+            assert_eq!(journal.overflows(), short.is_some());
+            let (last, end) = journal.close();
+            assert_eq!((last, end.map(|end| end.index)), (journal.journaled(), short));
+        }
+    }
+
+    #[test]
+    fn a_checkpoint_frees_the_ring_only_up_to_where_it_was_frozen() {
+        let mut journal = journal(2);
+        let checkpoint = journal.freeze();
+        fill(&mut journal, 33);
+        write_all(&mut journal);
+        journal.release(checkpoint);
+        assert_eq!(write_all(&mut journal), [2]);
+    }
+
+    #[test]
+    #[should_panic(expected = "has finished")]
+    fn a_closed_journal_takes_no_batch() {
+        let mut journal = journal(0);
+        journal.close();
+        fill(&mut journal, 1);
+    }
+}

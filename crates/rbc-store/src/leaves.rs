@@ -7,8 +7,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rbc_crypto::Extent;
-use rbc_types::{Standing, WriteIndex};
+use rbc_crypto::{Extent, Leaf};
+use rbc_types::{Blocks, Standing, WriteIndex};
 
 use crate::journal_record::Cursor;
 use crate::overlay::Overlay;
@@ -57,6 +57,15 @@ impl Leaves {
     /// Every overlay, oldest first.
     pub(crate) fn overlays(&self) -> impl Iterator<Item = &Overlay> {
         self.frozen.iter().map(|frozen| &frozen.overlay).chain([&self.overlay])
+    }
+
+    /// Calls `visit` with the overlays' leaves inside `blocks`, by offset. The last one counts.
+    pub(crate) fn each_recent(&self, blocks: &Blocks, mut visit: impl FnMut(usize, Leaf)) {
+        self.overlays().for_each(|overlay| overlay.each_leaf(blocks, &mut visit));
+    }
+
+    pub(crate) fn has_recent_data(&self, blocks: &Blocks) -> bool {
+        self.overlays().any(|overlay| overlay.has_data_in(blocks.clone()))
     }
 
     /// The page that the last merge lacked, if it failed.
@@ -140,5 +149,70 @@ impl Leaves {
             return Some(Ok(()));
         }
         (self.merges.failed > goal.failed).then_some(Err(StoreError::PageMissing))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rbc_types::{Digest, Position};
+
+    use super::*;
+    use crate::PageId;
+
+    const MISSING: Missing = Missing { page: (PageId::ROOT, Digest([1; 32])), is_everywhere: true };
+
+    /// With a checkpoint at index 10.
+    fn leaves(frozen: usize) -> Leaves {
+        let position = Position { index: WriteIndex(10), ..Position::default() };
+        let mut leaves = Leaves::new(Root { hash: Digest::default(), position }, Arc::default());
+        (0..frozen).for_each(|_| leaves.freeze(None, Standing::default(), Cursor::default()));
+        leaves
+    }
+
+    #[test]
+    fn a_merge_waits_while_it_would_overwrite_the_kept_checkpoint() {
+        for (frozen, kept, may_merge) in
+            [(0, None, false), (1, None, true), (1, Some(9), false), (1, Some(10), true)]
+        {
+            let mut leaves = leaves(frozen);
+            leaves.keep(kept.map(WriteIndex));
+            assert_eq!(leaves.may_merge(), may_merge, "{frozen} frozen, keeping {kept:?}");
+        }
+    }
+
+    #[test]
+    fn a_wait_for_two_merges_excuses_only_a_retry_that_was_under_way() {
+        let (done, failed) = (None, Some(MISSING));
+        let table: [(&[_], &[_], _); 6] = [
+            (&[], &[done], None),
+            (&[], &[done, done], Some(Ok(()))),
+            (&[], &[failed], Some(Err(StoreError::PageMissing))),
+            (&[failed], &[failed], None),
+            (&[failed], &[failed, failed], Some(Err(StoreError::PageMissing))),
+            (&[failed], &[failed, done, done], Some(Ok(()))),
+        ];
+        for (before, after, outcome) in table {
+            let mut leaves = leaves(2);
+            before.iter().for_each(|missing| leaves.end_merge(*missing));
+            let goal = leaves.goal();
+            after.iter().for_each(|missing| leaves.end_merge(*missing));
+            assert_eq!(leaves.outcome(goal), outcome, "{before:?}, then {after:?}");
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "no write may be staged")]
+    fn a_staged_write_is_never_frozen() {
+        let mut leaves = leaves(0);
+        leaves.stage(&Extent::zeros(0..1));
+        leaves.freeze(None, Standing::default(), Cursor::default());
+    }
+
+    #[test]
+    #[should_panic(expected = "a batch has the staged writes")]
+    fn a_batch_cannot_leave_out_a_staged_write() {
+        let mut leaves = leaves(0);
+        leaves.stage(&Extent::zeros(0..1));
+        leaves.take_staged(0);
     }
 }

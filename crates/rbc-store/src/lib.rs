@@ -4,6 +4,9 @@
 //! the leaves written since, which the journal can rebuild. `docs/format.md` has the layout and
 //! the crash argument. The store reaches the world only through [`rbc_types::Disk`],
 //! [`rbc_types::Runtime`] and [`Source`].
+//!
+//! [`Store`] delegates to tasks and jobs, which are functions over a shared `Core`. That has the
+//! one lock around the `State`, whose parts are `Leaves`, `Journal`, `WriteBack` and `Damage`.
 
 mod absent;
 mod audit;

@@ -71,9 +71,7 @@ pub(crate) async fn view(core: &Core, blocks: &Blocks) -> View {
         let mut known = vec![None; (blocks.end - blocks.start) as usize];
         let (root, buffered) = {
             let state = core.lock();
-            for overlay in state.leaves().overlays() {
-                overlay.each_leaf(blocks, |offset, leaf| known[offset] = Some(leaf));
-            }
+            state.leaves().each_recent(blocks, |offset, leaf| known[offset] = Some(leaf));
             (state.leaves().root(), state.write_back().buffered(blocks))
         };
         let mut partial = false;
@@ -113,9 +111,7 @@ pub(crate) async fn locked_view<'a>(
         let mut view = view(core, blocks).await;
         let state = core.lock();
         if state.leaves().root() == view.root {
-            for overlay in state.leaves().overlays() {
-                overlay.each_leaf(blocks, |offset, leaf| view.leaves[offset] = leaf);
-            }
+            state.leaves().each_recent(blocks, |offset, leaf| view.leaves[offset] = leaf);
             return (view, state);
         }
     }

@@ -65,12 +65,9 @@ async fn restore_pages(
 
     let id = PageId::over(1, group.start);
     let hash = core.tree().hash(root, id).await.unwrap_or(LOST);
-    let rewritten = |blocks: &Blocks| {
-        core.lock().leaves().overlays().any(|overlay| overlay.has_data_in(blocks.clone()))
-    };
     // What seemed damaged under a page that could not be read may never have been written.
     let is_empty = |blocks: &Blocks, hash: Digest| {
-        let is_empty = hash == ZERO && !rewritten(blocks);
+        let is_empty = hash == ZERO && !core.lock().leaves().has_recent_data(blocks);
         if is_empty {
             core.lock().damage_mut().unmark(blocks);
         }

@@ -3,7 +3,7 @@
 //! Invariants:
 //! - A page is used only after its hash has matched its parent's entry (R2).
 //! - A page has two slots. The checkpoint's version is in the one that matches that entry, and a
-//!   new version goes into the other, so nothing needs to record which is which.
+//!   new version goes into the other, so nothing needs to note which is which.
 //! - The cache holds only pages that a checkpoint has written or will write, so evicting is free.
 //! - The leaves of a page that cannot be had are replaced only with the operator's consent, or
 //!   on a copy that is being overwritten anyway.

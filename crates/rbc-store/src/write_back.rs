@@ -182,3 +182,54 @@ impl WriteBack {
         self.signals.notify(Wake::Progress);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BYTES: u64 = BLOCK as u64;
+
+    fn blocks(count: usize) -> Bytes {
+        vec![1; count * BLOCK].into()
+    }
+
+    fn eight_blocks() -> WriteBack {
+        WriteBack::new(8 * BYTES, Sequence::default(), Arc::default())
+    }
+
+    #[test]
+    fn a_quarter_is_crowded_and_half_is_room_for_anything() {
+        // Blocks in the buffer, whether that is crowded, and room for one block and for a hundred.
+        for (used, expected) in [
+            (1, [false, true, true]),
+            (2, [true, true, true]),
+            (4, [true, true, true]),
+            (5, [true, true, false]),
+            (8, [true, false, false]),
+        ] {
+            let mut it = eight_blocks();
+            it.rewrite(Sequence::default(), vec![(0, blocks(used))]);
+            assert_eq!([it.is_crowded(), it.has_room(BYTES), it.has_room(100 * BYTES)], expected);
+        }
+    }
+
+    #[test]
+    fn placing_a_write_leaves_a_later_one_in_the_buffer() {
+        let (mut write_back, first, second) = (eight_blocks(), blocks(3), blocks(1));
+        write_back.stage(0, &first);
+        write_back.stage(1, &second);
+        write_back.evict(0, &first);
+        assert_eq!(write_back.buffered(&(0..3)), [(1, second)]);
+    }
+
+    #[test]
+    fn a_drain_does_not_wait_for_what_enters_later() {
+        let (mut write_back, sequence) = (eight_blocks(), Sequence::default());
+        write_back.rewrite(sequence, vec![(0, blocks(1))]);
+        let is_drained = write_back.drained();
+        write_back.rewrite(sequence, vec![(1, blocks(1))]);
+        assert!(!is_drained(&write_back));
+        write_back.retire(sequence, BYTES);
+        assert!(is_drained(&write_back));
+    }
+}

@@ -562,3 +562,21 @@ fn a_flush_that_is_abandoned_in_its_journal_write_holds_up_no_other() {
         assert_eq!((driver.read(0).await, driver.read(1).await), (Ok(20), Ok(20)));
     });
 }
+
+#[test]
+fn an_urgent_batch_that_is_dropped_instead_of_held_is_still_journaled() {
+    simulate(async {
+        let disk = blank_disk();
+        let mut driver = Driver::start(&disk, 1, WriteIndex(0)).await;
+        // Afterwards the store is idle, so nothing else wakes its journal writer.
+        driver.checkpoint().await;
+        driver.process.sleep(Duration::from_secs(1)).await;
+        driver.write(0..1, 7);
+        let batch = driver.batch();
+        drop(driver.store.append_urgent(batch));
+        driver.process.sleep(Duration::from_secs(1)).await;
+        driver.process.kill();
+        disk.cut_power(&mut Rng::with_seed(1));
+        assert_eq!(Driver::start(&disk, 2, WriteIndex(0)).await.read(0).await, Ok(7));
+    });
+}
