@@ -159,7 +159,8 @@ pub(crate) struct Reader<'a> {
     lap_end: u64,
     /// The blocks from `cursor` on that have been read so far.
     ahead: bytes::BytesMut,
-    /// The first offset that could not be read, and the end of the last journal record that was tried.
+    /// The first offset that could not be read, and the end of the last journal record that was
+    /// tried.
     first_gap: Option<u64>,
     tried: u64,
 }

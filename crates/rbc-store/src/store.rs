@@ -155,7 +155,8 @@ impl Store {
         hold::hold(&self.core, sequence).await
     }
 
-    /// The plaintext of `blocks`, which count as damaged beyond the capacity. Panics if it is empty.
+    /// The plaintext of `blocks`, which count as damaged beyond the capacity. Panics if it is
+    /// empty.
     pub async fn read(&self, blocks: Blocks) -> Result<Plaintext, StoreError> {
         read::read(&self.core, blocks).await
     }
@@ -295,8 +296,8 @@ impl Store {
         scrub::journal_is_intact(&self.core).await
     }
 
-    /// Verifies one written block of the first `size`, and one of the pages or superblocks that lead
-    /// to it. False if it finds new damage, which [`Store::take_suspicion`] then reports too.
+    /// Verifies one written block of the first `size`, and one of the pages or superblocks that
+    /// lead to it. False if it finds new damage, which [`Store::take_suspicion`] then reports too.
     pub async fn spot_check(&self, size: u64) -> Result<bool, StoreError> {
         spot_check::spot_check(&self.core, size).await
     }
@@ -318,8 +319,8 @@ impl Store {
         self.core.tree().take_missed() | self.core.lock().damage_mut().take_suspicion()
     }
 
-    /// Whether its checkpoint lacks a page, although later writes hide that from every read. A crash
-    /// could drop those, and only the next checkpoint shows whether it can do without.
+    /// Whether its checkpoint lacks a page, although later writes hide that from every read. A
+    /// crash could drop those, and only the next checkpoint shows whether it can do without.
     pub fn hides_a_lost_page(&self) -> bool {
         self.health().damaged_blocks == 0 && self.core.tree().absent(|absent| absent.has_noticed())
     }
