@@ -23,7 +23,7 @@ package: build
 # The quick loop: every test that needs no root, no VM and no other program.
 check:
 	cargo fmt --all --check
-	cargo test --locked --workspace --lib --bins --test store --test model --test seeds
+	cargo test --locked --workspace --lib --bins --test store --test model --test scripts --test seeds
 
 test:
 	scripts/setup test

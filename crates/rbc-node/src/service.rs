@@ -41,9 +41,19 @@ impl Service {
         if self.cx.me.identity == to { Ok(()) } else { Err(PeerError::refused("it has restarted")) }
     }
 
+    /// The same, and fails if this node is the primary of `ballot`: only its clients change its copy.
+    fn addressed_in(&self, ballot: Ballot, to: Identity) -> Result<(), PeerError> {
+        match self.replica.volume() {
+            Some(volume) if volume.ballot() == ballot && self.cx.me.identity == to => {
+                Err(PeerError::refused("it is the primary"))
+            }
+            _ => self.addressed(to),
+        }
+    }
+
     /// Every request of a ballot fences, as a promise does.
     fn admit(&self, to: Identity, ballot: Ballot) -> Result<Joiner, PeerError> {
-        self.addressed(to)?;
+        self.addressed_in(ballot, to)?;
         self.replica.promise(ballot)?;
         Ok(self.joiner.clone())
     }
@@ -90,7 +100,7 @@ impl Peer for Service {
         to: Identity,
         frames: BoxStream<'static, Frame>,
     ) -> Result<BoxStream<'static, Result<Ack, PeerError>>, PeerError> {
-        self.addressed(to)?;
+        self.addressed_in(ballot, to)?;
         follow(self.cx.clone(), self.replica.clone(), ballot, frames)
     }
 

@@ -1,7 +1,7 @@
 //! Keeps a primary that may have been replaced from serving old data, if the clocks are honest (R17).
 //!
-//! It serves reads for one term after it has *sent* a request whose answer showed no higher
-//! ballot. A successor's fence falls after that moment, and the successor waits one term more.
+//! It serves reads for `timeout` after it has *sent* a request whose answer showed no higher
+//! ballot. A successor's fence falls after that moment, and the successor waits as long again.
 
 use std::time::Duration;
 

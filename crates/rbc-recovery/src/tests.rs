@@ -13,7 +13,7 @@ const ACTIVE: Ballot = Ballot(2);
 
 /// The process of node `nth` that the active configuration lists.
 fn member(nth: usize) -> Member {
-    Member { name: NAMES[nth].into(), identity: Identity([nth as u8; 32]) }
+    Member { name: NAMES[nth].into(), identity: Identity([1 + nth as u8; 32]) }
 }
 
 fn position(index: u64) -> Position {

@@ -121,7 +121,7 @@ fn settle(mut proposer: Proposer) -> Proposer {
 
 impl State {
     fn member(&self, nth: usize) -> Member {
-        let identity = Identity([nth as u8 * 16 + self.nodes[nth].restarts; 32]);
+        let identity = Identity([1 + nth as u8 * 16 + self.nodes[nth].restarts; 32]);
         Member { name: NAMES[nth].into(), identity }
     }
 

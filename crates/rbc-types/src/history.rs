@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Identity};
 
-/// One primary's term of office. A higher ballot fences off every lower one. Zero is the empty
+/// The number of one attempt to activate a configuration. A higher ballot fences off every lower one. Zero is the empty
 /// volume before its first primary.
 ///
 /// Its high bits count, and its low bits are a random *tag*. A ledger that is founded anew gives
