@@ -9,7 +9,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use rbc_daemon::{DaemonStatus, Request, Via};
+use rbc_daemon::request::{Attach, Takeover};
+use rbc_daemon::{DaemonStatus, Via};
 use rbc_node::{Role, State};
 
 use crate::block_on;
@@ -45,7 +46,7 @@ pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {
     };
     let device = wait_for_device(target, &disk, args, child);
     if device.is_err() && args.takeover {
-        target.ask::<()>(&Request::Takeover { wanted: false }, Some(Duration::from_secs(2))).ok();
+        target.ask(Takeover { wanted: false }, Some(Duration::from_secs(2))).ok();
     }
     Ok(std::io::stdout().write_all(&[device?.as_os_str().as_bytes(), b"\n"].concat())?)
 }
@@ -133,18 +134,18 @@ fn wait_for_device(
                 return Err(give_up(status));
             }
             if !has_asked && status.node.primary.is_some() {
-                let request = Request::Attach {
+                let request = Attach {
                     takeover: args.takeover,
                     via: args.disk.via.as_ref().map(Via::to_string),
                 };
-                target.ask::<()>(&request, Some(DEFAULT_PATIENCE))?;
+                target.ask(request, Some(DEFAULT_PATIENCE))?;
                 has_asked = true;
             } else if status.device_error.is_some()
                 || matches!(status.node.state, State::NeedsConsent | State::Failed)
             {
                 return Err(give_up(status));
             } else if has_asked && args.takeover {
-                target.ask::<()>(&Request::Takeover { wanted: true }, Some(DEFAULT_PATIENCE))?;
+                target.ask(Takeover { wanted: true }, Some(DEFAULT_PATIENCE))?;
             }
             if status.node.copied_blocks != progress.0 {
                 progress = (status.node.copied_blocks, Instant::now());

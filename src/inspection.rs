@@ -13,7 +13,6 @@ use rbc_types::Mutex;
 use crate::config::{Config, from_toml};
 use crate::exposure::{self, LedgerProbe};
 use crate::guest;
-use crate::names::is_loopback;
 
 /// A sound etcd logs each probe as a refused client.
 const PROBE_INTERVAL: Duration = Duration::from_secs(3600);
@@ -22,7 +21,6 @@ const PROBE_RETRY: Duration = Duration::from_secs(5);
 pub(crate) struct Inspector {
     /// As the node found them when it started.
     exposures: Vec<Exposure>,
-    hosts_the_ledger: bool,
     ledger: Mutex<Option<String>>,
     program: Option<(PathBuf, (u64, u64))>,
     /// If it is a file.
@@ -31,12 +29,10 @@ pub(crate) struct Inspector {
 }
 
 impl Inspector {
-    pub(crate) fn new(config: &Config, node: &str, disk: &Path) -> Arc<Self> {
-        let (program, own) = (std::env::current_exe().ok(), config.nodes.get(node));
+    pub(crate) fn new(config: &Config, disk: &Path) -> Arc<Self> {
+        let program = std::env::current_exe().ok();
         Arc::new(Self {
             exposures: exposure::of_files(config),
-            hosts_the_ledger: own
-                .is_some_and(|own| !is_loopback(own) && config.ledger.store.is_only_at(own)),
             ledger: Mutex::default(),
             program: program.and_then(|path| Some((path.clone(), which_file(&path)?))),
             disk: which_file(disk).filter(|_| disk.is_file()).map(|file| (disk.to_owned(), file)),
@@ -73,7 +69,6 @@ impl Inspector {
                     path.display()
                 )
             }),
-            hosts_the_ledger: self.hosts_the_ledger,
             exposures: self.exposures.iter().cloned().chain(later).collect(),
             restart_for: changes.iter().filter(|it| it.1).map(|it| it.0.to_owned()).collect(),
         }

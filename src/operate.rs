@@ -4,7 +4,7 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use rbc_daemon::Request;
+use rbc_daemon::request::{Detach, Grow, Grown, Scrub, Scrubbed};
 
 use crate::progress::Progress;
 use crate::target::Target;
@@ -31,7 +31,7 @@ pub(crate) fn detach(target: &Target, force: bool) -> anyhow::Result<()> {
     } else if let Some(reason) = status.stop_reason.filter(|_| is_needed) {
         warn!("the volume needs this node: {reason}");
     }
-    target.ask::<()>(&Request::Detach, Some(PATIENCE))?;
+    target.ask(Detach, Some(PATIENCE))?;
     // The disk and the port are free once the process has gone.
     let deadline = Instant::now() + PATIENCE;
     while target.run_dir.is_locked() {
@@ -47,9 +47,8 @@ pub(crate) fn detach(target: &Target, force: bool) -> anyhow::Result<()> {
 
 pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {
     let before = target.status()?.node.repaired_blocks;
-    let damaged: u64 = scope(|scope| {
-        let (scrub, mut bar) =
-            (scope.spawn(|| target.ask(&Request::Scrub, None)), Progress::start());
+    let Scrubbed(damaged) = scope(|scope| {
+        let (scrub, mut bar) = (scope.spawn(|| target.ask(Scrub, None)), Progress::start());
         while !scrub.is_finished() {
             sleep(10 * POLL);
             if let Some(Ok(status)) = (!bar.is_hidden()).then(|| target.status()) {
@@ -70,7 +69,7 @@ pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {
 
 pub(crate) fn grow(target: &Target, blocks: Option<u64>) -> anyhow::Result<()> {
     let before = target.status()?.node.size;
-    let (blocks, online): (u64, bool) = target.ask(&Request::Grow { blocks }, Some(PATIENCE))?;
+    let Grown(blocks, online) = target.ask(Grow { blocks }, Some(PATIENCE))?;
     let next = match (before == Some(blocks * rbc_types::BLOCK_BYTES), online) {
         (true, _) => "That is what it had; enlarge every node's disk first.",
         (false, true) => {

@@ -1,6 +1,7 @@
 //! `rbc recover`.
 
-use rbc_daemon::{Request, word};
+use rbc_daemon::request::Recover;
+use rbc_daemon::word;
 use rbc_node::{Founding, Outage, Terms};
 use rbc_recovery::{MAX_NODES, NodeEntry};
 use rbc_types::BLOCK_BYTES;
@@ -32,8 +33,7 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
     if !options.is_empty() {
         check_node_reads_terms(target)?;
     }
-    let request = Request::Recover { token: args.accept_rollback, terms };
-    let outage: Outage = target.ask(&request, Some(PATIENCE))?;
+    let outage = target.ask(Recover { token: args.accept_rollback, terms }, Some(PATIENCE))?;
     let chosen = outage.chosen.as_deref().unwrap_or_default();
     if args.json {
         say!("{}", serde_json::to_string_pretty(&outage)?);

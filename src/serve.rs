@@ -11,6 +11,7 @@ use crate::exit::usage;
 use crate::exposure::LedgerProbe;
 use crate::inspection::Inspector;
 use crate::ledger::Access;
+use crate::names::is_loopback;
 use crate::target::Target;
 use crate::{guest, key, logging, policy};
 
@@ -23,7 +24,7 @@ pub(crate) fn run(
     let disk = target.disk(args.disk.as_deref())?;
     let Target { config, node, run_dir, .. } = target;
     let ledger = Access::read(&config)?;
-    let via = args.via.unwrap_or(Via::Auto);
+    let via = args.via.unwrap_or_default();
     guest::check(&locked, config.attestation.is_some())?;
     // Even a node that was started for NBD can be given a kernel device later.
     if rustix::process::geteuid().is_root() {
@@ -32,7 +33,7 @@ pub(crate) fn run(
     let key = key::for_node(&config)?;
     let files = [&config.key_file, &config.etcd_key].into_iter().flatten();
     files.for_each(|file| key::tighten(&config.resolve(file)));
-    let inspector = Inspector::new(&config, &node, &disk);
+    let inspector = Inspector::new(&config, &disk);
     let options = Options {
         pin: config.pin(),
         key,
@@ -44,6 +45,10 @@ pub(crate) fn run(
         addresses: config.nodes.clone(),
         listen: config.listen.clone(),
         metrics: config.metrics.clone(),
+        is_beside_ledger: config
+            .nodes
+            .get(&node)
+            .is_some_and(|own| !is_loopback(own) && config.ledger.store.is_only_at(own)),
         disk,
         overwrite: args.overwrite,
         via,

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use rbc_daemon::{DaemonStatus, Request, RunDir};
-use serde::de::DeserializeOwned;
+use rbc_daemon::request::{Request, Status};
+use rbc_daemon::{DaemonStatus, RunDir};
 
 use crate::cli::{Common, NodeArg};
 use crate::config::Config;
@@ -52,22 +52,18 @@ impl Target {
     }
 
     /// It first makes sure, once, that the node is of this volume.
-    pub(crate) fn ask<T: DeserializeOwned>(
+    pub(crate) fn ask<R: Request>(
         &self,
-        request: &Request,
+        request: R,
         limit: Option<Duration>,
-    ) -> anyhow::Result<T> {
+    ) -> anyhow::Result<R::Reply> {
         if !self.is_identified.load(Ordering::Relaxed) {
             self.status()?;
         }
         self.call(request, limit)
     }
 
-    fn call<T: DeserializeOwned>(
-        &self,
-        request: &Request,
-        limit: Option<Duration>,
-    ) -> anyhow::Result<T> {
+    fn call<R: Request>(&self, request: R, limit: Option<Duration>) -> anyhow::Result<R::Reply> {
         let reply = rbc_daemon::call(&self.run_dir, request, limit).map_err(|error| {
             let who = format!("node {:?} of volume {:?}", self.node, self.config.name);
             match error.kind() {
@@ -83,7 +79,7 @@ impl Target {
     }
 
     pub(crate) fn status(&self) -> anyhow::Result<DaemonStatus> {
-        let status: DaemonStatus = self.call(&Request::Status, Some(STATUS_TIMEOUT))?;
+        let status = self.call(Status, Some(STATUS_TIMEOUT))?;
         let own = self.config.pin().volume;
         let other = status.id.filter(|id| *id != own);
         self.is_identified.store(other.is_none(), Ordering::Relaxed);

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use rbc_daemon::{DaemonStatus, Request, RunDir, Via};
+use rbc_daemon::{DaemonStatus, RunDir, Via, request};
 use rbc_node::State;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -130,7 +130,7 @@ impl Machine for Cluster {
         let deadline = Instant::now() + PATIENCE;
         loop {
             if let Ok(Ok(DaemonStatus { device: Some(device), node, .. })) =
-                rbc_daemon::call(&run_dir, &Request::Status, Some(PATIENCE))
+                rbc_daemon::call(&run_dir, request::Status, Some(PATIENCE))
                 && node.state == State::Protected
             {
                 return Ok(device);

@@ -4,7 +4,6 @@ use anyhow::{Context, anyhow};
 use rbc_endorser::PublicKey;
 use rbc_nimble::{Host, Request};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::EndorserArgs;
 use crate::{block_on, guest, logging, policy};
@@ -22,8 +21,7 @@ pub(crate) fn endorse(args: &EndorserArgs, locked: std::io::Result<()>) -> anyho
         evidence.map_err(|error| format!("it cannot attest: {error}"))
     });
     block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let signalled = rbc_daemon::stop_signal()?;
         let listener = TcpListener::bind(&args.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", args.listen))?;
         // This logs the first key, and shows at once whether attestation works.
@@ -31,8 +29,7 @@ pub(crate) fn endorse(args: &EndorserArgs, locked: std::io::Result<()>) -> anyho
         first.map_err(|failure| anyhow!("the endorser cannot start: {failure}"))?;
         tokio::select! {
             () = rbc_nimble::serve(listener, host) => {}
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            () = signalled => {}
         }
         tracing::warn!(
             "this endorser has stopped for good; if it was in use, run `rbc ledger replace`"

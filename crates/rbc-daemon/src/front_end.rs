@@ -17,11 +17,13 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::disk::leave_thread;
+use crate::holders;
 use crate::link::Link;
 use crate::nbd_clients::Clients;
+use crate::run_dir::RunDir;
 use crate::socket::listen;
+use crate::via::Via;
 use crate::write_back::write_back;
-use crate::{RunDir, Via, holders};
 
 /// Each front end gives up by itself well before this, unless it is stuck inside the kernel.
 const START_PATIENCE: Duration = Duration::from_secs(20);

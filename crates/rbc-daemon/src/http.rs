@@ -14,9 +14,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::daemon::Daemon;
+use crate::instance::Instance;
+use crate::metrics;
+use crate::status::DaemonStatus;
 use crate::timed::Timings;
-use crate::{DaemonStatus, metrics};
 
 /// Further connections wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 64;
@@ -27,15 +28,15 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const STATUS_LIFETIME: Duration = Duration::from_millis(500);
 
 struct Endpoint {
-    daemon: Arc<Daemon>,
+    instance: Arc<Instance>,
     timings: Timings,
     started: SystemTime,
     latest: Mutex<Option<(Instant, DaemonStatus)>>,
 }
 
-pub(crate) async fn serve(listener: TcpListener, daemon: Arc<Daemon>, timings: Timings) {
+pub(crate) async fn serve(listener: TcpListener, instance: Arc<Instance>, timings: Timings) {
     let started = SystemTime::now();
-    let endpoint = Arc::new(Endpoint { daemon, timings, started, latest: Mutex::default() });
+    let endpoint = Arc::new(Endpoint { instance, timings, started, latest: Mutex::default() });
     let converse = |socket| timeout(CONNECTION_TIMEOUT, endpoint.clone().converse(socket));
     rbc_types::serve_connections(MAX_CONNECTIONS, || listener.accept(), converse).await;
 }
@@ -87,7 +88,7 @@ impl Endpoint {
         match &*latest {
             Some((at, status)) if at.elapsed() < STATUS_LIFETIME => status.clone(),
             _ => {
-                let status = self.daemon.status().await;
+                let status = self.instance.status().await;
                 latest.insert((Instant::now(), status)).1.clone()
             }
         }

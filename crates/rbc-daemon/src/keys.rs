@@ -11,8 +11,9 @@ use rbc_types::{Ballot, Digest};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use crate::startup::bind;
-use crate::{Options, StartError};
+use crate::error::StartError;
+use crate::options::Options;
+use crate::socket::bind;
 
 /// Hosts throttle a guest that asks for reports faster than this.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);

@@ -5,8 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use prometheus::{Gauge, GaugeVec, IntCounter, Opts, Registry, Result, TextEncoder};
 use rbc_node::{Role, State};
 
+use crate::status::{DaemonStatus, Exposed, word};
 use crate::timed::Timings;
-use crate::{DaemonStatus, Exposed, word};
 
 /// One scrape.
 struct Page(Registry);

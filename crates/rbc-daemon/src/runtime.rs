@@ -10,7 +10,8 @@ use rbc_types::{Mutex, Runtime};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
-use crate::wipe::wipe_stack;
+/// Deeper than a node's calls go, and well within a thread's 2 MiB.
+const STACK_BYTES: usize = 512 << 10;
 
 /// Runs a node's own tasks and timers on the tokio runtime that made it.
 pub struct SystemRuntime {
@@ -86,4 +87,10 @@ impl Threads {
         }));
         asked.into_iter().filter_map(|thread| thread.join().ok()).collect()
     }
+}
+
+/// Overwrites what calls that have returned left on this thread's stack.
+#[inline(never)]
+pub(crate) fn wipe_stack() {
+    std::hint::black_box(&mut [0_u8; STACK_BYTES]);
 }

@@ -1,4 +1,4 @@
-//! Unix sockets that only their owner can use.
+//! Listeners: TCP ports, and Unix sockets that only their owner can use.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -8,7 +8,9 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
+
+use crate::error::StartError;
 
 /// Runs `work` with a short name for `path`, because a socket's address has at most 107 bytes.
 pub(crate) fn with_short_path<T>(
@@ -51,4 +53,8 @@ pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
     fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
     rustix::net::listen(&socket, 128)?;
     UnixListener::from_std(socket.into())
+}
+
+pub(crate) async fn bind(address: &str) -> Result<TcpListener, StartError> {
+    TcpListener::bind(address).await.map_err(|error| StartError::Listen(address.to_owned(), error))
 }

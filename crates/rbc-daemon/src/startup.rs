@@ -1,27 +1,23 @@
 //! Everything that can refuse a start. The disk is written only after every check has passed.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_attest::Attester;
 use rbc_crypto::Keys;
-use rbc_ledger::Ledger;
 use rbc_node::{Node, Register, RegisterError, Settings, Status};
 use rbc_recovery::{NodeEntry, Record};
 use rbc_store::{Contents, Layout, Store};
-use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, KeyPin, PinnedKey, ProcessKey, TlsError};
+use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, ProcessKey};
 use rbc_types::{BLOCK_BYTES, Backoff, Ballot, Digest, Disk, Runtime};
-use tokio::net::TcpListener;
 
 use crate::disk::FileDisk;
+use crate::error::StartError;
 use crate::keys::{Gate, await_key, offer_key};
+use crate::options::Options;
+use crate::runtime::SystemRuntime;
+use crate::socket::bind;
+use crate::via::Via;
 use crate::wipe::Custody;
-use crate::{Engine, Inspection, RunDir, SystemRuntime, Via};
-
-/// The ledger is opened once there are keys, because they may be what admits the node to it.
-type OpenLedger = dyn Fn(&Keys) -> Result<Arc<dyn Ledger>, String> + Send + Sync;
 
 /// Why a node has not started yet.
 #[derive(Clone, PartialEq, Eq)]
@@ -54,71 +50,6 @@ impl From<String> for Wait {
     fn from(reason: String) -> Self {
         Self { reason, is_for_ledger: false, unproved: false }
     }
-}
-
-pub struct Options {
-    pub volume: String,
-    pub pin: KeyPin,
-    /// Without one, the node waits until it is given the key, which takes an `attester`.
-    pub key: Option<PinnedKey>,
-    pub attester: Option<Arc<Attester>>,
-    pub ledger: Box<OpenLedger>,
-    /// `HOST:PORT` by node name, from the configuration.
-    pub addresses: BTreeMap<String, String>,
-    /// Where to listen, if not at this node's own address.
-    pub listen: Option<String>,
-    /// Where to serve metrics and health over HTTP.
-    pub metrics: Option<String>,
-    pub settings: Settings,
-    pub store: rbc_store::Options,
-    pub disk: PathBuf,
-    pub engine: Engine,
-    /// Claim a disk that holds something else.
-    pub overwrite: bool,
-    pub via: Via,
-    pub run_dir: RunDir,
-    /// It is called every second, and may block.
-    pub inspect: Arc<dyn Fn() -> Inspection + Send + Sync>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error("cannot use the disk {0}: {1}")]
-    Disk(PathBuf, String),
-    #[error("cannot use the run directory {0}: {1}; choose another with --run-dir")]
-    RunDir(PathBuf, std::io::Error),
-    #[error(
-        "node {0:?} of a volume with this name is already running; see `rbc status`. Another volume of the same name needs its own --run-dir"
-    )]
-    Running(String),
-    #[error("the volume has no node {0:?}, only {1:?}; choose one with --node")]
-    UnknownNode(String, Vec<String>),
-    #[error(
-        "cannot listen on {0}: {1}; free the port, or change that address in the configuration"
-    )]
-    Listen(String, std::io::Error),
-    #[error(
-        "without the key and its record, a node cannot look up its address in the ledger; add {0:?} to `nodes`, or set `listen`"
-    )]
-    NoAddress(String),
-    #[error("{0}")]
-    FrontEnd(String),
-    #[error("{0}")]
-    LedgerSettings(String),
-    #[error(transparent)]
-    Ledger(#[from] RegisterError),
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-    #[error("cannot start: {0}")]
-    System(#[from] std::io::Error),
-    #[error("this node has stopped: {0}")]
-    Dismissed(String),
-    #[error("the node could not stop in order, so its next start is as after a crash: {0}")]
-    Stop(String),
-    #[error(
-        "the node has stopped in order, but what applications had not synced may be lost, as in a power cut. The kernel did not write it back: {0}. Check the file system when you next mount it"
-    )]
-    WriteBack(String),
 }
 
 /// Claims the disk, and refuses what can be refused before any wait.
@@ -201,10 +132,6 @@ pub(crate) async fn start_node(
     );
     tokio::spawn(rbc_transport::serve(listener, credentials, node.service(), timeout));
     Ok(node)
-}
-
-pub(crate) async fn bind(address: &str) -> Result<TcpListener, StartError> {
-    TcpListener::bind(address).await.map_err(|error| StartError::Listen(address.to_owned(), error))
 }
 
 /// A node whose disk `holds_volume` starts even if the record is lost, for `rbc recover` to use.

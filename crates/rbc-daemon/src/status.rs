@@ -57,8 +57,6 @@ pub struct Exposure {
 pub struct Inspection {
     pub exposures: Vec<Exposure>,
     pub restart_for: Vec<String>,
-    /// Every way to the ledger leads to this machine, which the volume's other nodes are not on.
-    pub hosts_the_ledger: bool,
     pub disk_error: Option<String>,
 }
 

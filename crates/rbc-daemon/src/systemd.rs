@@ -7,8 +7,8 @@ use rbc_node::Role;
 use sd_notify::{NotifyState, notify};
 use tokio::time::sleep;
 
-use crate::DaemonStatus;
-use crate::daemon::Daemon;
+use crate::instance::Instance;
+use crate::status::DaemonStatus;
 
 const INTERVAL_WHILE_STARTING: Duration = Duration::from_millis(250);
 const INTERVAL: Duration = Duration::from_secs(3);
@@ -16,13 +16,13 @@ const INTERVAL: Duration = Duration::from_secs(3);
 /// restart would help no other: it would throw away a copy in progress, and perhaps the key.
 const EXTENSION_MICROSECONDS: u32 = 60_000_000;
 
-pub(crate) async fn report(daemon: Arc<Daemon>) {
+pub(crate) async fn report(instance: Arc<Instance>) {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return;
     }
     let mut is_ready = false;
     loop {
-        let status = daemon.status().await;
+        let status = instance.status().await;
         let text = status.summary().replace('\n', " ");
         let mut news = vec![NotifyState::Status(&text)];
         if !is_ready {

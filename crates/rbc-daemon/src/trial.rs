@@ -10,11 +10,13 @@ use rbc_crypto::{Keys, VolumeKey};
 use rbc_store::{Contents, Layout};
 use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, Plaintext, VolumeId};
 
-use crate::disk::FileDisk;
+use crate::disk::{Engine, FileDisk};
+use crate::error::StartError;
 use crate::front_end::Site;
+use crate::run_dir::RunDir;
 use crate::runtime::Threads;
 use crate::startup::{check_contents, check_size};
-use crate::{Engine, RunDir, StartError, Via};
+use crate::via::Via;
 
 /// Reads as zeros, after its delay.
 struct Zeros(Duration);

@@ -8,9 +8,10 @@ use std::str::FromStr;
 use crate::disk::check_io_uring;
 use crate::socket::check_socket_path;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Via {
     /// ublk if the kernel has it, and otherwise loop.
+    #[default]
     Auto,
     Ublk,
     Loop,

@@ -10,13 +10,11 @@ use rbc_crypto::Keys;
 use rbc_types::Mutex;
 use tokio::runtime::Runtime;
 
-use crate::runtime::Threads;
+use crate::runtime::{Threads, wipe_stack};
 
 /// Only a thread that is stuck on a disk or a device takes this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(2);
-/// Deeper than a node's calls go, and well within a thread's 2 MiB.
-const STACK_BYTES: usize = 512 << 10;
 
 /// The key's holders, and the means to tell that none is left.
 #[derive(Default)]
@@ -64,10 +62,4 @@ impl Custody {
             );
         }
     }
-}
-
-/// Overwrites what calls that have returned left on this thread's stack.
-#[inline(never)]
-pub(crate) fn wipe_stack() {
-    std::hint::black_box(&mut [0_u8; STACK_BYTES]);
 }

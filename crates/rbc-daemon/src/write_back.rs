@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::fs;
 use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
+
+use rbc_loop::run_program;
 
 use crate::holders::loop_devices_over;
 
@@ -12,23 +13,8 @@ use crate::holders::loop_devices_over;
 pub(crate) fn write_back(device: &Path) -> io::Result<()> {
     let mut stack = Vec::new();
     add_from_the_top(device.file_name().unwrap_or_default().to_owned(), &mut stack);
-    let mut search = std::env::var_os("PATH").unwrap_or("/usr/bin".into());
-    search.push(":/usr/sbin:/sbin");
     let flush = |name: &OsString| {
-        let mut blockdev = Command::new("blockdev");
-        blockdev.env("PATH", &search).arg("--flushbufs").arg(Path::new("/dev").join(name));
-        let output = blockdev.stdin(Stdio::null()).output().map_err(|error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot run blockdev: {error}; install util-linux"),
-            )
-        })?;
-        match output.status.success() {
-            true => Ok(()),
-            false => {
-                Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim_end().to_owned()))
-            }
-        }
+        run_program("blockdev", &["--flushbufs"], &Path::new("/dev").join(name), None).map(drop)
     };
     // One that fails is no reason to spare the others.
     Vec::from_iter(stack.iter().map(flush)).into_iter().collect()

@@ -3,12 +3,11 @@
 //! Other programs do the attaching. If this process held the FUSE file or the loop device open, then
 //! closing them as it died would wait for an answer from itself.
 
-use std::ffi::OsStr;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fuser::{Config, MountOption, Session};
 use rbc_types::BlockDevice;
@@ -16,9 +15,10 @@ use rustix::mount::{UnmountFlags, unmount};
 use tokio::runtime::Handle;
 
 use crate::file::VolumeFile;
+use crate::program::run_program;
 
 /// How long a program gets before it is killed.
-const PROGRAM_PATIENCE: &str = "10s";
+const PATIENCE: Option<Duration> = Some(Duration::from_secs(10));
 
 /// A working `/dev/loopN`. Every call blocks, and needs `workers` to keep running meanwhile.
 pub struct LoopDevice {
@@ -49,7 +49,7 @@ impl LoopDevice {
 
         let file = mount_point.join(file_name(owner));
         let options = ["--find", "--show", "--direct-io=on", "--sector-size", "4096"];
-        match run("losetup", &options, file) {
+        match run_program("losetup", &options, &file, PATIENCE) {
             Ok(path) => {
                 Ok(Self { path: path.trim_end().into(), mount_point: mount_point.into(), owner })
             }
@@ -64,8 +64,8 @@ impl LoopDevice {
     /// Makes the kernel see that the volume has grown.
     pub fn resize(&self) -> io::Result<()> {
         // In Linux 6.12, for one, the loop driver takes the size that the kernel last saw.
-        run("stat", &[], self.mount_point.join(file_name(self.owner)))?;
-        run("losetup", &["--set-capacity"], &self.path).map(drop)
+        run_program("stat", &[], &self.mount_point.join(file_name(self.owner)), PATIENCE)?;
+        run_program("losetup", &["--set-capacity"], &self.path, PATIENCE).map(drop)
     }
 
     /// Removes the device, at once or when its last user lets go.
@@ -75,7 +75,7 @@ impl LoopDevice {
 }
 
 /// Removes the mount at `mount_point` and the loop devices of `owner`, and returns their paths. The
-/// kernel's own record of each device's file decides, so a reused number is never touched.
+/// kernel's own name for each device's file decides, so a reused number is never touched.
 pub fn remove_leftovers(mount_point: &Path, owner: u64) -> io::Result<Vec<PathBuf>> {
     let devices = fs::read_dir("/sys/block").into_iter().flatten().flatten();
     let own = devices.filter(|device| {
@@ -84,7 +84,7 @@ pub fn remove_leftovers(mount_point: &Path, owner: u64) -> io::Result<Vec<PathBu
     });
     let removed = own.map(|entry| {
         let device = Path::new("/dev").join(entry.file_name());
-        run("losetup", &["--detach"], &device).map(|_| device)
+        run_program("losetup", &["--detach"], &device, PATIENCE).map(|_| device)
     });
     let removed = removed.collect();
     // It fails if nothing is mounted, which is the goal.
@@ -95,20 +95,4 @@ pub fn remove_leftovers(mount_point: &Path, owner: u64) -> io::Result<Vec<PathBu
 /// Only this much of the path is left once a service's or a container's mounts are gone.
 fn file_name(owner: u64) -> String {
     format!("rbc-{owner:016x}")
-}
-
-fn run(program: &str, options: &[&str], path: impl AsRef<OsStr>) -> io::Result<String> {
-    let mut command = Command::new("timeout");
-    command.args(["--signal=KILL", PROGRAM_PATIENCE, program]).args(options).arg(path);
-    let output = command.stdin(Stdio::null()).output().map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot run timeout: {error}; install coreutils"))
-    })?;
-    match output.status.code() {
-        Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        None | Some(124 | 137) => Err(io::Error::new(
-            io::ErrorKind::TimedOut,
-            format!("{program} hung for {PROGRAM_PATIENCE}; see the kernel's log"),
-        )),
-        _ => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim_end().to_owned())),
-    }
 }

@@ -2,5 +2,7 @@
 
 mod device;
 mod file;
+mod program;
 
 pub use device::{LoopDevice, remove_leftovers};
+pub use program::run_program;

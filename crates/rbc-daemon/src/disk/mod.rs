@@ -1,5 +1,6 @@
 //! The host's disk, opened exclusively and with `O_DIRECT`.
 
+mod operation;
 mod pool;
 mod uring;
 
@@ -14,7 +15,8 @@ use bytes::Bytes;
 use rbc_types::{BLOCK_BYTES, Buffer, Disk, Durability};
 use serde::Deserialize;
 
-use crate::StartError;
+use self::operation::Operation;
+use crate::error::StartError;
 use crate::holders::{claim_when_free, loop_devices_over};
 pub use uring::check_io_uring;
 pub(crate) use uring::{leave_thread, never_block_this_thread};
@@ -34,13 +36,6 @@ pub(crate) struct FileDisk {
     file: Arc<File>,
     path: PathBuf,
     use_uring: bool,
-}
-
-/// A request owns its memory until the kernel has finished with it.
-enum Operation {
-    Read { offset: u64, into: Buffer },
-    Write { offset: u64, data: Bytes, durability: Durability },
-    Sync,
 }
 
 impl FileDisk {

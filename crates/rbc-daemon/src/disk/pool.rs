@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rbc_types::Durability;
 use rustix::io::{ReadWriteFlags, pread, pwritev2, retry_on_intr};
 
-use super::Operation;
+use super::operation::Operation;
 
 pub(super) async fn run(
     file: Arc<File>,

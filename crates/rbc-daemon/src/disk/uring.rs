@@ -14,7 +14,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use super::Operation;
+use super::operation::Operation;
 
 /// Requests in the kernel at once, for each thread. As many again may queue, and then callers wait.
 const DEPTH: usize = 256;

@@ -1,4 +1,4 @@
-//! The life of the process: start, serve a device whenever this node is the primary, and stop.
+//! One volume's node and device: start, serve a device whenever the node is the primary, and stop.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -8,24 +8,22 @@ use std::time::Duration;
 
 use rbc_node::{Node, State, Surroundings, VERSION, Volume};
 use rbc_types::{Backoff, Mutex, Signal};
-use serde_json::{Value, json};
-use tokio::runtime::Builder;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::disk::never_block_this_thread;
+use crate::error::StartError;
 use crate::front_end::{FrontEnd, Site};
 use crate::keys::attest;
 use crate::lent::Lent;
-use crate::socket::{listen, remove_dead_socket};
-use crate::startup::{Wait, bind, open_disk, start_node};
+use crate::options::Options;
+use crate::request::Grown;
+use crate::runtime::SystemRuntime;
+use crate::socket::remove_dead_socket;
+use crate::startup::{Wait, open_disk, start_node};
+use crate::status::{Attestation, DaemonStatus, Exposure, Inspection, word};
 use crate::timed::Timings;
+use crate::via::Via;
 use crate::wipe::Custody;
-use crate::{
-    Attestation, DaemonStatus, Exposure, Inspection, Options, Request, StartError, SystemRuntime,
-    Via, control, http, systemd, word,
-};
 
 /// From the start of a stop: until the kernel must have written back, and until the final mark must
 /// be on the disk. With the last wait for the device, that makes the 70 s that service managers allow.
@@ -39,7 +37,7 @@ const HANG_RETRY: Duration = Duration::from_secs(60);
 /// Longer than a status takes, because `rbc attach` renews a takeover after each.
 const TAKEOVER_LEASE: Duration = Duration::from_secs(4);
 
-pub(crate) struct Daemon {
+pub(crate) struct Instance {
     options: Options,
     custody: Arc<Custody>,
     site: Arc<Site>,
@@ -48,11 +46,12 @@ pub(crate) struct Daemon {
     node: OnceLock<Arc<Node>>,
     /// Held while a front end starts, stops or is looked at.
     front_end: Arc<tokio::sync::Mutex<Option<FrontEnd>>>,
-    state: Mutex<DaemonState>,
+    state: Mutex<InstanceState>,
     changed: Signal,
 }
 
-struct DaemonState {
+#[derive(Default)]
+struct InstanceState {
     via: Via,
     /// While a takeover is wanted, the task that ends it.
     takeover: Option<JoinHandle<()>>,
@@ -67,97 +66,32 @@ struct DaemonState {
     stopped: Option<Result<(), String>>,
 }
 
-/// Runs a node until SIGTERM, SIGINT, `rbc detach` or its dismissal, and then wipes its key.
-pub fn run(options: Options) -> Result<(), StartError> {
-    let main = Builder::new_current_thread().thread_name("rbc-blocking").enable_all().build()?;
-    // It answers peers and operators, who need that most when the disk hangs.
-    never_block_this_thread();
-    let custody = Arc::new(Custody::default());
-    options.key.iter().for_each(|key| custody.watch(&key.keys));
-    // On the heap, so that what it leaves behind is wiped.
-    let outcome = main.block_on(Box::pin(live(options, custody.clone())));
-    custody.wipe(main);
-    outcome
-}
-
-async fn live(mut options: Options, custody: Arc<Custody>) -> Result<(), StartError> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let unusable = |error| StartError::RunDir(options.run_dir.path().to_owned(), error);
-    let run_dir = options.run_dir.create().map_err(unusable)?;
-    let lock = run_dir
-        .lock()
-        .await
-        .map_err(unusable)?
-        .ok_or_else(|| StartError::Running(options.settings.name.clone()))?;
-    // The lock must outlive the disk and the port, so it goes with the process.
-    std::mem::forget(lock);
-    let listener = listen(&run_dir.control_socket()).map_err(unusable)?;
-
-    let site = Arc::new(Site::new(
-        Some((&options.volume, options.pin.volume)),
-        &run_dir,
-        custody.threads.start_workers()?,
-    ));
-    options.run_dir = run_dir;
-    let state = DaemonState {
-        via: options.via.clone(),
-        takeover: None,
-        device: None,
-        device_error: None,
-        fixed_size: None,
-        inspection: (options.inspect)(),
-        waiting: Wait::default(),
-        has_attested: false,
-        stopping: false,
-        stopped: None,
-    };
-    let monitoring = match &options.metrics {
-        Some(address) => Some((bind(address).await?, Timings::new().map_err(io::Error::other)?)),
-        None => None,
-    };
-    let daemon = Arc::new(Daemon {
-        timings: monitoring.as_ref().map(|(_, timings)| timings.clone()),
-        options,
-        custody,
-        site,
-        node: OnceLock::new(),
-        front_end: Arc::default(),
-        state: Mutex::new(state),
-        changed: Signal::default(),
-    });
-    tokio::spawn(control::serve(listener, daemon.clone()));
-    tokio::spawn(systemd::report(daemon.clone()));
-    tokio::spawn(daemon.clone().keep_inspecting());
-    if let Some((listener, timings)) = monitoring {
-        tokio::spawn(http::serve(listener, daemon.clone(), timings));
+impl Instance {
+    /// `options.run_dir` is canonical and locked. Call it inside a tokio runtime.
+    pub(crate) fn new(
+        options: Options,
+        custody: Arc<Custody>,
+        timings: Option<Timings>,
+    ) -> io::Result<Arc<Self>> {
+        let volume = Some((options.volume.as_str(), options.pin.volume));
+        let site = Site::new(volume, &options.run_dir, custody.threads.start_workers()?);
+        let (via, inspection) = (options.via.clone(), (options.inspect)());
+        let instance = Arc::new(Self {
+            options,
+            custody,
+            site: Arc::new(site),
+            timings,
+            node: OnceLock::new(),
+            front_end: Arc::default(),
+            state: Mutex::new(InstanceState { via, inspection, ..InstanceState::default() }),
+            changed: Signal::default(),
+        });
+        tokio::spawn(instance.clone().keep_inspecting());
+        Ok(instance)
     }
 
-    let asked_to_stop = async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            () = daemon.changed.wait_until(|| daemon.state.lock().stopping) => {}
-        }
-    };
-    let outcome = tokio::select! {
-        dismissal = daemon.start() => match dismissal {
-            Ok(reason) => daemon.stop().await.and(Err(StartError::Dismissed(reason))),
-            Err(error) => Err(error),
-        },
-        () = asked_to_stop => daemon.stop().await,
-    };
-    daemon.state.lock().stopped = Some(outcome.as_ref().copied().map_err(ToString::to_string));
-    daemon.changed.notify();
-    // Lets the last replies out: to `rbc detach`, and to a primary that should know at once.
-    sleep(Duration::from_millis(20)).await;
-    std::fs::remove_file(daemon.options.run_dir.control_socket()).ok();
-    outcome
-}
-
-impl Daemon {
     /// Returns only if the node cannot start, or with the reason why it may no longer run.
-    async fn start(self: &Arc<Self>) -> Result<String, StartError> {
+    pub(crate) async fn start(self: &Arc<Self>) -> Result<String, StartError> {
         let site = self.site.clone();
         spawn_blocking(move || site.remove_leftovers()).await.ok();
         let waiting = |wait: Wait| {
@@ -166,13 +100,12 @@ impl Daemon {
                 tracing::warn!(event = "waiting", "waiting: {}", wait.reason);
             }
         };
-        let start = async {
+        let node = {
             let disk = open_disk(&self.options).await?;
             let process = attest(&self.options, |reason| waiting(reason.into())).await?;
             self.state.lock().has_attested = true;
-            start_node(&self.options, disk, &process, &self.custody, &waiting).await
+            start_node(&self.options, disk, &process, &self.custody, &waiting).await?
         };
-        let node = start.await?;
         let node = self.node.get_or_init(|| node);
         node.set_takeover(self.state.lock().takeover.is_some());
         if let Via::Nbd(path) = &self.options.via {
@@ -243,9 +176,8 @@ impl Daemon {
         }
     }
 
-    async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
+    pub(crate) async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
         self.state.lock().stopping = true;
-        systemd::report_stopping();
         let Some(node) = self.node.get() else { return Ok(()) };
         tracing::info!("stopping");
         let (began, volume) = (Instant::now(), node.volume());
@@ -254,9 +186,9 @@ impl Daemon {
             None => Ok(()),
         };
         // Removing the device may flush. If that hangs, stopping the node fails the flush.
-        let daemon = self.clone();
+        let instance = self.clone();
         let mut removal = std::pin::pin!(futures::FutureExt::fuse(tokio::spawn(async move {
-            daemon.remove_device().await
+            instance.remove_device().await
         })));
         let removed =
             written_back.is_ok() && timeout(FRONT_END_PATIENCE, &mut removal).await.is_ok();
@@ -333,42 +265,25 @@ impl Daemon {
         self.node.get().inspect(|node| node.set_surroundings(surroundings));
     }
 
-    pub(crate) async fn handle(self: &Arc<Self>, request: Request) -> Result<Value, String> {
-        let node = || {
-            self.node
-                .get()
-                .ok_or_else(|| format!("the node is waiting: {}", self.state.lock().waiting.reason))
-        };
-        Ok(match request {
-            Request::Status => {
-                serde_json::to_value(self.status().await).map_err(|error| error.to_string())?
-            }
-            Request::Detach => json!(self.detach().await?),
-            Request::Attach { takeover, via } => json!(self.attach(takeover, via)?),
-            Request::Takeover { wanted } => json!(self.set_takeover(wanted)),
-            Request::Scrub => {
-                json!(node()?.scrub().await.map_err(|error| format!("cannot scrub: {error}"))?)
-            }
-            Request::Recover { token: None, terms } => json!(node()?.outage(&terms).await?),
-            Request::Recover { token: Some(token), terms } => {
-                json!(node()?.accept_rollback(&terms, &token).await?)
-            }
-            Request::Grow { blocks } => {
-                let blocks = node()?.grow(blocks).await?;
-                let resized = self.on_front_end(FrontEnd::resize).await.transpose();
-                json!((
-                    blocks,
-                    resized
-                        .map_err(|error| format!(
-                            "the volume has grown, but its device has not: {error}"
-                        ))?
-                        .unwrap_or(false)
-                ))
-            }
-        })
+    /// The node, or why there is none yet.
+    pub(crate) fn node(&self) -> Result<&Arc<Node>, String> {
+        let waiting = || format!("the node is waiting: {}", self.state.lock().waiting.reason);
+        self.node.get().ok_or_else(waiting)
     }
 
-    fn attach(self: &Arc<Self>, takeover: bool, via: Option<String>) -> Result<(), String> {
+    pub(crate) async fn grow(&self, blocks: Option<u64>) -> Result<Grown, String> {
+        let blocks = self.node()?.grow(blocks).await?;
+        match self.on_front_end(FrontEnd::resize).await.unwrap_or(Ok(false)) {
+            Ok(is_shown) => Ok(Grown(blocks, is_shown)),
+            Err(error) => Err(format!("the volume has grown, but its device has not: {error}")),
+        }
+    }
+
+    pub(crate) fn attach(
+        self: &Arc<Self>,
+        takeover: bool,
+        via: Option<String>,
+    ) -> Result<(), String> {
         if let Some(via) = via.filter(|_| self.state.lock().device.is_none()) {
             let via: Via = via.parse()?;
             if via != self.state.lock().via {
@@ -389,12 +304,12 @@ impl Daemon {
         Ok(())
     }
 
-    fn set_takeover(self: &Arc<Self>, wanted: bool) {
-        let daemon = self.clone();
+    pub(crate) fn set_takeover(self: &Arc<Self>, wanted: bool) {
+        let instance = self.clone();
         let lapse = wanted.then(|| {
             tokio::spawn(async move {
                 sleep(TAKEOVER_LEASE).await;
-                daemon.set_takeover(false);
+                instance.set_takeover(false);
             })
         });
         if let Some(earlier) = std::mem::replace(&mut self.state.lock().takeover, lapse) {
@@ -403,7 +318,7 @@ impl Daemon {
         self.node.get().inspect(|node| node.set_takeover(wanted));
     }
 
-    async fn detach(&self) -> Result<(), String> {
+    pub(crate) async fn detach(&self) -> Result<(), String> {
         // A client that has just left, or udev's look at a new device, is gone in a moment.
         for attempt in (0..10).rev() {
             match self.on_front_end(FrontEnd::user).await.flatten() {
@@ -417,11 +332,23 @@ impl Daemon {
         self.changed.wait_for(|| self.state.lock().stopped.clone()).await
     }
 
+    /// Ends once a `detach` wants the node stopped.
+    pub(crate) async fn detached(&self) {
+        self.changed.wait_until(|| self.state.lock().stopping).await;
+    }
+
+    /// Gives each `detach` its answer.
+    pub(crate) fn end_with(&self, outcome: &Result<(), StartError>) {
+        self.state.lock().stopped = Some(outcome.as_ref().copied().map_err(ToString::to_string));
+        self.changed.notify();
+    }
+
     async fn on_front_end<T: Send + 'static>(&self, work: fn(&FrontEnd) -> T) -> Option<T> {
         let front_end = self.front_end.clone().lock_owned().await;
         spawn_blocking(move || front_end.as_ref().map(work)).await.ok()?
     }
 
+    /// The node's status, amended by what it cannot see: the device, and what else runs here.
     pub(crate) async fn status(&self) -> DaemonStatus {
         self.tell_node();
         let mut node = match self.node.get() {
@@ -436,9 +363,8 @@ impl Daemon {
             node.reason =
                 device_error.clone().or_else(|| Some("the device is being created".into()));
         }
-        let Inspection { exposures, mut restart_for, hosts_the_ledger, .. } =
-            state.inspection.clone();
-        if hosts_the_ledger && node.safe_to_stop {
+        let Inspection { exposures, mut restart_for, .. } = state.inspection.clone();
+        if self.options.is_beside_ledger && node.safe_to_stop {
             let why = "the ledger runs on this machine too, so the volume would wait until it is back. No data would be lost";
             (node.safe_to_stop, node.stop_reason) = (false, Some(why.into()));
         }
