@@ -6,11 +6,9 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::Context;
 use rbc_attest::{Certificates, Generation, Policy, Report, Tcb};
+use rbc_config::usage;
 
 use crate::cli::{Common, ReportArgs, VerifyArgs};
-use crate::config::Config;
-use crate::exit::usage;
-use crate::say;
 
 /// More than a report, so that a longer file is noticed.
 const MAX_REPORT_FILE_BYTES: u64 = 4096;
@@ -55,13 +53,10 @@ fn floor(report: &Report, generation: Generation) -> String {
 /// It works before there is a configuration, because its output is what a policy is written from.
 pub(crate) fn report(common: &Common, args: &ReportArgs) -> anyhow::Result<()> {
     let config = match common.config {
-        Some(_) => Some(Config::find(common)?),
-        None => Config::find(common).ok(),
+        Some(_) => Some(common.config()?),
+        None => common.config().ok(),
     };
-    let settings = config.as_ref().and_then(|config| {
-        config.attestation.as_ref().map(|table| (table.source(&config.path), table.vmpl))
-    });
-    let (source, vmpl) = settings.unwrap_or_default();
+    let (source, vmpl) = config.and_then(|config| config.report_source()).unwrap_or_default();
     // If a challenge could choose the first half, this report could bind its author's TLS key.
     let mut data = [0; 64];
     data[32..].copy_from_slice(&args.challenge.unwrap_or_default());

@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use rbc_config::{
+    BackendUrl, Config, DEFAULT_DIR, EtcdFiles, LedgerUrl, Target, parse_address, parse_hex,
+    parse_name, parse_node, parse_seconds, parse_volume_size,
+};
 use rbc_daemon::Via;
 use rbc_recovery::{Commit, NodeEntry};
-
-use crate::ledger::LedgerUrl;
-use crate::names::{parse_name, parse_node};
-use crate::nimble::{EndorserArgs, LedgerCommand};
-use crate::units::{parse_commit, parse_hex, parse_seconds, parse_volume_size};
 
 /// A block device for confidential VMs that the host cannot roll back.
 #[derive(Parser)]
@@ -56,6 +55,16 @@ pub(crate) struct Common {
         value_name = "COMMAND"
     )]
     pub(crate) key_command: Option<String>,
+}
+
+impl Common {
+    pub(crate) fn config(&self) -> anyhow::Result<Config> {
+        Config::find(self.config.as_deref(), self.key_command.clone())
+    }
+
+    pub(crate) fn target(&self, NodeArg { node }: NodeArg) -> anyhow::Result<Target> {
+        Target::new(self.config()?, &self.run_dir, node)
+    }
 }
 
 #[derive(Args, Clone)]
@@ -213,7 +222,7 @@ pub(crate) struct InitArgs {
     #[arg(long)]
     pub(crate) disk: Option<PathBuf>,
     /// Where to write NAME.toml and NAME.key
-    #[arg(long, default_value = crate::config::DEFAULT_DIR)]
+    #[arg(long, default_value = DEFAULT_DIR)]
     pub(crate) dir: PathBuf,
     /// Go on although the host can reach these, and so roll the volume back or read it
     #[arg(long, value_name = "WHAT", value_delimiter = ',', ignore_case = true)]
@@ -239,6 +248,12 @@ pub(crate) struct EtcdArgs {
     /// Its private key
     #[arg(long, value_name = "PEM_FILE", requires = "etcd_cert")]
     pub(crate) etcd_key: Option<PathBuf>,
+}
+
+impl From<EtcdArgs> for EtcdFiles {
+    fn from(args: EtcdArgs) -> Self {
+        Self { ca: args.etcd_ca, cert: args.etcd_cert, key: args.etcd_key }
+    }
 }
 
 #[derive(Args)]
@@ -393,4 +408,112 @@ pub(crate) struct ReportArgs {
     pub(crate) challenge: Option<[u8; 32]>,
     #[command(flatten)]
     _node: IgnoredNode,
+}
+
+#[derive(Args)]
+pub(crate) struct EndorserArgs {
+    /// Where to listen
+    #[arg(long, env = "RBC_ENDORSER_LISTEN", value_name = "HOST:PORT", value_parser = parse_address, default_value = "0.0.0.0:7500")]
+    pub(crate) listen: String,
+    /// Prove itself with a report that passes this file's [attestation] table
+    #[arg(long, env = "RBC_ENDORSER_POLICY", value_name = "FILE")]
+    pub(crate) policy: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) log: LogArgs,
+    #[command(flatten)]
+    _node: IgnoredNode,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum LedgerCommand {
+    /// Create a ledger, and print its URL
+    #[command(after_help = "Example:
+  rbc ledger init --store etcd://10.0.0.9:2379 --key ledger.key --policy endorser.policy \\
+      --endorser 10.0.0.1:7500 --endorser 10.0.0.2:7500 --endorser 10.0.0.3:7500")]
+    Init {
+        /// file:PATH or etcd://HOST:PORT[,HOST:PORT...]. The host may control it
+        #[arg(long, value_name = "URL")]
+        store: BackendUrl,
+        #[command(flatten)]
+        etcd: EtcdArgs,
+        #[command(flatten)]
+        recruits: RecruitArgs,
+    },
+    /// Show whether each endorser is alive, and without --json fail unless all are
+    #[command(after_help = "Example:\n  rbc ledger status --config pg.toml")]
+    Status {
+        #[command(flatten)]
+        ledger: WhichLedger,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Replace all endorsers with new ones, or finish a replacement that was interrupted
+    #[command(after_help = "Examples:
+  rbc ledger replace --key ledger.key --policy endorser.policy    At the same addresses
+  rbc ledger replace --resume")]
+    Replace {
+        #[command(flatten)]
+        ledger: WhichLedger,
+        #[command(flatten)]
+        recruits: RecruitArgs,
+        /// Only finish the replacement that is under way. This needs no key
+        #[arg(long, conflicts_with_all = ["endorsers", "key", "policy", "vouch"])]
+        resume: bool,
+    },
+    /// After a majority of endorsers is lost, start a new ledger from what the store has
+    #[command(after_help = "Examples:
+  rbc ledger refound
+  rbc ledger refound --accept-rollback TOKEN --key ledger.key --policy endorser.policy")]
+    Refound {
+        #[command(flatten)]
+        ledger: WhichLedger,
+        #[command(flatten)]
+        recruits: RecruitArgs,
+        /// Take the state that this token names as the latest, although it may be old
+        #[arg(long, value_name = "TOKEN")]
+        accept_rollback: Option<String>,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct WhichLedger {
+    /// What `rbc ledger init` printed [default: the volume's ledger]
+    #[arg(long, value_name = "URL")]
+    pub(crate) ledger: Option<LedgerUrl>,
+    #[command(flatten)]
+    pub(crate) etcd: EtcdArgs,
+    #[command(flatten)]
+    _node: IgnoredNode,
+}
+
+#[derive(Args)]
+pub(crate) struct RecruitArgs {
+    /// An endorser, with the key that its log shows [default with --policy, except for `init`: the present addresses]
+    #[arg(long = "endorser", value_name = "[KEY@]HOST:PORT", value_parser = parse_endorser)]
+    pub(crate) endorsers: Vec<(Option<[u8; 32]>, String)>,
+    /// The operator's key, which `init` creates unless it exists
+    #[arg(long, value_name = "FILE")]
+    pub(crate) key: Option<PathBuf>,
+    /// Accept the endorsers whose reports pass this file's [attestation] table
+    #[arg(long, value_name = "FILE")]
+    pub(crate) policy: Option<PathBuf>,
+    /// Accept whichever keys answer at the addresses that --endorser gives
+    #[arg(long, conflicts_with = "policy")]
+    pub(crate) vouch: bool,
+    /// Go on although the ledger would survive fewer losses than before, or none
+    #[arg(long)]
+    pub(crate) force: bool,
+}
+
+fn parse_endorser(text: &str) -> Result<(Option<[u8; 32]>, String), String> {
+    match text.split_once('@') {
+        Some((key, address)) => Ok((Some(parse_hex(key)?), parse_address(address)?)),
+        None => Ok((None, parse_address(text)?)),
+    }
+}
+
+fn parse_commit(text: &str) -> Result<Commit, String> {
+    serde_json::from_value(text.to_lowercase().into())
+        .map_err(|_| "expected memory, disk or ledger".into())
 }

@@ -3,42 +3,29 @@
 use std::io::Write;
 use std::process::ExitCode;
 
+use rbc_config::{CommandError, redact};
 use rbc_ledger::LedgerError;
 use rbc_node::RegisterError;
 
-use crate::redact;
+use crate::output::Stderr;
 
+/// The background process's own message and status.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Exit {
-    #[error("{0}")]
-    Usage(String),
-    #[error("{0}")]
-    Unproved(String),
-    #[error(
-        "node {0:?} is the primary; to replace it use --takeover, or to run as a backup use `rbc serve`"
-    )]
-    NotPrimary(String),
-    /// The background process's own message and status.
-    #[error("{0}")]
-    Node(String, u8),
-}
+#[error("{0}")]
+pub(crate) struct Relayed(pub(crate) String, pub(crate) u8);
 
 /// What precedes an error on standard error.
 pub(crate) const PREFIX: &str = "rbc: ";
 
-pub(crate) fn usage(message: impl ToString) -> anyhow::Error {
-    Exit::Usage(message.to_string()).into()
-}
-
 pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
-    writeln!(redact::Stderr, "{PREFIX}{error:#}").ok();
+    writeln!(Stderr, "{PREFIX}{error:#}").ok();
     ExitCode::from(match error.downcast_ref() {
+        Some(CommandError::Unanswered(_) | CommandError::Ended(_)) => 1,
+        Some(CommandError::Usage(_) | CommandError::OtherVolume(_)) => 2,
+        Some(CommandError::Unproved(_)) => 3,
+        Some(CommandError::NotPrimary(_)) => 4,
         None if is_unproved(error) => 3,
-        None => 1,
-        Some(Exit::Usage(_)) => 2,
-        Some(Exit::Unproved(_)) => 3,
-        Some(Exit::NotPrimary(_)) => 4,
-        Some(Exit::Node(_, status)) => *status,
+        None => error.downcast_ref().map_or(1, |Relayed(_, status)| *status),
     })
 }
 

@@ -4,12 +4,12 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::cli::{LogArgs, LogFormat};
-use crate::redact;
+use crate::output::Stderr;
 
 pub(crate) fn start(args: &LogArgs) {
     let own = Targets::new().with_target("rbc", args.log_level);
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(|| redact::Stderr)
+        .with_writer(|| Stderr)
         .with_target(false)
         .log_internal_errors(false);
     let lines = match args.log_format {

@@ -7,7 +7,6 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::cli::Cli;
-use crate::say;
 
 pub(crate) fn completions(shell: Shell) -> anyhow::Result<()> {
     // The generator panics if a write fails.

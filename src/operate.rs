@@ -4,12 +4,11 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use rbc_config::Target;
 use rbc_daemon::request::{Detach, Grow, Grown, Scrub, Scrubbed};
 
+use crate::output::show_size;
 use crate::progress::Progress;
-use crate::target::Target;
-use crate::units::show_size;
-use crate::{say, warn};
 
 const POLL: Duration = Duration::from_millis(20);
 /// The longest that a node takes over a request that needs its disk, its peers or the ledger.

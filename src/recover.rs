@@ -1,5 +1,6 @@
 //! `rbc recover`.
 
+use rbc_config::{Target, usage};
 use rbc_daemon::request::Recover;
 use rbc_daemon::word;
 use rbc_node::{Founding, Outage, Terms};
@@ -7,20 +8,14 @@ use rbc_recovery::{MAX_NODES, NodeEntry};
 use rbc_types::BLOCK_BYTES;
 
 use crate::cli::RecoverArgs;
-use crate::exit::usage;
-use crate::names::same_name;
 use crate::operate::PATIENCE;
-use crate::say;
-use crate::target::Target;
-use crate::units::show_size;
+use crate::output::{say_json, show_size};
 
 pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
     if args.nodes.len() > MAX_NODES {
         return Err(usage(format!("a volume has at most {MAX_NODES} nodes")));
     }
-    let spelled = |name: String| {
-        target.config.nodes.keys().find(|known| same_name(known, &name)).cloned().unwrap_or(name)
-    };
+    let spelled = |name: String| target.config.spelling(&name).cloned().unwrap_or(name);
     let nodes = args.nodes.into_iter().map(|node| NodeEntry { name: spelled(node.name), ..node });
     let terms = Terms {
         from: args.from.map(spelled),
@@ -36,7 +31,7 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
     let outage = target.ask(Recover { token: args.accept_rollback, terms }, Some(PATIENCE))?;
     let chosen = outage.chosen.as_deref().unwrap_or_default();
     if args.json {
-        say!("{}", serde_json::to_string_pretty(&outage)?);
+        say_json(&outage)?;
     } else if !consented {
         show(&outage, &options);
     } else if outage.blocks_at_stake.is_some() {

@@ -3,19 +3,17 @@
 use std::time::Duration;
 
 use indicatif::HumanDuration;
+use rbc_config::{Config, Target};
 use rbc_daemon::{Attestation, DaemonStatus, word};
 use rbc_node::State;
 use rbc_types::BLOCK_BYTES;
 
-use crate::config::Config;
-use crate::say;
-use crate::target::Target;
-use crate::units::show_size;
+use crate::output::{say_json, show_size};
 
 pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     let status = target.status()?;
     if json {
-        say!("{}", serde_json::to_string_pretty(&status)?);
+        say_json(&status)?;
     } else {
         say!("{}\n{}\n", is_it_protected(&status), can_it_reboot(&status, &target.config));
         for (label, text) in describe(&status) {
@@ -64,7 +62,6 @@ fn can_it_reboot(
     DaemonStatus { device, node: status, .. }: &DaemonStatus,
     config: &Config,
 ) -> String {
-    let has_etcd = config.nodes.get(&status.node).is_some_and(|own| config.ledger.store.is_at(own));
     match (&status.stop_reason, device) {
         _ if status.nodes.is_empty() => "It cannot tell yet whether a reboot is safe. Ask another node.",
         _ if status.nodes.len() == 1 && status.state == State::Protected && status.has_sound_ledger() => {
@@ -73,7 +70,7 @@ fn can_it_reboot(
         (Some(reason), _) => return format!("Do NOT reboot this node now: {reason}."),
         // From rbc 0.1.0.
         _ if !status.safe_to_stop || !status.has_sound_ledger() => "Do NOT reboot this node now.",
-        _ if has_etcd => {
+        _ if config.has_etcd_at(&status.node) => {
             "A reboot loses no data, but etcd runs here too: make sure that it keeps its majority."
         }
         (None, None) => "You can reboot this node now.",

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rbc_nbd::NbdClient;
 use rbc_types::BLOCK;
 
-use super::run_program;
+use super::program::run_program;
 
 #[derive(PartialEq)]
 pub(super) enum Medium {

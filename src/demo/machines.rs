@@ -11,7 +11,7 @@ use rbc_daemon::{DaemonStatus, RunDir, Via, request};
 use rbc_node::State;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::run_program;
+use super::program::run_program;
 
 const VOLUME_BYTES: u64 = 32 << 20;
 const DISK_BYTES: u64 = 96 << 20;

@@ -2,6 +2,7 @@
 
 mod counter;
 mod machines;
+mod program;
 
 use std::path::Path;
 
@@ -10,14 +11,13 @@ use rbc_daemon::Via;
 
 use self::counter::{Counter, Medium};
 use self::machines::{Cluster, Machine, PlainDisk};
-use crate::say;
 
 /// The account is locked after this many wrong guesses.
 const MAX_GUESSES: u64 = 10;
 
 pub(crate) fn run(via: &Via, keep: bool) -> anyhow::Result<()> {
     // Ctrl-C ends the nodes, and so the demo, which then still cleans up.
-    crate::block_on(async {
+    rbc_config::block_on(async {
         Ok(tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt()).map(drop)?)
     })?;
     let folder = tempfile::Builder::new()
@@ -86,16 +86,4 @@ fn attack(machine: &mut dyn Machine, medium: &Medium) -> anyhow::Result<u64> {
     let verdict = if found < MAX_GUESSES { "unlocked" } else { "still locked" };
     say!("  kill -9, old copy back, restart     counter = {found}, {verdict}");
     Ok(found)
-}
-
-/// Runs a program to its end.
-fn run_program(command: &mut std::process::Command) -> anyhow::Result<()> {
-    let name = command.get_program().display().to_string();
-    let output = command.output().with_context(|| format!("cannot run {name}"))?;
-    ensure!(
-        output.status.success(),
-        "{name} failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim_end()
-    );
-    Ok(())
 }

@@ -1,0 +1,256 @@
+//! A volume's configuration file.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rbc_attest::Source;
+use rbc_daemon::Engine;
+use rbc_node::Settings;
+use rbc_store::Options;
+use rbc_transport::KeyPin;
+use rbc_types::{Digest, VolumeId};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use crate::error::usage;
+use crate::names::{check_distinct, parse_address, parse_name, same_name};
+use crate::policy::AttestationConfig;
+use crate::text::{beside, from_toml, read_text};
+use crate::units::{parse_seconds, parse_size};
+use crate::url::LedgerUrl;
+
+pub const DEFAULT_DIR: &str = "/etc/rbc";
+
+/// `docs/configuration.md` describes each key.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(skip)]
+    pub path: PathBuf,
+    #[serde(deserialize_with = "name")]
+    pub(crate) name: String,
+    id: VolumeId,
+    authority: Digest,
+    pub(crate) key_file: Option<PathBuf>,
+    #[serde(skip)]
+    pub key_command: Option<String>,
+    #[serde(deserialize_with = "ledger_url")]
+    pub(crate) ledger: LedgerUrl,
+    pub(crate) etcd_ca: Option<PathBuf>,
+    pub(crate) etcd_cert: Option<PathBuf>,
+    pub(crate) etcd_key: Option<PathBuf>,
+    pub(crate) etcd_compact: Option<bool>,
+    pub(crate) nodes: BTreeMap<String, String>,
+    #[serde(default)]
+    disks: BTreeMap<String, PathBuf>,
+    pub(crate) listen: Option<String>,
+    pub(crate) metrics: Option<String>,
+    #[serde(default, deserialize_with = "any_case")]
+    on_backup_loss: OnBackupLoss,
+    #[serde(default, deserialize_with = "timeout")]
+    timeout: Option<Duration>,
+    #[serde(default, deserialize_with = "size::<{ 64 << 10 }, _>")]
+    cache: Option<u64>,
+    #[serde(default, deserialize_with = "size::<{ 4 << 20 }, _>")]
+    buffer: Option<u64>,
+    #[serde(default, deserialize_with = "size::<0, _>")]
+    scrub_rate: Option<u64>,
+    #[serde(default, deserialize_with = "scrub_interval")]
+    scrub_interval: Option<Duration>,
+    #[serde(default, deserialize_with = "size::<0, _>")]
+    catch_up_rate: Option<u64>,
+    #[serde(default, deserialize_with = "any_case")]
+    pub(crate) io: Engine,
+    pub(crate) attestation: Option<AttestationConfig>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum OnBackupLoss {
+    #[default]
+    Anchor,
+    Block,
+}
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(500)..=Duration::from_secs(3600);
+const DEFAULT_SCRUB_INTERVAL: Duration = Duration::from_secs(7 * 24 * 3600);
+const DEFAULT_RATE: u64 = 200 << 20;
+const MAX_SIZE_SETTING: u64 = 1 << 40;
+
+impl Config {
+    /// Reads the one that was named, or else the only one in the default folder.
+    pub fn find(named: Option<&Path>, key_command: Option<String>) -> anyhow::Result<Self> {
+        let path = match named {
+            Some(path) => std::path::absolute(path).map_err(usage)?,
+            None => only_configuration()?,
+        };
+        let text = read_text(&path)?;
+        Ok(Self { key_command, ..Self::parse(path, &text)? })
+    }
+
+    pub(crate) fn parse(path: PathBuf, text: &str) -> anyhow::Result<Self> {
+        let invalid = |error: String| {
+            usage(format!("the configuration {} is invalid: {}", path.display(), error.trim_end()))
+        };
+        let mut config: Self = from_toml(text).map_err(invalid)?;
+        let nodes = config
+            .nodes
+            .iter()
+            .map(|(name, address)| Ok((parse_name(name)?, parse_address(address)?)));
+        let nodes: Vec<_> = nodes.collect::<Result<_, String>>().map_err(invalid)?;
+        check_distinct(&nodes).map_err(invalid)?;
+        for address in [&mut config.listen, &mut config.metrics].into_iter().flatten() {
+            *address = parse_address(address).map_err(invalid)?;
+        }
+        for name in config.disks.keys() {
+            if config.disks.keys().filter(|other| same_name(name, other)).count() > 1 {
+                return Err(invalid(format!("`disks` has node {name:?} twice")));
+            }
+        }
+        (config.nodes, config.path) = (nodes.into_iter().collect(), path);
+        Ok(config)
+    }
+
+    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
+        beside(&self.path, path)
+    }
+
+    pub(crate) fn disk(&self, node: &str) -> Option<PathBuf> {
+        let entry = self.disks.iter().find(|(name, _)| same_name(name, node));
+        entry.map(|(_, path)| self.resolve(path))
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+
+    pub(crate) fn pin(&self) -> KeyPin {
+        KeyPin { volume: self.id, authority: self.authority }
+    }
+
+    pub(crate) fn blocks_on_backup_loss(&self) -> bool {
+        self.on_backup_loss == OnBackupLoss::Block
+    }
+
+    pub fn is_attested(&self) -> bool {
+        self.attestation.is_some()
+    }
+
+    /// Where this machine's reports come from, and their VMPL.
+    pub fn report_source(&self) -> Option<(Source, u32)> {
+        self.attestation.as_ref().map(|table| (table.source(&self.path), table.vmpl))
+    }
+
+    /// A node's name as `nodes` has it, whatever the letter case of `name`.
+    pub fn spelling(&self, name: &str) -> Option<&String> {
+        self.nodes.keys().find(|known| same_name(known, name))
+    }
+
+    /// Whether one of etcd's endpoints is on that node's machine.
+    pub fn has_etcd_at(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|address| self.ledger.backend.is_at(address))
+    }
+
+    pub(crate) fn store_options(&self) -> Options {
+        let default = Options::DEFAULT;
+        Options {
+            cache_bytes: self.cache.unwrap_or(default.cache_bytes),
+            buffer_bytes: self.buffer.unwrap_or(default.buffer_bytes),
+            ..default
+        }
+    }
+
+    pub(crate) fn settings(&self, node: &str) -> Settings {
+        let rate =
+            |setting: Option<u64>| Some(setting.unwrap_or(DEFAULT_RATE)).filter(|rate| *rate > 0);
+        Settings {
+            name: node.to_owned(),
+            nodes: self.nodes.keys().cloned().collect(),
+            disk: String::new(),
+            predecessor: None,
+            policy: None,
+            timeout: self.timeout(),
+            block_on_backup_loss: self.blocks_on_backup_loss(),
+            backlog_bytes: self.store_options().buffer_bytes,
+            scrub_interval: self.scrub_interval.unwrap_or(DEFAULT_SCRUB_INTERVAL),
+            scrub_bytes_per_second: rate(self.scrub_rate),
+            catch_up_bytes_per_second: rate(self.catch_up_rate),
+        }
+    }
+}
+
+/// The configurations in the default folder.
+pub fn installed_configurations() -> Vec<PathBuf> {
+    let entries =
+        fs::read_dir(DEFAULT_DIR).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut found: Vec<_> = entries
+        .filter(|path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")))
+        .collect();
+    found.sort();
+    found
+}
+
+fn only_configuration() -> anyhow::Result<PathBuf> {
+    let found = installed_configurations();
+    match &found[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(usage(format!(
+            "there is no configuration in {DEFAULT_DIR}; run `rbc init`, or name one with --config"
+        ))),
+        _ => Err(usage(format!(
+            "there are several configurations, {found:?}; choose one with --config"
+        ))),
+    }
+}
+
+/// Reads a string, or a number as if it were one.
+fn parsed<'de, D: Deserializer<'de>, T>(
+    input: D,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, D::Error> {
+    match toml::Value::deserialize(input)? {
+        toml::Value::String(text) => parse(&text),
+        other => parse(&other.to_string()),
+    }
+    .map_err(D::Error::custom)
+}
+
+fn name<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    parsed(input, parse_name)
+}
+
+fn ledger_url<'de, D: Deserializer<'de>>(input: D) -> Result<LedgerUrl, D::Error> {
+    parsed(input, str::parse)
+}
+
+fn any_case<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<T, D::Error> {
+    parsed(input, |text| {
+        T::deserialize(toml::Value::from(text.trim().to_lowercase()))
+            .map_err(|error| error.message().to_owned())
+    })
+}
+
+fn timeout<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    parsed(input, |text| match parse_seconds(text)? {
+        timeout if TIMEOUTS.contains(&timeout) => Ok(Some(timeout)),
+        _ => Err("it must be from 0.5 to 3600 seconds".into()),
+    })
+}
+
+fn scrub_interval<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    parsed(input, |text| match parse_seconds(text)? {
+        interval if interval >= Duration::from_secs(1) => Ok(Some(interval)),
+        _ => Err("it must be at least 1 second".into()),
+    })
+}
+
+fn size<'de, const MIN: u64, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    parsed(input, |text| match parse_size(text.trim().trim_end_matches("/s"))? {
+        size if (MIN..=MAX_SIZE_SETTING).contains(&size) => Ok(Some(size)),
+        _ => Err(format!("it must be from {} to 1 TiB", indicatif::BinaryBytes(MIN))),
+    })
+}

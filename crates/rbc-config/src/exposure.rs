@@ -1,0 +1,125 @@
+//! What rbc can tell is in the host's reach: the ledger, the key, or the guest's swap.
+//!
+//! Each check gives the danger and its remedy, or `None`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rbc_crypto::Keys;
+use rbc_daemon::{Exposed, Exposure};
+use rbc_endorser::Voucher;
+use rbc_ledger::{LedgerError, Store};
+use rbc_nimble::Coordinator;
+use rustix::fs::statfs;
+
+use crate::access::Access;
+use crate::config::Config;
+use crate::url::BackendUrl;
+use crate::{dm_crypt, key};
+
+/// The numbers of tmpfs and ramfs.
+const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
+const LEDGER_REMEDY: &str =
+    "use `rbc ledger init`, or an etcd out of the host's reach with TLS and client certificates";
+pub(crate) const KEY_REMEDY: &str =
+    "use attestation or --key-command, or keep it on dm-crypt or in memory";
+pub(crate) const ETCD_KEY_REMEDY: &str = "use `rbc authority`, or keep it on dm-crypt";
+
+/// What the configuration and the files that it names show.
+pub(crate) fn of_files(config: &Config) -> Vec<Exposure> {
+    let etcd_key = etcd_key(config).and_then(|file| of_secret(&file, ETCD_KEY_REMEDY));
+    let ledger = of_ledger(config).into_iter().chain(etcd_key).map(|it| (Exposed::Ledger, it));
+    let keys = key::files(config).filter(|file| file.exists());
+    let keys = keys.filter_map(|file| of_secret(&file, KEY_REMEDY));
+    let has_test_root = config.attestation.as_ref().is_some_and(|it| it.test_root.is_some());
+    let test_root = has_test_root.then(|| {
+        "the policy trusts a test root, so whoever has its signer gets the key; remove test_root".into()
+    });
+    let keys = keys.chain(test_root).map(|it| (Exposed::Key, it));
+    ledger.chain(keys).map(|(what, detail)| Exposure { what, detail }).collect()
+}
+
+/// The key with which an old record can be put into etcd, if that would do harm.
+pub(crate) fn etcd_key(config: &Config) -> Option<PathBuf> {
+    let file = config.etcd_key.as_ref().filter(|_| config.ledger.nimble.is_none());
+    file.map(|file| config.resolve(file))
+}
+
+/// The `file` need not exist yet.
+pub(crate) fn of_secret(file: &Path, remedy: &str) -> Option<String> {
+    let there = file.ancestors().find(|path| path.exists()).unwrap_or(file);
+    let is_in_memory =
+        statfs(there).is_ok_and(|at| MEMORY_FILE_SYSTEMS.contains(&(at.f_type as u32)));
+    let danger = if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+        "may come from a Secret, which whoever runs the cluster can read"
+    } else if is_in_memory || dm_crypt::holds(there) {
+        return None;
+    } else {
+        "is on a disk that the host can read, unless something that rbc cannot see encrypts it"
+    };
+    Some(format!("{} {danger}; {remedy}", file.display()))
+}
+
+pub(crate) fn of_ledger(config: &Config) -> Option<String> {
+    let is_on_a_node = config.nodes.keys().any(|node| config.has_etcd_at(node));
+    let danger = match &config.ledger.backend {
+        _ if config.ledger.nimble.is_some() => return None,
+        BackendUrl::File(_) => "the host can roll back a file, and the volume with it",
+        BackendUrl::Etcd(_) if is_on_a_node => {
+            "etcd runs on one of the volume's nodes, where the host can roll it back"
+        }
+        BackendUrl::Etcd(_) if config.etcd_ca.is_none() => {
+            "without TLS, the host can answer in etcd's place and roll the volume back"
+        }
+        BackendUrl::Etcd(_) => return None,
+    };
+    Some(format!("{danger}; {LEDGER_REMEDY}"))
+}
+
+/// Finds what only the ledger itself can show. It holds none of the volume's keys.
+pub(crate) enum LedgerProbe {
+    Nimble(Coordinator),
+    Etcd {
+        label: String,
+        own: Arc<dyn Store>,
+        strangers: Arc<dyn Store>,
+    },
+    /// The configuration has shown all.
+    Needless,
+}
+
+impl LedgerProbe {
+    pub(crate) fn new(access: &Access, keys: &Keys) -> anyhow::Result<Self> {
+        Ok(match (access.url.nimble, &access.url.backend) {
+            (Some(identity), _) => Self::Nimble(access.wiring(Some(keys))?.coordinator(identity)),
+            (None, BackendUrl::Etcd(_)) if access.etcd_authority.is_some() => Self::Etcd {
+                label: access.volume.clone(),
+                own: access.backend(Some(keys))?,
+                strangers: access.backend_as(None)?,
+            },
+            _ => Self::Needless,
+        })
+    }
+
+    /// An error means that it cannot tell yet.
+    pub(crate) async fn run(&self) -> Result<Option<String>, LedgerError> {
+        Ok(match self {
+            Self::Nimble(coordinator) => {
+                let voucher = coordinator.roster().await?.current.mandate.view.voucher;
+                (voucher == Voucher::TestRoot).then(|| {
+                    "the endorsers' policy trusts a test root, so they may be the host's; run them in confidential VMs, and use `rbc ledger refound --policy`".into()
+                })
+            }
+            Self::Etcd { label, own, strangers } => {
+                own.try_append(label).await?;
+                let is_open = strangers.try_append(label).await.is_ok();
+                // A refusal counts only if etcd was there to make it.
+                own.try_append(label).await?;
+                is_open.then(|| {
+                    "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth".into()
+                })
+            }
+            Self::Needless => None,
+        })
+    }
+}

@@ -1,0 +1,96 @@
+//! Finds the volume key on this machine, and accepts only the one that the configuration pins.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use rbc_transport::PinnedKey;
+use zeroize::Zeroizing;
+
+use crate::config::Config;
+use crate::error::usage;
+use crate::key_file::{check_file_name, parse, read};
+use crate::redact;
+
+/// How long to wait for the end of a key command's messages. An agent that it starts may never end them.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+const REMEDY: &str = "copy it from where `rbc init` wrote it";
+
+/// From the key command if there is one, or else the systemd credential or the key file. A source
+/// that is there but fails is an error, and never a reason to try the next.
+pub(crate) fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
+    if let Some(command) = &config.key_command {
+        return check(config, "from the key command", &output_of(command)?).map(Some);
+    }
+    for path in files(config) {
+        let place = path.display().to_string();
+        match File::open(&path).and_then(read) {
+            Ok(text) => return check(config, &place, &text).map(Some),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                check_file_name("key_file", &path)?
+            }
+            Err(error) => {
+                return Err(usage(format!("the key {place} cannot be read ({error}); {REMEDY}")));
+            }
+        }
+    }
+    Ok(None)
+}
+
+pub(crate) fn require(config: &Config) -> anyhow::Result<PinnedKey> {
+    find(config)?.ok_or_else(|| match key_file(config) {
+        Some(path) => usage(format!(
+            "the key {} cannot be read (it does not exist); {REMEDY}",
+            path.display()
+        )),
+        None => usage("there is no key; set key_file in the configuration, or use --key-command"),
+    })
+}
+
+/// Under an attestation policy, a node can start without the key.
+pub(crate) fn for_node(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
+    if config.attestation.is_some() { find(config) } else { require(config).map(Some) }
+}
+
+/// Where a key is looked for, in order.
+pub(crate) fn files(config: &Config) -> impl Iterator<Item = PathBuf> {
+    let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from);
+    let credential = credentials.map(|folder| folder.join(format!("{}.key", config.name)));
+    credential.into_iter().chain(key_file(config))
+}
+
+fn key_file(config: &Config) -> Option<PathBuf> {
+    config.key_file.as_deref().map(|path| config.resolve(path))
+}
+
+fn check(config: &Config, place: &str, text: &[u8]) -> anyhow::Result<PinnedKey> {
+    let refuse = |problem: &str| usage(format!("the key {place} {problem}; {REMEDY}"));
+    let key = parse(text).ok_or_else(|| refuse("is not 64 hex digits"))?;
+    let wrong = || refuse(&format!("is the wrong key for volume {:?}", config.name));
+    config.pin().open(key).ok_or_else(wrong)
+}
+
+/// Errors quote neither the command nor its output, in case either holds a secret.
+fn output_of(command: &str) -> anyhow::Result<Zeroizing<Vec<u8>>> {
+    let mut shell = Command::new("sh");
+    let shell = shell.args(["-c", command]).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = shell.spawn().context("cannot run the key command")?;
+    let (messages, (ended, end)) = (child.stderr.take().expect("they are piped"), mpsc::channel());
+    // The shell quotes a key that it is asked to run.
+    let relay = move || {
+        redact::relay(messages, io::stderr());
+        ended.send(()).ok();
+    };
+    std::thread::Builder::new().spawn(relay).context("cannot run the key command")?;
+    let text = read(child.stdout.take().expect("its output is piped"));
+    let status = child.wait()?;
+    end.recv_timeout(LAST_WORDS).ok();
+    if !status.success() {
+        bail!("the key command failed ({status}); run it by hand to see why");
+    }
+    text.context("cannot read the key command's output")
+}

@@ -1,0 +1,68 @@
+//! The file of a key, be it a volume's or the operator's of a Nimble ledger.
+
+use std::fs::{File, Metadata, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::anyhow;
+use rbc_crypto::VolumeKey;
+use zeroize::Zeroizing;
+
+use crate::error::usage;
+
+/// No more is read of a key's file or of a command's output.
+const MAX_TEXT_BYTES: usize = 4096;
+
+/// A new key, and the text of its file.
+pub(crate) fn generate() -> anyhow::Result<(VolumeKey, Zeroizing<String>)> {
+    let mut key = VolumeKey::blank();
+    getrandom::fill(key.expose_mut()).map_err(|error| anyhow!("no random bytes: {error}"))?;
+    let text = Zeroizing::new(hex::encode(key.expose()) + "\n");
+    Ok((key, text))
+}
+
+pub(crate) fn parse(text: &[u8]) -> Option<VolumeKey> {
+    let mut key = VolumeKey::blank();
+    let digits = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+    hex::decode_to_slice(digits, key.expose_mut()).ok().map(|()| key)
+}
+
+/// Refuses a key in place of its file's name, which would pass for a file that is yet to be made.
+pub(crate) fn check_file_name(setting: &str, path: &Path) -> anyhow::Result<()> {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    if parse(name.strip_prefix(b"0x").unwrap_or(name)).is_some() && !path.exists() {
+        return Err(usage(format!(
+            "{setting} seems to be a key, not the name of a file; put the key into a file with mode 600, and name that. Whoever has seen this setting has the key"
+        )));
+    }
+    Ok(())
+}
+
+/// Takes a key file from its group and from other users. A file that holds no key is left alone.
+pub(crate) fn tighten(path: &Path) {
+    let is_open = |found: &Metadata| found.is_file() && found.mode() & 0o077 != 0;
+    let Some(mode) = path.metadata().ok().filter(is_open).map(|found| found.mode() & 0o777) else {
+        return;
+    };
+    let is_key =
+        |text: &[u8]| parse(text).is_some() || text.windows(11).any(|it| it == b"PRIVATE KEY");
+    if !File::open(path).and_then(read).is_ok_and(|text| is_key(&text)) {
+        return;
+    }
+    let place = path.display();
+    match std::fs::set_permissions(path, Permissions::from_mode(mode & 0o700)) {
+        Ok(()) => tracing::warn!(
+            "the key {place} had mode {mode:o}, so other users may have read it; now only its owner can"
+        ),
+        Err(error) => tracing::warn!(
+            "the key {place} has mode {mode:o}, which cannot be changed ({error}); run `chmod 600` on it"
+        ),
+    }
+}
+
+pub(crate) fn read(source: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
+    let mut text = Zeroizing::new(Vec::with_capacity(MAX_TEXT_BYTES));
+    source.take(MAX_TEXT_BYTES as u64).read_to_end(&mut text)?;
+    Ok(text)
+}

@@ -1,0 +1,43 @@
+//! Running an endorser.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use rbc_endorser::PublicKey;
+use rbc_nimble::{Host, Request};
+use tokio::net::TcpListener;
+
+use crate::{guest, policy};
+
+/// Runs until SIGTERM or SIGINT. `locked` is how locking this process's memory went.
+pub async fn endorse(
+    listen: &str,
+    policy: Option<&Path>,
+    locked: io::Result<()>,
+) -> anyhow::Result<()> {
+    guest::check(&locked, policy.is_some())?;
+    // Only a warning: its own memory is locked, and it may not see what encrypts the swap.
+    if let Err(problem) = guest::swap() {
+        tracing::warn!("{problem}");
+    }
+    let attester = policy.map(policy::for_endorsers).transpose()?;
+    let mut seat = Host::new(move |key| {
+        let evidence = attester.as_ref().map(|attester| attester.prove(&key.0)).transpose();
+        evidence.map_err(|error| format!("it cannot attest: {error}"))
+    });
+    let signalled = rbc_daemon::stop_signal()?;
+    let listener = TcpListener::bind(listen).await;
+    let listener = listener.with_context(|| format!("cannot listen on {listen}"))?;
+    // This logs the first key, and shows at once whether attestation works.
+    let first = seat.handle(PublicKey([0; 32]), Request::Bootstrap);
+    first.map_err(|failure| anyhow!("the endorser cannot start: {failure}"))?;
+    tokio::select! {
+        () = rbc_nimble::serve(listener, seat) => {}
+        () = signalled => {}
+    }
+    tracing::warn!(
+        "this endorser has stopped for good; if it was in use, run `rbc ledger replace`"
+    );
+    Ok(())
+}

@@ -1,0 +1,155 @@
+//! Bringing a node to serve its device.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Child;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail};
+use rbc_daemon::request::{Attach, Takeover};
+use rbc_daemon::{DaemonStatus, Via};
+use rbc_node::{Role, State, Status};
+
+use crate::access::register;
+use crate::blocking::block_on;
+use crate::error::CommandError;
+use crate::names::same_name;
+use crate::target::Target;
+
+/// Without `--wait`, how long to go on without any progress.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(50);
+
+pub struct Attachment {
+    /// Its whole path.
+    pub disk: PathBuf,
+    pub via: Option<Via>,
+    pub takeover: bool,
+    pub wait: Option<Duration>,
+}
+
+/// Returns the device. It calls `spawn` unless the node runs, and `show` with each status meanwhile.
+pub fn attach(
+    target: &Target,
+    args: &Attachment,
+    spawn: impl FnOnce() -> io::Result<Child>,
+    show: impl FnMut(&Status),
+) -> anyhow::Result<PathBuf> {
+    let child = if target.run_dir.is_locked() {
+        None
+    } else {
+        if args.takeover {
+            args.via.clone().unwrap_or_default().resolve().map_err(anyhow::Error::msg)?;
+        } else if target.config.key_command.is_none() {
+            // This needs the key, and a key command may work only once.
+            check_primary(target)?;
+        }
+        Some(spawn().with_context(|| {
+            format!("cannot start the node in {}", target.run_dir.path().display())
+        })?)
+    };
+    let device = wait_for_device(target, args, child, show);
+    if device.is_err() && args.takeover {
+        target.ask(Takeover { wanted: false }, Some(Duration::from_secs(2))).ok();
+    }
+    device
+}
+
+/// Refuses before anything has started. Whatever else is wrong, the node will say.
+fn check_primary(target: &Target) -> anyhow::Result<()> {
+    match block_on(register(&target.config)).map(|register| register.record()) {
+        Ok(record)
+            if record.nodes.iter().any(|node| same_name(&node.name, &target.node))
+                && !same_name(record.primary_name(), &target.node) =>
+        {
+            Err(CommandError::NotPrimary(record.primary_name().to_owned()).into())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn wait_for_device(
+    target: &Target,
+    args: &Attachment,
+    mut child: Option<Child>,
+    mut show: impl FnMut(&Status),
+) -> anyhow::Result<PathBuf> {
+    let (started, mut progress) = (Instant::now(), (0, Instant::now()));
+    let takeover_wait = if args.takeover { target.config.timeout() } else { Duration::ZERO };
+    let mut has_asked = false;
+    loop {
+        if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
+            // Another `attach` may have started the node at the same moment.
+            if !target.run_dir.is_locked() {
+                return Err(CommandError::Ended(status).into());
+            }
+            child = None;
+        }
+        let status = match target.status() {
+            Err(error) if child.is_none() && !target.run_dir.is_locked() => {
+                return Err(error.into());
+            }
+            Err(error @ CommandError::OtherVolume(_)) => return Err(error.into()),
+            status => status,
+        };
+        if let Ok(status) = &status {
+            check_disk(status, &args.disk)?;
+            show(&status.node);
+            if let Some(device) = &status.device {
+                return Ok(device.clone());
+            }
+            if let Some(primary) = status
+                .node
+                .primary
+                .as_ref()
+                .filter(|primary| !args.takeover && **primary != status.node.node)
+                // After a consent, a backup can be about to open the volume.
+                && status.node.role != Role::Primary
+            {
+                return Err(CommandError::NotPrimary(primary.clone()).into());
+            }
+            if status.node.unproved && status.node.primary.is_none() {
+                return Err(give_up(status));
+            }
+            if !has_asked && status.node.primary.is_some() {
+                let request =
+                    Attach { takeover: args.takeover, via: args.via.as_ref().map(Via::to_string) };
+                target.ask(request, Some(DEFAULT_PATIENCE))?;
+                has_asked = true;
+            } else if status.device_error.is_some()
+                || matches!(status.node.state, State::NeedsConsent | State::Failed)
+            {
+                return Err(give_up(status));
+            } else if has_asked && args.takeover {
+                target.ask(Takeover { wanted: true }, Some(DEFAULT_PATIENCE))?;
+            }
+            if status.node.copied_blocks != progress.0 {
+                progress = (status.node.copied_blocks, Instant::now());
+            }
+        }
+        if args.wait.map_or_else(
+            || progress.1.elapsed() >= DEFAULT_PATIENCE + takeover_wait,
+            |wait| started.elapsed() >= wait,
+        ) {
+            return Err(give_up(&status?));
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+fn check_disk(status: &DaemonStatus, disk: &Path) -> anyhow::Result<()> {
+    if !status.runs_on(disk) {
+        bail!(
+            "node {:?} is already running on {}; run `rbc detach` before giving it another disk",
+            status.node.node,
+            status.disk.display()
+        );
+    }
+    Ok(())
+}
+
+fn give_up(status: &DaemonStatus) -> anyhow::Error {
+    let reason = status.node.reason.as_deref().unwrap_or("the device is not ready");
+    let message = format!("{reason}. The node keeps running; `rbc detach` stops it");
+    if status.node.unproved { CommandError::Unproved(message).into() } else { anyhow!(message) }
+}

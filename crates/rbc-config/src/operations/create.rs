@@ -1,0 +1,200 @@
+//! Creating a volume: its configuration, its key and its record.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf, absolute};
+
+use anyhow::{Context, anyhow, bail};
+use rbc_crypto::Keys;
+use rbc_daemon::{Exposed, SystemRuntime, word};
+use rbc_node::{Register, RegisterError};
+use rbc_recovery::{Commit, Record};
+use rbc_types::VolumeId;
+
+use crate::access::{Access, EtcdFiles};
+use crate::blocking::block_on;
+use crate::config::Config;
+use crate::created::Created;
+use crate::error::usage;
+use crate::exposure::{self, LedgerProbe};
+use crate::key_file;
+use crate::names::{check_distinct, is_loopback};
+use crate::url::LedgerUrl;
+
+const SETTINGS: &str = r#"
+# The rest are the defaults. Change one by uncommenting it.
+
+# While there are too few backups, "anchor" records each flush in the ledger and goes on, and
+# "block" holds flushes until a backup is back.
+# on_backup_loss = "anchor"
+
+# The longest that a silent backup holds up flushes, in seconds.
+# timeout = 5
+
+# Memory for the Merkle tree's pages. 128M covers 16 GiB of data.
+# cache = "128M"
+
+# Memory for writes that have not reached the disk or a backup.
+# buffer = "32M"
+
+# Bytes per second for the background scrub, and for bringing a node up to date. 0 is no limit.
+# scrub_rate = "200M"
+# catch_up_rate = "200M"
+
+# Seconds from one full scrub to the next: a week.
+# scrub_interval = 604800
+
+# How to reach the disk: "auto", "io_uring" or "threads".
+# io = "auto"
+
+# Where to serve /metrics, /livez and /readyz over HTTP. The default is nowhere.
+# metrics = "127.0.0.1:9740"
+
+# To keep the key off the nodes' disks, end this file with an attestation table: see docs/attestation.md.
+"#;
+
+pub struct NewVolume {
+    pub name: String,
+    pub ledger: LedgerUrl,
+    pub etcd: EtcdFiles,
+    /// Names and addresses, at least one. The first is the first primary.
+    pub nodes: Vec<(String, String)>,
+    pub blocks: Option<u64>,
+    pub f: usize,
+    pub commit: Commit,
+    /// The disk of every node.
+    pub disk: Option<PathBuf>,
+    pub dir: PathBuf,
+    /// What the operator accepts to be in the host's reach.
+    pub trusted: Vec<Exposed>,
+}
+
+/// Returns the paths of the configuration and of the key.
+pub fn create(volume: &NewVolume) -> anyhow::Result<[PathBuf; 2]> {
+    check_distinct(&volume.nodes).map_err(usage)?;
+    let mut id = VolumeId::default();
+    getrandom::fill(&mut id.0).map_err(|error| anyhow!("no random bytes: {error}"))?;
+    let names: Vec<_> = volume.nodes.iter().map(|(name, _)| name.clone()).collect();
+    let record = Record::new(id, volume.blocks, volume.f, volume.commit, names);
+    record.validate().map_err(usage)?;
+
+    let (key, key_text) = key_file::generate()?;
+    let keys = key.derive(id);
+    let [config_path, key_path] =
+        ["toml", "key"].map(|ending| volume.dir.join(format!("{}.{ending}", volume.name)));
+    let text = render(volume, &keys)?;
+    let config = Config::parse(absolute(&config_path)?, &text)?;
+
+    if !volume.nodes.iter().all(|(_, address)| is_loopback(address)) {
+        block_on(refuse_exposures(&config, &keys, &absolute(&key_path)?, &volume.trusted))?;
+    }
+
+    // The files come first: a record whose key was lost would take the name for good.
+    fs::create_dir_all(&volume.dir)
+        .with_context(|| format!("cannot create {}", volume.dir.display()))?;
+    let mut created = Created::default();
+    created.add(&config_path, 0o644, &text)?;
+    created.add(&key_path, 0o600, &key_text)?;
+    let outcome = block_on(async {
+        let (ledger, runtime) = (Access::read(&config)?.open(&keys)?, SystemRuntime::current());
+        Ok(Register::create(&*ledger, &volume.name, &keys, &*runtime, &record).await)
+    })?;
+    if let Err(error @ RegisterError::Undecided(_)) = outcome {
+        created.keep();
+        bail!(
+            "{error}. {} and its key are kept; if `rbc serve` finds no record, remove them and run this again",
+            config_path.display()
+        );
+    }
+    outcome
+        .with_context(|| format!("cannot create volume {:?} in {}", volume.name, config.ledger))?;
+    created.keep();
+    Ok([config_path, key_path])
+}
+
+/// Fails if the host can reach something that the operator has not `trusted` it with.
+async fn refuse_exposures(
+    config: &Config,
+    keys: &Keys,
+    key_file: &Path,
+    trusted: &[Exposed],
+) -> anyhow::Result<()> {
+    let mut found = Vec::new();
+    if !trusted.contains(&Exposed::Ledger) {
+        let danger = match exposure::of_ledger(config) {
+            Some(danger) => Some(danger),
+            // A ledger that cannot tell takes no record either.
+            None => LedgerProbe::new(&Access::read(config)?, keys)?.run().await.ok().flatten(),
+        };
+        found.extend(danger.map(|danger| (Exposed::Ledger, danger)));
+    }
+    if !trusted.contains(&Exposed::Key) {
+        let remedy = "choose a --dir on dm-crypt, and keep the key off the nodes' plain disks";
+        found.extend(exposure::of_secret(key_file, remedy).map(|danger| (Exposed::Key, danger)));
+    }
+    // It guards the ledger, but whoever accepts a key on this machine's disk accepts this one too.
+    if let Some(file) = exposure::etcd_key(config).filter(|_| trusted.is_empty()) {
+        found.extend(
+            exposure::of_secret(&file, "keep it on dm-crypt")
+                .map(|danger| (Exposed::Ledger, danger)),
+        );
+    }
+    if found.is_empty() {
+        return Ok(());
+    }
+    let lines = found.iter().map(|(what, danger)| format!("\n  {}: {danger}", word(what)));
+    let lines = String::from_iter(lines);
+    let needed = BTreeSet::from_iter(found.iter().map(|(what, _)| what).chain(trusted));
+    Err(usage(format!(
+        "nothing was created, because the volume would be in the host's reach:{lines}\nMend that or, to accept it, add --trust-host-with {}",
+        Vec::from_iter(needed.into_iter().map(word)).join(",")
+    )))
+}
+
+fn render(volume: &NewVolume, keys: &Keys) -> anyhow::Result<String> {
+    let quote = |text: &str| toml::Value::from(text).to_string();
+    let whole_path = |path: &Path| {
+        let path = absolute(path).map_err(usage)?;
+        path.into_os_string()
+            .into_string()
+            .map_err(|path| usage(format!("the path {path:?} is not UTF-8")))
+    };
+    let ledger = volume.ledger.resolved(Path::new(&whole_path(Path::new("."))?)).to_string();
+    let mut text = format!(
+        "# An rbc volume. This file is the same on every node.\n\
+         name = {name}\n\n\
+         # These pin the volume and its key. Never change them.\n\
+         id = \"{id}\"\n\
+         authority = \"{authority}\"\n\n\
+         # Paths are relative to this file. The host must not be able to read the key.\n\
+         key_file = {key_file}\n\n\
+         # The ledger keeps the size, f and the commit mode. The host must not be able to roll it back.\n\
+         ledger = {ledger}\n",
+        name = quote(&volume.name),
+        id = keys.volume,
+        authority = rbc_transport::KeyPin::of(keys)?.authority,
+        key_file = quote(&format!("{}.key", volume.name)),
+        ledger = quote(&ledger),
+    );
+    for (key, path) in [
+        ("etcd_ca", &volume.etcd.ca),
+        ("etcd_cert", &volume.etcd.cert),
+        ("etcd_key", &volume.etcd.key),
+    ] {
+        if let Some(path) = path {
+            text += &format!("{key} = {}\n", quote(&whole_path(path)?));
+        }
+    }
+    text += "\n# Where each node listens. `rbc reconfigure` adds and removes nodes.\n";
+    for (name, address) in &volume.nodes {
+        text += &format!("nodes.{} = {}\n", quote(name), quote(address));
+    }
+    text += "\n# Each node's disk, for systemd and for commands that are given none.\n";
+    for (name, _) in &volume.nodes {
+        text += &match &volume.disk {
+            Some(disk) => format!("disks.{} = {}\n", quote(name), quote(&whole_path(disk)?)),
+            None => format!("# disks.{} = \"/dev/disk/by-id/...\"\n", quote(name)),
+        };
+    }
+    Ok(text + SETTINGS)
+}

@@ -1,0 +1,8 @@
+//! What an operator does to a volume.
+
+pub(crate) mod attach;
+pub(crate) mod create;
+pub(crate) mod policies;
+pub(crate) mod provision;
+pub(crate) mod reconfigure;
+pub(crate) mod serve;
