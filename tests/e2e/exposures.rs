@@ -11,13 +11,13 @@ use serde_json::json;
 use crate::doctor::{PLAIN_SWAP, faking, under};
 use crate::harness::network::{HOSTS, address};
 use crate::harness::{
-    Cluster, Endorsers, Etcd, Need, Network, Ran, Spec, Suite, command_in, program,
+    Cluster, Endorsers, Etcd, Need, Network, Ran, Spec, Suite, command_in, program, sh,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; init_refuses_what_the_host_can_reach_until_it_is_named);
     crate::tests!(suite, &[Need::Root, Need::Program("unshare")]; status_names_each_exposure_on_any_node);
-    crate::tests!(suite, &[Need::Root, Need::Program("ip"), Need::Program("etcd"), Need::Program("openssl")];
+    crate::tests!(suite, &[Need::Root, Need::Program("ip"), Need::Program("nft"), Need::Program("etcd"), Need::Program("openssl")];
         an_etcd_that_lets_anyone_in_is_exposed,
     );
     crate::tests!(suite, &[Need::Program("etcd"), Need::Program("openssl")]; a_volumes_key_makes_nobody_another_user_of_etcd);
@@ -107,6 +107,25 @@ fn an_etcd_that_lets_anyone_in_is_exposed() {
     init("guarded").ok();
     etcd.let_anyone_in();
     init("open").fails(2, "takes changes from anyone");
+
+    // The probe connects as itself, and then as a stranger.
+    let reset_one_connection = |after: u8| {
+        let nft = |command: &str| sh(&format!("ip netns exec {} nft {command}", ledger.0));
+        nft(
+            "flush ruleset ; add table ip t ; add chain ip t in { type filter hook input priority 0 ; }",
+        );
+        for verdict in (0..after).map(|_| "accept").chain(["reject with tcp reset"]) {
+            nft(&format!(
+                "add rule ip t in ip saddr {} tcp flags syn limit rate 1/hour burst 1 packets {verdict}",
+                a.1
+            ));
+        }
+    };
+    reset_one_connection(0);
+    init("unprobed").fails(1, "cannot tell whether the ledger is in the host's reach");
+    assert!(!folder.path().join("unprobed.toml").exists());
+    reset_one_connection(1);
+    init("unrefused").fails(2, "takes changes from anyone");
 }
 
 fn a_volumes_key_makes_nobody_another_user_of_etcd() {

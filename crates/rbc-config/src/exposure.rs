@@ -19,6 +19,8 @@ use crate::{dm_crypt, key};
 
 /// The numbers of tmpfs and ramfs.
 const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
+/// How often etcd must turn a stranger away, because a broken connection looks like a refusal.
+const REFUSALS: usize = 3;
 const LEDGER_REMEDY: &str =
     "use `rbc ledger init`, or an etcd out of the host's reach with TLS and client certificates";
 pub(crate) const KEY_REMEDY: &str =
@@ -112,12 +114,16 @@ impl LedgerProbe {
             }
             Self::Etcd { label, own, strangers } => {
                 own.try_append(label).await?;
-                let is_open = strangers.try_append(label).await.is_ok();
-                // A refusal counts only if etcd was there to make it.
-                own.try_append(label).await?;
-                is_open.then(|| {
-                    "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth".into()
-                })
+                for _ in 0..REFUSALS {
+                    if strangers.try_append(label).await.is_ok() {
+                        return Ok(Some(
+                            "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth".into(),
+                        ));
+                    }
+                    // A refusal counts only if etcd was there to make it.
+                    own.try_append(label).await?;
+                }
+                None
             }
             Self::Needless => None,
         })

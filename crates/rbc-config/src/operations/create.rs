@@ -123,8 +123,9 @@ async fn refuse_exposures(
     if !trusted.contains(&Exposed::Ledger) {
         let danger = match exposure::of_ledger(config) {
             Some(danger) => Some(danger),
-            // A ledger that cannot tell takes no record either.
-            None => LedgerProbe::new(&Access::read(config)?, keys)?.run().await.ok().flatten(),
+            None => LedgerProbe::new(&Access::read(config)?, keys)?.run().await.context(
+                "nothing was created, because rbc cannot tell whether the ledger is in the host's reach; run this again once it answers",
+            )?,
         };
         found.extend(danger.map(|danger| (Exposed::Ledger, danger)));
     }
