@@ -1,0 +1,399 @@
+//! One volume's node and device: start, serve a device whenever the node is the primary, and stop.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rbc_node::{Node, State, Surroundings, VERSION, Volume};
+use rbc_types::{Backoff, Mutex, Signal};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::error::StartError;
+use crate::front_end::{FrontEnd, Site};
+use crate::keys::attest;
+use crate::lent::Lent;
+use crate::options::Options;
+use crate::request::Grown;
+use crate::runtime::SystemRuntime;
+use crate::socket::remove_dead_socket;
+use crate::startup::{Wait, open_disk, start_node};
+use crate::status::{Attestation, DaemonStatus, Exposure, Inspection, word};
+use crate::timed::Timings;
+use crate::via::Via;
+use crate::wipe::Custody;
+
+/// From the start of a stop: until the kernel must have written back, and until the final mark must
+/// be on the disk. With the last wait for the device, that makes the 70 s that service managers allow.
+const WRITE_BACK_PATIENCE: Duration = Duration::from_secs(45);
+const MARK_PATIENCE: Duration = Duration::from_secs(65);
+/// How long a stop waits for the kernel to let go of the device.
+const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
+const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
+/// A device whose creation has hung is tried again after this long, or on `rbc attach`.
+const HANG_RETRY: Duration = Duration::from_secs(60);
+/// Longer than a status takes, because `rbc attach` renews a takeover after each.
+const TAKEOVER_LEASE: Duration = Duration::from_secs(4);
+
+pub(crate) struct Instance {
+    options: Options,
+    custody: Arc<Custody>,
+    site: Arc<Site>,
+    /// Requests are measured only if someone can ask.
+    timings: Option<Timings>,
+    node: OnceLock<Arc<Node>>,
+    /// Held while a front end starts, stops or is looked at.
+    front_end: Arc<tokio::sync::Mutex<Option<FrontEnd>>>,
+    state: Mutex<InstanceState>,
+    changed: Signal,
+}
+
+#[derive(Default)]
+struct InstanceState {
+    via: Via,
+    /// While a takeover is wanted, the task that ends it.
+    takeover: Option<JoinHandle<()>>,
+    device: Option<PathBuf>,
+    device_error: Option<String>,
+    /// The size of a device that cannot grow.
+    fixed_size: Option<u64>,
+    inspection: Inspection,
+    waiting: Wait,
+    has_attested: bool,
+    stopping: bool,
+    stopped: Option<Result<(), String>>,
+}
+
+impl Instance {
+    /// `options.run_dir` is canonical and locked. Call it inside a tokio runtime.
+    pub(crate) fn new(
+        options: Options,
+        custody: Arc<Custody>,
+        timings: Option<Timings>,
+    ) -> io::Result<Arc<Self>> {
+        let volume = Some((options.volume.as_str(), options.pin.volume));
+        let site = Site::new(volume, &options.run_dir, custody.threads.start_workers()?);
+        let (via, inspection) = (options.via.clone(), (options.inspect)());
+        let instance = Arc::new(Self {
+            options,
+            custody,
+            site: Arc::new(site),
+            timings,
+            node: OnceLock::new(),
+            front_end: Arc::default(),
+            state: Mutex::new(InstanceState { via, inspection, ..InstanceState::default() }),
+            changed: Signal::default(),
+        });
+        tokio::spawn(instance.clone().keep_inspecting());
+        Ok(instance)
+    }
+
+    /// Returns only if the node cannot start, or with the reason why it may no longer run.
+    pub(crate) async fn start(self: &Arc<Self>) -> Result<String, StartError> {
+        let site = self.site.clone();
+        spawn_blocking(move || site.remove_leftovers()).await.ok();
+        let waiting = |wait: Wait| {
+            let before = std::mem::replace(&mut self.state.lock().waiting, wait.clone());
+            if wait != before && wait != Wait::default() {
+                tracing::warn!(event = "waiting", "waiting: {}", wait.reason);
+            }
+        };
+        let node = {
+            let disk = open_disk(&self.options).await?;
+            let process = attest(&self.options, |reason| waiting(reason.into())).await?;
+            self.state.lock().has_attested = true;
+            start_node(&self.options, disk, &process, &self.custody, &waiting).await?
+        };
+        let node = self.node.get_or_init(|| node);
+        node.set_takeover(self.state.lock().takeover.is_some());
+        if let Via::Nbd(path) = &self.options.via {
+            remove_dead_socket(path).ok();
+        }
+        tracing::info!(
+            "node {:?} of volume {:?} runs on {}",
+            self.options.settings.name,
+            self.options.volume,
+            self.options.disk.display()
+        );
+        tokio::spawn(self.clone().serve_devices(node.clone()));
+        Ok(node.dismissed().await)
+    }
+
+    /// Gives each term as primary a device of its own.
+    async fn serve_devices(self: Arc<Self>, node: Arc<Node>) {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
+        loop {
+            let volume = node.serving().await;
+            let mut front_end = self.front_end.lock().await;
+            if self.state.lock().stopping {
+                return;
+            }
+            let via = self.state.lock().via.clone();
+            let device = self
+                .timings
+                .iter()
+                .fold(Lent::of(&volume), |device, timings| timings.measure(device));
+            match self.site.start(&via, device, Arc::downgrade(&volume)).await {
+                Ok(started) => {
+                    tracing::info!(event = "serving", "serving {}", started.path().display());
+                    let mut state = self.state.lock();
+                    (state.device, state.device_error) = (Some(started.path().to_owned()), None);
+                    state.fixed_size = started.fixed_size();
+                    *front_end = Some(started);
+                }
+                Err(error) => {
+                    let has_hung = error.kind() == io::ErrorKind::TimedOut;
+                    let error = format!("cannot create the device ({via}): {error}");
+                    if self.state.lock().device_error.replace(error.clone()).as_ref()
+                        != Some(&error)
+                    {
+                        tracing::error!("{error}");
+                    }
+                    drop(front_end);
+                    tokio::select! {
+                        () = backoff.wait(&*SystemRuntime::current()), if !has_hung => {}
+                        () = sleep(HANG_RETRY) => {}
+                        () = self.changed.wait_until(|| self.state.lock().device_error.is_none()) => {}
+                    }
+                    continue;
+                }
+            }
+            drop(front_end);
+            volume.failed().await;
+            self.state.lock().device = None;
+            self.remove_device().await;
+        }
+    }
+
+    async fn remove_device(&self) {
+        let mut slot = self.front_end.lock().await;
+        if let Some(front_end) = slot.take()
+            && let Err(error) = self.site.stop(front_end).await
+        {
+            tracing::warn!("cannot remove the device: {error}");
+        }
+    }
+
+    pub(crate) async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
+        self.state.lock().stopping = true;
+        let Some(node) = self.node.get() else { return Ok(()) };
+        tracing::info!("stopping");
+        let (began, volume) = (Instant::now(), node.volume());
+        let written_back = match &volume {
+            Some(volume) => self.write_back(volume).await,
+            None => Ok(()),
+        };
+        // Removing the device may flush. If that hangs, stopping the node fails the flush.
+        let instance = self.clone();
+        let mut removal = std::pin::pin!(futures::FutureExt::fuse(tokio::spawn(async move {
+            instance.remove_device().await
+        })));
+        let removed =
+            written_back.is_ok() && timeout(FRONT_END_PATIENCE, &mut removal).await.is_ok();
+        let stopped = timeout_at(began + MARK_PATIENCE, node.stop()).await;
+        if !removed {
+            timeout(FRONT_END_PATIENCE, removal).await.ok();
+        }
+        match stopped {
+            Ok(Ok(())) => tracing::info!("stopped in order"),
+            Ok(Err(error)) if volume.is_some() => return Err(StartError::Stop(error.to_string())),
+            // The other nodes already do without this disk.
+            Ok(Err(error)) => {
+                tracing::warn!("stopped, but the disk lacks its last writes: {error}")
+            }
+            Err(_) => {
+                return Err(StartError::Stop(format!(
+                    "{} does not answer",
+                    self.options.disk.display()
+                )));
+            }
+        }
+        written_back.map_err(StartError::WriteBack)
+    }
+
+    async fn write_back(&self, volume: &Volume) -> Result<(), String> {
+        let flushed = timeout(WRITE_BACK_PATIENCE, self.on_front_end(FrontEnd::write_back)).await;
+        let outcome = match flushed {
+            Err(_) => Err(format!("that took over {} s", WRITE_BACK_PATIENCE.as_secs())),
+            Ok(None) => Ok(()),
+            Ok(Some(Err(error))) => Err(error.to_string()),
+            // The kernel does not report the writes that failed.
+            Ok(Some(Ok(()))) => volume.failure().map_or(Ok(()), Err),
+        };
+        outcome.inspect_err(|why| {
+            tracing::error!(
+                event = "write_back_failed",
+                "the kernel has not written back its cache: {why}"
+            );
+        })
+    }
+
+    /// On another thread, because it reads files.
+    async fn keep_inspecting(self: Arc<Self>) {
+        let mut logged = Vec::new();
+        loop {
+            let exposures = self.state.lock().inspection.exposures.clone();
+            for Exposure { what, detail } in exposures.iter().filter(|it| !logged.contains(*it)) {
+                tracing::warn!(
+                    event = "exposed",
+                    "the {} is in the host's reach: {detail}",
+                    word(what)
+                );
+            }
+            logged = exposures;
+            self.tell_node();
+            sleep(INSPECTION_INTERVAL).await;
+            let inspect = self.options.inspect.clone();
+            if let Ok(inspection) = spawn_blocking(move || inspect()).await {
+                self.state.lock().inspection = inspection;
+            }
+        }
+    }
+
+    /// Gives the node what other nodes should show too.
+    fn tell_node(&self) {
+        let state = self.state.lock();
+        let exposed =
+            BTreeSet::from_iter(state.inspection.exposures.iter().map(|it| word(it.what)));
+        let surroundings = Surroundings {
+            exposed: Vec::from_iter(exposed),
+            device_error: state.device_error.clone(),
+            disk_error: state.inspection.disk_error.clone(),
+        };
+        self.node.get().inspect(|node| node.set_surroundings(surroundings));
+    }
+
+    /// The node, or why there is none yet.
+    pub(crate) fn node(&self) -> Result<&Arc<Node>, String> {
+        let waiting = || format!("the node is waiting: {}", self.state.lock().waiting.reason);
+        self.node.get().ok_or_else(waiting)
+    }
+
+    pub(crate) async fn grow(&self, blocks: Option<u64>) -> Result<Grown, String> {
+        let blocks = self.node()?.grow(blocks).await?;
+        match self.on_front_end(FrontEnd::resize).await.unwrap_or(Ok(false)) {
+            Ok(is_shown) => Ok(Grown(blocks, is_shown)),
+            Err(error) => Err(format!("the volume has grown, but its device has not: {error}")),
+        }
+    }
+
+    pub(crate) fn attach(
+        self: &Arc<Self>,
+        takeover: bool,
+        via: Option<String>,
+    ) -> Result<(), String> {
+        if let Some(via) = via.filter(|_| self.state.lock().device.is_none()) {
+            let via: Via = via.parse()?;
+            if via != self.state.lock().via {
+                via.resolve()?;
+                self.state.lock().via = via;
+            }
+        }
+        self.state.lock().device_error = None;
+        self.changed.notify();
+        if takeover {
+            // Better to refuse now than to fence the old primary and then have no device.
+            let via = self.state.lock().via.clone();
+            if self.state.lock().device.is_none() && !matches!(via, Via::Nbd(_)) {
+                via.resolve()?;
+            }
+            self.set_takeover(true);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_takeover(self: &Arc<Self>, wanted: bool) {
+        let instance = self.clone();
+        let lapse = wanted.then(|| {
+            tokio::spawn(async move {
+                sleep(TAKEOVER_LEASE).await;
+                instance.set_takeover(false);
+            })
+        });
+        if let Some(earlier) = std::mem::replace(&mut self.state.lock().takeover, lapse) {
+            earlier.abort();
+        }
+        self.node.get().inspect(|node| node.set_takeover(wanted));
+    }
+
+    pub(crate) async fn detach(&self) -> Result<(), String> {
+        // A client that has just left, or udev's look at a new device, is gone in a moment.
+        for attempt in (0..10).rev() {
+            match self.on_front_end(FrontEnd::user).await.flatten() {
+                Some(user) if attempt == 0 => return Err(user),
+                Some(_) => sleep(Duration::from_millis(50)).await,
+                None => break,
+            }
+        }
+        self.state.lock().stopping = true;
+        self.changed.notify();
+        self.changed.wait_for(|| self.state.lock().stopped.clone()).await
+    }
+
+    /// Ends once a `detach` wants the node stopped.
+    pub(crate) async fn detached(&self) {
+        self.changed.wait_until(|| self.state.lock().stopping).await;
+    }
+
+    /// Gives each `detach` its answer.
+    pub(crate) fn end_with(&self, outcome: &Result<(), StartError>) {
+        self.state.lock().stopped = Some(outcome.as_ref().copied().map_err(ToString::to_string));
+        self.changed.notify();
+    }
+
+    async fn on_front_end<T: Send + 'static>(&self, work: fn(&FrontEnd) -> T) -> Option<T> {
+        let front_end = self.front_end.clone().lock_owned().await;
+        spawn_blocking(move || front_end.as_ref().map(work)).await.ok()?
+    }
+
+    /// The node's status, amended by what it cannot see: the device, and what else runs here.
+    pub(crate) async fn status(&self) -> DaemonStatus {
+        self.tell_node();
+        let mut node = match self.node.get() {
+            Some(node) => node.status().await,
+            None => self.state.lock().waiting.status(&self.options.settings.name),
+        };
+        let is_primary = self.node.get().is_some_and(|node| node.volume().is_some());
+        let state = self.state.lock();
+        let device_error = state.device_error.clone().filter(|_| is_primary);
+        if is_primary && state.device.is_none() && node.state != State::Failed {
+            node.state = State::Waiting;
+            node.reason =
+                device_error.clone().or_else(|| Some("the device is being created".into()));
+        }
+        let Inspection { exposures, mut restart_for, .. } = state.inspection.clone();
+        if self.options.is_beside_ledger && node.safe_to_stop {
+            let why = "the ledger runs on this machine too, so the volume would wait until it is back. No data would be lost";
+            (node.safe_to_stop, node.stop_reason) = (false, Some(why.into()));
+        }
+        let own = exposures.iter().map(|exposure| word(exposure.what));
+        let exposed = node.nodes.iter().flat_map(|it| it.exposed.clone()).chain(own).collect();
+        if state.device.is_some() && state.fixed_size.is_some_and(|size| Some(size) < node.size) {
+            restart_for.push("size".into());
+        }
+        let mut status = DaemonStatus {
+            volume: self.options.volume.clone(),
+            id: Some(self.options.pin.volume),
+            version: VERSION.to_owned(),
+            exposed,
+            exposures,
+            restart_for,
+            pid: std::process::id(),
+            disk: self.options.disk.clone(),
+            device: state.device.clone().filter(|_| is_primary),
+            device_error,
+            ready: false,
+            attestation: match &self.options.attester {
+                None => Attestation::None,
+                Some(_) if !state.has_attested => Attestation::Pending,
+                Some(attester) if attester.is_hardware() => Attestation::Hardware,
+                Some(_) => Attestation::TestRoot,
+            },
+            node,
+        };
+        status.ready = status.has_copy_and_device() && status.node.has_sound_ledger();
+        status
+    }
+}
