@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use rbc_node::Register;
+use rbc_node::{Register, Timeouts};
 use rbc_transport::{GiveError, KeyGiver, PinnedKey, ProcessKey, TlsError, receive_key};
 use rbc_types::{Ballot, Digest};
 use tokio::task::spawn_blocking;
@@ -101,8 +101,10 @@ pub(crate) fn offer_key(
             let others = record.nodes.iter().filter(|node| node.name != settings.name);
             let offers = others.filter_map(|node| {
                 let address = node.locate(&addresses)?;
-                let (greeted, gate) =
-                    (giver.greet(&node.name, address, settings.timeout / 2), &gate);
+                let (greeted, gate) = (
+                    giver.greet(&node.name, address, Timeouts::new(settings.timeout).survey),
+                    &gate,
+                );
                 let given = async move {
                     let handover = greeted.await?;
                     tracing::debug!(step = "greeted");

@@ -30,12 +30,19 @@ pub(super) fn key_place(file: &Path, remedy: &str) -> Finding {
 
 /// For a ledger that is nothing but its back end.
 pub(super) async fn ledger_place(config: &Config, probe: Option<LedgerProbe>) -> Finding {
-    let probed = async { probe?.run().await.ok()? };
-    match exposure::of_ledger(config).or(probed.await) {
-        Some(danger) => Verdict::Warning.on("ledger place", danger),
-        None => Verdict::Ok.on(
+    let probed = match (exposure::of_ledger(config), probe) {
+        (Some(danger), _) => Ok(Some(danger)),
+        (None, Some(probe)) => probe.run().await,
+        (None, None) => return Verdict::Skipped.on("ledger place", "this needs the key"),
+    };
+    match probed {
+        Ok(Some(danger)) => Verdict::Warning.on("ledger place", danger),
+        Ok(None) => Verdict::Ok.on(
             "ledger place",
             "etcd is elsewhere, behind TLS; that the host cannot reach it is yours to ensure",
         ),
+        Err(error) => {
+            Verdict::Skipped.on("ledger place", format!("etcd must answer first: {error}"))
+        }
     }
 }
