@@ -10,9 +10,9 @@ use std::sync::{Arc, OnceLock};
 use lru::LruCache;
 use rbc_endorser::{Hash, Tail};
 use rbc_ledger::LedgerError;
-use rbc_types::Mutex;
+use rbc_types::{Mutex, Runtime, random};
 
-use crate::{Receipt, Tag, random};
+use crate::{Receipt, Tag};
 
 /// Past this many undecided updates, a retry of the oldest is a stranger to its earlier try.
 const MAX_UNDECIDED: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
@@ -20,6 +20,7 @@ const MAX_UNDECIDED: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not ze
 /// The undecided updates, by the hash of their arguments.
 pub(crate) struct Claims(Mutex<LruCache<Hash, Arc<Claim>>>);
 
+#[derive(Default)]
 pub(crate) struct Claim {
     pub(crate) tag: Tag,
     /// What the entry follows. By a retry, the client may remember only the entry itself.
@@ -32,9 +33,9 @@ impl Claims {
         Self(Mutex::new(LruCache::new(MAX_UNDECIDED)))
     }
 
-    pub(crate) fn open(&self, update: Hash) -> Arc<Claim> {
-        let new = || Claim { tag: random(), previous: OnceLock::new(), is_won: false.into() };
-        self.0.lock().get_or_insert(update, || Arc::new(new())).clone()
+    pub(crate) fn open(&self, update: Hash, runtime: &dyn Runtime) -> Arc<Claim> {
+        let new = || Claim { tag: random(runtime), ..Claim::default() }.into();
+        self.0.lock().get_or_insert(update, new).clone()
     }
 
     /// What a call returns, given what became of `claim`'s entry.

@@ -8,10 +8,11 @@ use async_trait::async_trait;
 use lru::LruCache;
 use rbc_endorser::{Entry, Hash, Label, Mandate, Nonce, PublicKey, SecretKey, Tail, hash};
 use rbc_ledger::{Ledger, LedgerError, MAX_ENTRY_BYTES};
-use rbc_types::Mutex;
+use rbc_types::{Mutex, Runtime, random};
 
 use crate::claims::{Claim, Claims};
-use crate::{Latest, Receipt, Service, Stored, random};
+use crate::runtime::Tokio;
+use crate::{Latest, Receipt, Service, Stored};
 
 /// Ledgers whose tail is remembered. An update of any other begins with a read.
 const REMEMBERED_LEDGERS: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
@@ -28,6 +29,7 @@ pub struct Client {
     checked: Mutex<Option<Mandate>>,
     committed: Mutex<LruCache<Label, (Tail, Receipt)>>,
     claims: Claims,
+    runtime: Arc<dyn Runtime>,
 }
 
 /// A ledger's latest entry, as proved.
@@ -48,13 +50,19 @@ impl Client {
             checked: Mutex::default(),
             committed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
             claims: Claims::new(),
+            runtime: Arc::new(Tokio),
         }
+    }
+
+    /// Draws its nonces and tags from `runtime`, in place of the kernel.
+    pub fn on(self, runtime: Arc<dyn Runtime>) -> Self {
+        Self { runtime, ..self }
     }
 
     /// The latest index and block, or `None` if there is no entry yet. No update that had
     /// completed before this began is missing.
     pub async fn read(&self, name: &str) -> Result<Option<(u64, Vec<u8>)>, LedgerError> {
-        self.read_with(name, random()).await
+        self.read_with(name, self.nonce()).await
     }
 
     /// Adds entry number `index`, counting from 1, if the latest is the one before. Of all calls
@@ -66,7 +74,7 @@ impl Client {
     pub async fn update(&self, name: &str, block: &[u8], index: u64) -> Result<(), LedgerError> {
         check(block, index)?;
         let update = hash("update", &(name, block, index));
-        let claim = self.claims.open(update);
+        let claim = self.claims.open(update, &*self.runtime);
         let outcome = self.add(name, block, index, Some(&claim)).await;
         self.claims.settle(update, &claim, outcome)
     }
@@ -98,7 +106,7 @@ impl Client {
             }
             Ok(_) => Err(forged()),
             // A conflict needs proof too, or the entry could take effect after all.
-            Err(LedgerError::Conflict) => match self.prove(label, random()).await? {
+            Err(LedgerError::Conflict) => match self.prove(label, self.nonce()).await? {
                 latest if latest.tail.height < index => Err(forged()),
                 latest if latest.tail == tail => Ok(()),
                 Proved { stored: Some(next), .. } if next.entry.previous == tail => Ok(()),
@@ -119,7 +127,9 @@ impl Client {
         let (tail, receipt) = match known {
             None if height == 0 => return Ok((Tail::default(), None)),
             Some(known) if known.0.height >= height => known,
-            _ => self.prove(label, random()).await.map(|latest| (latest.tail, latest.receipt))?,
+            _ => {
+                self.prove(label, self.nonce()).await.map(|latest| (latest.tail, latest.receipt))?
+            }
         };
         if tail.height == height { Ok((tail, Some(receipt))) } else { Err(LedgerError::Conflict) }
     }
@@ -156,6 +166,10 @@ impl Client {
         let receipt = committed.unwrap_or(fresh);
         self.remember(label, tail, receipt.clone());
         Ok(Proved { tail, receipt, stored })
+    }
+
+    fn nonce(&self) -> Nonce {
+        random(&*self.runtime)
     }
 
     /// One signature settles it, however many views have come and gone.

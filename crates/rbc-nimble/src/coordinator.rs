@@ -5,15 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use rbc_endorser::{Hash, Label, Mandate, Nonce, PublicKey, Refusal, Tail};
 use rbc_ledger::{Ledger, LedgerError};
-use rbc_types::Mutex;
-use tokio::time::sleep;
+use rbc_types::{Mutex, random};
 
-use crate::{Answer, Failure, Latest, Network, Receipt, Request, Roster, Stored, random};
+use crate::{Answer, Failure, Latest, Network, Receipt, Request, Roster, Stored};
 
 /// A call waits this long for a replacement, and then finishes it in place of whoever began it.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
@@ -59,7 +58,7 @@ struct Known {
 }
 
 impl Coordinator {
-    /// Call its methods inside a tokio runtime.
+    /// It runs on [`Network::runtime`], so by default its methods need a tokio runtime.
     pub fn new(identity: Hash, store: Arc<dyn Ledger>, network: Arc<dyn Network>) -> Self {
         Self { identity, store, network, known: Mutex::default(), resuming: ().into() }
     }
@@ -72,7 +71,8 @@ impl Coordinator {
     /// The store's roster, and for each current member why it cannot vote, if it cannot.
     pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>), LedgerError> {
         let roster = self.roster().await?;
-        let (panel, label, nonce) = (&roster.current, Label([0; 32]), random());
+        let (panel, label, nonce) =
+            (&roster.current, Label([0; 32]), random(self.network.runtime()));
         let calls = panel.addresses.iter().zip(&panel.mandate.view.members).map(
             async |(address, member)| match self
                 .network
@@ -142,13 +142,14 @@ impl Coordinator {
 
     /// Reloads the roster, once no replacement is under way.
     async fn await_handover(&self) -> Result<Arc<Known>, LedgerError> {
-        let began = Instant::now();
-        while began.elapsed() < HANDOVER_PATIENCE {
+        let runtime = self.network.runtime();
+        let deadline = runtime.now() + HANDOVER_PATIENCE;
+        while runtime.now() < deadline {
             let known = self.reload().await?;
             if known.roster.next.is_none() {
                 return Ok(known);
             }
-            sleep(HANDOVER_POLL).await;
+            runtime.sleep(HANDOVER_POLL).await;
         }
         self.resume().await?;
         self.reload().await

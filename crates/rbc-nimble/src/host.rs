@@ -4,12 +4,15 @@
 
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use lru::LruCache;
 use rbc_endorser::{Endorser, Entry, Mandate, Proof, PublicKey, Refusal, Tail, Vote};
+use rbc_types::{Runtime, random};
 use zeroize::Zeroizing;
 
-use crate::{Answer, Failure, Request, random};
+use crate::runtime::Tokio;
+use crate::{Answer, Failure, Request};
 
 /// Past this many, the oldest that is not active is forgotten.
 const MAX_ENDORSERS: usize = 6;
@@ -21,6 +24,7 @@ type Attest = dyn Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send;
 
 pub struct Host {
     attest: Box<Attest>,
+    runtime: Arc<dyn Runtime>,
     /// The first to enlist an endorser here. Nobody else can afterwards.
     operator: Option<PublicKey>,
     blank: Option<(Endorser, Option<Vec<u8>>)>,
@@ -38,7 +42,13 @@ impl Host {
     pub fn new(
         attest: impl Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send + 'static,
     ) -> Self {
-        Self { attest: Box::new(attest), operator: None, blank: None, enlisted: VecDeque::new() }
+        let (attest, runtime) = (Box::new(attest), Arc::new(Tokio));
+        Self { attest, runtime, operator: None, blank: None, enlisted: VecDeque::new() }
+    }
+
+    /// Draws its keys from `runtime`, in place of the kernel.
+    pub fn on(self, runtime: Arc<dyn Runtime>) -> Self {
+        Self { runtime, ..self }
     }
 
     pub fn handle(&mut self, to: PublicKey, request: Request) -> Result<Answer, Failure> {
@@ -56,7 +66,7 @@ impl Host {
         let (endorser, evidence) = match &mut self.blank {
             Some(blank) => blank,
             none => {
-                let endorser = Endorser::bootstrap(&Zeroizing::new(random()));
+                let endorser = Endorser::bootstrap(&Zeroizing::new(random(&*self.runtime)));
                 let key = endorser.public_key();
                 let evidence = (self.attest)(key).map_err(Failure::Unavailable)?;
                 tracing::info!(

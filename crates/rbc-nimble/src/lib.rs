@@ -30,6 +30,7 @@ mod messages;
 mod panel;
 mod receipt;
 mod records;
+mod runtime;
 
 pub use client::Client;
 pub use coordinator::{Coordinator, Service};
@@ -44,10 +45,4 @@ pub use records::{Roster, Stored, Tag};
 #[allow(unreachable_pub)]
 mod proto {
     tonic::include_proto!("rbc.nimble.v1");
-}
-
-fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the kernel supplies random bytes");
-    bytes
 }

@@ -1,15 +1,16 @@
 //! The endorsers of one view, and asking them all at once.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use borsh::{BorshDeserialize, BorshSerialize};
 use rbc_endorser::{Charter, Hash, Mandate, PublicKey, Refusal, SecretKey, View, Voucher};
 use rbc_ledger::LedgerError;
+use rbc_types::{Runtime, timeout};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 
+use crate::runtime::Tokio;
 use crate::{Answer, Failure, Request};
 
 /// In a replacement, the rest get at least this long after a majority has answered.
@@ -24,6 +25,11 @@ pub trait Network: Send + Sync + 'static {
         to: PublicKey,
         request: &Request,
     ) -> Result<Answer, Failure>;
+
+    /// Where calls run and are timed. The default is the caller's tokio runtime.
+    fn runtime(&self) -> &dyn Runtime {
+        &Tokio
+    }
 }
 
 /// A view, and where each member listens. Nobody has signed the addresses, so they say
@@ -129,16 +135,16 @@ impl Panel {
         request: Request,
         pick: impl Fn(Answer) -> Option<T>,
     ) -> Tally<T> {
-        let (began, (mut replies, mut tally)) =
-            (Instant::now(), self.send(network, request, |_, _| ()));
-        loop {
-            let limit =
-                if self.has_majority(&tally) { GRACE.max(began.elapsed()) } else { Duration::MAX };
-            match timeout(limit, replies.recv()).await {
-                Ok(Some(reply)) => tally.add(reply, &pick),
-                _ => return tally,
-            }
+        let (runtime, began) = (network.runtime(), network.runtime().now());
+        let (mut replies, mut tally) = self.send(network, request, |_, _| ());
+        while let Some(reply) = if self.has_majority(&tally) {
+            timeout(runtime, GRACE.max(runtime.now() - began), replies.recv()).await.flatten()
+        } else {
+            replies.recv().await
+        } {
+            tally.add(reply, &pick);
         }
+        tally
     }
 
     pub(crate) fn has_majority<T>(&self, tally: &Tally<T>) -> bool {
@@ -158,13 +164,13 @@ impl Panel {
         let (view, request) = (&self.mandate.view, Arc::new(request));
         let (sender, replies) = mpsc::channel(view.members.len());
         for (member, address) in view.members.iter().copied().zip(self.addresses.clone()) {
-            let (network, request, sender, hear) =
+            let (way, request, sender, hear) =
                 (network.clone(), request.clone(), sender.clone(), hear.clone());
-            tokio::spawn(async move {
-                let answer = network.call(&address, member, &request).await;
+            network.runtime().spawn(Box::pin(async move {
+                let answer = way.call(&address, member, &request).await;
                 hear(&address, answer.as_ref().err());
                 sender.send((member, address, answer)).await.ok();
-            });
+            }));
         }
         let spare = view.members.len() - view.majority();
         (replies, Tally { answers: Vec::new(), failures: Vec::new(), spare })
