@@ -19,6 +19,8 @@ use crate::truth::Ill;
 use crate::world::{LAYOUT, Shape, World};
 
 const ROUNDS: usize = 2;
+/// One seed in this many runs on Nimble, whose signatures cost time.
+const NIMBLE_EVERY: u64 = 8;
 /// How long a volume gets to become whole once the faults have ended. Backoff reaches 30 s.
 const PATIENCE: Duration = Duration::from_secs(200);
 /// How long the operator gives passing trouble before consenting to anything.
@@ -41,6 +43,8 @@ pub struct Summary {
     pub overwhelmed: u64,
     /// Statuses that were checked against a fault which had lasted long enough to be known.
     pub statuses_tested: u64,
+    /// 1 if the ledger was the real Nimble.
+    pub on_nimble: u64,
     /// A hash of the history. The same seed gives the same one.
     pub fingerprint: u64,
 }
@@ -73,7 +77,9 @@ struct Campaign {
 /// Runs everything that `seed` decides.
 pub fn run_seed(seed: u64) -> Result<Summary, Failure> {
     let mut rng = Rng::with_seed(seed);
-    run(Shape::pick(&mut rng), rng, |_, world| world.plan())
+    let shape =
+        Shape { on_nimble: seed % NIMBLE_EVERY == NIMBLE_EVERY - 1, ..Shape::pick(&mut rng) };
+    run(shape, rng, |_, world| world.plan())
 }
 
 /// Runs the workload in real time on real threads, which `seed` does not decide. One node is faulty
@@ -103,7 +109,8 @@ async fn play(
     world: World,
     plan: impl Fn(usize, &mut World) -> Vec<Blow>,
 ) -> Result<Summary, Failure> {
-    let mut campaign = Campaign { world, summary: Summary::default() };
+    let summary = Summary { on_nimble: world.nimble.is_some().into(), ..Summary::default() };
+    let mut campaign = Campaign { world, summary };
     let outcome = campaign.play(plan).await;
     campaign.check_history()?;
     if let Some(ballot) = campaign.world.seen.lock().stale_read {

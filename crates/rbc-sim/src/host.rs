@@ -8,6 +8,7 @@ use rbc_types::BLOCK;
 
 use crate::Failure;
 use crate::harm::{Cause, Harm, block_at};
+use crate::nimble::Nimble;
 use crate::truth::{LIMIT, Truth};
 use crate::workload::{GROWN, SIZE};
 use crate::world::{LAYOUT, LEDGER_HOST, World};
@@ -64,7 +65,8 @@ pub(crate) enum Fault {
     Vanish,
 
     Consent,
-    /// The ledger is emptied or goes back, whatever still runs.
+    /// The ledger is emptied or goes back, whatever still runs. Of Nimble only the store can, which
+    /// excuses nothing. It then takes no appends, and is put back when the network is mended.
     LoseRecord,
     /// All goes back to the start of a round, as when a ledger is founded anew from an old store.
     Refound,
@@ -213,12 +215,9 @@ impl World {
         // These can fool a primary about its successor, or the successor about it.
         self.seen.lock().may_read_stale |= matches!(
             fault,
-            Fault::SkewClock
-                | Fault::JumpClock
-                | Fault::Duplicate
-                | Fault::LoseRecord
-                | Fault::Refound
-        );
+            Fault::SkewClock | Fault::JumpClock | Fault::Duplicate | Fault::Refound
+        ) || (fault == Fault::LoseRecord
+            && self.nimble.is_none());
         match fault {
             Fault::Restart => (0..self.machines.len())
                 .filter(|machine| *machine == nth || rng.bool())
@@ -307,12 +306,18 @@ impl World {
                 drop(process.consent(Default::default(), false, rng.bool()));
             }
             Fault::LoseRecord => {
-                (harm.was_hasty, harm.lost_record) = (true, true);
-                self.lose_record(&mut rng, self.ledger.entries().len(), true);
+                let entries = self.older_entries(&mut rng, self.ledger.entries().len());
+                if let Some(nimble) = &self.nimble {
+                    nimble.roll_back(entries.last());
+                    self.ledger.set_full(true);
+                } else {
+                    (harm.was_hasty, harm.lost_record) = (true, true);
+                    self.ledger.restore(entries, true);
+                }
             }
             Fault::Refound => {
                 (harm.was_hasty, harm.lost_record) = (true, true);
-                self.refound(&mut rng);
+                self.refound(&mut rng).await;
             }
             Fault::Disaster => self.disaster(harm, &mut rng).await,
             Fault::SwapDisks => {
@@ -368,11 +373,12 @@ impl World {
         wires.silences.clear();
         wires.fault_odds = None;
         self.ledger.set_full(false);
+        self.nimble.iter().for_each(Nimble::put_back_the_true_store);
         harm.relieve(|it| it.cause == Cause::Network);
     }
 
-    /// Empties the ledger, or takes away fewer than `most` of its entries.
-    fn lose_record(&self, rng: &mut Rng, most: usize, is_accepted: bool) {
+    /// None of the ledger's entries, or all but fewer than `most`.
+    fn older_entries(&self, rng: &mut Rng, most: usize) -> Vec<Vec<u8>> {
         let mut entries = self.ledger.entries();
         let kept = if rng.bool() || most == 0 {
             0
@@ -380,10 +386,10 @@ impl World {
             entries.len() - (rng.usize(..most) >> rng.u8(..3))
         };
         entries.truncate(kept);
-        self.ledger.restore(entries, is_accepted);
+        entries
     }
 
-    fn refound(&mut self, rng: &mut Rng) {
+    async fn refound(&mut self, rng: &mut Rng) {
         let (entries, images) = self.round_starts[rng.usize(..self.round_starts.len())].clone();
         for (nth, machine) in self.machines.iter_mut().enumerate() {
             machine
@@ -396,6 +402,9 @@ impl World {
                 .get(nth)
                 .into_iter()
                 .for_each(|image| machine.process.disk.restore(image.clone()));
+        }
+        if let Some(nimble) = &self.nimble {
+            nimble.found(entries.last()).await;
         }
         self.ledger.refound(entries);
         (0..self.machines.len()).for_each(|nth| self.restart(nth));
@@ -413,7 +422,15 @@ impl World {
         }
         // Appends may still be on their way.
         tokio::time::sleep(Duration::from_secs(1)).await;
-        self.lose_record(rng, self.ledger.entries_with_these_nodes(), false);
+        let entries = match &self.nimble {
+            // An older store would need a consent, so the operator creates another ledger.
+            Some(nimble) => {
+                nimble.found(None).await;
+                Vec::new()
+            }
+            None => self.older_entries(rng, self.ledger.entries_with_these_nodes()),
+        };
+        self.ledger.restore(entries, false);
     }
 
     pub(crate) fn end_faults(&mut self, harm: &mut Harm) {

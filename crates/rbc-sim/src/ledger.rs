@@ -115,7 +115,12 @@ impl SimLedger {
         }
     }
 
-    fn put(&self, previous: Option<&[u8]>, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+    pub(crate) fn put(
+        &self,
+        previous: Option<&[u8]>,
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
         self.check_room()?;
         let mut book = self.0.lock();
         let last = book.entries.last().map(Vec::as_slice);
@@ -172,48 +177,57 @@ impl Ledger for SimLedger {
     }
 }
 
-impl Remote {
-    async fn call<T>(
+impl Route {
+    /// Either the request or its reply may be lost.
+    pub(crate) async fn call_ledger<T>(
         &self,
         request: impl Future<Output = Result<T, LedgerError>>,
     ) -> Result<T, LedgerError> {
         let carry = async |back| {
-            self.1.process.step().await;
-            self.1.carry(back).await.map_err(|error| LedgerError::Unavailable(error.to_string()))
+            self.process.step().await;
+            self.carry(back).await.map_err(|error| LedgerError::Unavailable(error.to_string()))
         };
         carry(false).await?;
         let reply = request.await;
         carry(true).await?;
         reply
     }
+
+    /// The same, and the request may arrive after its sender has given up.
+    pub(crate) async fn append_to_ledger(
+        &self,
+        put: impl FnOnce() -> Result<(), LedgerError> + Send + 'static,
+    ) -> Result<(), LedgerError> {
+        let Some(delay) = self.wires.lock().fault() else {
+            return self.call_ledger(async { put() }).await;
+        };
+        tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            put()
+        });
+        Err(LedgerError::Unavailable("the append is still on its way".into()))
+    }
 }
 
 #[async_trait]
 impl Ledger for Remote {
     async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
-        self.call(self.0.create(label, entry)).await
+        self.1.call_ledger(self.0.create(label, entry)).await
     }
 
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
-        self.call(self.0.append(label, entry, index)).await
+        self.1.call_ledger(self.0.append(label, entry, index)).await
     }
 
     async fn append_after(
         &self,
-        label: &str,
+        _: &str,
         previous: &[u8],
         entry: &[u8],
         index: u64,
     ) -> Result<(), LedgerError> {
-        let Some(delay) = self.1.wires.lock().fault() else {
-            return self.call(self.0.append_after(label, previous, entry, index)).await;
-        };
         let (ledger, previous, entry) = (self.0.clone(), previous.to_vec(), entry.to_vec());
-        tokio::spawn(async move {
-            tokio::time::sleep(delay).await;
-            ledger.put(Some(&previous), &entry, index)
-        });
-        Err(LedgerError::Unavailable("the append is still on its way".into()))
+        self.1.append_to_ledger(move || ledger.put(Some(&previous), &entry, index)).await
     }
 
     async fn read_latest(
@@ -221,11 +235,11 @@ impl Ledger for Remote {
         label: &str,
         nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError> {
-        self.call(self.0.read_latest(label, nonce)).await
+        self.1.call_ledger(self.0.read_latest(label, nonce)).await
     }
 
     async fn try_append(&self, label: &str) -> Result<(), LedgerError> {
-        self.call(self.0.try_append(label)).await
+        self.1.call_ledger(self.0.try_append(label)).await
     }
 
     fn identity(&self) -> Option<[u8; 32]> {

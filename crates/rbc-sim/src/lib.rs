@@ -1,4 +1,4 @@
-//! A deterministic simulator for rbc's own node, replication, recovery and store code.
+//! A deterministic simulator for rbc's own node, replication, recovery, store and Nimble code.
 //!
 //! Everything runs on one thread, on tokio's paused clock, and draws from one seed.
 //! `docs/testing.md` says what it inflicts and what it checks.
@@ -13,6 +13,7 @@ mod lineage;
 #[cfg(test)]
 mod marks;
 mod network;
+mod nimble;
 mod operator;
 #[cfg(test)]
 mod regressions;

@@ -86,7 +86,8 @@ fn main() -> ExitCode {
 
     let (summaries, failures) = (summaries.into_inner(), failures.into_inner());
     let total = |field: fn(&Summary) -> u64| summaries.values().map(field).sum::<u64>();
-    println!("{} seeds passed, and {failures} failed", summaries.len());
+    let (passed, on_nimble) = (summaries.len(), total(|run| run.on_nimble));
+    println!("{passed} seeds passed, {on_nimble} of them on Nimble, and {failures} failed");
     println!(
         "{} ballots, {} devices, {} consents, {} foundings; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
         total(|run| run.ballots),

@@ -1,7 +1,5 @@
 //! The operator: grows and reconfigures the volume, and follows the runbook once the faults end.
 
-use std::sync::Arc;
-
 use fastrand::Rng;
 use rbc_node::{Register, State, Status, Terms};
 use rbc_recovery::{Blocked, Commit, NodeEntry, Record};
@@ -80,7 +78,7 @@ impl World {
             record.f = f;
             Ok(())
         };
-        let (ledger, keys) = (Arc::new(self.ledger.clone()), self.keys.clone());
+        let (ledger, keys) = (self.reach_ledger(None), self.keys.clone());
         if self.ledger.check_room().is_err() {
             return Vec::new();
         }

@@ -17,7 +17,8 @@ const A: usize = 0;
 const B: usize = 1;
 const C: usize = 2;
 const D: usize = 3;
-const PAIR: Shape = Shape { nodes: 2, f: 1, commit: Commit::Disk, block_on_backup_loss: false };
+const PAIR: Shape =
+    Shape { nodes: 2, f: 1, commit: Commit::Disk, block_on_backup_loss: false, on_nimble: false };
 const ALONE: Shape = Shape { nodes: 1, f: 0, ..PAIR };
 
 /// Pauses in milliseconds, faults and machines.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rbc_crypto::{Keys, VolumeKey};
+use rbc_ledger::Ledger;
 use rbc_node::{Node, Register, Settings, Terms};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
@@ -17,6 +18,7 @@ use crate::copies::Running;
 use crate::ledger::Remote;
 use crate::lineage::Grant;
 use crate::network::{Route, Wires};
+use crate::nimble::Nimble;
 use crate::threads::Threads;
 use crate::workload::{Client, Observations, SIZE, use_devices};
 
@@ -32,6 +34,7 @@ pub(crate) struct Shape {
     pub(crate) f: usize,
     pub(crate) commit: Commit,
     pub(crate) block_on_backup_loss: bool,
+    pub(crate) on_nimble: bool,
 }
 
 pub(crate) struct World {
@@ -39,6 +42,8 @@ pub(crate) struct World {
     pub(crate) machines: Vec<Machine>,
     pub(crate) wires: Arc<Mutex<Wires>>,
     pub(crate) ledger: SimLedger,
+    /// If there is one, nodes and the operator reach `ledger` only through it.
+    pub(crate) nimble: Option<Nimble>,
     pub(crate) seen: Arc<Mutex<Observations>>,
     pub(crate) grants: Arc<Mutex<Vec<Grant>>>,
     /// The ledger's entries and every disk, as each round began.
@@ -73,7 +78,7 @@ impl Shape {
         let (nodes, f) =
             [(1, 0), (2, 1), (2, 1), (2, 1), (3, 1), (3, 1), (3, 2), (4, 2)][rng.usize(..8)];
         let commit = [Commit::Disk, Commit::Disk, Commit::Memory, Commit::Ledger][rng.usize(..4)];
-        Self { nodes, f, commit, block_on_backup_loss: rng.u8(..6) == 0 }
+        Self { nodes, f, commit, block_on_backup_loss: rng.u8(..6) == 0, on_nimble: false }
     }
 }
 
@@ -81,13 +86,14 @@ impl World {
     /// A new volume, with every node started.
     pub(crate) async fn new(shape: Shape, mut rng: Rng, threads: Threads) -> Self {
         tracing::info!("{shape:?}");
-        let Shape { nodes, f, commit, block_on_backup_loss } = shape;
+        let Shape { nodes, f, commit, block_on_backup_loss, on_nimble } = shape;
         let names: Vec<_> = ('a'..).take(nodes).map(String::from).collect();
         let record = Record::new(VolumeId([1; 16]), Some(SIZE), f, commit, names.clone());
         let mut world = Self {
             machines: Vec::new(),
             wires: Arc::new(Mutex::new(Wires::new(rng.u64(..)))),
             ledger: SimLedger::default(),
+            nimble: None,
             seen: Arc::default(),
             keys: Arc::new(VolumeKey::new([7; 32].into()).derive(record.volume)),
             grants: Arc::default(),
@@ -99,12 +105,24 @@ impl World {
         };
         world.seen.lock().copies.ledger = world.ledger.clone();
         world.seen.lock().heavy_requests = if world.rng.u8(..20) == 0 { 3 } else { 0 };
+        if on_nimble {
+            world.nimble = Some(Nimble::new(world.ledger.clone()).await);
+        }
+        let ledger = world.reach_ledger(None);
         let created =
-            Register::create(&world.ledger, LABEL, &world.keys, &*SimRuntime::new(0), &record)
-                .await;
+            Register::create(&*ledger, LABEL, &world.keys, &*SimRuntime::new(0), &record).await;
         created.expect("the ledger is new");
         names.into_iter().for_each(|name| world.add_machine(name));
         world
+    }
+
+    /// The ledger of a process that has this `route` to it, or else the operator's.
+    pub(crate) fn reach_ledger(&self, route: Option<Route>) -> Arc<dyn Ledger> {
+        match (&self.nimble, route) {
+            (Some(nimble), route) => nimble.client(&self.keys, route),
+            (None, Some(route)) => Arc::new(Remote(self.ledger.clone(), route)),
+            (None, None) => Arc::new(self.ledger.clone()),
+        }
     }
 
     pub(crate) fn add_machine(&mut self, name: String) {
@@ -163,7 +181,7 @@ impl World {
             scrub_bytes_per_second: self.rng.bool().then_some(200_000),
             catch_up_bytes_per_second: self.rng.bool().then_some(100_000),
         };
-        let ledger = Arc::new(Remote(self.ledger.clone(), route.clone()));
+        let ledger = self.reach_ledger(Some(route.clone()));
         let (seen, grants, threads) =
             (self.seen.clone(), self.grants.clone(), self.threads.clone());
         let process =

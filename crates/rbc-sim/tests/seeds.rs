@@ -10,7 +10,8 @@ fn run(seed: u64) -> Summary {
 fn the_promises_hold_in_the_first_seeds() {
     let runs: Vec<_> = (0..600).map(run).collect();
     // Each promise had its turn.
-    let counts: [fn(&Summary) -> u64; 7] = [
+    let counts: [fn(&Summary) -> u64; 8] = [
+        |run| run.on_nimble,
         |run| run.statuses_tested,
         |run| run.resisted,
         |run| run.outages,
@@ -34,8 +35,9 @@ fn the_promises_hold_on_real_threads() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in 0..20 {
-        assert_eq!(run(seed), run(seed));
-    }
+    let runs = || Vec::from_iter((0..24).map(run));
+    let first = runs();
+    assert_eq!(first, runs());
+    assert!(first.iter().any(|run| run.on_nimble > 0 && run.devices > 0));
     assert_ne!(run(1).fingerprint, run(2).fingerprint);
 }
