@@ -10,9 +10,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use rbc_endorser::{Hash, Label, Mandate, Nonce, PublicKey, Refusal, Tail};
 use rbc_ledger::{Ledger, LedgerError};
-use rbc_types::{Mutex, random};
+use rbc_types::Mutex;
 
-use crate::{Answer, Failure, Latest, Network, Receipt, Request, Roster, Stored};
+use crate::panel::Tally;
+use crate::{Answer, Failure, Latest, Network, Panel, Receipt, Request, Roster, Stored};
 
 /// A call waits this long for a replacement, and then finishes it in place of whoever began it.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
@@ -71,25 +72,18 @@ impl Coordinator {
     /// The store's roster, and for each current member why it cannot vote, if it cannot.
     pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>), LedgerError> {
         let roster = self.roster().await?;
-        let (panel, label, nonce) =
-            (&roster.current, Label([0; 32]), random(self.network.runtime()));
-        let calls = panel.addresses.iter().zip(&panel.mandate.view.members).map(
-            async |(address, member)| match self
-                .network
-                .call(address, *member, &Request::ReadLatest(label, nonce))
-                .await
-            {
-                Ok(Answer::Vote(vote))
-                    if (vote.member, vote.nonce) == (*member, Some(nonce))
-                        && vote.is_authentic(panel.mandate.digest(), label) =>
-                {
-                    None
-                }
-                Ok(_) => Some(Failure::Unavailable("its answer is not signed with its key".into())),
-                Err(failure) => Some(failure),
-            },
-        );
-        let failures = futures::future::join_all(calls).await;
+        let Panel { mandate, addresses } = &roster.current;
+        let Tally { answers, failures, .. } = roster.current.survey(&self.network).await;
+        let trouble = |(member, address): (&PublicKey, &String)| {
+            let why = match answers.iter().find(|(asked, _)| asked == member) {
+                Some((_, signer)) if *signer == Some(*member) => return None,
+                Some(_) => "its answer is not signed with its key",
+                None => "it does not answer",
+            };
+            let failure = failures.iter().find(|(at, _)| at == address).map(|it| it.1.clone());
+            failure.or(Some(Failure::Unavailable(why.into())))
+        };
+        let failures = mandate.view.members.iter().zip(addresses).map(trouble).collect();
         Ok((roster, failures))
     }
 

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rbc_endorser::{Farewell, Label, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
+use rbc_endorser::{Farewell, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
 use rbc_ledger::LedgerError;
 
 use crate::{Answer, Coordinator, Network, Panel, Recruits, Request, Roster};
@@ -30,9 +30,10 @@ impl Coordinator {
             }
         }
         // An announcement that can never be carried out would hide that the ledger is lost.
-        if let Some(loss) = self.loss_of(&current).await {
+        let votes = current.survey(&self.network).await;
+        if votes.is_hopeless() {
             let is_overtaken = Roster::load(&*self.store, self.identity).await?.0 != index;
-            return Err(if is_overtaken { LedgerError::Conflict } else { loss });
+            return Err(if is_overtaken { LedgerError::Conflict } else { votes.shortfall() });
         }
         let Mandate { charter, view, .. } = current.mandate.clone();
         let next = recruits
@@ -62,13 +63,6 @@ impl Coordinator {
         }
     }
 
-    /// Says so if a majority of `panel` will never vote again.
-    async fn loss_of(&self, panel: &Panel) -> Option<LedgerError> {
-        let vote = Request::ReadLatest(Label([0; 32]), [0; 16]);
-        let votes = panel.ask_all(&self.network, vote, |_| Some(())).await;
-        votes.is_hopeless().then(|| votes.shortfall())
-    }
-
     async fn try_to_finish(&self) -> Result<(), LedgerError> {
         let (mut index, roster) = Roster::load(&*self.store, self.identity).await?;
         let Some(new) = &roster.next else { return Ok(()) };
@@ -77,8 +71,9 @@ impl Coordinator {
         let proofs = new.ask_all(&self.network, Request::Proof, pick).await;
         if proofs.is_hopeless() {
             let why = "the new endorsers have restarted; start over with `rbc ledger replace`";
-            let loss = self.loss_of(&roster.current).await;
-            return Err(loss.unwrap_or_else(|| LedgerError::Unavailable(why.into())));
+            let votes = roster.current.survey(&self.network).await;
+            let gone = votes.is_hopeless().then(|| votes.shortfall());
+            return Err(gone.unwrap_or_else(|| LedgerError::Unavailable(why.into())));
         } else if !new.has_majority(&proofs) {
             return Err(proofs.shortfall());
         }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use borsh::{BorshDeserialize, BorshSerialize};
-use rbc_endorser::{Charter, Hash, Mandate, PublicKey, Refusal, SecretKey, View, Voucher};
+use rbc_endorser::{Charter, Hash, Label, Mandate, PublicKey, Refusal, SecretKey, View, Voucher};
 use rbc_ledger::LedgerError;
-use rbc_types::{Runtime, timeout};
+use rbc_types::{Runtime, random, timeout};
 use tokio::sync::mpsc;
 
 use crate::runtime::Tokio;
@@ -15,6 +15,8 @@ use crate::{Answer, Failure, Request};
 
 /// In a replacement, the rest get at least this long after a majority has answered.
 const GRACE: Duration = Duration::from_secs(1);
+/// In a survey they get as long as a call may take, so that a slow one is not reported as missing.
+const SURVEY_GRACE: Duration = Duration::from_secs(2);
 
 /// The way to endorsers. A call ends in bounded time.
 #[async_trait]
@@ -135,10 +137,33 @@ impl Panel {
         request: Request,
         pick: impl Fn(Answer) -> Option<T>,
     ) -> Tally<T> {
+        self.ask_with_grace(GRACE, network, request, pick).await
+    }
+
+    /// Asks each member for a fresh vote. An answer is the key that has signed it, if one has.
+    pub(crate) async fn survey(&self, network: &Arc<dyn Network>) -> Tally<Option<PublicKey>> {
+        let (view, label, nonce) =
+            (self.mandate.digest(), Label([0; 32]), random(network.runtime()));
+        let signer = |answer| match answer {
+            Answer::Vote(vote) if vote.nonce == Some(nonce) && vote.is_authentic(view, label) => {
+                Some(Some(vote.member))
+            }
+            _ => Some(None),
+        };
+        self.ask_with_grace(SURVEY_GRACE, network, Request::ReadLatest(label, nonce), signer).await
+    }
+
+    async fn ask_with_grace<T>(
+        &self,
+        grace: Duration,
+        network: &Arc<dyn Network>,
+        request: Request,
+        pick: impl Fn(Answer) -> Option<T>,
+    ) -> Tally<T> {
         let (runtime, began) = (network.runtime(), network.runtime().now());
         let (mut replies, mut tally) = self.send(network, request, |_, _| ());
         while let Some(reply) = if self.has_majority(&tally) {
-            timeout(runtime, GRACE.max(runtime.now() - began), replies.recv()).await.flatten()
+            timeout(runtime, grace.max(runtime.now() - began), replies.recv()).await.flatten()
         } else {
             replies.recv().await
         } {
