@@ -63,7 +63,7 @@ lint:
 # `make bench ARGS=--help` lists the sections and options.
 bench:
 	scripts/setup bench
-	cargo build --locked --release -p rbc -p rbc-nimble -p rbc-lcm --bin rbc --example load --example kv
+	cargo build --locked --release --bin rbc
 	PYTHONPATH=benches $(PYTHON) -m suite $(ARGS)
 
 microbench:

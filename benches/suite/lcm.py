@@ -4,15 +4,16 @@ from functools import partial
 from pathlib import Path
 
 from .report import Table, at_least, in_turns, ratios, spread, whole
-from .rig import ROOT, Rig, run
+from .rig import Rig, bench_program, run
 
-KV = ROOT / "target/release/examples/kv"
 MODES = {mode: mode for mode in ("lcm", "plain", "lazy")}
 
 
 def lcm(rig: Rig) -> str:
+    program = bench_program("rbc-lcm", "kv_load")
+
     def once(folder: Path, clients: int, mode: str) -> float:
-        return float(run(KV, "bench", folder, mode, clients, max(int(rig.options.seconds) // 4, 1)))
+        return float(run(program, folder, mode, clients, max(int(rig.options.seconds) // 4, 1)))
 
     table = Table("State on", "Clients", "LCM, per second", "× plain", "Target", "× lazy")
     for place, folder in (("The disk", rig.folder), ("tmpfs", rig.backups)):

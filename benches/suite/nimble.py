@@ -5,10 +5,9 @@ import time
 from statistics import median
 
 from .report import Table, spread, under, whole
-from .rig import ROOT, Rig, busy_seconds, run, wait_until
+from .rig import Rig, bench_program, busy_seconds, run, wait_until
 from .servers import RBC
 
-LOAD = ROOT / "target/release/examples/load"
 PORT = 7500
 LEDGERS = 100_000
 CLIENTS = 32
@@ -16,6 +15,7 @@ CLIENTS = 32
 
 def nimble(rig: Rig) -> str:
     options, store, key = rig.options, rig.backups / "store", rig.folder / "operator.key"
+    program = bench_program("rbc-nimble", "load")
     endorsers = _endorsers(rig)
     url = run(RBC, "ledger", "init", f"--store=file:{store}", "--key", key, *endorsers).strip()
     identity = url.split("/")[2]
@@ -23,7 +23,7 @@ def nimble(rig: Rig) -> str:
     def load(work: str, clients: int, amount: float) -> tuple[float, float, float, float]:
         """Requests per second and per CPU second, and the median and 90th percentile in ms."""
         before = busy_seconds()
-        output = run(LOAD, identity, store, work, clients, int(amount))
+        output = run(program, identity, store, work, clients, int(amount))
         requests, seconds, middle, high = map(float, output.split())
         return requests / seconds, requests / (busy_seconds() - before), middle / 1e3, high / 1e3
 

@@ -1,6 +1,7 @@
 """Folders, disks and processes that last for one section of the benchmark."""
 
 import itertools
+import json
 import os
 import shlex
 import subprocess
@@ -51,6 +52,14 @@ def run(*command: Word, cwd: Path | None = None) -> str:
     if done.returncode != 0:
         raise BenchError(f"`{shlex.join(words)}` failed:\n{done.stdout[-4000:]}")
     return done.stdout
+
+
+def bench_program(package: str, target: str) -> Path:
+    """Builds a benchmark target. Only cargo knows the name of its file."""
+    build = "cargo", "bench", "--locked", "--no-run", "--message-format=json"
+    lines = run(*build, "-p", package, "--bench", target, cwd=ROOT).splitlines()
+    built = (json.loads(line) for line in lines if line.startswith("{"))
+    return next(Path(it["executable"]) for it in built if it.get("executable"))
 
 
 def wait_until(what: str, is_ready: Callable[[], bool], pause: float = 0.05) -> None:

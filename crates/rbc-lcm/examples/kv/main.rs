@@ -7,9 +7,9 @@
 //! kv get keys/client-2 127.0.0.1:7600 balance
 //! ```
 
-mod bench;
 mod client;
 mod files;
+mod service;
 mod table;
 mod tcp;
 
@@ -36,8 +36,6 @@ enum Command {
     Put { client: PathBuf, address: String, key: String, value: String },
     /// Print a value
     Get { client: PathBuf, address: String, key: String },
-    /// Print the operations per second, half of them writes, with the state in FOLDER
-    Bench { folder: PathBuf, mode: bench::Mode, clients: usize, seconds: u64 },
 }
 
 fn main() -> ExitCode {
@@ -49,9 +47,6 @@ fn main() -> ExitCode {
         }
         Command::Get { client, address, key } => {
             client::run(&client, &address, &Operation::Get(key))
-        }
-        Command::Bench { folder, mode, clients, seconds } => {
-            bench::run(&folder, mode, clients, seconds)
         }
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -82,12 +77,5 @@ fn serve(keys: &Path, state: &Path, address: &str) -> anyhow::Result<()> {
         .with_context(|| format!("cannot open {}", state.display()))?;
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    tcp::serve(listener, protected(server, state.into()))
-}
-
-fn protected(mut server: Server<Table>, state: PathBuf) -> impl tcp::Service {
-    move |requests: Vec<Vec<u8>>| {
-        let replies = server.process(requests, |sealed| files::replace(&state, sealed))?;
-        Ok(replies.into_iter().map(Result::ok).collect())
-    }
+    tcp::serve(listener, service::protected(server, state.into()))
 }

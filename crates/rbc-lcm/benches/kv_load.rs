@@ -1,25 +1,36 @@
-//! The same table, sockets, batches, cipher and file, with LCM and without.
+//! The key-value example's table, sockets, batches, cipher and file, with LCM and without.
 //!
 //! As in the paper, there are 1,000 keys of 40 bytes with values of 100, and clients keep their
 //! state in memory.
 
+#[expect(dead_code, reason = "only one process has the state, so nothing is locked")]
+#[path = "../examples/kv/files.rs"]
+mod files;
+#[path = "../examples/kv/service.rs"]
+mod service;
+#[path = "../examples/kv/table.rs"]
+mod table;
+#[path = "../examples/kv/tcp.rs"]
+mod tcp;
+
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, Nonce, RandomizedNonceKey};
+use clap::Parser;
 use rbc_lcm::{Application, Key, Server, found};
 
+use crate::service::protected;
 use crate::table::{Operation, Table};
-use crate::tcp::{self, Connection, Service};
-use crate::{files, protected};
+use crate::tcp::{Connection, Service};
 
 const KEYS: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub(crate) enum Mode {
+enum Mode {
     Lcm,
     /// Encryption alone
     Plain,
@@ -27,7 +38,24 @@ pub(crate) enum Mode {
     Lazy,
 }
 
-pub(crate) fn run(folder: &Path, mode: Mode, count: usize, seconds: u64) -> anyhow::Result<()> {
+/// Prints the operations per second, half of them writes
+#[derive(Parser)]
+struct Options {
+    /// Where to keep the state
+    #[arg(default_value = env!("CARGO_TARGET_TMPDIR"))]
+    folder: PathBuf,
+    #[arg(default_value = "lcm")]
+    mode: Mode,
+    #[arg(default_value_t = 1)]
+    clients: usize,
+    #[arg(default_value_t = 1)]
+    seconds: u64,
+}
+
+fn main() -> anyhow::Result<()> {
+    // `cargo bench` adds that argument.
+    let arguments = std::env::args().filter(|argument| argument != "--bench");
+    let Options { folder, mode, clients: count, seconds } = Options::parse_from(arguments);
     let folder = tempfile::tempdir_in(folder)?;
     let (state, key) = (folder.path().join("state"), Key::random());
     let table =

@@ -17,9 +17,14 @@ const BLOCK: [u8; 1024] = [7; 1024];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {
-    let [_, identity, folder, work, clients, amount] =
-        <[String; 6]>::try_from(Vec::from_iter(std::env::args()))
-            .map_err(|_| "see the top of load.rs")?;
+    // `cargo bench` adds that argument.
+    let arguments = Vec::from_iter(std::env::args().skip(1).filter(|it| it != "--bench"));
+    if arguments.is_empty() {
+        eprintln!("skipped: this needs endorsers, which `make bench ARGS=nimble` starts");
+        return Ok(());
+    }
+    let [identity, folder, work, clients, amount] =
+        <[String; 5]>::try_from(arguments).map_err(|_| "see the top of load.rs")?;
     let (identity, clients, amount) =
         (<[u8; 32]>::from_hex(identity)?, clients.parse::<u64>()?, amount.parse::<u64>()?);
     let store = Arc::new(FileLedger::new(folder.into()));
