@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rbc_crypto::Keys;
 use rbc_daemon::{Exposed, Exposure};
 use rbc_endorser::Voucher;
-use rbc_ledger::{LedgerError, Store};
+use rbc_ledger::{Backend, LedgerError};
 use rbc_nimble::Coordinator;
 use rustix::fs::statfs;
 
@@ -80,8 +80,8 @@ pub(crate) enum LedgerProbe {
     Nimble(Coordinator),
     Etcd {
         label: String,
-        own: Arc<dyn Store>,
-        strangers: Arc<dyn Store>,
+        own: Arc<dyn Backend>,
+        strangers: Arc<dyn Backend>,
     },
     /// The configuration has shown all.
     Needless,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rbc_crypto::Keys;
 use rbc_daemon::SystemRuntime;
 use rbc_endorser::Hash;
-use rbc_ledger::{Compaction, EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, Store};
+use rbc_ledger::{Backend, Compaction, EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger};
 use rbc_nimble::{Client, Coordinator, GrpcNetwork};
 use rbc_node::Register;
 use rbc_transport::ledger_identity;
@@ -75,7 +75,7 @@ impl Access {
     }
 
     /// Call these inside a tokio runtime.
-    pub(crate) fn store(&self, keys: Option<&Keys>) -> anyhow::Result<Arc<dyn Store>> {
+    pub(crate) fn store(&self, keys: Option<&Keys>) -> anyhow::Result<Arc<dyn Backend>> {
         let needs_own = self.etcd_authority.is_some() && self.etcd_client.is_none();
         let own = keys.filter(|_| needs_own).map(|keys| self.own_identity(keys)).transpose()?;
         let own = own.map(|(certificate, key)| (certificate.into(), key.into()));
@@ -86,7 +86,7 @@ impl Access {
     pub(crate) fn store_as(
         &self,
         client: Option<(Vec<u8>, Vec<u8>)>,
-    ) -> anyhow::Result<Arc<dyn Store>> {
+    ) -> anyhow::Result<Arc<dyn Backend>> {
         let endpoints = match &self.url.store {
             StoreUrl::File(path) => return Ok(Arc::new(FileLedger::new(path.clone()))),
             StoreUrl::Etcd(endpoints) => endpoints.clone(),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, anyhow};
 use rbc_endorser::PublicKey;
-use rbc_nimble::{Host, Request};
+use rbc_nimble::{Request, Seat};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -17,7 +17,7 @@ pub(crate) fn endorse(args: &EndorserArgs, locked: std::io::Result<()>) -> anyho
         tracing::warn!("{problem}");
     }
     let attester = args.policy.as_deref().map(policy::for_endorsers).transpose()?;
-    let mut host = Host::new(move |key| {
+    let mut seat = Seat::new(move |key| {
         let evidence = attester.as_ref().map(|attester| attester.prove(&key.0)).transpose();
         evidence.map_err(|error| format!("it cannot attest: {error}"))
     });
@@ -27,10 +27,10 @@ pub(crate) fn endorse(args: &EndorserArgs, locked: std::io::Result<()>) -> anyho
         let listener = TcpListener::bind(&args.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", args.listen))?;
         // This logs the first key, and shows at once whether attestation works.
-        let first = host.handle(PublicKey([0; 32]), Request::Bootstrap);
+        let first = seat.handle(PublicKey([0; 32]), Request::Bootstrap);
         first.map_err(|failure| anyhow!("the endorser cannot start: {failure}"))?;
         tokio::select! {
-            () = rbc_nimble::serve(listener, host) => {}
+            () = rbc_nimble::serve(listener, seat) => {}
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use rbc_endorser::Hash;
-use rbc_ledger::{LedgerError, Store};
+use rbc_ledger::{Backend, LedgerError};
 use rbc_nimble::{Coordinator, GrpcNetwork, Network, Salvage, found};
 
 pub(crate) use self::cli::{EndorserArgs, LedgerCommand};
@@ -26,7 +26,7 @@ use crate::{block_on, key, logging, say, warn};
 struct Instance {
     identity: Hash,
     url: LedgerUrl,
-    store: Arc<dyn Store>,
+    store: Arc<dyn Backend>,
     network: Arc<dyn Network>,
     coordinator: Coordinator,
 }

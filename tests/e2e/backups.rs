@@ -27,7 +27,7 @@ pub(crate) fn add(suite: &mut Suite) {
 
 /// Shows that `backup` has every flushed write, by making it the only copy.
 fn is_complete(cluster: &mut Cluster, backup: &str, writer: Writer) {
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
     cluster.protected("a");
     cluster.kill(&["a"]);
     cluster.attach(backup, &["--takeover"]).ok();
@@ -72,7 +72,7 @@ fn on_backup_loss_block_holds_flushes_until_the_backup_is_back() {
     cluster.wait("a", "it has dropped b", |status| status["anchored"] == true);
     assert!(cluster.client("a").read(0, 4096).is_ok());
     std::thread::sleep(2 * SECOND);
-    assert!(writer.record().flushes.iter().all(|(began, _)| *began < stopped));
+    assert!(writer.rounds().flushes.iter().all(|(began, _)| *began < stopped));
     cluster.serve("b");
     writer.advances();
     is_complete(&mut cluster, "b", writer);
@@ -125,7 +125,7 @@ fn a_frozen_backup_costs_one_pause_of_at_most_the_timeout() {
     cluster.signal("b", Signal::CONT);
     cluster.protected("a");
     writer.advances();
-    let pauses = writer.record().pauses(SECOND);
+    let pauses = writer.rounds().pauses(SECOND);
     assert!(matches!(pauses[..], [pause] if pause <= 5 * SECOND), "{pauses:?}");
     is_complete(&mut cluster, "b", writer);
 }
@@ -136,7 +136,7 @@ fn an_orderly_stop_costs_under_a_second() {
     writer.advances();
     cluster.serve("b");
     cluster.protected("a");
-    assert_eq!(writer.record().pauses(SECOND), [Duration::ZERO; 0]);
+    assert_eq!(writer.rounds().pauses(SECOND), [Duration::ZERO; 0]);
     is_complete(&mut cluster, "b", writer);
 }
 
@@ -171,7 +171,7 @@ fn a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed() {
         stream(&cluster, || joined.is_finished());
     });
     assert!(began.elapsed() > 2 * SECOND);
-    assert_eq!(writer.record().pauses(3 * SECOND), [Duration::ZERO; 0]);
+    assert_eq!(writer.rounds().pauses(3 * SECOND), [Duration::ZERO; 0]);
     is_complete(&mut cluster, "b", writer);
 }
 
@@ -235,7 +235,7 @@ fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
     cluster.wait("a", "dead c is dropped", |status| status["ballot"].as_u64() > ballot);
     writer.advances();
     assert_eq!(cluster.status("a")["anchored"], false);
-    assert_eq!(writer.record().pauses(SECOND), [Duration::ZERO; 0]);
+    assert_eq!(writer.rounds().pauses(SECOND), [Duration::ZERO; 0]);
     cluster.serve("c");
     is_complete(&mut cluster, "c", writer);
 }

@@ -58,10 +58,10 @@ fn later_mark(lost: Lost, backup_stops: bool) {
     // Without the ledger, the primary cannot drop the backup however long this takes.
     let (ledger, away) = (cluster.path("ledger"), cluster.path("away"));
     fs::rename(&ledger, &away).unwrap();
-    relay.set_cut(true);
+    relay.set_severed(true);
     model.write(&mut client, 0..1).unwrap();
     cluster.stop("a");
-    relay.set_cut(false);
+    relay.set_severed(false);
     fs::rename(&away, &ledger).unwrap();
     if backup_stops {
         cluster.stop("b");

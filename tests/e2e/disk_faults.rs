@@ -49,7 +49,7 @@ fn survives(node: &str, fault: Fault) {
     assert_eq!(status["state"], if fault == Fault::ShortReads { "degraded" } else { "failed" });
     if device_works {
         writer.advances();
-        assert_eq!(writer.record().errors, 0);
+        assert_eq!(writer.rounds().errors, 0);
     } else {
         assert!(client.flush().is_err() && status["device"].is_null());
     }

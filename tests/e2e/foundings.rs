@@ -170,7 +170,7 @@ fn not_while_a_node_serves_and_status_is_loud() {
         cluster.recover(node, "--accept-rollback 00").fails(1, "node \"a\" still serves");
     }
     writer.advances();
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
 
     // As the status says.
     let model = writer.finish();

@@ -35,7 +35,7 @@ const ALONE: Spec = Spec {
     settings: "",
     ledger: None,
     via: None,
-    hosts: &[],
+    machines: &[],
     program: None,
     parent: None,
 };

@@ -121,7 +121,7 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
     let network = Network::new();
     let [a, b, control] = HOSTS.map(|host| (network.namespace(host), address(host)));
     let etcd = Etcd::start(1, false, Some((&control.0, &control.1)));
-    let hosts = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
+    let machines = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
     let mut kube = Kubernetes::start(&network, &etcd.endpoints[0]);
     kube.create(&[node("a", "confidential"), node("b", "confidential"), node("c", "confidential")]);
     let tolerations = json!([{"key": "confidential", "operator": "Exists"}]);
@@ -145,7 +145,8 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
         (ran.code == 0).then(|| ran.stdout.trim().to_owned())
     });
 
-    let cluster = Cluster::create(Spec { ledger: Some(&ledger), hosts: &hosts, ..Spec::default() });
+    let cluster =
+        Cluster::create(Spec { ledger: Some(&ledger), machines: &machines, ..Spec::default() });
     let disks = ["a", "b"].map(|node| LoopDisk::over(&cluster.disk(node)));
     // Dropped before the disks that its pods use.
     let mut kube = kube;

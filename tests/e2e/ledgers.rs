@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::sync::Arc;
 
 use futures::future::join_all;
-use rbc_ledger::{EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, LedgerError, Store};
+use rbc_ledger::{Backend, EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, LedgerError};
 use rbc_nimble::{Client, Coordinator, GrpcNetwork};
 
 use crate::harness::{
@@ -113,7 +113,7 @@ fn file_keeps_each_append_through_a_power_cut() {
     }
 }
 
-fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Store> {
+fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Backend> {
     Arc::new(
         EtcdLedger::new(EtcdOptions {
             endpoints: etcd.endpoints.clone(),
@@ -124,7 +124,7 @@ fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Store> {
     )
 }
 
-fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Store>) {
+fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Backend>) {
     let endorsers = Endorsers::over(store_url);
     let identity = hex::FromHex::from_hex(endorsers.url.split('/').nth(2).unwrap()).unwrap();
     block_on(async {
@@ -208,7 +208,7 @@ fn a_volume_outlives_etcds_leader() {
     writer.advances();
     etcd.kill_leader();
     writer.advances();
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
 
     cluster.kill(&["a", "b"]);
     ["b", "a"].iter().for_each(|node| cluster.serve(node));

@@ -48,7 +48,7 @@ fn nodes_are_added_replaced_and_removed_and_f_changes_online() {
     cluster.rbc("a", &["reconfigure", "--remove", "c", "--f", "1"]).ok();
     settles(&cluster, 2, 1, &writer);
 
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
     cluster.kill(&["a", "b", "c"]);
     cluster.attach("d", &["--takeover"]).ok();
     writer.finish().check(&mut cluster.client("d"));
@@ -100,7 +100,7 @@ fn a_volume_grows_once_every_disk_has() {
     assert_eq!((client.size(), client.read(last, 4096).unwrap()), (300 << 20, vec![0; 4096]));
     client.write(last, &[5; 4096], true).unwrap();
     writer.advances();
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
 
     cluster.kill(&["a"]);
     cluster.serve("a");

@@ -114,7 +114,7 @@ fn losing_one_endorser_changes_nothing_and_losing_two_needs_consent() {
     cluster.wait("a", "the warning ends", |status| status["ledger_warning"].is_null());
     endorsers.kill(1);
     writer.advances();
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
     let model = writer.finish();
 
     endorsers.kill(2);
@@ -170,7 +170,7 @@ fn a_replacement_killed_in_each_phase_loses_no_append() {
         let status = endorsers.status();
         assert!(status["state"] == "healthy" && status["view"] == round + 1, "{status}");
     }
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
     assert!(!cluster.log("a").contains("gone back"));
     cluster.kill(&["a"]);
     let model = writer.finish();

@@ -1,8 +1,8 @@
-//! Nodes and etcd in network namespaces, with links cut one way or both.
+//! Nodes and etcd in network namespaces, with links severed one way or both.
 
 use std::time::{Duration, Instant};
 
-use crate::harness::network::{Cuts, HOSTS, address};
+use crate::harness::network::{HOSTS, Partition, address};
 use crate::harness::{Cluster, Etcd, Model, Need, Network, Spec, Suite, Writer, happens_within};
 
 const NEEDS: [Need; 5] = [
@@ -14,7 +14,7 @@ const NEEDS: [Need; 5] = [
 ];
 
 pub(crate) fn add(suite: &mut Suite) {
-    let cases: [(&str, Cuts, bool); 6] = [
+    let cases: [(&str, Partition, bool); 6] = [
         ("between_the_nodes", &[("a", "b"), ("b", "a")], true),
         ("from_primary_to_backup", &[("a", "b")], true),
         ("from_backup_to_primary", &[("b", "a")], true),
@@ -22,9 +22,9 @@ pub(crate) fn add(suite: &mut Suite) {
         ("ledger_to_primary", &[("ledger", "a")], true),
         ("backup_to_ledger", &[("b", "ledger")], false),
     ];
-    for (name, cuts, b_can_win) in cases {
+    for (name, partition, b_can_win) in cases {
         suite.add(module_path!(), &format!("one_primary_at_most::{name}"), &NEEDS, move || {
-            race(cuts, b_can_win)
+            race(partition, b_can_win)
         });
     }
     crate::tests!(suite, &NEEDS; a_backup_that_was_left_behind_cannot_take_over, a_primary_that_is_cut_off_serves_no_overwritten_data, reads_go_on_with_the_backup_alone_or_the_ledger_alone, the_machine_of_the_only_etcd_is_not_safe_to_stop);
@@ -32,11 +32,11 @@ pub(crate) fn add(suite: &mut Suite) {
 
 fn start() -> (Network, Etcd, Cluster, Writer) {
     let network = Network::new();
-    let [a, b, ledger] = HOSTS.map(|host| (network.namespace(host), address(host)));
+    let [a, b, ledger] = HOSTS.map(|machine| (network.namespace(machine), address(machine)));
     let etcd = Etcd::start(1, false, Some((&ledger.0, &ledger.1)));
     let cluster = Cluster::start(Spec {
         ledger: Some(&etcd.url()),
-        hosts: &[(&a.0, &a.1), (&b.0, &b.1)],
+        machines: &[(&a.0, &a.1), (&b.0, &b.1)],
         ..Spec::default()
     });
     let writer = Writer::start(cluster.socket("a"), Model::new());
@@ -45,14 +45,14 @@ fn start() -> (Network, Etcd, Cluster, Writer) {
 }
 
 /// The backup tries to take over as the partition begins. Either node may win, but not both.
-fn race(cuts: Cuts, b_can_win: bool) {
+fn race(partition: Partition, b_can_win: bool) {
     let (network, _etcd, cluster, writer) = start();
-    network.cut(cuts);
+    network.sever(partition);
     let b_won = cluster.attach("b", &["--takeover", "--wait", "8"]).code == 0;
     let decided = Instant::now();
     assert!(b_can_win || !b_won);
     assert!(
-        b_won || !cuts.contains(&("ledger", "a")),
+        b_won || !partition.contains(&("ledger", "a")),
         "a could not have moved on without the ledger"
     );
     if b_won {
@@ -67,7 +67,7 @@ fn race(cuts: Cuts, b_can_win: bool) {
     cluster.wait(backup, "it is a protected backup", |status| {
         status["state"] == "protected" && status["role"] == "backup"
     });
-    assert_eq!(writer.record().flushes.iter().any(|(began, _)| *began > decided), !b_won);
+    assert_eq!(writer.rounds().flushes.iter().any(|(began, _)| *began > decided), !b_won);
     writer.finish().check(&mut cluster.client(primary));
     assert_eq!(
         cluster.client(primary).read(20 << 20, 4096).unwrap(),
@@ -77,13 +77,13 @@ fn race(cuts: Cuts, b_can_win: bool) {
 
 fn a_backup_that_was_left_behind_cannot_take_over() {
     let (network, _etcd, cluster, writer) = start();
-    network.cut(&[("a", "b"), ("b", "a")]);
+    network.sever(&[("a", "b"), ("b", "a")]);
     cluster.wait("a", "it is anchored", |status| status["anchored"] == true);
     cluster.attach("b", &["--takeover", "--wait", "3"]).fails(3, "no disk that answered reaches");
     writer.advances();
     network.heal();
     cluster.protected("a");
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
     writer.finish().check(&mut cluster.client("a"));
 }
 
@@ -91,7 +91,7 @@ fn a_primary_that_is_cut_off_serves_no_overwritten_data() {
     let (network, _etcd, cluster, _writer) = start();
     let mut old = cluster.client("a");
     old.write(20 << 20, &[1; 4096], true).unwrap();
-    network.cut(&[("a", "b"), ("b", "a"), ("a", "ledger"), ("ledger", "a")]);
+    network.sever(&[("a", "b"), ("b", "a"), ("a", "ledger"), ("ledger", "a")]);
     cluster.attach("b", &["--takeover"]).ok();
     cluster.client("b").write(20 << 20, &[2; 4096], true).unwrap();
     let read = std::thread::spawn(move || old.read(20 << 20, 4096));
@@ -104,8 +104,8 @@ fn a_primary_that_is_cut_off_serves_no_overwritten_data() {
 fn reads_go_on_with_the_backup_alone_or_the_ledger_alone() {
     let (network, _etcd, cluster, _writer) = start();
     let mut client = cluster.client("a");
-    for cuts in [&[("a", "ledger"), ("ledger", "a")], &[("a", "b"), ("b", "a")]] {
-        network.cut(cuts);
+    for partition in [&[("a", "ledger"), ("ledger", "a")], &[("a", "b"), ("b", "a")]] {
+        network.sever(partition);
         let is_held =
             || client.read(20 << 20, 4096).is_err() || cluster.log("a").contains("reads wait");
         assert!(!happens_within(Duration::from_secs(7), is_held));
@@ -120,11 +120,11 @@ fn reads_go_on_with_the_backup_alone_or_the_ledger_alone() {
 
 fn the_machine_of_the_only_etcd_is_not_safe_to_stop() {
     let network = Network::new();
-    let [a, b, _] = HOSTS.map(|host| (network.namespace(host), address(host)));
+    let [a, b, _] = HOSTS.map(|machine| (network.namespace(machine), address(machine)));
     let etcd = Etcd::start(1, false, Some((&b.0, &b.1)));
-    let hosts = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
+    let machines = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
     let cluster =
-        Cluster::start(Spec { ledger: Some(&etcd.url()), hosts: &hosts, ..Spec::default() });
+        Cluster::start(Spec { ledger: Some(&etcd.url()), machines: &machines, ..Spec::default() });
     assert_eq!(cluster.protected("a")["safe_to_stop"], true);
     let status = cluster.protected("b");
     assert!(

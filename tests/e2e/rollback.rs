@@ -147,7 +147,7 @@ fn blanking_the_primary_under_load_loses_nothing() {
         (0..100).for_each(|nth| client.write((64 + nth % 60) << 18, &[1; 1 << 18], true).unwrap());
         cluster.blank("a");
     }
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
     let model = writer.finish();
     cluster.rbc("a", &["scrub"]).ok();
     model.check(&mut client);

@@ -40,7 +40,7 @@ fn idle_connections_are_limited_in_number_and_time() {
         assert!(during < before + 128 + 64 + 16, "{before} descriptors became {during}");
     }
     idle.into_iter().flatten().for_each(is_closed);
-    assert_eq!(writer.record().errors, 0);
+    assert_eq!(writer.rounds().errors, 0);
     eventually("it answers again", || (get(&http, "/healthz").0 == 200).then_some(()));
 }
 

@@ -73,7 +73,7 @@ fn a_taker_that_dies_leaves_the_old_primary_to_reopen() {
     cluster.kill(&["b"]);
     assert!(!takeover.wait().unwrap().success());
     writer.advances();
-    assert!(writer.record().errors > 0, "the fenced device went on");
+    assert!(writer.rounds().errors > 0, "the fenced device went on");
     writer.finish().check(&mut cluster.client("a"));
 }
 

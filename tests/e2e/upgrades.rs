@@ -52,7 +52,7 @@ fn upgrade(order: [&str; 2]) {
     let (mut cluster, writer) = old_volume();
     for node in order {
         stays_at_version_1(&cluster);
-        let errors = writer.record().errors;
+        let errors = writer.rounds().errors;
         cluster.stop(node);
         if node == "b" {
             writer.advances();
@@ -61,7 +61,7 @@ fn upgrade(order: [&str; 2]) {
         cluster.serve(node);
         order.iter().for_each(|node| drop(cluster.protected(node)));
         writer.advances();
-        assert!(node == "a" || writer.record().errors == errors, "a backup's upgrade gave errors");
+        assert!(node == "a" || writer.rounds().errors == errors, "a backup's upgrade gave errors");
     }
     for node in order {
         let status = cluster.wait(node, "it is upgraded", |status| status["record_version"] == 2);

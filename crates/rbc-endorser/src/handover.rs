@@ -31,7 +31,7 @@ pub struct Proof {
 
 impl Proof {
     /// Checks that `mandate`'s view may go on from `state`. Its members need not agree on one: any
-    /// that passes has all that was committed, and the rest is as if some of them lagged.
+    /// that passes has all that was endorsed, and the rest is as if some of them lagged.
     pub(crate) fn check(&self, mandate: &Mandate, state: &State) -> Result<(), Refusal> {
         let Some((earlier, testimonies)) = &self.finalized else {
             let is_first =

@@ -30,7 +30,7 @@ pub struct Tail {
 /// An owner's request to extend its ledger.
 ///
 /// An owner signs one only when it has a receipt for the tail before. So an entry proves that its
-/// whole chain is committed, but for itself, and an endorser that lags needs only the latest.
+/// whole chain is endorsed, but for itself, and an endorser that lags needs only the latest.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Entry {
     pub owner: PublicKey,
@@ -57,7 +57,7 @@ impl Label {
 }
 
 impl Entry {
-    /// `previous` must be committed. The signature is for the instance `identity` alone, because a
+    /// `previous` must be endorsed. The signature is for the instance `identity` alone, because a
     /// successor may start from a state in which `previous` is not.
     pub fn new(
         (operator, identity): (PublicKey, Hash),

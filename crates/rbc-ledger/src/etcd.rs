@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use crate::{Ledger, LedgerError, Store};
+use crate::{Backend, Ledger, LedgerError};
 
 #[allow(unreachable_pub)]
 mod api {
@@ -157,7 +157,7 @@ impl Ledger for EtcdLedger {
 }
 
 #[async_trait]
-impl Store for EtcdLedger {
+impl Backend for EtcdLedger {
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
         // No label has the byte 0xFF.
         let range_end = [key(prefix), vec![0xFF]].concat();

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 
-use crate::{Ledger, LedgerError, MAX_STORED_BYTES, Store};
+use crate::{Backend, Ledger, LedgerError, MAX_STORED_BYTES};
 
 const HEAD: &str = ".head";
 /// How often a read starts over because appends keep moving the head.
@@ -88,7 +88,7 @@ impl Ledger for FileLedger {
 }
 
 #[async_trait]
-impl Store for FileLedger {
+impl Backend for FileLedger {
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
         let mut labels = self.run("", |root| names(root).map(Ok)).await?;
         labels.retain(|label| label.starts_with(prefix));

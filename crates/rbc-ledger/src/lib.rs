@@ -12,7 +12,7 @@ pub use file::FileLedger;
 
 /// The largest entry that every back end takes.
 pub const MAX_ENTRY_BYTES: usize = 1 << 20;
-/// The largest that a [`Store`] takes, which leaves room to wrap such an entry.
+/// The largest that a [`Backend`] takes, which leaves room to wrap such an entry.
 const MAX_STORED_BYTES: usize = MAX_ENTRY_BYTES + (64 << 10);
 
 /// Linearizable, durable registers, one for each label. Entries are opaque and count from 1.
@@ -63,7 +63,7 @@ pub trait Ledger: Send + Sync + 'static {
 
 /// A back end that keeps the entries itself, and so can lie beneath Nimble.
 #[async_trait]
-pub trait Store: Ledger {
+pub trait Backend: Ledger {
     /// The labels that begin with `prefix`.
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError>;
 }

@@ -27,7 +27,7 @@ pub struct Client {
     service: Arc<dyn Service>,
     /// The last mandate that has passed, which most receipts share.
     checked: Mutex<Option<Mandate>>,
-    committed: Mutex<LruCache<Label, (Tail, Receipt)>>,
+    endorsed: Mutex<LruCache<Label, (Tail, Receipt)>>,
     claims: Claims,
     runtime: Arc<dyn Runtime>,
 }
@@ -48,7 +48,7 @@ impl Client {
             owner: SecretKey::from_seed(secret),
             service,
             checked: Mutex::default(),
-            committed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
+            endorsed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
             claims: Claims::new(),
             runtime: Arc::new(Tokio),
         }
@@ -79,7 +79,7 @@ impl Client {
         self.claims.settle(update, &claim, outcome)
     }
 
-    /// `Ok` if the entry is committed, whoever has sent it.
+    /// `Ok` if the entry is endorsed, whoever has sent it.
     async fn add(
         &self,
         name: &str,
@@ -100,7 +100,7 @@ impl Client {
         let tail = entry.tail(operator);
         let stored = Stored { entry, block: block.to_vec(), previous_receipt, tag };
         match self.service.append(stored).await {
-            Ok(receipt) if self.trusts(&receipt) && receipt.commits(label, tail) => {
+            Ok(receipt) if self.trusts(&receipt) && receipt.endorses(label, tail) => {
                 self.remember(label, tail, receipt);
                 Ok(())
             }
@@ -116,14 +116,14 @@ impl Client {
         }
     }
 
-    /// The committed tail that entry `index` follows. Nothing is signed without it.
+    /// The endorsed tail that entry `index` follows. Nothing is signed without it.
     async fn before(
         &self,
         label: Label,
         index: u64,
     ) -> Result<(Tail, Option<Receipt>), LedgerError> {
         let height = index.checked_sub(1).ok_or(LedgerError::Conflict)?;
-        let known = self.committed.lock().get(&label).cloned();
+        let known = self.endorsed.lock().get(&label).cloned();
         let (tail, receipt) = match known {
             None if height == 0 => return Ok((Tail::default(), None)),
             Some(known) if known.0.height >= height => known,
@@ -146,24 +146,24 @@ impl Client {
 
     async fn prove(&self, label: Label, nonce: Nonce) -> Result<Proved, LedgerError> {
         let operator = self.operator().await?;
-        let Latest { stored, fresh, committed } =
+        let Latest { stored, fresh, endorsed } =
             self.service.read_latest(label, nonce).await.map_err(unless_claim)?;
         let tail = stored.as_ref().map_or_else(Tail::default, |stored| stored.entry.tail(operator));
         // A tail covers the label and the block's hash, and endorsers take it only from the owner.
         let is_proved = stored.as_ref().is_none_or(Stored::is_whole)
             && self.trusts(&fresh)
-            && match &committed {
+            && match &endorsed {
                 None => fresh.is_exact(label, tail, nonce),
                 Some(receipt) => {
                     fresh.bounds(label, tail.height, nonce)
                         && self.trusts(receipt)
-                        && receipt.commits(label, tail)
+                        && receipt.endorses(label, tail)
                 }
             };
         if !is_proved {
             return Err(forged());
         }
-        let receipt = committed.unwrap_or(fresh);
+        let receipt = endorsed.unwrap_or(fresh);
         self.remember(label, tail, receipt.clone());
         Ok(Proved { tail, receipt, stored })
     }
@@ -194,9 +194,9 @@ impl Client {
     }
 
     fn remember(&self, label: Label, tail: Tail, receipt: Receipt) {
-        let mut committed = self.committed.lock();
-        if committed.peek(&label).is_none_or(|(known, _)| known.height <= tail.height) {
-            committed.put(label, (tail, receipt));
+        let mut endorsed = self.endorsed.lock();
+        if endorsed.peek(&label).is_none_or(|(known, _)| known.height <= tail.height) {
+            endorsed.put(label, (tail, receipt));
         }
     }
 }

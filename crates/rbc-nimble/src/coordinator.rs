@@ -223,11 +223,11 @@ impl Service for Coordinator {
         };
         let fresh = self.poll(request).await?;
         if fresh.votes.iter().all(|vote| vote.tail == tail) {
-            return Ok(Latest { stored, fresh, committed: None });
+            return Ok(Latest { stored, fresh, endorsed: None });
         }
         let height = fresh.votes.iter().map(|vote| vote.tail.height).max().unwrap_or_default();
-        let (stored, committed) = self.read_from(label, height).await?;
-        Ok(Latest { stored: Some(stored), fresh, committed: Some(committed) })
+        let (stored, endorsed) = self.read_from(label, height).await?;
+        Ok(Latest { stored: Some(stored), fresh, endorsed: Some(endorsed) })
     }
 
     async fn try_append(&self, label: Label) -> Result<(), LedgerError> {

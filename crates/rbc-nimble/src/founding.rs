@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use rbc_endorser::{Charter, Hash, SecretKey, State, hash};
-use rbc_ledger::{Ledger, LedgerError, Store};
+use rbc_ledger::{Backend, Ledger, LedgerError};
 
 use crate::handover::install;
-use crate::records::ENTRY_PREFIX;
+use crate::stored::ENTRY_PREFIX;
 use crate::{Network, Recruits, Roster, Stored};
 
 const PARALLEL_READS: usize = 16;
@@ -16,23 +16,23 @@ const PARALLEL_READS: usize = 16;
 #[derive(Default)]
 pub struct Salvage {
     pub state: State,
-    /// Records that could not be read, and so are left out.
+    /// Items that could not be read, and so are left out.
     pub damaged: usize,
     forebears: Vec<Hash>,
 }
 
 impl Salvage {
-    pub async fn from_store(store: &dyn Store, identity: Hash) -> Result<Self, LedgerError> {
+    pub async fn from_store(store: &dyn Backend, identity: Hash) -> Result<Self, LedgerError> {
         let Charter { operator, mut forebears, .. } =
             Roster::load(store, identity).await?.1.current.mandate.charter;
         forebears.push(identity);
         let mut salvage = Self { forebears, ..Self::default() };
         let places = stream::iter(store.labels(ENTRY_PREFIX).await?);
         let read = async |place: String| (Stored::find(store, &place).await, place);
-        let mut records = places.map(read).buffer_unordered(PARALLEL_READS);
-        while let Some((record, place)) = records.next().await {
+        let mut items = places.map(read).buffer_unordered(PARALLEL_READS);
+        while let Some((item, place)) = items.next().await {
             // A newer format is an error: the new instance would lack that ledger for good.
-            match record? {
+            match item? {
                 // Any other belongs to another operator, who shares the store.
                 Some(Some(stored)) if Stored::place(stored.entry.label(operator)) == place => {
                     if salvage.forebears.iter().any(|old| stored.is_authentic(operator, *old)) {

@@ -21,7 +21,7 @@ use tower::ServiceExt;
 use crate::proto::Envelope;
 use crate::proto::endorser_client::EndorserClient;
 use crate::proto::endorser_server::{Endorser, EndorserServer};
-use crate::{Answer, Failure, Host, Network, Request};
+use crate::{Answer, Failure, Network, Request, Seat};
 
 /// A call's limits, in bytes and in time. A state has 72 bytes for each ledger.
 const CALL: (usize, Duration) = (64 << 10, Duration::from_secs(2));
@@ -100,7 +100,7 @@ impl Network for GrpcNetwork {
 }
 
 struct Server {
-    host: Mutex<Host>,
+    seat: Mutex<Seat>,
     transfers: Arc<Semaphore>,
 }
 
@@ -118,9 +118,9 @@ impl AsRef<[u8]> for Unsent {
     }
 }
 
-/// Serves `host` to anyone, for ever.
-pub async fn serve(listener: TcpListener, host: Host) {
-    let server = Arc::new(Server::new(host));
+/// Serves `seat` to anyone, for ever.
+pub async fn serve(listener: TcpListener, seat: Seat) {
+    let server = Arc::new(Server::new(seat));
     serve_connections(
         MAX_CONNECTIONS,
         || listener.accept(),
@@ -130,8 +130,8 @@ pub async fn serve(listener: TcpListener, host: Host) {
 }
 
 impl Server {
-    fn new(host: Host) -> Self {
-        Self { host: Mutex::new(host), transfers: Semaphore::new(MAX_TRANSFERS).into() }
+    fn new(seat: Seat) -> Self {
+        Self { seat: Mutex::new(seat), transfers: Semaphore::new(MAX_TRANSFERS).into() }
     }
 
     async fn converse(self: Arc<Self>, socket: TcpStream) {
@@ -190,7 +190,7 @@ impl Server {
             to.zip(request.filter(|request| request.is_large() == is_large)).ok_or_else(|| {
                 Status::invalid_argument("the request is garbled, or needs a newer endorser")
             })?;
-        let answer = self.host.lock().handle(to, request);
+        let answer = self.seat.lock().handle(to, request);
         Ok(Envelope { to: Vec::new(), body: encode(&answer) }.into())
     }
 }
@@ -225,7 +225,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_transfer_waits_until_another_ends_or_is_cut_off() {
-        let server = Server::new(Host::new(|_| Ok(None)));
+        let server = Server::new(Seat::new(|_| Ok(None)));
         let (began, stalled) = (Instant::now(), Arc::new(Notify::new()));
         let mut turns = Vec::new();
         for _ in 0..MAX_TRANSFERS {

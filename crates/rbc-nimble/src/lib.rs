@@ -25,22 +25,22 @@ mod coordinator;
 mod founding;
 mod grpc;
 mod handover;
-mod host;
 mod messages;
 mod panel;
 mod receipt;
-mod records;
 mod runtime;
+mod seat;
+mod stored;
 
 pub use client::Client;
 pub use coordinator::{Coordinator, Service};
 pub use founding::{Salvage, found};
 pub use grpc::{GrpcNetwork, serve};
-pub use host::Host;
 pub use messages::{Answer, Failure, Request};
 pub use panel::{Candidate, Network, Panel, Recruits};
 pub use receipt::{Latest, Receipt};
-pub use records::{Roster, Stored, Tag};
+pub use seat::Seat;
+pub use stored::{Roster, Stored, Tag};
 
 #[allow(unreachable_pub)]
 mod proto {

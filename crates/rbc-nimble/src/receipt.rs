@@ -17,15 +17,15 @@ pub struct Receipt {
 pub struct Latest {
     /// `None` if the ledger does not exist.
     pub stored: Option<Stored>,
-    /// Shows that nothing later was committed before the read began.
+    /// Shows that nothing later was endorsed before the read began.
     pub fresh: Receipt,
-    /// Shows that the entry is committed, unless `fresh` does that too.
-    pub committed: Option<Receipt>,
+    /// Shows that the entry is endorsed, unless `fresh` does that too.
+    pub endorsed: Option<Receipt>,
 }
 
 impl Receipt {
-    /// Whether a majority has had `tail`. Then no other tail of its height can ever be committed.
-    pub(crate) fn commits(&self, label: Label, tail: Tail) -> bool {
+    /// Whether a majority has had `tail`. Then no other tail of its height can ever be endorsed.
+    pub(crate) fn endorses(&self, label: Label, tail: Tail) -> bool {
         self.has_majority(label, |vote| vote.tail == tail)
     }
 

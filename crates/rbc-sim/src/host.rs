@@ -11,7 +11,7 @@ use crate::harm::{Cause, Harm, block_at};
 use crate::nimble::Nimble;
 use crate::truth::{LIMIT, Truth};
 use crate::workload::{GROWN, SIZE};
-use crate::world::{LAYOUT, LEDGER_HOST, World};
+use crate::world::{LAYOUT, LEDGER_NAME, World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -236,9 +236,9 @@ impl World {
                 });
             }
             Fault::Partition | Fault::Silence => {
-                self.cut(harm, &name, fault == Fault::Silence, |_, _| rng.u8(..3) == 0);
+                self.sever(harm, &name, fault == Fault::Silence, |_, _| rng.u8(..3) == 0);
             }
-            Fault::Isolate => self.cut(harm, &name, true, |_, _| true),
+            Fault::Isolate => self.sever(harm, &name, true, |_, _| true),
             Fault::FillLedger => self.ledger.set_full(true),
             Fault::Rest | Fault::Lull => self.seen.lock().is_resting = true,
             Fault::Noise => {
@@ -268,7 +268,7 @@ impl World {
             Fault::Grow => self.grow(),
             Fault::Stop => machine.process.stop(),
             Fault::StopUnheard => {
-                self.cut(harm, &name, false, |from, to| from == name && to != LEDGER_HOST);
+                self.sever(harm, &name, false, |from, to| from == name && to != LEDGER_NAME);
                 tokio::time::sleep(Duration::from_millis(rng.u64(..200))).await;
                 self.machines[nth].process.stop();
                 tokio::time::sleep(Duration::from_millis(700)).await;
@@ -346,21 +346,21 @@ impl World {
         machine.process.disk.restore(image);
     }
 
-    /// Cuts the ways to and from `name` that `is_cut` picks.
-    fn cut(
+    /// Severs the ways to and from `name` that `is_severed` picks.
+    fn sever(
         &self,
         harm: &mut Harm,
         name: &str,
         is_silent: bool,
-        mut is_cut: impl FnMut(&str, &str) -> bool,
+        mut is_severed: impl FnMut(&str, &str) -> bool,
     ) {
-        let hosts = self.machines.iter().map(|machine| machine.name.as_str());
-        for host in hosts.chain([LEDGER_HOST]).filter(|host| *host != name) {
+        let others = self.machines.iter().map(|machine| machine.name.as_str());
+        for other in others.chain([LEDGER_NAME]).filter(|other| *other != name) {
             for (from, to) in
-                [(name, host), (host, name)].into_iter().filter(|way| is_cut(way.0, way.1))
+                [(name, other), (other, name)].into_iter().filter(|way| is_severed(way.0, way.1))
             {
                 let wires = &mut *self.wires.lock();
-                let ways = if is_silent { &mut wires.silences } else { &mut wires.cuts };
+                let ways = if is_silent { &mut wires.silences } else { &mut wires.severed };
                 ways.insert((from.to_owned(), to.to_owned()));
                 [from, to].iter().for_each(|end| harm.hinder(end, Cause::Network));
             }
@@ -369,7 +369,7 @@ impl World {
 
     fn reconnect(&self, harm: &mut Harm) {
         let mut wires = self.wires.lock();
-        wires.cuts.clear();
+        wires.severed.clear();
         wires.silences.clear();
         wires.fault_odds = None;
         self.ledger.set_full(false);

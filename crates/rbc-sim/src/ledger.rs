@@ -28,7 +28,7 @@ struct Book {
     /// How often it has been founded anew, which its clients can tell.
     refoundings: u8,
     /// How often it has lost entries, in that way or another.
-    losses: u8,
+    setbacks: u8,
     /// It answers reads, and turns appends away.
     is_full: bool,
 }
@@ -85,13 +85,13 @@ impl SimLedger {
         let mut book = self.0.lock();
         let record = entries.last().and_then(|entry| parse(entry));
         book.returns.extend(record.map(|record| (record.anchor().ballot, is_accepted)));
-        (book.entries, book.losses) = (entries, book.losses + 1);
+        (book.entries, book.setbacks) = (entries, book.setbacks + 1);
     }
 
     /// Whether a disk may be of a history that nothing tells from a later part of the present one.
     pub(crate) fn has_rival_history(&self) -> bool {
         let book = self.0.lock();
-        book.losses > book.refoundings.min(1)
+        book.setbacks > book.refoundings.min(1)
     }
 
     pub(crate) fn last_proposed(&self) -> Ballot {

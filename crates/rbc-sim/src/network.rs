@@ -28,15 +28,15 @@ type Listener = (Arc<SimRuntime>, Arc<dyn Peer>);
 pub(crate) struct Wires {
     rng: Rng,
     listeners: BTreeMap<String, Vec<Listener>>,
-    /// Nothing from the first host reaches the second.
-    pub(crate) cuts: BTreeSet<(String, String)>,
+    /// Nothing from the first machine reaches the second.
+    pub(crate) severed: BTreeSet<(String, String)>,
     /// The same, and nobody is told for as long as it lasts.
     pub(crate) silences: BTreeSet<(String, String)>,
     /// One message in this many is dropped, as many are delayed, and as many replayed.
     pub(crate) fault_odds: Option<u32>,
 }
 
-/// The way from one process to one host.
+/// The way from one process to one machine.
 #[derive(Clone)]
 pub(crate) struct Route {
     pub(crate) wires: Arc<Mutex<Wires>>,
@@ -51,7 +51,7 @@ impl Wires {
         Self {
             rng,
             listeners: BTreeMap::new(),
-            cuts: BTreeSet::new(),
+            severed: BTreeSet::new(),
             silences: BTreeSet::new(),
             fault_odds: None,
         }
@@ -96,8 +96,8 @@ impl Route {
         }
         let (lost, delay) = {
             let mut wires = self.wires.lock();
-            let is_cut = wires.cuts.iter().any(|(from, to)| (from, to) == ends);
-            (if is_cut { Some(wires.delay()) } else { wires.fault() }, wires.fault())
+            let is_severed = wires.severed.iter().any(|(from, to)| (from, to) == ends);
+            (if is_severed { Some(wires.delay()) } else { wires.fault() }, wires.fault())
         };
         if let Some(delay) = lost.or(delay) {
             sleep(delay).await;

@@ -12,9 +12,9 @@ use async_trait::async_trait;
 use borsh::BorshDeserialize;
 use rbc_crypto::Keys;
 use rbc_endorser::{Entry, Hash, PublicKey, SecretKey, Voucher};
-use rbc_ledger::{Ledger, LedgerError, Store};
+use rbc_ledger::{Backend, Ledger, LedgerError};
 use rbc_nimble::{
-    Answer, Candidate, Client, Coordinator, Failure, Host, Network, Recruits, Request, Salvage,
+    Answer, Candidate, Client, Coordinator, Failure, Network, Recruits, Request, Salvage, Seat,
     found,
 };
 use rbc_testkit::SimRuntime;
@@ -42,7 +42,7 @@ pub(crate) struct Nimble {
 #[derive(Default)]
 struct State {
     identity: Hash,
-    endorsers: BTreeMap<&'static str, Host>,
+    endorsers: BTreeMap<&'static str, Seat>,
     contents: Contents,
     /// What the host answers reads from, in place of `contents`.
     stale: Option<Contents>,
@@ -81,7 +81,7 @@ impl Nimble {
         let old = {
             let state = &mut *self.state.lock();
             let old = entry.map(|entry| state.past[entry].clone());
-            let start = |address| (address, Host::new(|_| Ok(None)).on(self.operator.clone()));
+            let start = |address| (address, Seat::new(|_| Ok(None)).on(self.operator.clone()));
             state.endorsers = ADDRESSES.map(start).into();
             state.contents = old.as_ref().map(|old| old.1.clone()).unwrap_or_default();
             (state.identity, state.stale) = (Hash::default(), None);
@@ -191,7 +191,7 @@ impl Ledger for Way {
 }
 
 #[async_trait]
-impl Store for Way {
+impl Backend for Way {
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
         let contents = &self.nimble.state.lock().contents;
         Ok(contents.keys().filter(|label| label.starts_with(prefix)).cloned().collect())

@@ -12,7 +12,7 @@ use rbc_node::{State, Status};
 use tokio::time::{Instant, sleep};
 
 use crate::Failure;
-use crate::world::{LEDGER_HOST, Machine, World};
+use crate::world::{LEDGER_NAME, Machine, World};
 
 /// A node tries its disk every second, and a request or the ledger may take two more, or three. Its
 /// clock may run at half speed, and a status takes some time.
@@ -122,7 +122,7 @@ fn ills(world: &World) -> Vec<Ill> {
     let are_apart = |one: &str, other: &str| {
         let is_between =
             |(from, to): &(String, String)| [(one, other), (other, one)].contains(&(from, to));
-        wires.cuts.iter().chain(&wires.silences).any(is_between)
+        wires.severed.iter().chain(&wires.silences).any(is_between)
     };
     let mut ills = vec![
         (Ill::LedgerIsFull, world.ledger.check_room().is_err()),
@@ -139,7 +139,7 @@ fn ills(world: &World) -> Vec<Ill> {
             (Ill::DiskHangs(nth), can_look && hangs),
             (Ill::DiskIsUnreadable(nth), can_look && is_unreadable),
             (Ill::DiskIsBlank(nth), can_look && is_blank),
-            (Ill::ApartFromLedger(nth), are_apart(name, LEDGER_HOST)),
+            (Ill::ApartFromLedger(nth), are_apart(name, LEDGER_NAME)),
         ]);
         let others = world.machines.iter().enumerate();
         ills.extend(others.map(|(other, it)| (Ill::Apart(nth, other), are_apart(name, &it.name))));

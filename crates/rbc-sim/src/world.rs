@@ -24,7 +24,7 @@ use crate::workload::{Client, Observations, SIZE, use_devices};
 
 /// Small enough that the journal wraps, and a checkpoint falls, every few flushes.
 pub(crate) const LAYOUT: Layout = Layout { journal_blocks: 32 };
-pub(crate) const LEDGER_HOST: &str = "ledger";
+pub(crate) const LEDGER_NAME: &str = "ledger";
 pub(crate) const LABEL: &str = "volume";
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -156,7 +156,7 @@ impl World {
             wires: self.wires.clone(),
             process: runtime.clone(),
             from: name.to_owned(),
-            to: LEDGER_HOST.to_owned(),
+            to: LEDGER_NAME.to_owned(),
         };
         let buffer_bytes = BLOCK_BYTES << self.rng.u8(3..7);
         let options = Options {

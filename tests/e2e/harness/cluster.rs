@@ -26,7 +26,7 @@ pub(crate) struct Spec<'a> {
     /// The default is NBD.
     pub(crate) via: Option<&'a str>,
     /// Each node's network namespace and address. The default is loopback.
-    pub(crate) hosts: &'a [(&'a str, &'a str)],
+    pub(crate) machines: &'a [(&'a str, &'a str)],
     /// The default is the binary under test.
     pub(crate) program: Option<&'a Path>,
     /// Where to make the folder. The default is the system's place for temporary files.
@@ -42,7 +42,7 @@ impl Default for Spec<'_> {
             settings: "",
             ledger: None,
             via: None,
-            hosts: &[],
+            machines: &[],
             program: None,
             parent: None,
         }
@@ -100,7 +100,7 @@ impl Cluster {
         let address = |nth: usize| {
             format!(
                 "{}:{}",
-                spec.hosts.get(nth).map_or(ip.to_string(), |host| host.1.to_owned()),
+                spec.machines.get(nth).map_or(ip.to_string(), |machine| machine.1.to_owned()),
                 7400 + nth
             )
         };
@@ -119,8 +119,8 @@ impl Cluster {
             namespaces: spec
                 .nodes
                 .iter()
-                .zip(spec.hosts)
-                .map(|(node, host)| (node.to_string(), host.0.to_owned()))
+                .zip(spec.machines)
+                .map(|(node, machine)| (node.to_string(), machine.0.to_owned()))
                 .collect(),
             environment: BTreeMap::new(),
             children: BTreeMap::new(),
@@ -149,7 +149,7 @@ impl Cluster {
         let mut init = cluster.command(spec.nodes[0]);
         init.args(["init", &cluster.volume, "--dir", ".", "--ledger", spec.ledger.unwrap_or(own)])
             .args(spec.init);
-        init.args((!spec.hosts.is_empty()).then_some("--trust-host-with=ledger,key"));
+        init.args((!spec.machines.is_empty()).then_some("--trust-host-with=ledger,key"));
         init.args((spec.mebibytes > 0).then(|| format!("--size={}M", spec.mebibytes)));
         Ran::of(init.args(
             spec.nodes.iter().map(|node| format!("--node={node}={}", cluster.addresses[*node])),

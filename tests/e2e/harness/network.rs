@@ -1,11 +1,11 @@
-//! Hosts in network namespaces.
+//! Machines in network namespaces.
 
 use super::{own_address, sh};
 
 pub(crate) const HOSTS: [&str; 3] = ["a", "b", "ledger"];
 
-/// Packets from the first host do not reach the second.
-pub(crate) type Cuts = &'static [(&'static str, &'static str)];
+/// Packets from the first machine do not reach the second.
+pub(crate) type Partition = &'static [(&'static str, &'static str)];
 
 /// Namespaces that reach each other through a bridge in a further one, and nothing else.
 pub(crate) struct Network(String);
@@ -16,13 +16,13 @@ impl Network {
         let hub = network.namespace("hub");
         sh(&format!("ip netns add {hub}"));
         sh(&format!("ip -n {hub} link add name switch up type bridge"));
-        for host in HOSTS {
-            let namespace = network.namespace(host);
+        for machine in HOSTS {
+            let namespace = network.namespace(machine);
             sh(&format!("ip netns add {namespace}"));
             sh(&format!(
-                "ip -n {hub} link add name to-{host} up master switch type veth peer name eth0 netns {namespace}"
+                "ip -n {hub} link add name to-{machine} up master switch type veth peer name eth0 netns {namespace}"
             ));
-            sh(&format!("ip -n {namespace} address add {}/24 dev eth0", address(host)));
+            sh(&format!("ip -n {namespace} address add {}/24 dev eth0", address(machine)));
             ["eth0", "lo"]
                 .iter()
                 .for_each(|link| drop(sh(&format!("ip -n {namespace} link set {link} up"))));
@@ -30,16 +30,15 @@ impl Network {
         network
     }
 
-    pub(crate) fn namespace(&self, host: &str) -> String {
-        format!("{}-{host}", self.0)
+    pub(crate) fn namespace(&self, machine: &str) -> String {
+        format!("{}-{machine}", self.0)
     }
 
-    pub(crate) fn cut(&self, cuts: Cuts) {
-        for (from, to) in cuts {
-            let rules =
-                "add table ip cuts ; add chain ip cuts in { type filter hook input priority 0 ; }";
+    pub(crate) fn sever(&self, partition: Partition) {
+        for (from, to) in partition {
+            let rules = "add table ip partition ; add chain ip partition in { type filter hook input priority 0 ; }";
             sh(&format!(
-                "ip netns exec {} nft {rules} ; add rule ip cuts in ip saddr {} drop",
+                "ip netns exec {} nft {rules} ; add rule ip partition in ip saddr {} drop",
                 self.namespace(to),
                 address(from)
             ));
@@ -47,23 +46,23 @@ impl Network {
     }
 
     pub(crate) fn heal(&self) {
-        HOSTS.iter().for_each(|host| {
-            drop(sh(&format!("ip netns exec {} nft flush ruleset", self.namespace(host))))
+        HOSTS.iter().for_each(|machine| {
+            drop(sh(&format!("ip netns exec {} nft flush ruleset", self.namespace(machine))))
         });
     }
 }
 
 impl Drop for Network {
     fn drop(&mut self) {
-        for host in HOSTS.into_iter().chain(["hub"]) {
+        for machine in HOSTS.into_iter().chain(["hub"]) {
             std::process::Command::new("ip")
-                .args(["netns", "delete", &self.namespace(host)])
+                .args(["netns", "delete", &self.namespace(machine)])
                 .output()
                 .ok();
         }
     }
 }
 
-pub(crate) fn address(host: &str) -> String {
-    format!("192.0.2.{}", 1 + HOSTS.iter().position(|other| *other == host).unwrap())
+pub(crate) fn address(machine: &str) -> String {
+    format!("192.0.2.{}", 1 + HOSTS.iter().position(|other| *other == machine).unwrap())
 }

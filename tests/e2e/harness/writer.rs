@@ -128,12 +128,12 @@ impl Model {
 /// Writes and flushes until it is stopped, and reconnects whenever its socket fails.
 pub(crate) struct Writer {
     stop: Arc<AtomicBool>,
-    record: Arc<Mutex<Record>>,
+    rounds: Arc<Mutex<Rounds>>,
     thread: Option<JoinHandle<Model>>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Record {
+pub(crate) struct Rounds {
     /// When each round that ended in a completed flush began, and how long it took.
     pub(crate) flushes: Vec<(Instant, Duration)>,
     pub(crate) errors: usize,
@@ -141,9 +141,9 @@ pub(crate) struct Record {
 
 impl Writer {
     pub(crate) fn start(socket: PathBuf, mut model: Model) -> Self {
-        let (stop, record) =
-            (Arc::new(AtomicBool::new(false)), Arc::new(Mutex::new(Record::default())));
-        let (stopped, shared) = (stop.clone(), record.clone());
+        let (stop, rounds) =
+            (Arc::new(AtomicBool::new(false)), Arc::new(Mutex::new(Rounds::default())));
+        let (stopped, shared) = (stop.clone(), rounds.clone());
         let thread = std::thread::spawn(move || {
             let mut connection = None;
             while !stopped.load(Ordering::Relaxed) {
@@ -163,17 +163,17 @@ impl Writer {
             }
             model
         });
-        Self { stop, record, thread: Some(thread) }
+        Self { stop, rounds, thread: Some(thread) }
     }
 
-    pub(crate) fn record(&self) -> Record {
-        self.record.lock().unwrap().clone()
+    pub(crate) fn rounds(&self) -> Rounds {
+        self.rounds.lock().unwrap().clone()
     }
 
     /// Waits until several more flushes have completed.
     #[track_caller]
     pub(crate) fn advances(&self) {
-        let count = || self.record.lock().unwrap().flushes.len();
+        let count = || self.rounds.lock().unwrap().flushes.len();
         let before = count();
         eventually("the writer's flushes complete", || (count() >= before + 10).then_some(()));
     }
@@ -184,7 +184,7 @@ impl Writer {
     }
 }
 
-impl Record {
+impl Rounds {
     /// The rounds that took longer than `limit`.
     pub(crate) fn pauses(&self, limit: Duration) -> Vec<Duration> {
         self.flushes.iter().map(|(_, took)| *took).filter(|took| *took > limit).collect()

@@ -249,9 +249,9 @@ impl Service for Malicious {
             _ => {}
         }
         let other = world.group();
-        let committed =
+        let endorsed =
             world.rng.bool().then(|| world.receipt(other, tail, |vote| vote.tail == tail));
-        Ok(Latest { stored, fresh, committed })
+        Ok(Latest { stored, fresh, endorsed })
     }
 }
 

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use rbc_endorser::{Hash, PublicKey, SecretKey, Voucher};
-use rbc_ledger::{Ledger, LedgerError, Store};
+use rbc_ledger::{Backend, Ledger, LedgerError};
 use rbc_nimble::{
-    Answer, Candidate, Client, Coordinator, Failure, Host, Network, Recruits, Request, Salvage,
+    Answer, Candidate, Client, Coordinator, Failure, Network, Recruits, Request, Salvage, Seat,
     found,
 };
 use rbc_types::Mutex;
@@ -25,9 +25,9 @@ type Hook = dyn Fn() -> BoxFuture<'static, ()> + Send + Sync;
 pub(crate) struct Lab {
     pub(crate) identity: Hash,
     pub(crate) entries: Arc<Mutex<Entries>>,
-    pub(crate) hosts: Arc<Mutex<BTreeMap<String, Host>>>,
+    pub(crate) seats: Arc<Mutex<BTreeMap<String, Seat>>>,
     /// Endorsers that it cannot reach, and those that never answer.
-    pub(crate) cut: BTreeSet<&'static str>,
+    pub(crate) severed: BTreeSet<&'static str>,
     pub(crate) hung: BTreeSet<&'static str>,
     /// Contacts until its coordinator dies.
     pub(crate) fuse: Option<Arc<AtomicI64>>,
@@ -68,8 +68,8 @@ impl Lab {
         Client::new(self.identity, &OWNER, Arc::new(self.coordinator()))
     }
 
-    pub(crate) fn without(&self, cut: &[&'static str]) -> Self {
-        Self { cut: cut.iter().copied().collect(), ..self.clone() }
+    pub(crate) fn without(&self, severed: &[&'static str]) -> Self {
+        Self { severed: severed.iter().copied().collect(), ..self.clone() }
     }
 
     pub(crate) fn dying_after(&self, contacts: i64) -> Self {
@@ -82,7 +82,7 @@ impl Lab {
     }
 
     pub(crate) fn restart(&self, address: &str) {
-        self.hosts.lock().remove(address);
+        self.seats.lock().remove(address);
     }
 
     async fn contact(&self) -> Result<(), LedgerError> {
@@ -109,13 +109,13 @@ impl Network for Lab {
         if self.hung.contains(address) {
             std::future::pending::<()>().await;
         }
-        if self.cut.contains(address) || self.contact().await.is_err() {
+        if self.severed.contains(address) || self.contact().await.is_err() {
             return Err(Failure::Unavailable("cut off".into()));
         }
-        let mut hosts = self.hosts.lock();
-        hosts
+        let mut seats = self.seats.lock();
+        seats
             .entry(address.into())
-            .or_insert_with(|| Host::new(|_| Ok(None)))
+            .or_insert_with(|| Seat::new(|_| Ok(None)))
             .handle(to, request.clone())
     }
 }
@@ -147,7 +147,7 @@ impl Ledger for Lab {
 }
 
 #[async_trait]
-impl Store for Lab {
+impl Backend for Lab {
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
         Ok(self.entries.lock().keys().filter(|label| label.starts_with(prefix)).cloned().collect())
     }

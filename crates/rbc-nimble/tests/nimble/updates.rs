@@ -11,11 +11,11 @@ use rbc_nimble::{Answer, Client, Coordinator, Failure, Network, Receipt, Request
 use crate::block_on;
 use crate::lab::{Lab, OWNER};
 
-/// Changes the store's record of the only ledger.
+/// Changes the store's item of the only ledger.
 fn edit(lab: &Lab, change: impl FnOnce(&mut Vec<u8>)) {
     let mut entries = lab.entries.lock();
-    let record = entries.iter_mut().find(|(place, _)| place.starts_with("nimble-ledger-"));
-    change(&mut record.unwrap().1.1);
+    let item = entries.iter_mut().find(|(place, _)| place.starts_with("nimble-ledger-"));
+    change(&mut item.unwrap().1.1);
 }
 
 #[test]
@@ -76,9 +76,9 @@ fn a_volumes_entries_keep_version_1_and_mix_with_updates() {
         let lab = Lab::start().await;
         lab.client().update("v", b"one", 1).await.unwrap();
         lab.client().append("v", b"two", 2).await.unwrap();
-        edit(&lab, |record| {
+        edit(&lab, |item| {
             let (version, entry, block, _): (u8, Entry, Vec<u8>, Option<Receipt>) =
-                borsh::from_slice(record).unwrap();
+                borsh::from_slice(item).unwrap();
             assert_eq!((version, entry.block, &block[..]), (1, hash("block", &block), &b"two"[..]));
         });
         assert_eq!(lab.client().read("v").await, Ok(Some((2, b"two".into()))));
@@ -89,11 +89,11 @@ fn a_volumes_entries_keep_version_1_and_mix_with_updates() {
 }
 
 #[test]
-fn a_newer_record_is_refused_and_is_not_salvaged_as_damage() {
+fn a_newer_item_is_refused_and_is_not_salvaged_as_damage() {
     block_on(async {
         let lab = Lab::start().await;
         lab.client().update("v", b"one", 1).await.unwrap();
-        edit(&lab, |record| record[0] = 3);
+        edit(&lab, |item| item[0] = 3);
         let salvage = Salvage::from_store(&lab, lab.identity).await;
         for error in [lab.client().read("v").await.err(), salvage.err()] {
             assert!(error.unwrap().to_string().contains("version 3, which needs a newer rbc"));

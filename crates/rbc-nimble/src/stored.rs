@@ -44,7 +44,7 @@ impl Stored {
         found.map(|stored| stored.ok_or_else(|| damaged(place))).transpose()
     }
 
-    /// The same, with `Some(None)` for a damaged record.
+    /// The same, with `Some(None)` for a damaged item.
     pub(crate) async fn find(
         store: &dyn Ledger,
         place: &str,
@@ -130,7 +130,7 @@ impl Roster {
     }
 }
 
-/// A record's index and, unless it is damaged, what `decode` makes of its version and body.
+/// An item's index and, unless it is damaged, what `decode` makes of its version and body.
 async fn load<T>(
     store: &dyn Ledger,
     place: &str,
@@ -156,10 +156,10 @@ fn damaged(place: &str) -> LedgerError {
 async fn save(
     store: &dyn Ledger,
     place: &str,
-    record: impl BorshSerialize,
+    item: impl BorshSerialize,
     index: u64,
 ) -> Result<(), LedgerError> {
-    let bytes = borsh::to_vec(&record).expect("nothing here has 2^32 items");
+    let bytes = borsh::to_vec(&item).expect("nothing here has 2^32 items");
     if index == 1 {
         store.create(place, &bytes).await
     } else {

@@ -22,23 +22,23 @@ const KEPT_VOTES: NonZeroUsize = NonZeroUsize::new(1 << 14).expect("it is not ze
 /// Returns attestation evidence for a new key, if this machine has any to give.
 type Attest = dyn Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send;
 
-pub struct Host {
+pub struct Seat {
     attest: Box<Attest>,
     runtime: Arc<dyn Runtime>,
     /// The first to enlist an endorser here. Nobody else can afterwards.
     operator: Option<PublicKey>,
     blank: Option<(Endorser, Option<Vec<u8>>)>,
-    enlisted: VecDeque<Hosted>,
+    enlisted: VecDeque<Seated>,
 }
 
-struct Hosted {
+struct Seated {
     endorser: Endorser,
     operator: PublicKey,
     proof: Option<Box<Proof>>,
     votes: LruCache<Tail, Vote>,
 }
 
-impl Host {
+impl Seat {
     pub fn new(
         attest: impl Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send + 'static,
     ) -> Self {
@@ -58,8 +58,8 @@ impl Host {
         if let Request::Enlist(mandate) = &request {
             self.enlist(to, mandate)?;
         }
-        let hosted = self.enlisted.iter_mut().find(|hosted| hosted.endorser.public_key() == to);
-        Ok(hosted.ok_or(Failure::Restarted)?.handle(request)?)
+        let seated = self.enlisted.iter_mut().find(|seated| seated.endorser.public_key() == to);
+        Ok(seated.ok_or(Failure::Restarted)?.handle(request)?)
     }
 
     fn offer(&mut self) -> Result<Answer, Failure> {
@@ -85,7 +85,7 @@ impl Host {
         let blank = self.blank.as_mut().filter(|(blank, _)| blank.public_key() == to);
         let Some((blank, _)) = blank else { return Ok(()) };
         let (operator, is_full) = (mandate.charter.operator, self.enlisted.len() >= MAX_ENDORSERS);
-        let idle = self.enlisted.iter().position(|hosted| !hosted.endorser.is_active());
+        let idle = self.enlisted.iter().position(|seated| !seated.endorser.is_active());
         if self.operator.is_some_and(|own| own != operator) {
             let why = "it serves another operator's ledger; use that key, or another endorser";
             return Err(Failure::Unavailable(why.into()));
@@ -97,7 +97,7 @@ impl Host {
         blank.enlist(mandate)?;
         idle.filter(|_| is_full).map(|idle| self.enlisted.remove(idle));
         self.operator = Some(operator);
-        self.enlisted.extend(self.blank.take().map(|(endorser, _)| Hosted {
+        self.enlisted.extend(self.blank.take().map(|(endorser, _)| Seated {
             endorser,
             operator,
             proof: None,
@@ -110,7 +110,7 @@ impl Host {
     }
 }
 
-impl Hosted {
+impl Seated {
     fn handle(&mut self, request: Request) -> Result<Answer, Refusal> {
         let vote = match request {
             Request::Bootstrap => return Err(Refusal::Enlisted),
