@@ -54,6 +54,7 @@ lint:
 	scripts/setup lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --all-features -p rbc-endorser -p rbc-lcm -p rbc-ledger -p rbc-nimble
 	cargo deny --locked check --deny warnings licenses bans sources
 	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
 	$(PYTHON) -m ruff format --check benches

@@ -16,6 +16,7 @@ use crate::{
     hash,
 };
 
+/// One key, and the tails that it signs for.
 pub struct Endorser {
     public: PublicKey,
     stage: Stage,
@@ -36,22 +37,31 @@ struct Office {
     ledgers: State,
 }
 
+/// Why an endorser will not do what it is asked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, BorshSerialize, BorshDeserialize)]
 pub enum Refusal {
+    /// It is blank, or only enlisted.
     #[error("it is not active yet")]
     NotActive,
+    /// It has erased its key.
     #[error("it has been replaced")]
     Finalized,
+    /// It is past the stage for this request, or is bound to another view.
     #[error("it has a view already")]
     Enlisted,
+    /// An entry or a mandate is not authentic, or does not fit here.
     #[error("the request lacks the signature of the owner or the operator")]
     Unauthorized,
+    /// The ledger has reached this height without the entry.
     #[error("it has a different entry, number {0}")]
     Taken(u64),
+    /// It has no room for another ledger.
     #[error("it has {MAX_LEDGERS} ledgers, which is the most")]
     Full,
+    /// A [`Proof`] has too few of the old members, or a stranger.
     #[error("the signatures are not those of a majority")]
     NoMajority,
+    /// A [`Proof`] is not for the state that it was initialized with.
     #[error("the state does not follow from that of the old endorsers")]
     WrongState,
 }
@@ -63,10 +73,12 @@ impl Endorser {
         Self { public: key.public(), stage: Stage::Blank(key) }
     }
 
+    /// Its name in a view, which outlasts the secret key.
     pub fn public_key(&self) -> PublicKey {
         self.public
     }
 
+    /// Whether it votes.
     pub fn is_active(&self) -> bool {
         matches!(self.stage, Stage::Active(_))
     }
@@ -102,6 +114,7 @@ impl Endorser {
         Ok(())
     }
 
+    /// Begins to vote, if `proof` shows that its state has every endorsed entry.
     pub fn activate(&mut self, proof: &Proof) -> Result<(), Refusal> {
         match &self.stage {
             Stage::Active(_) => return Ok(()),
@@ -129,6 +142,7 @@ impl Endorser {
         self.vote(label, None)
     }
 
+    /// Signs a ledger's tail together with `nonce`.
     pub fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Vote, Refusal> {
         self.vote(label, Some(nonce))
     }

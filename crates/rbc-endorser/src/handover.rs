@@ -10,19 +10,26 @@ use crate::{Hash, Label, Mandate, PublicKey, Refusal, Signature, State, Tail, ha
 /// An endorser's last signature, for the view whose mandate has the digest `next`.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Farewell {
+    /// The only view that may take over from it.
     pub next: Hash,
+    /// Its tails when it stopped voting.
     pub state: State,
+    /// Covers both, and its own view.
     pub signature: Signature,
 }
 
 /// A farewell, with its state given as the ledgers in which it was `behind` the new state.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Testimony {
+    /// The old endorser.
     pub member: PublicKey,
+    /// Its own tails, where they differ.
     pub behind: BTreeMap<Label, Tail>,
+    /// That of its [`Farewell`].
     pub signature: Signature,
 }
 
+/// What lets a view begin to vote.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Proof {
     /// The view before, and its members' farewells. A first view has none.

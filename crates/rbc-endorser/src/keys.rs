@@ -6,9 +6,12 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::{Label, Nonce, Tail, View};
 
+/// A SHA-256 digest.
 pub type Hash = [u8; 32];
+/// An Ed25519 signature.
 pub type Signature = [u8; 64];
 
+/// The Ed25519 key of an operator, an owner or an endorser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
 pub struct PublicKey(pub [u8; 32]);
 
@@ -52,10 +55,12 @@ fn encode(kind: &str, value: &(impl BorshSerialize + ?Sized)) -> Vec<u8> {
 }
 
 impl SecretKey {
+    /// `seed` must be random and secret. The same one gives the same key.
     pub fn from_seed(seed: &[u8; 32]) -> Self {
         Self(Ed25519KeyPair::from_seed_unchecked(seed).expect("any 32 bytes are a seed"))
     }
 
+    /// The key that checks its signatures.
     pub fn public(&self) -> PublicKey {
         PublicKey(self.0.public_key().as_ref().try_into().expect("a public key has 32 bytes"))
     }

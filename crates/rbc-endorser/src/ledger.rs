@@ -10,6 +10,7 @@ use crate::{Hash, PublicKey, SecretKey, Signature, hash};
 /// An endorser with this many starts no more.
 pub(crate) const MAX_LEDGERS: usize = 1 << 20;
 
+/// Random bytes that a reader draws, so that no old vote can answer it.
 pub type Nonce = [u8; 16];
 /// Every ledger's tail.
 pub type State = BTreeMap<Label, Tail>;
@@ -23,7 +24,9 @@ pub struct Label(pub Hash);
 /// The end of a hash chain. The default is that of a ledger that does not exist.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
 pub struct Tail {
+    /// The number of entries.
     pub height: u64,
+    /// Covers the label and every entry.
     pub hash: Hash,
 }
 
@@ -33,19 +36,28 @@ pub struct Tail {
 /// whole chain is endorsed, but for itself, and an endorser that lags needs only the latest.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Entry {
+    /// Signs every entry of the ledger.
     pub owner: PublicKey,
+    /// Tells the owner's ledgers apart.
     pub name: Hash,
+    /// The tail that it extends.
     pub previous: Tail,
+    /// The digest of its contents.
     pub block: Hash,
+    /// The owner's, of the new tail and the instance's identity.
     pub signature: Signature,
 }
 
 /// An endorser's word that it has had a tail: after `nonce` was drawn, if there is one.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Vote {
+    /// The endorser.
     pub member: PublicKey,
+    /// The ledger's tail there.
     pub tail: Tail,
+    /// The reader's.
     pub nonce: Option<Nonce>,
+    /// Covers the view and the label too.
     pub signature: Signature,
 }
 
@@ -71,6 +83,7 @@ impl Entry {
         Self { signature: owner.sign(&statement), ..unsigned }
     }
 
+    /// The ledger that it extends.
     pub fn label(&self, operator: PublicKey) -> Label {
         Label::new(operator, self.owner, self.name)
     }
@@ -81,6 +94,7 @@ impl Entry {
         Tail { height: self.previous.height.saturating_add(1), hash }
     }
 
+    /// Whether its owner has signed it for the instance `identity`.
     pub fn is_authentic(&self, operator: PublicKey, identity: Hash) -> bool {
         let statement = Statement::Entry { identity, tail: self.tail(operator).hash };
         self.owner.has_signed(&statement, &self.signature)

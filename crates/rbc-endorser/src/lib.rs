@@ -4,6 +4,8 @@
 //! majority of one view has signed, no later majority of that view or of a later one takes back.
 //! This crate has no I/O, clock or random source. `docs/nimble.md` has the argument.
 
+#![warn(missing_docs)]
+
 mod endorser;
 mod handover;
 mod keys;

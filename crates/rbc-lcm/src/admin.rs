@@ -94,6 +94,7 @@ impl Admin {
         encode(&self.0).into()
     }
 
+    /// As [`Client::restore`].
     pub fn restore(saved: &[u8]) -> Result<Self, Error> {
         decode(saved).map(Self)
     }

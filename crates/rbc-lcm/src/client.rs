@@ -13,8 +13,10 @@ use crate::{Error, Key, MAX_OPERATION_BYTES};
 /// sent, and before the outcome of [`complete`](Self::complete) is used.
 pub struct Client(pub(crate) Memory);
 
+/// An operation that the server has executed and stored.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Completed {
+    /// What the application returned.
     pub result: Vec<u8>,
     /// The operation's place in the history, counting from 1.
     pub sequence: u64,
@@ -69,6 +71,7 @@ impl Client {
         encode(&self.0).into()
     }
 
+    /// Goes on from what [`save`](Self::save) returned last.
     pub fn restore(saved: &[u8]) -> Result<Self, Error> {
         decode(saved).map(Self)
     }

@@ -13,6 +13,7 @@ use crate::Error;
 
 const VERSION: u8 = 1;
 
+/// Seals a server's state or a group's messages. It is wiped when it is dropped.
 pub struct Key {
     bytes: Zeroizing<[u8; 32]>,
     cipher: RandomizedNonceKey,
@@ -33,10 +34,12 @@ impl Key {
         Self { bytes: Zeroizing::new(*bytes), cipher }
     }
 
+    /// A new key, from the system's random source.
     pub fn random() -> Self {
         Self::new(&Zeroizing::new(random()))
     }
 
+    /// Its bytes, to keep or hand over in secret.
     pub fn expose(&self) -> &[u8; 32] {
         &self.bytes
     }

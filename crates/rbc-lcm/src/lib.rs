@@ -34,6 +34,8 @@
 //!
 //! `examples/kv` is a whole program, and `docs/lcm.md` has the rules for using it.
 
+#![warn(missing_docs)]
+
 mod admin;
 mod client;
 mod error;
@@ -48,5 +50,7 @@ pub use error::Error;
 pub use key::Key;
 pub use server::{Application, Server};
 
+/// The most clients in a group.
 pub const MAX_CLIENTS: usize = 4096;
+/// The largest operation that [`Client::invoke`] takes.
 pub const MAX_OPERATION_BYTES: usize = 1 << 20;

@@ -25,6 +25,7 @@ const COMPACT_EVERY: u64 = 1000;
 /// Keys in one answer to a listing.
 const PAGE_KEYS: i64 = 5000;
 
+/// A ledger in etcd, under the keys `rbc/LABEL`.
 pub struct EtcdLedger {
     endpoints: Vec<(String, KvClient<Channel>)>,
     /// Counts failures. The endpoint in use is this modulo their number.
@@ -33,24 +34,30 @@ pub struct EtcdLedger {
     has_warned: Arc<Once>,
 }
 
+/// The way to an etcd cluster.
 pub struct EtcdOptions {
     /// `HOST:PORT` of one or more members.
     pub endpoints: Vec<String>,
+    /// Without it, the connection is plain.
     pub tls: Option<EtcdTls>,
+    /// Whether rbc may drop the cluster's history.
     pub compaction: Compaction,
 }
 
 /// When to compact, which drops the history of every key in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compaction {
+    /// Something else must, or etcd fills up.
     Never,
     /// While etcd shows that all of its keys are rbc's.
     IfAlone,
+    /// Whatever other keys it has.
     Always,
 }
 
 /// PEM text.
 pub struct EtcdTls {
+    /// The certificate that has signed the members'.
     pub authority: Vec<u8>,
     /// The client's certificate and private key.
     pub client: Option<(Vec<u8>, Vec<u8>)>,

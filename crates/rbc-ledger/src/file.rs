@@ -17,6 +17,7 @@ const HEAD: &str = ".head";
 /// How often a read starts over because appends keep moving the head.
 const MAX_READ_ATTEMPTS: usize = 1000;
 
+/// A ledger in a folder, which processes may share. Use it inside a tokio runtime.
 pub struct FileLedger {
     root: PathBuf,
 }
@@ -25,6 +26,7 @@ pub struct FileLedger {
 type Outcome<T> = io::Result<Result<T, LedgerError>>;
 
 impl FileLedger {
+    /// The folder `root` is made with the first label.
     pub fn new(root: PathBuf) -> Self {
         Self { root }
     }

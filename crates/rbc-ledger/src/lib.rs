@@ -1,5 +1,7 @@
 //! The rollback-proof register that ballots are matched in, and its back ends.
 
+#![warn(missing_docs)]
+
 #[cfg(feature = "etcd")]
 mod etcd;
 mod file;
@@ -68,10 +70,13 @@ pub trait Backend: Ledger {
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError>;
 }
 
+/// Why a call has failed, and so whether its change may have happened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LedgerError {
+    /// The entry does not follow the latest one.
     #[error("another entry is already there")]
     Conflict,
+    /// The label has no entry.
     #[error("it has no record of this volume")]
     NotFound,
     /// A change that ends this way may or may not have happened, and may yet happen.

@@ -30,6 +30,7 @@ pub trait Service: Send + Sync + 'static {
     /// Fails with `Conflict` if another entry has that height.
     async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError>;
 
+    /// A ledger's latest entry, with votes that cover `nonce`.
     async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError>;
 
     /// Fails if the store would now turn an append away.
@@ -43,6 +44,7 @@ pub trait Service: Send + Sync + 'static {
     }
 }
 
+/// The [`Service`] of one instance, which also replaces its endorsers.
 pub struct Coordinator {
     pub(crate) identity: Hash,
     pub(crate) store: Arc<dyn Ledger>,

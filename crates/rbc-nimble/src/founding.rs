@@ -15,6 +15,7 @@ const PARALLEL_READS: usize = 16;
 /// What a store has of an instance. Its owners wrote each entry, but it may be an old one.
 #[derive(Default)]
 pub struct Salvage {
+    /// The tail of each ledger.
     pub state: State,
     /// Items that could not be read, and so are left out.
     pub damaged: usize,
@@ -22,6 +23,7 @@ pub struct Salvage {
 }
 
 impl Salvage {
+    /// Reads every ledger of the instance `identity`.
     pub async fn from_store(store: &dyn Backend, identity: Hash) -> Result<Self, LedgerError> {
         let Charter { operator, mut forebears, .. } =
             Roster::load(store, identity).await?.1.current.mandate.charter;

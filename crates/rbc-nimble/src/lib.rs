@@ -19,6 +19,8 @@
 //!
 //! `examples/counter.rs` is a whole program, and `docs/nimble.md` has the protocol.
 
+#![warn(missing_docs)]
+
 mod claims;
 mod client;
 mod coordinator;

@@ -21,6 +21,7 @@ const SURVEY_GRACE: Duration = Duration::from_secs(2);
 /// The way to endorsers. A call ends in bounded time.
 #[async_trait]
 pub trait Network: Send + Sync + 'static {
+    /// Asks the endorser with the key `to`, in the process at `address`.
     async fn call(
         &self,
         address: &str,
@@ -38,21 +39,28 @@ pub trait Network: Send + Sync + 'static {
 /// where to look for a key and never which key to trust.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Panel {
+    /// The view, as the operator has signed it.
     pub mandate: Mandate,
+    /// In the order of its members.
     pub addresses: Vec<String>,
 }
 
 /// A blank endorser.
 #[derive(Clone, Debug)]
 pub struct Candidate {
+    /// Where it listens.
     pub address: String,
+    /// The key that it offers.
     pub key: PublicKey,
+    /// Its attestation report, which nobody has checked yet.
     pub evidence: Option<Vec<u8>>,
 }
 
 /// Candidates that the operator is satisfied with.
 pub struct Recruits {
+    /// The members of the next view.
     pub candidates: Vec<Candidate>,
+    /// What has satisfied the operator.
     pub voucher: Voucher,
 }
 
@@ -65,6 +73,7 @@ pub(crate) struct Tally<T> {
 }
 
 impl Candidate {
+    /// The one that the process at `address` offers.
     pub async fn at(network: &dyn Network, address: &str) -> Result<Self, LedgerError> {
         match network.call(address, PublicKey([0; 32]), &Request::Bootstrap).await {
             Ok(Answer::Key(key, evidence)) => Ok(Self { address: address.into(), key, evidence }),

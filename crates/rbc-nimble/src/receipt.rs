@@ -8,7 +8,9 @@ use crate::Stored;
 /// Votes of one view. They prove nothing until its mandate has been checked against an identity.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Receipt {
+    /// The view.
     pub mandate: Mandate,
+    /// Those of a majority, if it is true.
     pub votes: Vec<Vote>,
 }
 

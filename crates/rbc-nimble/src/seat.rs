@@ -19,9 +19,9 @@ const MAX_ENDORSERS: usize = 6;
 /// Votes that an endorser keeps for appends that later ones have overtaken.
 const KEPT_VOTES: NonZeroUsize = NonZeroUsize::new(1 << 14).expect("it is not zero");
 
-/// Returns attestation evidence for a new key, if this machine has any to give.
 type Attest = dyn Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send;
 
+/// The endorsers of one process: a blank one, and those of its last few views.
 pub struct Seat {
     attest: Box<Attest>,
     runtime: Arc<dyn Runtime>,
@@ -39,6 +39,7 @@ struct Seated {
 }
 
 impl Seat {
+    /// `attest` returns the evidence for each new key, if this machine has any to give.
     pub fn new(
         attest: impl Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send + 'static,
     ) -> Self {
@@ -51,6 +52,7 @@ impl Seat {
         Self { runtime, ..self }
     }
 
+    /// Passes `request` to the endorser with the key `to`.
     pub fn handle(&mut self, to: PublicKey, request: Request) -> Result<Answer, Failure> {
         if matches!(request, Request::Bootstrap) {
             return self.offer();

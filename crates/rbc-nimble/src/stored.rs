@@ -17,16 +17,20 @@ pub type Tag = [u8; 16];
 /// A ledger's latest entry. Its index in the store is its height.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Stored {
+    /// What the owner has signed.
     pub entry: Entry,
+    /// Its contents.
     pub block: Vec<u8>,
     /// The receipt of the entry before, for an owner who has yet to get it.
     pub previous_receipt: Option<Receipt>,
+    /// `None` if it was appended through [`Ledger`].
     pub tag: Option<Tag>,
 }
 
 /// Who the endorsers are.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Roster {
+    /// The endorsers in office.
     pub current: Panel,
     /// While a replacement is under way, the endorsers that it leads to.
     pub next: Option<Panel>,
