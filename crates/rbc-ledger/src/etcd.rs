@@ -142,11 +142,7 @@ impl Ledger for EtcdLedger {
         self.put(label, Some(previous), entry, index).await
     }
 
-    async fn read_latest(
-        &self,
-        label: &str,
-        _nonce: [u8; 16],
-    ) -> Result<(u64, Vec<u8>), LedgerError> {
+    async fn read_latest(&self, label: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
         let range = self.call(|mut client| async move {
             client.range(api::RangeRequest { key: key(label), ..Default::default() }).await
         });

@@ -71,11 +71,7 @@ impl Ledger for FileLedger {
         self.run(label, move |folder| append(folder, Some(&previous), &entry, index)).await
     }
 
-    async fn read_latest(
-        &self,
-        label: &str,
-        _nonce: [u8; 16],
-    ) -> Result<(u64, Vec<u8>), LedgerError> {
+    async fn read_latest(&self, label: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
         self.run(label, read_latest).await
     }
 

@@ -12,7 +12,7 @@ use rbc_endorser::{Hash, Tail};
 use rbc_ledger::LedgerError;
 use rbc_types::{Mutex, Runtime, random};
 
-use crate::{Receipt, Tag};
+use crate::{Receipt, Result, Tag};
 
 /// Past this many undecided updates, a retry of the oldest is a stranger to its earlier try.
 const MAX_UNDECIDED: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
@@ -43,8 +43,8 @@ impl Claims {
         &self,
         update: Hash,
         claim: &Arc<Claim>,
-        outcome: Result<(), LedgerError>,
-    ) -> Result<(), LedgerError> {
+        outcome: Result<()>,
+    ) -> Result<()> {
         let mut claims = self.0.lock();
         let is_decided = matches!(outcome, Ok(()) | Err(LedgerError::Conflict));
         // Unless another call is at work on it, which may yet need a retry.

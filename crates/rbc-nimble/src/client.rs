@@ -12,7 +12,7 @@ use rbc_types::{Mutex, Runtime, random};
 
 use crate::claims::{Claim, Claims};
 use crate::runtime::Tokio;
-use crate::{Latest, Receipt, Service, Stored};
+use crate::{Latest, Receipt, Result, Service, Stored};
 
 /// Ledgers whose tail is remembered. An update of any other begins with a read.
 const REMEMBERED_LEDGERS: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
@@ -61,7 +61,7 @@ impl Client {
 
     /// The latest index and block, or `None` if there is no entry yet. No update that had
     /// completed before this began is missing.
-    pub async fn read(&self, name: &str) -> Result<Option<(u64, Vec<u8>)>, LedgerError> {
+    pub async fn read(&self, name: &str) -> Result<Option<(u64, Vec<u8>)>> {
         self.read_with(name, self.nonce()).await
     }
 
@@ -71,7 +71,7 @@ impl Client {
     /// After `Conflict`, read again: if others have followed it, this call's own entry may have been
     /// added. `Refused` has changed nothing, and is final. After any other error the entry may or
     /// may not be added, so repeat the call on this client, with the same arguments.
-    pub async fn update(&self, name: &str, block: &[u8], index: u64) -> Result<(), LedgerError> {
+    pub async fn update(&self, name: &str, block: &[u8], index: u64) -> Result<()> {
         check(block, index)?;
         let update = hash("update", &(name, block, index));
         let claim = self.claims.open(update, &*self.runtime);
@@ -80,13 +80,7 @@ impl Client {
     }
 
     /// `Ok` if the entry is endorsed, whoever has sent it.
-    async fn add(
-        &self,
-        name: &str,
-        block: &[u8],
-        index: u64,
-        claim: Option<&Claim>,
-    ) -> Result<(), LedgerError> {
+    async fn add(&self, name: &str, block: &[u8], index: u64, claim: Option<&Claim>) -> Result<()> {
         let (operator, name) = (self.operator().await?, hash("name", name));
         let label = Label::new(operator, self.owner.public(), name);
         let before = match claim.and_then(|claim| claim.previous.get()) {
@@ -117,11 +111,7 @@ impl Client {
     }
 
     /// The endorsed tail that entry `index` follows. Nothing is signed without it.
-    async fn before(
-        &self,
-        label: Label,
-        index: u64,
-    ) -> Result<(Tail, Option<Receipt>), LedgerError> {
+    async fn before(&self, label: Label, index: u64) -> Result<(Tail, Option<Receipt>)> {
         let height = index.checked_sub(1).ok_or(LedgerError::Conflict)?;
         let known = self.endorsed.lock().get(&label).cloned();
         let (tail, receipt) = match known {
@@ -134,17 +124,13 @@ impl Client {
         if tail.height == height { Ok((tail, Some(receipt))) } else { Err(LedgerError::Conflict) }
     }
 
-    async fn read_with(
-        &self,
-        name: &str,
-        nonce: Nonce,
-    ) -> Result<Option<(u64, Vec<u8>)>, LedgerError> {
+    async fn read_with(&self, name: &str, nonce: Nonce) -> Result<Option<(u64, Vec<u8>)>> {
         let label = Label::new(self.operator().await?, self.owner.public(), hash("name", name));
         let Proved { tail, stored, .. } = self.prove(label, nonce).await?;
         Ok(stored.map(|stored| (tail.height, stored.block)))
     }
 
-    async fn prove(&self, label: Label, nonce: Nonce) -> Result<Proved, LedgerError> {
+    async fn prove(&self, label: Label, nonce: Nonce) -> Result<Proved> {
         let operator = self.operator().await?;
         let Latest { stored, fresh, endorsed } =
             self.service.read_latest(label, nonce).await.map_err(unless_claim)?;
@@ -185,7 +171,7 @@ impl Client {
         checked.as_ref() == Some(mandate)
     }
 
-    async fn operator(&self) -> Result<PublicKey, LedgerError> {
+    async fn operator(&self) -> Result<PublicKey> {
         if let Some(mandate) = &*self.checked.lock() {
             return Ok(mandate.charter.operator);
         }
@@ -203,12 +189,12 @@ impl Client {
 
 #[async_trait]
 impl Ledger for Client {
-    async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
+    async fn create(&self, label: &str, entry: &[u8]) -> Result<()> {
         check(entry, 1)?;
         self.add(label, entry, 1, None).await
     }
 
-    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<()> {
         if index < 2 {
             return Err(LedgerError::Conflict);
         }
@@ -216,11 +202,11 @@ impl Ledger for Client {
         self.add(label, entry, index, None).await
     }
 
-    async fn read_latest(&self, label: &str, nonce: Nonce) -> Result<(u64, Vec<u8>), LedgerError> {
+    async fn read_latest(&self, label: &str, nonce: Nonce) -> Result<(u64, Vec<u8>)> {
         self.read_with(label, nonce).await?.ok_or(LedgerError::NotFound)
     }
 
-    async fn try_append(&self, label: &str) -> Result<(), LedgerError> {
+    async fn try_append(&self, label: &str) -> Result<()> {
         let label = Label::new(self.operator().await?, self.owner.public(), hash("name", label));
         self.service.try_append(label).await.map_err(unless_claim)
     }
@@ -234,7 +220,7 @@ impl Ledger for Client {
     }
 }
 
-fn check(block: &[u8], index: u64) -> Result<(), LedgerError> {
+fn check(block: &[u8], index: u64) -> Result<()> {
     if block.len() > MAX_ENTRY_BYTES {
         return Err(LedgerError::Refused("a block has at most 1 MiB; keep a hash instead".into()));
     } else if index == 0 {

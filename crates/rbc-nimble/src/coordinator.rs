@@ -13,7 +13,7 @@ use rbc_ledger::{Ledger, LedgerError};
 use rbc_types::Mutex;
 
 use crate::panel::Tally;
-use crate::{Answer, Failure, Latest, Network, Panel, Receipt, Request, Roster, Stored};
+use crate::{Answer, Failure, Latest, Network, Panel, Receipt, Request, Result, Roster, Stored};
 
 /// A call waits this long for a replacement, and then finishes it in place of whoever began it.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
@@ -25,16 +25,16 @@ const MAX_ATTEMPTS: usize = 8;
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
     /// Any mandate of the instance.
-    async fn mandate(&self) -> Result<Mandate, LedgerError>;
+    async fn mandate(&self) -> Result<Mandate>;
 
     /// Fails with `Conflict` if another entry has that height.
-    async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError>;
+    async fn append(&self, stored: Stored) -> Result<Receipt>;
 
     /// A ledger's latest entry, with votes that cover `nonce`.
-    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError>;
+    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest>;
 
     /// Fails if the store would now turn an append away.
-    async fn try_append(&self, _label: Label) -> Result<(), LedgerError> {
+    async fn try_append(&self, _label: Label) -> Result<()> {
         Ok(())
     }
 
@@ -67,12 +67,12 @@ impl Coordinator {
     }
 
     /// What the store says now.
-    pub async fn roster(&self) -> Result<Roster, LedgerError> {
+    pub async fn roster(&self) -> Result<Roster> {
         Ok(Roster::load(&*self.store, self.identity).await?.1)
     }
 
     /// The store's roster, and for each current member why it cannot vote, if it cannot.
-    pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>), LedgerError> {
+    pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>)> {
         let roster = self.roster().await?;
         let Panel { mandate, addresses } = &roster.current;
         let Tally { answers, failures, .. } = roster.current.survey(&self.network).await;
@@ -89,7 +89,7 @@ impl Coordinator {
         Ok((roster, failures))
     }
 
-    async fn known(&self) -> Result<Arc<Known>, LedgerError> {
+    async fn known(&self) -> Result<Arc<Known>> {
         let known = self.known.lock().clone();
         match known {
             Some(known) => Ok(known),
@@ -97,7 +97,7 @@ impl Coordinator {
         }
     }
 
-    async fn reload(&self) -> Result<Arc<Known>, LedgerError> {
+    async fn reload(&self) -> Result<Arc<Known>> {
         let roster = self.roster().await?;
         let mut known = self.known.lock();
         known.take_if(|known| known.roster != roster);
@@ -106,12 +106,12 @@ impl Coordinator {
             .clone())
     }
 
-    async fn operator(&self) -> Result<PublicKey, LedgerError> {
+    async fn operator(&self) -> Result<PublicKey> {
         Ok(self.known().await?.roster.current.mandate.charter.operator)
     }
 
     /// Gets a majority's votes, from whichever view is active.
-    async fn poll(&self, request: Request) -> Result<Receipt, LedgerError> {
+    async fn poll(&self, request: Request) -> Result<Receipt> {
         let mut known = self.known().await?;
         for _ in 0..MAX_ATTEMPTS {
             let (panel, listener) = (&known.roster.current, known.clone());
@@ -137,7 +137,7 @@ impl Coordinator {
     }
 
     /// Reloads the roster, once no replacement is under way.
-    async fn await_handover(&self) -> Result<Arc<Known>, LedgerError> {
+    async fn await_handover(&self) -> Result<Arc<Known>> {
         let runtime = self.network.runtime();
         let deadline = runtime.now() + HANDOVER_PATIENCE;
         while runtime.now() < deadline {
@@ -153,7 +153,7 @@ impl Coordinator {
 
     /// The second half of a read that appends have overtaken. Any entry at `height` or above will
     /// do, and endorsers keep their votes, so further appends do not make it start over.
-    async fn read_from(&self, label: Label, height: u64) -> Result<(Stored, Receipt), LedgerError> {
+    async fn read_from(&self, label: Label, height: u64) -> Result<(Stored, Receipt)> {
         let mut attempts = 0;
         loop {
             let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
@@ -185,11 +185,11 @@ impl Known {
 
 #[async_trait]
 impl Service for Coordinator {
-    async fn mandate(&self) -> Result<Mandate, LedgerError> {
+    async fn mandate(&self) -> Result<Mandate> {
         Ok(self.known().await?.roster.current.mandate.clone())
     }
 
-    async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError> {
+    async fn append(&self, stored: Stored) -> Result<Receipt> {
         let (operator, entry) = (self.operator().await?, stored.entry.clone());
         if !stored.is_authentic(operator, self.identity) {
             return Err(LedgerError::Refused(Refusal::Unauthorized.to_string()));
@@ -213,7 +213,7 @@ impl Service for Coordinator {
         }
     }
 
-    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError> {
+    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest> {
         let operator = self.operator().await?;
         let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
         // This also finishes an append whose coordinator has died, and rolls laggards forward.
@@ -232,7 +232,7 @@ impl Service for Coordinator {
         Ok(Latest { stored: Some(stored), fresh, endorsed: Some(endorsed) })
     }
 
-    async fn try_append(&self, label: Label) -> Result<(), LedgerError> {
+    async fn try_append(&self, label: Label) -> Result<()> {
         self.store.try_append(&Stored::place(label)).await
     }
 

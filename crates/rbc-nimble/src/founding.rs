@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use rbc_endorser::{Charter, Hash, SecretKey, State, hash};
-use rbc_ledger::{Backend, Ledger, LedgerError};
+use rbc_ledger::{Backend, Ledger};
 
 use crate::handover::install;
 use crate::stored::ENTRY_PREFIX;
-use crate::{Network, Recruits, Roster, Stored};
+use crate::{Network, Recruits, Result, Roster, Stored};
 
 const PARALLEL_READS: usize = 16;
 
@@ -24,7 +24,7 @@ pub struct Salvage {
 
 impl Salvage {
     /// Reads every ledger of the instance `identity`.
-    pub async fn from_store(store: &dyn Backend, identity: Hash) -> Result<Self, LedgerError> {
+    pub async fn from_store(store: &dyn Backend, identity: Hash) -> Result<Self> {
         let Charter { operator, mut forebears, .. } =
             Roster::load(store, identity).await?.1.current.mandate.charter;
         forebears.push(identity);
@@ -68,7 +68,7 @@ pub async fn found(
     operator: &SecretKey,
     recruits: &Recruits,
     Salvage { state, forebears, .. }: Salvage,
-) -> Result<Hash, LedgerError> {
+) -> Result<Hash> {
     let charter = Charter {
         operator: operator.public(),
         first_view: recruits.view(0).digest(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rbc_endorser::{Farewell, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
 use rbc_ledger::LedgerError;
 
-use crate::{Answer, Coordinator, Network, Panel, Recruits, Request, Roster};
+use crate::{Answer, Coordinator, Network, Panel, Recruits, Request, Result, Roster};
 
 /// Rivals that resume at once can spoil each other's turn, though not for long.
 const MAX_ATTEMPTS: usize = 4;
@@ -16,11 +16,7 @@ const MAX_ATTEMPTS: usize = 4;
 impl Coordinator {
     /// Hands the instance to `recruits`. It fails with `Conflict` if another replacement is under
     /// way, unless that one's endorsers are gone, or are out of reach before it has begun.
-    pub async fn replace(
-        &self,
-        operator: &SecretKey,
-        recruits: &Recruits,
-    ) -> Result<(), LedgerError> {
+    pub async fn replace(&self, operator: &SecretKey, recruits: &Recruits) -> Result<()> {
         let (index, Roster { current, next, is_finalizing }) =
             Roster::load(&*self.store, self.identity).await?;
         if let Some(next) = next {
@@ -45,7 +41,7 @@ impl Coordinator {
     }
 
     /// Finishes the replacement that is under way, if one is.
-    pub async fn resume(&self) -> Result<(), LedgerError> {
+    pub async fn resume(&self) -> Result<()> {
         let _turn = self.resuming.lock().await;
         let mut attempts = 0;
         loop {
@@ -63,7 +59,7 @@ impl Coordinator {
         }
     }
 
-    async fn try_to_finish(&self) -> Result<(), LedgerError> {
+    async fn try_to_finish(&self) -> Result<()> {
         let (mut index, roster) = Roster::load(&*self.store, self.identity).await?;
         let Some(new) = &roster.next else { return Ok(()) };
         // Nothing is finalized unless the new ones are there to take over.
@@ -93,11 +89,7 @@ impl Coordinator {
     }
 }
 
-async fn hand_over(
-    network: &Arc<dyn Network>,
-    old: &Panel,
-    new: &Panel,
-) -> Result<(), LedgerError> {
+async fn hand_over(network: &Arc<dyn Network>, old: &Panel, new: &Panel) -> Result<()> {
     let pick = |answer| if let Answer::Farewell(farewell) = answer { Some(farewell) } else { None };
     let farewells = old.ask_all(network, Request::Finalize(new.mandate.clone()), pick).await;
     if !old.has_majority(&farewells) {
@@ -117,7 +109,7 @@ pub(crate) async fn install(
     panel: &Panel,
     state: State,
     finalized: Option<(Mandate, Vec<Testimony>)>,
-) -> Result<(), LedgerError> {
+) -> Result<()> {
     // One that is active already refuses this, and counts in the next phase.
     let initialized = panel.ask_all(network, Request::Initialize(state), |_| Some(())).await;
     tracing::debug!(step = "initialized");
@@ -127,11 +119,7 @@ pub(crate) async fn install(
     })
 }
 
-async fn activate(
-    network: &Arc<dyn Network>,
-    panel: &Panel,
-    proof: Box<Proof>,
-) -> Result<(), LedgerError> {
+async fn activate(network: &Arc<dyn Network>, panel: &Panel, proof: Box<Proof>) -> Result<()> {
     let activated = panel.ask_all(network, Request::Activate(proof), |_| Some(())).await;
     if panel.has_majority(&activated) { Ok(()) } else { Err(activated.shortfall()) }
 }

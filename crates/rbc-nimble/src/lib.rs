@@ -48,3 +48,5 @@ pub use stored::{Roster, Stored, Tag};
 mod proto {
     tonic::include_proto!("rbc.nimble.v1");
 }
+
+type Result<T, E = rbc_ledger::LedgerError> = std::result::Result<T, E>;

@@ -11,7 +11,7 @@ use rbc_types::{Runtime, random, timeout};
 use tokio::sync::mpsc;
 
 use crate::runtime::Tokio;
-use crate::{Answer, Failure, Request};
+use crate::{Answer, Failure, Request, Result};
 
 /// In a replacement, the rest get at least this long after a majority has answered.
 const GRACE: Duration = Duration::from_secs(1);
@@ -74,7 +74,7 @@ pub(crate) struct Tally<T> {
 
 impl Candidate {
     /// The one that the process at `address` offers.
-    pub async fn at(network: &dyn Network, address: &str) -> Result<Self, LedgerError> {
+    pub async fn at(network: &dyn Network, address: &str) -> Result<Self> {
         match network.call(address, PublicKey([0; 32]), &Request::Bootstrap).await {
             Ok(Answer::Key(key, evidence)) => Ok(Self { address: address.into(), key, evidence }),
             other => {
@@ -97,7 +97,7 @@ impl Recruits {
         network: &Arc<dyn Network>,
         operator: &SecretKey,
         (charter, number): (Charter, u64),
-    ) -> Result<Panel, LedgerError> {
+    ) -> Result<Panel> {
         let panel = Panel {
             mandate: Mandate::new(operator, charter, self.view(number)),
             addresses: self.candidates.iter().map(|candidate| candidate.address.clone()).collect(),

@@ -4,7 +4,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use rbc_endorser::{Entry, Hash, Label, PublicKey, hash};
 use rbc_ledger::{Ledger, LedgerError};
 
-use crate::{Panel, Receipt};
+use crate::{Panel, Receipt, Result};
 
 const VERSION: u8 = 1;
 /// The version of an entry that has a tag.
@@ -43,16 +43,13 @@ impl Stored {
         format!("{ENTRY_PREFIX}{}", hex::encode(label.0))
     }
 
-    pub(crate) async fn load(store: &dyn Ledger, place: &str) -> Result<Option<Self>, LedgerError> {
+    pub(crate) async fn load(store: &dyn Ledger, place: &str) -> Result<Option<Self>> {
         let found = Self::find(store, place).await?;
         found.map(|stored| stored.ok_or_else(|| damaged(place))).transpose()
     }
 
     /// The same, with `Some(None)` for a damaged item.
-    pub(crate) async fn find(
-        store: &dyn Ledger,
-        place: &str,
-    ) -> Result<Option<Option<Self>>, LedgerError> {
+    pub(crate) async fn find(store: &dyn Ledger, place: &str) -> Result<Option<Option<Self>>> {
         Ok(load(store, place, TAGGED, Self::decode).await?.map(|(_, stored)| stored))
     }
 
@@ -66,12 +63,7 @@ impl Stored {
         Some(Self { entry, block, previous_receipt, tag })
     }
 
-    pub(crate) async fn save(
-        &self,
-        store: &dyn Ledger,
-        place: &str,
-        index: u64,
-    ) -> Result<(), LedgerError> {
+    pub(crate) async fn save(&self, store: &dyn Ledger, place: &str, index: u64) -> Result<()> {
         let fields = (&self.entry, &self.block, &self.previous_receipt);
         match self.tag {
             None => save(store, place, (VERSION, fields), index).await,
@@ -107,10 +99,7 @@ impl Roster {
     }
 
     /// The latest, with its index.
-    pub(crate) async fn load(
-        store: &dyn Ledger,
-        identity: Hash,
-    ) -> Result<(u64, Self), LedgerError> {
+    pub(crate) async fn load(store: &dyn Ledger, identity: Hash) -> Result<(u64, Self)> {
         let place = Self::place(identity);
         let decode =
             |version, body: &[u8]| borsh::from_slice(body).ok().filter(|_| version == VERSION);
@@ -128,7 +117,7 @@ impl Roster {
         })
     }
 
-    pub(crate) async fn save(&self, store: &dyn Ledger, index: u64) -> Result<(), LedgerError> {
+    pub(crate) async fn save(&self, store: &dyn Ledger, index: u64) -> Result<()> {
         save(store, &Self::place(self.current.mandate.charter.identity()), (VERSION, self), index)
             .await
     }
@@ -140,7 +129,7 @@ async fn load<T>(
     place: &str,
     newest: u8,
     decode: fn(u8, &[u8]) -> Option<T>,
-) -> Result<Option<(u64, Option<T>)>, LedgerError> {
+) -> Result<Option<(u64, Option<T>)>> {
     let (index, bytes) = match store.read_latest(place, [0; 16]).await {
         Err(LedgerError::NotFound) => return Ok(None),
         read => read?,
@@ -162,7 +151,7 @@ async fn save(
     place: &str,
     item: impl BorshSerialize,
     index: u64,
-) -> Result<(), LedgerError> {
+) -> Result<()> {
     let bytes = borsh::to_vec(&item).expect("nothing here has 2^32 items");
     if index == 1 {
         store.create(place, &bytes).await
