@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rbc_crypto::Keys;
 use rbc_daemon::SystemRuntime;
 use rbc_endorser::Hash;
-use rbc_ledger::{Compaction, EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger, Store};
+use rbc_ledger::{Backend, Compaction, EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger};
 use rbc_nimble::{Client, Coordinator, GrpcNetwork, Network};
 use rbc_node::Register;
 use rbc_transport::ledger_identity;
@@ -25,7 +25,7 @@ pub struct EtcdFiles {
 
 /// The ways to a Nimble ledger's back end and to its endorsers.
 pub(crate) struct Wiring {
-    pub(crate) backend: Arc<dyn Store>,
+    pub(crate) backend: Arc<dyn Backend>,
     pub(crate) network: Arc<dyn Network>,
 }
 
@@ -86,7 +86,7 @@ impl Access {
     }
 
     /// Call these inside a tokio runtime.
-    pub(crate) fn backend(&self, keys: Option<&Keys>) -> anyhow::Result<Arc<dyn Store>> {
+    pub(crate) fn backend(&self, keys: Option<&Keys>) -> anyhow::Result<Arc<dyn Backend>> {
         let needs_own = self.etcd_authority.is_some() && self.etcd_client.is_none();
         let own = keys.filter(|_| needs_own).map(|keys| self.own_identity(keys)).transpose()?;
         let own = own.map(|(certificate, key)| (certificate.into(), key.into()));
@@ -97,7 +97,7 @@ impl Access {
     pub(crate) fn backend_as(
         &self,
         client: Option<(Vec<u8>, Vec<u8>)>,
-    ) -> anyhow::Result<Arc<dyn Store>> {
+    ) -> anyhow::Result<Arc<dyn Backend>> {
         let endpoints = match &self.url.backend {
             BackendUrl::File(path) => return Ok(Arc::new(FileLedger::new(path.clone()))),
             BackendUrl::Etcd(endpoints) => endpoints.clone(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use crate::{Ledger, LedgerError, Store};
+use crate::{Backend, Ledger, LedgerError};
 
 #[allow(unreachable_pub)]
 mod api {
@@ -25,6 +25,7 @@ const COMPACT_EVERY: u64 = 1000;
 /// Keys in one answer to a listing.
 const PAGE_KEYS: i64 = 5000;
 
+/// A ledger in etcd, under the keys `rbc/LABEL`.
 pub struct EtcdLedger {
     endpoints: Vec<(String, KvClient<Channel>)>,
     /// Counts failures. The endpoint in use is this modulo their number.
@@ -33,24 +34,30 @@ pub struct EtcdLedger {
     has_warned: Arc<Once>,
 }
 
+/// The way to an etcd cluster.
 pub struct EtcdOptions {
     /// `HOST:PORT` of one or more members.
     pub endpoints: Vec<String>,
+    /// Without it, the connection is plain.
     pub tls: Option<EtcdTls>,
+    /// Whether rbc may drop the cluster's history.
     pub compaction: Compaction,
 }
 
 /// When to compact, which drops the history of every key in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compaction {
+    /// Something else must, or etcd fills up.
     Never,
     /// While etcd shows that all of its keys are rbc's.
     IfAlone,
+    /// Whatever other keys it has.
     Always,
 }
 
 /// PEM text.
 pub struct EtcdTls {
+    /// The certificate that has signed the members'.
     pub authority: Vec<u8>,
     /// The client's certificate and private key.
     pub client: Option<(Vec<u8>, Vec<u8>)>,
@@ -135,11 +142,7 @@ impl Ledger for EtcdLedger {
         self.put(label, Some(previous), entry, index).await
     }
 
-    async fn read_latest(
-        &self,
-        label: &str,
-        _nonce: [u8; 16],
-    ) -> Result<(u64, Vec<u8>), LedgerError> {
+    async fn read_latest(&self, label: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
         let range = self.call(|mut client| async move {
             client.range(api::RangeRequest { key: key(label), ..Default::default() }).await
         });
@@ -157,7 +160,7 @@ impl Ledger for EtcdLedger {
 }
 
 #[async_trait]
-impl Store for EtcdLedger {
+impl Backend for EtcdLedger {
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
         // No label has the byte 0xFF.
         let range_end = [key(prefix), vec![0xFF]].concat();

@@ -11,12 +11,13 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 
-use crate::{Ledger, LedgerError, MAX_STORED_BYTES, Store};
+use crate::{Backend, Ledger, LedgerError, MAX_STORED_BYTES};
 
 const HEAD: &str = ".head";
 /// How often a read starts over because appends keep moving the head.
 const MAX_READ_ATTEMPTS: usize = 1000;
 
+/// A ledger in a folder, which processes may share. Use it inside a tokio runtime.
 pub struct FileLedger {
     root: PathBuf,
 }
@@ -25,6 +26,7 @@ pub struct FileLedger {
 type Outcome<T> = io::Result<Result<T, LedgerError>>;
 
 impl FileLedger {
+    /// The folder `root` is made with the first label.
     pub fn new(root: PathBuf) -> Self {
         Self { root }
     }
@@ -69,11 +71,7 @@ impl Ledger for FileLedger {
         self.run(label, move |folder| append(folder, Some(&previous), &entry, index)).await
     }
 
-    async fn read_latest(
-        &self,
-        label: &str,
-        _nonce: [u8; 16],
-    ) -> Result<(u64, Vec<u8>), LedgerError> {
+    async fn read_latest(&self, label: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
         self.run(label, read_latest).await
     }
 
@@ -88,7 +86,7 @@ impl Ledger for FileLedger {
 }
 
 #[async_trait]
-impl Store for FileLedger {
+impl Backend for FileLedger {
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError> {
         let mut labels = self.run("", |root| names(root).map(Ok)).await?;
         labels.retain(|label| label.starts_with(prefix));

@@ -1,5 +1,7 @@
 //! The rollback-proof register that ballots are matched in, and its back ends.
 
+#![warn(missing_docs)]
+
 #[cfg(feature = "etcd")]
 mod etcd;
 mod file;
@@ -12,7 +14,7 @@ pub use file::FileLedger;
 
 /// The largest entry that every back end takes.
 pub const MAX_ENTRY_BYTES: usize = 1 << 20;
-/// The largest that a [`Store`] takes, which leaves room to wrap such an entry.
+/// The largest that a [`Backend`] takes, which leaves room to wrap such an entry.
 const MAX_STORED_BYTES: usize = MAX_ENTRY_BYTES + (64 << 10);
 
 /// Linearizable, durable registers, one for each label. Entries are opaque and count from 1.
@@ -63,15 +65,18 @@ pub trait Ledger: Send + Sync + 'static {
 
 /// A back end that keeps the entries itself, and so can lie beneath Nimble.
 #[async_trait]
-pub trait Store: Ledger {
+pub trait Backend: Ledger {
     /// The labels that begin with `prefix`.
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError>;
 }
 
+/// Why a call has failed, and so whether its change may have happened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LedgerError {
+    /// The entry does not follow the latest one.
     #[error("another entry is already there")]
     Conflict,
+    /// The label has no entry.
     #[error("it has no record of this volume")]
     NotFound,
     /// A change that ends this way may or may not have happened, and may yet happen.

@@ -8,10 +8,11 @@ use async_trait::async_trait;
 use lru::LruCache;
 use rbc_endorser::{Entry, Hash, Label, Mandate, Nonce, PublicKey, SecretKey, Tail, hash};
 use rbc_ledger::{Ledger, LedgerError, MAX_ENTRY_BYTES};
-use rbc_types::Mutex;
+use rbc_types::{Mutex, Runtime, random};
 
 use crate::claims::{Claim, Claims};
-use crate::{Latest, Receipt, Service, Stored, random};
+use crate::runtime::Tokio;
+use crate::{Latest, Receipt, Result, Service, Stored};
 
 /// Ledgers whose tail is remembered. An update of any other begins with a read.
 const REMEMBERED_LEDGERS: NonZeroUsize = NonZeroUsize::new(1024).expect("it is not zero");
@@ -26,8 +27,9 @@ pub struct Client {
     service: Arc<dyn Service>,
     /// The last mandate that has passed, which most receipts share.
     checked: Mutex<Option<Mandate>>,
-    committed: Mutex<LruCache<Label, (Tail, Receipt)>>,
+    endorsed: Mutex<LruCache<Label, (Tail, Receipt)>>,
     claims: Claims,
+    runtime: Arc<dyn Runtime>,
 }
 
 /// A ledger's latest entry, as proved.
@@ -46,15 +48,21 @@ impl Client {
             owner: SecretKey::from_seed(secret),
             service,
             checked: Mutex::default(),
-            committed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
+            endorsed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
             claims: Claims::new(),
+            runtime: Arc::new(Tokio),
         }
+    }
+
+    /// Draws its nonces and tags from `runtime`, in place of the kernel.
+    pub fn on(self, runtime: Arc<dyn Runtime>) -> Self {
+        Self { runtime, ..self }
     }
 
     /// The latest index and block, or `None` if there is no entry yet. No update that had
     /// completed before this began is missing.
-    pub async fn read(&self, name: &str) -> Result<Option<(u64, Vec<u8>)>, LedgerError> {
-        self.read_with(name, random()).await
+    pub async fn read(&self, name: &str) -> Result<Option<(u64, Vec<u8>)>> {
+        self.read_with(name, self.nonce()).await
     }
 
     /// Adds entry number `index`, counting from 1, if the latest is the one before. Of all calls
@@ -63,22 +71,16 @@ impl Client {
     /// After `Conflict`, read again: if others have followed it, this call's own entry may have been
     /// added. `Refused` has changed nothing, and is final. After any other error the entry may or
     /// may not be added, so repeat the call on this client, with the same arguments.
-    pub async fn update(&self, name: &str, block: &[u8], index: u64) -> Result<(), LedgerError> {
+    pub async fn update(&self, name: &str, block: &[u8], index: u64) -> Result<()> {
         check(block, index)?;
         let update = hash("update", &(name, block, index));
-        let claim = self.claims.open(update);
+        let claim = self.claims.open(update, &*self.runtime);
         let outcome = self.add(name, block, index, Some(&claim)).await;
         self.claims.settle(update, &claim, outcome)
     }
 
-    /// `Ok` if the entry is committed, whoever has sent it.
-    async fn add(
-        &self,
-        name: &str,
-        block: &[u8],
-        index: u64,
-        claim: Option<&Claim>,
-    ) -> Result<(), LedgerError> {
+    /// `Ok` if the entry is endorsed, whoever has sent it.
+    async fn add(&self, name: &str, block: &[u8], index: u64, claim: Option<&Claim>) -> Result<()> {
         let (operator, name) = (self.operator().await?, hash("name", name));
         let label = Label::new(operator, self.owner.public(), name);
         let before = match claim.and_then(|claim| claim.previous.get()) {
@@ -92,13 +94,13 @@ impl Client {
         let tail = entry.tail(operator);
         let stored = Stored { entry, block: block.to_vec(), previous_receipt, tag };
         match self.service.append(stored).await {
-            Ok(receipt) if self.trusts(&receipt) && receipt.commits(label, tail) => {
+            Ok(receipt) if self.trusts(&receipt) && receipt.endorses(label, tail) => {
                 self.remember(label, tail, receipt);
                 Ok(())
             }
             Ok(_) => Err(forged()),
             // A conflict needs proof too, or the entry could take effect after all.
-            Err(LedgerError::Conflict) => match self.prove(label, random()).await? {
+            Err(LedgerError::Conflict) => match self.prove(label, self.nonce()).await? {
                 latest if latest.tail.height < index => Err(forged()),
                 latest if latest.tail == tail => Ok(()),
                 Proved { stored: Some(next), .. } if next.entry.previous == tail => Ok(()),
@@ -108,54 +110,52 @@ impl Client {
         }
     }
 
-    /// The committed tail that entry `index` follows. Nothing is signed without it.
-    async fn before(
-        &self,
-        label: Label,
-        index: u64,
-    ) -> Result<(Tail, Option<Receipt>), LedgerError> {
+    /// The endorsed tail that entry `index` follows. Nothing is signed without it.
+    async fn before(&self, label: Label, index: u64) -> Result<(Tail, Option<Receipt>)> {
         let height = index.checked_sub(1).ok_or(LedgerError::Conflict)?;
-        let known = self.committed.lock().get(&label).cloned();
+        let known = self.endorsed.lock().get(&label).cloned();
         let (tail, receipt) = match known {
             None if height == 0 => return Ok((Tail::default(), None)),
             Some(known) if known.0.height >= height => known,
-            _ => self.prove(label, random()).await.map(|latest| (latest.tail, latest.receipt))?,
+            _ => {
+                self.prove(label, self.nonce()).await.map(|latest| (latest.tail, latest.receipt))?
+            }
         };
         if tail.height == height { Ok((tail, Some(receipt))) } else { Err(LedgerError::Conflict) }
     }
 
-    async fn read_with(
-        &self,
-        name: &str,
-        nonce: Nonce,
-    ) -> Result<Option<(u64, Vec<u8>)>, LedgerError> {
+    async fn read_with(&self, name: &str, nonce: Nonce) -> Result<Option<(u64, Vec<u8>)>> {
         let label = Label::new(self.operator().await?, self.owner.public(), hash("name", name));
         let Proved { tail, stored, .. } = self.prove(label, nonce).await?;
         Ok(stored.map(|stored| (tail.height, stored.block)))
     }
 
-    async fn prove(&self, label: Label, nonce: Nonce) -> Result<Proved, LedgerError> {
+    async fn prove(&self, label: Label, nonce: Nonce) -> Result<Proved> {
         let operator = self.operator().await?;
-        let Latest { stored, fresh, committed } =
+        let Latest { stored, fresh, endorsed } =
             self.service.read_latest(label, nonce).await.map_err(unless_claim)?;
         let tail = stored.as_ref().map_or_else(Tail::default, |stored| stored.entry.tail(operator));
         // A tail covers the label and the block's hash, and endorsers take it only from the owner.
         let is_proved = stored.as_ref().is_none_or(Stored::is_whole)
             && self.trusts(&fresh)
-            && match &committed {
+            && match &endorsed {
                 None => fresh.is_exact(label, tail, nonce),
                 Some(receipt) => {
                     fresh.bounds(label, tail.height, nonce)
                         && self.trusts(receipt)
-                        && receipt.commits(label, tail)
+                        && receipt.endorses(label, tail)
                 }
             };
         if !is_proved {
             return Err(forged());
         }
-        let receipt = committed.unwrap_or(fresh);
+        let receipt = endorsed.unwrap_or(fresh);
         self.remember(label, tail, receipt.clone());
         Ok(Proved { tail, receipt, stored })
+    }
+
+    fn nonce(&self) -> Nonce {
+        random(&*self.runtime)
     }
 
     /// One signature settles it, however many views have come and gone.
@@ -171,7 +171,7 @@ impl Client {
         checked.as_ref() == Some(mandate)
     }
 
-    async fn operator(&self) -> Result<PublicKey, LedgerError> {
+    async fn operator(&self) -> Result<PublicKey> {
         if let Some(mandate) = &*self.checked.lock() {
             return Ok(mandate.charter.operator);
         }
@@ -180,21 +180,21 @@ impl Client {
     }
 
     fn remember(&self, label: Label, tail: Tail, receipt: Receipt) {
-        let mut committed = self.committed.lock();
-        if committed.peek(&label).is_none_or(|(known, _)| known.height <= tail.height) {
-            committed.put(label, (tail, receipt));
+        let mut endorsed = self.endorsed.lock();
+        if endorsed.peek(&label).is_none_or(|(known, _)| known.height <= tail.height) {
+            endorsed.put(label, (tail, receipt));
         }
     }
 }
 
 #[async_trait]
 impl Ledger for Client {
-    async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
+    async fn create(&self, label: &str, entry: &[u8]) -> Result<()> {
         check(entry, 1)?;
         self.add(label, entry, 1, None).await
     }
 
-    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<()> {
         if index < 2 {
             return Err(LedgerError::Conflict);
         }
@@ -202,11 +202,11 @@ impl Ledger for Client {
         self.add(label, entry, index, None).await
     }
 
-    async fn read_latest(&self, label: &str, nonce: Nonce) -> Result<(u64, Vec<u8>), LedgerError> {
+    async fn read_latest(&self, label: &str, nonce: Nonce) -> Result<(u64, Vec<u8>)> {
         self.read_with(label, nonce).await?.ok_or(LedgerError::NotFound)
     }
 
-    async fn try_append(&self, label: &str) -> Result<(), LedgerError> {
+    async fn try_append(&self, label: &str) -> Result<()> {
         let label = Label::new(self.operator().await?, self.owner.public(), hash("name", label));
         self.service.try_append(label).await.map_err(unless_claim)
     }
@@ -220,7 +220,7 @@ impl Ledger for Client {
     }
 }
 
-fn check(block: &[u8], index: u64) -> Result<(), LedgerError> {
+fn check(block: &[u8], index: u64) -> Result<()> {
     if block.len() > MAX_ENTRY_BYTES {
         return Err(LedgerError::Refused("a block has at most 1 MiB; keep a hash instead".into()));
     } else if index == 0 {

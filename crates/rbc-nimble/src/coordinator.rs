@@ -5,15 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use rbc_endorser::{Hash, Label, Mandate, Nonce, PublicKey, Refusal, Tail};
 use rbc_ledger::{Ledger, LedgerError};
 use rbc_types::Mutex;
-use tokio::time::sleep;
 
-use crate::{Answer, Failure, Latest, Network, Receipt, Request, Roster, Stored, random};
+use crate::panel::Tally;
+use crate::{Answer, Failure, Latest, Network, Panel, Receipt, Request, Result, Roster, Stored};
 
 /// A call waits this long for a replacement, and then finishes it in place of whoever began it.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
@@ -25,15 +25,16 @@ const MAX_ATTEMPTS: usize = 8;
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
     /// Any mandate of the instance.
-    async fn mandate(&self) -> Result<Mandate, LedgerError>;
+    async fn mandate(&self) -> Result<Mandate>;
 
     /// Fails with `Conflict` if another entry has that height.
-    async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError>;
+    async fn append(&self, stored: Stored) -> Result<Receipt>;
 
-    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError>;
+    /// A ledger's latest entry, with votes that cover `nonce`.
+    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest>;
 
     /// Fails if the store would now turn an append away.
-    async fn try_append(&self, _label: Label) -> Result<(), LedgerError> {
+    async fn try_append(&self, _label: Label) -> Result<()> {
         Ok(())
     }
 
@@ -43,6 +44,7 @@ pub trait Service: Send + Sync + 'static {
     }
 }
 
+/// The [`Service`] of one instance, which also replaces its endorsers.
 pub struct Coordinator {
     pub(crate) identity: Hash,
     pub(crate) store: Arc<dyn Ledger>,
@@ -59,41 +61,35 @@ struct Known {
 }
 
 impl Coordinator {
-    /// Call its methods inside a tokio runtime.
+    /// It runs on [`Network::runtime`], so by default its methods need a tokio runtime.
     pub fn new(identity: Hash, store: Arc<dyn Ledger>, network: Arc<dyn Network>) -> Self {
         Self { identity, store, network, known: Mutex::default(), resuming: ().into() }
     }
 
     /// What the store says now.
-    pub async fn roster(&self) -> Result<Roster, LedgerError> {
+    pub async fn roster(&self) -> Result<Roster> {
         Ok(Roster::load(&*self.store, self.identity).await?.1)
     }
 
     /// The store's roster, and for each current member why it cannot vote, if it cannot.
-    pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>), LedgerError> {
+    pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>)> {
         let roster = self.roster().await?;
-        let (panel, label, nonce) = (&roster.current, Label([0; 32]), random());
-        let calls = panel.addresses.iter().zip(&panel.mandate.view.members).map(
-            async |(address, member)| match self
-                .network
-                .call(address, *member, &Request::ReadLatest(label, nonce))
-                .await
-            {
-                Ok(Answer::Vote(vote))
-                    if (vote.member, vote.nonce) == (*member, Some(nonce))
-                        && vote.is_authentic(panel.mandate.digest(), label) =>
-                {
-                    None
-                }
-                Ok(_) => Some(Failure::Unavailable("its answer is not signed with its key".into())),
-                Err(failure) => Some(failure),
-            },
-        );
-        let failures = futures::future::join_all(calls).await;
+        let Panel { mandate, addresses } = &roster.current;
+        let Tally { answers, failures, .. } = roster.current.survey(&self.network).await;
+        let trouble = |(member, address): (&PublicKey, &String)| {
+            let why = match answers.iter().find(|(asked, _)| asked == member) {
+                Some((_, signer)) if *signer == Some(*member) => return None,
+                Some(_) => "its answer is not signed with its key",
+                None => "it does not answer",
+            };
+            let failure = failures.iter().find(|(at, _)| at == address).map(|it| it.1.clone());
+            failure.or(Some(Failure::Unavailable(why.into())))
+        };
+        let failures = mandate.view.members.iter().zip(addresses).map(trouble).collect();
         Ok((roster, failures))
     }
 
-    async fn known(&self) -> Result<Arc<Known>, LedgerError> {
+    async fn known(&self) -> Result<Arc<Known>> {
         let known = self.known.lock().clone();
         match known {
             Some(known) => Ok(known),
@@ -101,7 +97,7 @@ impl Coordinator {
         }
     }
 
-    async fn reload(&self) -> Result<Arc<Known>, LedgerError> {
+    async fn reload(&self) -> Result<Arc<Known>> {
         let roster = self.roster().await?;
         let mut known = self.known.lock();
         known.take_if(|known| known.roster != roster);
@@ -110,12 +106,12 @@ impl Coordinator {
             .clone())
     }
 
-    async fn operator(&self) -> Result<PublicKey, LedgerError> {
+    async fn operator(&self) -> Result<PublicKey> {
         Ok(self.known().await?.roster.current.mandate.charter.operator)
     }
 
     /// Gets a majority's votes, from whichever view is active.
-    async fn poll(&self, request: Request) -> Result<Receipt, LedgerError> {
+    async fn poll(&self, request: Request) -> Result<Receipt> {
         let mut known = self.known().await?;
         for _ in 0..MAX_ATTEMPTS {
             let (panel, listener) = (&known.roster.current, known.clone());
@@ -141,14 +137,15 @@ impl Coordinator {
     }
 
     /// Reloads the roster, once no replacement is under way.
-    async fn await_handover(&self) -> Result<Arc<Known>, LedgerError> {
-        let began = Instant::now();
-        while began.elapsed() < HANDOVER_PATIENCE {
+    async fn await_handover(&self) -> Result<Arc<Known>> {
+        let runtime = self.network.runtime();
+        let deadline = runtime.now() + HANDOVER_PATIENCE;
+        while runtime.now() < deadline {
             let known = self.reload().await?;
             if known.roster.next.is_none() {
                 return Ok(known);
             }
-            sleep(HANDOVER_POLL).await;
+            runtime.sleep(HANDOVER_POLL).await;
         }
         self.resume().await?;
         self.reload().await
@@ -156,7 +153,7 @@ impl Coordinator {
 
     /// The second half of a read that appends have overtaken. Any entry at `height` or above will
     /// do, and endorsers keep their votes, so further appends do not make it start over.
-    async fn read_from(&self, label: Label, height: u64) -> Result<(Stored, Receipt), LedgerError> {
+    async fn read_from(&self, label: Label, height: u64) -> Result<(Stored, Receipt)> {
         let mut attempts = 0;
         loop {
             let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
@@ -188,11 +185,11 @@ impl Known {
 
 #[async_trait]
 impl Service for Coordinator {
-    async fn mandate(&self) -> Result<Mandate, LedgerError> {
+    async fn mandate(&self) -> Result<Mandate> {
         Ok(self.known().await?.roster.current.mandate.clone())
     }
 
-    async fn append(&self, stored: Stored) -> Result<Receipt, LedgerError> {
+    async fn append(&self, stored: Stored) -> Result<Receipt> {
         let (operator, entry) = (self.operator().await?, stored.entry.clone());
         if !stored.is_authentic(operator, self.identity) {
             return Err(LedgerError::Refused(Refusal::Unauthorized.to_string()));
@@ -216,7 +213,7 @@ impl Service for Coordinator {
         }
     }
 
-    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest, LedgerError> {
+    async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest> {
         let operator = self.operator().await?;
         let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
         // This also finishes an append whose coordinator has died, and rolls laggards forward.
@@ -228,14 +225,14 @@ impl Service for Coordinator {
         };
         let fresh = self.poll(request).await?;
         if fresh.votes.iter().all(|vote| vote.tail == tail) {
-            return Ok(Latest { stored, fresh, committed: None });
+            return Ok(Latest { stored, fresh, endorsed: None });
         }
         let height = fresh.votes.iter().map(|vote| vote.tail.height).max().unwrap_or_default();
-        let (stored, committed) = self.read_from(label, height).await?;
-        Ok(Latest { stored: Some(stored), fresh, committed: Some(committed) })
+        let (stored, endorsed) = self.read_from(label, height).await?;
+        Ok(Latest { stored: Some(stored), fresh, endorsed: Some(endorsed) })
     }
 
-    async fn try_append(&self, label: Label) -> Result<(), LedgerError> {
+    async fn try_append(&self, label: Label) -> Result<()> {
         self.store.try_append(&Stored::place(label)).await
     }
 

@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use rbc_endorser::{Farewell, Label, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
+use rbc_endorser::{Farewell, Mandate, Proof, PublicKey, SecretKey, State, Testimony};
 use rbc_ledger::LedgerError;
 
-use crate::{Answer, Coordinator, Network, Panel, Recruits, Request, Roster};
+use crate::{Answer, Coordinator, Network, Panel, Recruits, Request, Result, Roster};
 
 /// Rivals that resume at once can spoil each other's turn, though not for long.
 const MAX_ATTEMPTS: usize = 4;
@@ -16,11 +16,7 @@ const MAX_ATTEMPTS: usize = 4;
 impl Coordinator {
     /// Hands the instance to `recruits`. It fails with `Conflict` if another replacement is under
     /// way, unless that one's endorsers are gone, or are out of reach before it has begun.
-    pub async fn replace(
-        &self,
-        operator: &SecretKey,
-        recruits: &Recruits,
-    ) -> Result<(), LedgerError> {
+    pub async fn replace(&self, operator: &SecretKey, recruits: &Recruits) -> Result<()> {
         let (index, Roster { current, next, is_finalizing }) =
             Roster::load(&*self.store, self.identity).await?;
         if let Some(next) = next {
@@ -30,9 +26,10 @@ impl Coordinator {
             }
         }
         // An announcement that can never be carried out would hide that the ledger is lost.
-        if let Some(loss) = self.loss_of(&current).await {
+        let votes = current.survey(&self.network).await;
+        if votes.is_hopeless() {
             let is_overtaken = Roster::load(&*self.store, self.identity).await?.0 != index;
-            return Err(if is_overtaken { LedgerError::Conflict } else { loss });
+            return Err(if is_overtaken { LedgerError::Conflict } else { votes.shortfall() });
         }
         let Mandate { charter, view, .. } = current.mandate.clone();
         let next = recruits
@@ -44,7 +41,7 @@ impl Coordinator {
     }
 
     /// Finishes the replacement that is under way, if one is.
-    pub async fn resume(&self) -> Result<(), LedgerError> {
+    pub async fn resume(&self) -> Result<()> {
         let _turn = self.resuming.lock().await;
         let mut attempts = 0;
         loop {
@@ -62,14 +59,7 @@ impl Coordinator {
         }
     }
 
-    /// Says so if a majority of `panel` will never vote again.
-    async fn loss_of(&self, panel: &Panel) -> Option<LedgerError> {
-        let vote = Request::ReadLatest(Label([0; 32]), [0; 16]);
-        let votes = panel.ask_all(&self.network, vote, |_| Some(())).await;
-        votes.is_hopeless().then(|| votes.shortfall())
-    }
-
-    async fn try_to_finish(&self) -> Result<(), LedgerError> {
+    async fn try_to_finish(&self) -> Result<()> {
         let (mut index, roster) = Roster::load(&*self.store, self.identity).await?;
         let Some(new) = &roster.next else { return Ok(()) };
         // Nothing is finalized unless the new ones are there to take over.
@@ -77,8 +67,9 @@ impl Coordinator {
         let proofs = new.ask_all(&self.network, Request::Proof, pick).await;
         if proofs.is_hopeless() {
             let why = "the new endorsers have restarted; start over with `rbc ledger replace`";
-            let loss = self.loss_of(&roster.current).await;
-            return Err(loss.unwrap_or_else(|| LedgerError::Unavailable(why.into())));
+            let votes = roster.current.survey(&self.network).await;
+            let gone = votes.is_hopeless().then(|| votes.shortfall());
+            return Err(gone.unwrap_or_else(|| LedgerError::Unavailable(why.into())));
         } else if !new.has_majority(&proofs) {
             return Err(proofs.shortfall());
         }
@@ -98,11 +89,7 @@ impl Coordinator {
     }
 }
 
-async fn hand_over(
-    network: &Arc<dyn Network>,
-    old: &Panel,
-    new: &Panel,
-) -> Result<(), LedgerError> {
+async fn hand_over(network: &Arc<dyn Network>, old: &Panel, new: &Panel) -> Result<()> {
     let pick = |answer| if let Answer::Farewell(farewell) = answer { Some(farewell) } else { None };
     let farewells = old.ask_all(network, Request::Finalize(new.mandate.clone()), pick).await;
     if !old.has_majority(&farewells) {
@@ -122,7 +109,7 @@ pub(crate) async fn install(
     panel: &Panel,
     state: State,
     finalized: Option<(Mandate, Vec<Testimony>)>,
-) -> Result<(), LedgerError> {
+) -> Result<()> {
     // One that is active already refuses this, and counts in the next phase.
     let initialized = panel.ask_all(network, Request::Initialize(state), |_| Some(())).await;
     tracing::debug!(step = "initialized");
@@ -132,11 +119,7 @@ pub(crate) async fn install(
     })
 }
 
-async fn activate(
-    network: &Arc<dyn Network>,
-    panel: &Panel,
-    proof: Box<Proof>,
-) -> Result<(), LedgerError> {
+async fn activate(network: &Arc<dyn Network>, panel: &Panel, proof: Box<Proof>) -> Result<()> {
     let activated = panel.ask_all(network, Request::Activate(proof), |_| Some(())).await;
     if panel.has_majority(&activated) { Ok(()) } else { Err(activated.shortfall()) }
 }

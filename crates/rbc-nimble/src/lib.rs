@@ -19,35 +19,34 @@
 //!
 //! `examples/counter.rs` is a whole program, and `docs/nimble.md` has the protocol.
 
+#![warn(missing_docs)]
+
 mod claims;
 mod client;
 mod coordinator;
 mod founding;
 mod grpc;
 mod handover;
-mod host;
 mod messages;
 mod panel;
 mod receipt;
-mod records;
+mod runtime;
+mod seat;
+mod stored;
 
 pub use client::Client;
 pub use coordinator::{Coordinator, Service};
 pub use founding::{Salvage, found};
 pub use grpc::{GrpcNetwork, serve};
-pub use host::Host;
 pub use messages::{Answer, Failure, Request};
 pub use panel::{Candidate, Network, Panel, Recruits};
 pub use receipt::{Latest, Receipt};
-pub use records::{Roster, Stored, Tag};
+pub use seat::Seat;
+pub use stored::{Roster, Stored, Tag};
 
 #[allow(unreachable_pub)]
 mod proto {
     tonic::include_proto!("rbc.nimble.v1");
 }
 
-fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the kernel supplies random bytes");
-    bytes
-}
+type Result<T, E = rbc_ledger::LedgerError> = std::result::Result<T, E>;

@@ -1,50 +1,66 @@
 //! The endorsers of one view, and asking them all at once.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use borsh::{BorshDeserialize, BorshSerialize};
-use rbc_endorser::{Charter, Hash, Mandate, PublicKey, Refusal, SecretKey, View, Voucher};
+use rbc_endorser::{Charter, Hash, Label, Mandate, PublicKey, Refusal, SecretKey, View, Voucher};
 use rbc_ledger::LedgerError;
+use rbc_types::{Runtime, random, timeout};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 
-use crate::{Answer, Failure, Request};
+use crate::runtime::Tokio;
+use crate::{Answer, Failure, Request, Result};
 
 /// In a replacement, the rest get at least this long after a majority has answered.
 const GRACE: Duration = Duration::from_secs(1);
+/// In a survey they get as long as a call may take, so that a slow one is not reported as missing.
+const SURVEY_GRACE: Duration = Duration::from_secs(2);
 
 /// The way to endorsers. A call ends in bounded time.
 #[async_trait]
 pub trait Network: Send + Sync + 'static {
+    /// Asks the endorser with the key `to`, in the process at `address`.
     async fn call(
         &self,
         address: &str,
         to: PublicKey,
         request: &Request,
     ) -> Result<Answer, Failure>;
+
+    /// Where calls run and are timed. The default is the caller's tokio runtime.
+    fn runtime(&self) -> &dyn Runtime {
+        &Tokio
+    }
 }
 
 /// A view, and where each member listens. Nobody has signed the addresses, so they say
 /// where to look for a key and never which key to trust.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Panel {
+    /// The view, as the operator has signed it.
     pub mandate: Mandate,
+    /// In the order of its members.
     pub addresses: Vec<String>,
 }
 
 /// A blank endorser.
 #[derive(Clone, Debug)]
 pub struct Candidate {
+    /// Where it listens.
     pub address: String,
+    /// The key that it offers.
     pub key: PublicKey,
+    /// Its attestation report, which nobody has checked yet.
     pub evidence: Option<Vec<u8>>,
 }
 
 /// Candidates that the operator is satisfied with.
 pub struct Recruits {
+    /// The members of the next view.
     pub candidates: Vec<Candidate>,
+    /// What has satisfied the operator.
     pub voucher: Voucher,
 }
 
@@ -57,7 +73,8 @@ pub(crate) struct Tally<T> {
 }
 
 impl Candidate {
-    pub async fn at(network: &dyn Network, address: &str) -> Result<Self, LedgerError> {
+    /// The one that the process at `address` offers.
+    pub async fn at(network: &dyn Network, address: &str) -> Result<Self> {
         match network.call(address, PublicKey([0; 32]), &Request::Bootstrap).await {
             Ok(Answer::Key(key, evidence)) => Ok(Self { address: address.into(), key, evidence }),
             other => {
@@ -80,7 +97,7 @@ impl Recruits {
         network: &Arc<dyn Network>,
         operator: &SecretKey,
         (charter, number): (Charter, u64),
-    ) -> Result<Panel, LedgerError> {
+    ) -> Result<Panel> {
         let panel = Panel {
             mandate: Mandate::new(operator, charter, self.view(number)),
             addresses: self.candidates.iter().map(|candidate| candidate.address.clone()).collect(),
@@ -129,16 +146,39 @@ impl Panel {
         request: Request,
         pick: impl Fn(Answer) -> Option<T>,
     ) -> Tally<T> {
-        let (began, (mut replies, mut tally)) =
-            (Instant::now(), self.send(network, request, |_, _| ()));
-        loop {
-            let limit =
-                if self.has_majority(&tally) { GRACE.max(began.elapsed()) } else { Duration::MAX };
-            match timeout(limit, replies.recv()).await {
-                Ok(Some(reply)) => tally.add(reply, &pick),
-                _ => return tally,
+        self.ask_with_grace(GRACE, network, request, pick).await
+    }
+
+    /// Asks each member for a fresh vote. An answer is the key that has signed it, if one has.
+    pub(crate) async fn survey(&self, network: &Arc<dyn Network>) -> Tally<Option<PublicKey>> {
+        let (view, label, nonce) =
+            (self.mandate.digest(), Label([0; 32]), random(network.runtime()));
+        let signer = |answer| match answer {
+            Answer::Vote(vote) if vote.nonce == Some(nonce) && vote.is_authentic(view, label) => {
+                Some(Some(vote.member))
             }
+            _ => Some(None),
+        };
+        self.ask_with_grace(SURVEY_GRACE, network, Request::ReadLatest(label, nonce), signer).await
+    }
+
+    async fn ask_with_grace<T>(
+        &self,
+        grace: Duration,
+        network: &Arc<dyn Network>,
+        request: Request,
+        pick: impl Fn(Answer) -> Option<T>,
+    ) -> Tally<T> {
+        let (runtime, began) = (network.runtime(), network.runtime().now());
+        let (mut replies, mut tally) = self.send(network, request, |_, _| ());
+        while let Some(reply) = if self.has_majority(&tally) {
+            timeout(runtime, grace.max(runtime.now() - began), replies.recv()).await.flatten()
+        } else {
+            replies.recv().await
+        } {
+            tally.add(reply, &pick);
         }
+        tally
     }
 
     pub(crate) fn has_majority<T>(&self, tally: &Tally<T>) -> bool {
@@ -158,13 +198,13 @@ impl Panel {
         let (view, request) = (&self.mandate.view, Arc::new(request));
         let (sender, replies) = mpsc::channel(view.members.len());
         for (member, address) in view.members.iter().copied().zip(self.addresses.clone()) {
-            let (network, request, sender, hear) =
+            let (way, request, sender, hear) =
                 (network.clone(), request.clone(), sender.clone(), hear.clone());
-            tokio::spawn(async move {
-                let answer = network.call(&address, member, &request).await;
+            network.runtime().spawn(Box::pin(async move {
+                let answer = way.call(&address, member, &request).await;
                 hear(&address, answer.as_ref().err());
                 sender.send((member, address, answer)).await.ok();
-            });
+            }));
         }
         let spare = view.members.len() - view.majority();
         (replies, Tally { answers: Vec::new(), failures: Vec::new(), spare })

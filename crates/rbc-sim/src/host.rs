@@ -8,9 +8,10 @@ use rbc_types::BLOCK;
 
 use crate::Failure;
 use crate::harm::{Cause, Harm, block_at};
+use crate::nimble::Nimble;
 use crate::truth::{LIMIT, Truth};
 use crate::workload::{GROWN, SIZE};
-use crate::world::{LAYOUT, LEDGER_HOST, World};
+use crate::world::{LAYOUT, LEDGER_NAME, World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -64,7 +65,8 @@ pub(crate) enum Fault {
     Vanish,
 
     Consent,
-    /// The ledger is emptied or goes back, whatever still runs.
+    /// The ledger is emptied or goes back, whatever still runs. Of Nimble only the store can, which
+    /// excuses nothing. It then takes no appends, and is put back when the network is mended.
     LoseRecord,
     /// All goes back to the start of a round, as when a ledger is founded anew from an old store.
     Refound,
@@ -213,12 +215,9 @@ impl World {
         // These can fool a primary about its successor, or the successor about it.
         self.seen.lock().may_read_stale |= matches!(
             fault,
-            Fault::SkewClock
-                | Fault::JumpClock
-                | Fault::Duplicate
-                | Fault::LoseRecord
-                | Fault::Refound
-        );
+            Fault::SkewClock | Fault::JumpClock | Fault::Duplicate | Fault::Refound
+        ) || (fault == Fault::LoseRecord
+            && self.nimble.is_none());
         match fault {
             Fault::Restart => (0..self.machines.len())
                 .filter(|machine| *machine == nth || rng.bool())
@@ -237,9 +236,9 @@ impl World {
                 });
             }
             Fault::Partition | Fault::Silence => {
-                self.cut(harm, &name, fault == Fault::Silence, |_, _| rng.u8(..3) == 0);
+                self.sever(harm, &name, fault == Fault::Silence, |_, _| rng.u8(..3) == 0);
             }
-            Fault::Isolate => self.cut(harm, &name, true, |_, _| true),
+            Fault::Isolate => self.sever(harm, &name, true, |_, _| true),
             Fault::FillLedger => self.ledger.set_full(true),
             Fault::Rest | Fault::Lull => self.seen.lock().is_resting = true,
             Fault::Noise => {
@@ -269,7 +268,7 @@ impl World {
             Fault::Grow => self.grow(),
             Fault::Stop => machine.process.stop(),
             Fault::StopUnheard => {
-                self.cut(harm, &name, false, |from, to| from == name && to != LEDGER_HOST);
+                self.sever(harm, &name, false, |from, to| from == name && to != LEDGER_NAME);
                 tokio::time::sleep(Duration::from_millis(rng.u64(..200))).await;
                 self.machines[nth].process.stop();
                 tokio::time::sleep(Duration::from_millis(700)).await;
@@ -307,12 +306,18 @@ impl World {
                 drop(process.consent(Default::default(), false, rng.bool()));
             }
             Fault::LoseRecord => {
-                (harm.was_hasty, harm.lost_record) = (true, true);
-                self.lose_record(&mut rng, self.ledger.entries().len(), true);
+                let entries = self.older_entries(&mut rng, self.ledger.entries().len());
+                if let Some(nimble) = &self.nimble {
+                    nimble.roll_back(entries.last());
+                    self.ledger.set_full(true);
+                } else {
+                    (harm.was_hasty, harm.lost_record) = (true, true);
+                    self.ledger.restore(entries, true);
+                }
             }
             Fault::Refound => {
                 (harm.was_hasty, harm.lost_record) = (true, true);
-                self.refound(&mut rng);
+                self.refound(&mut rng).await;
             }
             Fault::Disaster => self.disaster(harm, &mut rng).await,
             Fault::SwapDisks => {
@@ -341,21 +346,21 @@ impl World {
         machine.process.disk.restore(image);
     }
 
-    /// Cuts the ways to and from `name` that `is_cut` picks.
-    fn cut(
+    /// Severs the ways to and from `name` that `is_severed` picks.
+    fn sever(
         &self,
         harm: &mut Harm,
         name: &str,
         is_silent: bool,
-        mut is_cut: impl FnMut(&str, &str) -> bool,
+        mut is_severed: impl FnMut(&str, &str) -> bool,
     ) {
-        let hosts = self.machines.iter().map(|machine| machine.name.as_str());
-        for host in hosts.chain([LEDGER_HOST]).filter(|host| *host != name) {
+        let others = self.machines.iter().map(|machine| machine.name.as_str());
+        for other in others.chain([LEDGER_NAME]).filter(|other| *other != name) {
             for (from, to) in
-                [(name, host), (host, name)].into_iter().filter(|way| is_cut(way.0, way.1))
+                [(name, other), (other, name)].into_iter().filter(|way| is_severed(way.0, way.1))
             {
                 let wires = &mut *self.wires.lock();
-                let ways = if is_silent { &mut wires.silences } else { &mut wires.cuts };
+                let ways = if is_silent { &mut wires.silences } else { &mut wires.severed };
                 ways.insert((from.to_owned(), to.to_owned()));
                 [from, to].iter().for_each(|end| harm.hinder(end, Cause::Network));
             }
@@ -364,15 +369,16 @@ impl World {
 
     fn reconnect(&self, harm: &mut Harm) {
         let mut wires = self.wires.lock();
-        wires.cuts.clear();
+        wires.severed.clear();
         wires.silences.clear();
         wires.fault_odds = None;
         self.ledger.set_full(false);
+        self.nimble.iter().for_each(Nimble::put_back_the_true_store);
         harm.relieve(|it| it.cause == Cause::Network);
     }
 
-    /// Empties the ledger, or takes away fewer than `most` of its entries.
-    fn lose_record(&self, rng: &mut Rng, most: usize, is_accepted: bool) {
+    /// None of the ledger's entries, or all but fewer than `most`.
+    fn older_entries(&self, rng: &mut Rng, most: usize) -> Vec<Vec<u8>> {
         let mut entries = self.ledger.entries();
         let kept = if rng.bool() || most == 0 {
             0
@@ -380,10 +386,10 @@ impl World {
             entries.len() - (rng.usize(..most) >> rng.u8(..3))
         };
         entries.truncate(kept);
-        self.ledger.restore(entries, is_accepted);
+        entries
     }
 
-    fn refound(&mut self, rng: &mut Rng) {
+    async fn refound(&mut self, rng: &mut Rng) {
         let (entries, images) = self.round_starts[rng.usize(..self.round_starts.len())].clone();
         for (nth, machine) in self.machines.iter_mut().enumerate() {
             machine
@@ -396,6 +402,9 @@ impl World {
                 .get(nth)
                 .into_iter()
                 .for_each(|image| machine.process.disk.restore(image.clone()));
+        }
+        if let Some(nimble) = &self.nimble {
+            nimble.found(entries.last()).await;
         }
         self.ledger.refound(entries);
         (0..self.machines.len()).for_each(|nth| self.restart(nth));
@@ -413,7 +422,15 @@ impl World {
         }
         // Appends may still be on their way.
         tokio::time::sleep(Duration::from_secs(1)).await;
-        self.lose_record(rng, self.ledger.entries_with_these_nodes(), false);
+        let entries = match &self.nimble {
+            // An older store would need a consent, so the operator creates another ledger.
+            Some(nimble) => {
+                nimble.found(None).await;
+                Vec::new()
+            }
+            None => self.older_entries(rng, self.ledger.entries_with_these_nodes()),
+        };
+        self.ledger.restore(entries, false);
     }
 
     pub(crate) fn end_faults(&mut self, harm: &mut Harm) {

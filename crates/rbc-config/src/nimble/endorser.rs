@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use rbc_endorser::PublicKey;
-use rbc_nimble::{Host, Request};
+use rbc_nimble::{Request, Seat};
 use tokio::net::TcpListener;
 
 use crate::{guest, policy};
@@ -22,7 +22,7 @@ pub async fn endorse(
         tracing::warn!("{problem}");
     }
     let attester = policy.map(policy::for_endorsers).transpose()?;
-    let mut seat = Host::new(move |key| {
+    let mut seat = Seat::new(move |key| {
         let evidence = attester.as_ref().map(|attester| attester.prove(&key.0)).transpose();
         evidence.map_err(|error| format!("it cannot attest: {error}"))
     });

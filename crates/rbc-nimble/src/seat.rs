@@ -4,43 +4,55 @@
 
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use lru::LruCache;
 use rbc_endorser::{Endorser, Entry, Mandate, Proof, PublicKey, Refusal, Tail, Vote};
+use rbc_types::{Runtime, random};
 use zeroize::Zeroizing;
 
-use crate::{Answer, Failure, Request, random};
+use crate::runtime::Tokio;
+use crate::{Answer, Failure, Request};
 
 /// Past this many, the oldest that is not active is forgotten.
 const MAX_ENDORSERS: usize = 6;
 /// Votes that an endorser keeps for appends that later ones have overtaken.
 const KEPT_VOTES: NonZeroUsize = NonZeroUsize::new(1 << 14).expect("it is not zero");
 
-/// Returns attestation evidence for a new key, if this machine has any to give.
 type Attest = dyn Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send;
 
-pub struct Host {
+/// The endorsers of one process: a blank one, and those of its last few views.
+pub struct Seat {
     attest: Box<Attest>,
+    runtime: Arc<dyn Runtime>,
     /// The first to enlist an endorser here. Nobody else can afterwards.
     operator: Option<PublicKey>,
     blank: Option<(Endorser, Option<Vec<u8>>)>,
-    enlisted: VecDeque<Hosted>,
+    enlisted: VecDeque<Seated>,
 }
 
-struct Hosted {
+struct Seated {
     endorser: Endorser,
     operator: PublicKey,
     proof: Option<Box<Proof>>,
     votes: LruCache<Tail, Vote>,
 }
 
-impl Host {
+impl Seat {
+    /// `attest` returns the evidence for each new key, if this machine has any to give.
     pub fn new(
         attest: impl Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send + 'static,
     ) -> Self {
-        Self { attest: Box::new(attest), operator: None, blank: None, enlisted: VecDeque::new() }
+        let (attest, runtime) = (Box::new(attest), Arc::new(Tokio));
+        Self { attest, runtime, operator: None, blank: None, enlisted: VecDeque::new() }
     }
 
+    /// Draws its keys from `runtime`, in place of the kernel.
+    pub fn on(self, runtime: Arc<dyn Runtime>) -> Self {
+        Self { runtime, ..self }
+    }
+
+    /// Passes `request` to the endorser with the key `to`.
     pub fn handle(&mut self, to: PublicKey, request: Request) -> Result<Answer, Failure> {
         if matches!(request, Request::Bootstrap) {
             return self.offer();
@@ -48,15 +60,15 @@ impl Host {
         if let Request::Enlist(mandate) = &request {
             self.enlist(to, mandate)?;
         }
-        let hosted = self.enlisted.iter_mut().find(|hosted| hosted.endorser.public_key() == to);
-        Ok(hosted.ok_or(Failure::Restarted)?.handle(request)?)
+        let seated = self.enlisted.iter_mut().find(|seated| seated.endorser.public_key() == to);
+        Ok(seated.ok_or(Failure::Restarted)?.handle(request)?)
     }
 
     fn offer(&mut self) -> Result<Answer, Failure> {
         let (endorser, evidence) = match &mut self.blank {
             Some(blank) => blank,
             none => {
-                let endorser = Endorser::bootstrap(&Zeroizing::new(random()));
+                let endorser = Endorser::bootstrap(&Zeroizing::new(random(&*self.runtime)));
                 let key = endorser.public_key();
                 let evidence = (self.attest)(key).map_err(Failure::Unavailable)?;
                 tracing::info!(
@@ -75,7 +87,7 @@ impl Host {
         let blank = self.blank.as_mut().filter(|(blank, _)| blank.public_key() == to);
         let Some((blank, _)) = blank else { return Ok(()) };
         let (operator, is_full) = (mandate.charter.operator, self.enlisted.len() >= MAX_ENDORSERS);
-        let idle = self.enlisted.iter().position(|hosted| !hosted.endorser.is_active());
+        let idle = self.enlisted.iter().position(|seated| !seated.endorser.is_active());
         if self.operator.is_some_and(|own| own != operator) {
             let why = "it serves another operator's ledger; use that key, or another endorser";
             return Err(Failure::Unavailable(why.into()));
@@ -87,7 +99,7 @@ impl Host {
         blank.enlist(mandate)?;
         idle.filter(|_| is_full).map(|idle| self.enlisted.remove(idle));
         self.operator = Some(operator);
-        self.enlisted.extend(self.blank.take().map(|(endorser, _)| Hosted {
+        self.enlisted.extend(self.blank.take().map(|(endorser, _)| Seated {
             endorser,
             operator,
             proof: None,
@@ -100,7 +112,7 @@ impl Host {
     }
 }
 
-impl Hosted {
+impl Seated {
     fn handle(&mut self, request: Request) -> Result<Answer, Refusal> {
         let vote = match request {
             Request::Bootstrap => return Err(Refusal::Enlisted),
