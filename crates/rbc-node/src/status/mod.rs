@@ -168,16 +168,17 @@ impl Monitor {
         let (mut nodes, mut has_astray) = (Vec::new(), false);
         for (entry, probed) in record.nodes.iter().zip(&probed) {
             let mut node = describe(&record, &entry.name, probed);
-            has_astray |= probed.as_ref().is_ok_and(|it| is_astray(&record, &it.report));
+            let mut is_kept = probed.as_ref().is_ok_and(|it| is_astray(&record, &it.report));
             if let Some(primary) = self.supervisor.primary() {
                 node.lag_bytes = primary.volume().lag_bytes(&node.name);
                 // Only the primary knows why a node that answers does not catch up.
                 let error = primary.catch_ups().error(&node.name);
                 if let Some(error) = error.filter(|_| !node.member && probed.is_ok()) {
-                    has_astray |= error == PeerError::Astray;
+                    is_kept = error == PeerError::Astray;
                     node.problem = Some(format!("it does not catch up: {error}"));
                 }
             }
+            has_astray |= is_kept;
             nodes.push(node);
         }
         let probed: Vec<_> = probed.into_iter().flatten().collect();
