@@ -16,6 +16,8 @@ mod network;
 mod nimble;
 mod operator;
 #[cfg(test)]
+mod pauses;
+#[cfg(test)]
 mod regressions;
 mod threads;
 mod truth;

@@ -26,7 +26,7 @@ use crate::workload::{Client, Observations, SIZE, use_devices};
 pub(crate) const LAYOUT: Layout = Layout { journal_blocks: 32 };
 pub(crate) const LEDGER_NAME: &str = "ledger";
 pub(crate) const LABEL: &str = "volume";
-const TIMEOUT: Duration = Duration::from_secs(1);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
