@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package check test test-install test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
+.PHONY: demo build package check test test-install test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -28,6 +28,11 @@ check:
 test:
 	scripts/setup test
 	$(WITH_POSTGRES) cargo test --locked --workspace --no-fail-fast $(ARGS)
+
+# The end-to-end tests that demand a speed, for an idle machine.
+test-timed:
+	scripts/setup test
+	RBC_TIMED=1 cargo test --locked --workspace --test e2e timed:: $(ARGS)
 
 # Installs the last commit as a user would, and runs the demo away from the checkout.
 test-install:
@@ -72,7 +77,7 @@ microbench:
 	cargo bench --locked --bench core
 
 # The long campaigns. docs/testing.md describes them.
-soak: simulate simulate-threads model-check adversaries workloads test-upgrade fuzz mutants
+soak: simulate simulate-threads model-check adversaries workloads test-timed test-upgrade fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::{Cluster, Fault, FaultyDisk, Model, Need, Signal, Spec, Suite, Writer};
+use crate::harness::{
+    Cluster, Fault, FaultyDisk, Model, Need, PATIENCE, Signal, Spec, Suite, Writer, eventually,
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -11,15 +13,15 @@ pub(crate) fn add(suite: &mut Suite) {
         a_returning_rolled_back_or_blank_backup_catches_up_under_load,
         on_backup_loss_block_holds_flushes_until_the_backup_is_back,
         a_client_that_left_during_a_held_flush_does_not_stop_a_detach,
-        a_throttled_catch_up_does_not_hold_up_a_stop,
     );
+    crate::timed_tests!(suite, &[]; a_throttled_catch_up_does_not_hold_up_a_stop);
     crate::tests!(suite, &[Need::DebugBuild]; a_stalled_catch_up_shows_when_it_last_moved);
-    crate::tests!(suite, &[Need::Quiet];
+    crate::timed_tests!(suite, &[Need::Quiet];
         a_frozen_backup_costs_one_pause_of_at_most_the_timeout,
         an_orderly_stop_costs_under_a_second,
         a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed,
     );
-    crate::tests!(suite, &[Need::Quiet, Need::Loop];
+    crate::timed_tests!(suite, &[Need::Quiet, Need::Loop];
         a_slow_backup_slows_the_writer_within_bounded_memory,
         of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing,
     );
@@ -32,6 +34,12 @@ fn is_complete(cluster: &mut Cluster, backup: &str, writer: Writer) {
     cluster.kill(&["a"]);
     cluster.attach(backup, &["--takeover"]).ok();
     writer.finish().check(&mut cluster.client(backup));
+}
+
+#[track_caller]
+fn has_no_pause(writer: &Writer, limit: Option<Duration>) {
+    let pauses = limit.map(|limit| writer.rounds().pauses(limit)).unwrap_or_default();
+    assert!(pauses.is_empty(), "{pauses:?}");
 }
 
 fn filled(spec: Spec) -> (Cluster, Writer) {
@@ -71,9 +79,15 @@ fn on_backup_loss_block_holds_flushes_until_the_backup_is_back() {
     let stopped = Instant::now();
     cluster.wait("a", "it has dropped b", |status| status["anchored"] == true);
     assert!(cluster.client("a").read(0, 4096).is_ok());
-    std::thread::sleep(2 * SECOND);
+    let (mut client, before) = (cluster.client("a"), cluster.status("a")["write_index"].as_u64());
+    let flush = std::thread::spawn(move || client.flush());
+    cluster.wait("a", "it has the flush", |status| status["write_index"].as_u64() > before);
+    // By the end of this, the disk and the ledger have had time for all that a flush asks of them.
+    cluster.rbc("a", &["scrub"]).ok();
+    assert!(cluster.status("a")["ledger_error"].is_null() && !flush.is_finished());
     assert!(writer.rounds().flushes.iter().all(|(began, _)| *began < stopped));
     cluster.serve("b");
+    flush.join().unwrap().unwrap();
     writer.advances();
     is_complete(&mut cluster, "b", writer);
 }
@@ -86,16 +100,17 @@ fn a_client_that_left_during_a_held_flush_does_not_stop_a_detach() {
     cluster.detach("a");
 }
 
-fn a_throttled_catch_up_does_not_hold_up_a_stop() {
+/// At this rate, a stop that waited for the next blocks would miss every deadline.
+fn a_throttled_catch_up_does_not_hold_up_a_stop(is_timed: bool) {
     let (mut cluster, _writer) =
-        filled(Spec { settings: "catch_up_rate = \"20K\"", ..Spec::default() });
+        filled(Spec { settings: "catch_up_rate = \"4K\"", ..Spec::default() });
     cluster.stop("b");
     cluster.blank("b");
     cluster.serve("b");
     cluster.wait("b", "it copies", |status| status["copied_blocks"] != 0);
     let began = Instant::now();
     cluster.stop("b");
-    assert!(began.elapsed() < 10 * SECOND);
+    assert!(!is_timed || began.elapsed() < 10 * SECOND);
 }
 
 fn a_stalled_catch_up_shows_when_it_last_moved() {
@@ -117,26 +132,32 @@ fn a_stalled_catch_up_shows_when_it_last_moved() {
     is_complete(&mut cluster, "b", writer);
 }
 
-fn a_frozen_backup_costs_one_pause_of_at_most_the_timeout() {
+fn a_frozen_backup_costs_one_pause_of_at_most_the_timeout(is_timed: bool) {
     let (mut cluster, writer) = filled(Spec::default());
     cluster.signal("b", Signal::STOP);
     writer.advances();
-    std::thread::sleep(3 * SECOND);
+    cluster.wait("a", "it has given up on reaching b", |status| {
+        status["anchored"] == true && status["catch_up"][0]["error"].is_string()
+    });
+    writer.advances();
     cluster.signal("b", Signal::CONT);
     cluster.protected("a");
     writer.advances();
     let pauses = writer.rounds().pauses(SECOND);
-    assert!(matches!(pauses[..], [pause] if pause <= 5 * SECOND), "{pauses:?}");
+    assert_eq!(cluster.times_logged("a", "backup_lost"), 1);
+    assert!(!is_timed || matches!(pauses[..], [pause] if pause <= 5 * SECOND), "{pauses:?}");
     is_complete(&mut cluster, "b", writer);
 }
 
-fn an_orderly_stop_costs_under_a_second() {
+fn an_orderly_stop_costs_under_a_second(is_timed: bool) {
     let (mut cluster, writer) = filled(Spec::default());
     cluster.stop("b");
     writer.advances();
+    // It has been told, and has not waited for b to fall silent.
+    cluster.await_log("a", "leaves the configuration: it is stopping", 1);
     cluster.serve("b");
     cluster.protected("a");
-    assert_eq!(writer.rounds().pauses(SECOND), [Duration::ZERO; 0]);
+    has_no_pause(&writer, is_timed.then_some(SECOND));
     is_complete(&mut cluster, "b", writer);
 }
 
@@ -156,7 +177,7 @@ fn stream_for(cluster: &Cluster, duration: Duration) -> f64 {
     stream(cluster, || began.elapsed() > duration)
 }
 
-fn a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed() {
+fn a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed(is_timed: bool) {
     let (mut cluster, writer) =
         filled(Spec { mebibytes: 256, settings: "catch_up_rate = \"100M\"", ..Spec::default() });
     let mut mebibytes = 0..240;
@@ -171,13 +192,14 @@ fn a_catch_up_keeps_to_its_rate_and_overtakes_a_writer_at_full_speed() {
         stream(&cluster, || joined.is_finished());
     });
     assert!(began.elapsed() > 2 * SECOND);
-    assert_eq!(writer.rounds().pauses(3 * SECOND), [Duration::ZERO; 0]);
+    has_no_pause(&writer, is_timed.then_some(3 * SECOND));
     is_complete(&mut cluster, "b", writer);
 }
 
 fn with_faulty_disk(spec: Spec, faulty: &str) -> (Cluster, FaultyDisk, Writer) {
     let (nodes, mut cluster) = (spec.nodes, Cluster::create(spec));
     let disk = FaultyDisk::over(&cluster.disk(faulty));
+    cluster.log_steps("a");
     nodes.iter().rev().for_each(|node| cluster.serve(node));
     cluster.protected("a");
     let writer = Writer::start(cluster.socket("a"), Model::new());
@@ -188,7 +210,7 @@ fn peak_mebibytes(cluster: &Cluster, node: &str) -> u64 {
     cluster.process_field(node, "VmHWM").parse::<u64>().unwrap() >> 10
 }
 
-fn a_slow_backup_slows_the_writer_within_bounded_memory() {
+fn a_slow_backup_slows_the_writer_within_bounded_memory(is_timed: bool) {
     let (mut cluster, disk, writer) =
         with_faulty_disk(Spec { mebibytes: 512, ..Spec::default() }, "b");
     let free = stream_for(&cluster, 2 * SECOND);
@@ -196,7 +218,7 @@ fn a_slow_backup_slows_the_writer_within_bounded_memory() {
     stream_for(&cluster, 2 * SECOND);
     let slowed = stream_for(&cluster, 8 * SECOND);
     assert!(
-        slowed < free / 6.0 && slowed > free / 40.0,
+        slowed < free / 6.0 && (!is_timed || slowed > free / 40.0),
         "from {free} to {slowed} bytes per second"
     );
     assert_eq!(cluster.status("a")["ballot"], 1);
@@ -207,22 +229,29 @@ fn a_slow_backup_slows_the_writer_within_bounded_memory() {
     is_complete(&mut cluster, "b", writer);
 }
 
-fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
+fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing(is_timed: bool) {
     let spec =
         Spec { nodes: &["a", "b", "c"], init: &["--f", "1"], mebibytes: 256, ..Spec::default() };
     let (mut cluster, disk, writer) = with_faulty_disk(spec, "c");
     disk.set(Fault::Slow(2e6));
-    assert!(stream_for(&cluster, 4 * SECOND) > 20e6);
-    assert!(
-        cluster.log("a").contains("backup \"c\" leaves") && peak_mebibytes(&cluster, "a") < 512
-    );
+    let (began, has_left) = (Instant::now(), || cluster.log("a").contains("backup \"c\" leaves"));
+    let rate = stream_for(&cluster, 4 * SECOND);
+    assert!(!is_timed || (rate > 20e6 && has_left()), "{rate} bytes per second");
+    stream(&cluster, || has_left() || began.elapsed() > PATIENCE);
+    assert!(has_left() && peak_mebibytes(&cluster, "a") < 512);
     disk.set(Fault::None);
     cluster.protected("a");
     // It comes back while it is still slow, with a few seconds' worth left for its last round.
     cluster.stop("c");
     disk.set(Fault::Slow(5e5));
+    let (caught_up, rounds) = (r#"step="caught-up""#, r#"step="round""#);
+    let before = [caught_up, rounds].map(|step| cluster.times_logged("a", step));
     cluster.serve("c");
-    std::thread::sleep(8 * SECOND);
+    eventually("a ballot has been tried for c, or it keeps copying", || {
+        let has_come = |step, times| cluster.times_logged("a", step) >= times;
+        (has_come(caught_up, before[0] + 1) || has_come(rounds, before[1] + 3)).then_some(())
+    });
+    writer.advances();
     disk.set(Fault::None);
     cluster.protected("a");
 
@@ -235,7 +264,7 @@ fn of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing() {
     cluster.wait("a", "dead c is dropped", |status| status["ballot"].as_u64() > ballot);
     writer.advances();
     assert_eq!(cluster.status("a")["anchored"], false);
-    assert_eq!(writer.rounds().pauses(SECOND), [Duration::ZERO; 0]);
+    has_no_pause(&writer, is_timed.then_some(SECOND));
     cluster.serve("c");
     is_complete(&mut cluster, "c", writer);
 }

@@ -1,8 +1,6 @@
 //! What a consent covers, and what the operator is told before it.
 
-use std::time::Duration;
-
-use crate::harness::{Cluster, Model, Spec, Suite, happens_within, own_address};
+use crate::harness::{Cluster, Model, Spec, Suite, own_address};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
@@ -20,12 +18,15 @@ const HESITANT: &str = "timeout = 600\n";
 /// Starts both nodes, which must ask again.
 #[track_caller]
 fn stays_closed(cluster: &mut Cluster) {
+    let refusals = cluster.times_logged("a", "waiting: ");
     ["b", "a"].iter().for_each(|node| cluster.serve(node));
     cluster.wait("a", "it asks for consent", |status| {
         assert!(status["device"].is_null(), "the old consent has opened the volume");
         status["state"] == "needs-consent"
     });
-    assert!(!happens_within(Duration::from_secs(1), || cluster.status("a")["device"].is_string()));
+    // It logs that once it has tried to open.
+    cluster.await_log("a", "waiting: ", refusals + 1);
+    assert!(cluster.status("a")["device"].is_null(), "the old consent has opened the volume");
 }
 
 fn a_consent_on_a_cut_off_twin_does_not_cover_a_later_outage() {
@@ -105,7 +106,7 @@ fn a_removed_disk_stays_a_fallback() {
     cluster.reason("b", "removed");
     cluster.wait("a", "it is alone", |status| status["anchored"] == true);
     model.clone().fill(&mut cluster.client("a"));
-    happens_within(Duration::from_secs(2), || cluster.status("b")["copied_blocks"] != 0);
+    cluster.wait("a", "it catches nobody up", |status| status["catch_up"][0].is_null());
     cluster.stop("b");
 
     cluster.kill(&["a"]);

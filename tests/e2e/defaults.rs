@@ -2,11 +2,10 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::time::Duration;
 
 use rbc_types::BLOCK_BYTES;
 
-use crate::harness::{Cluster, Etcd, Model, Need, Spec, Suite, happens_within, succeed};
+use crate::harness::{Cluster, Etcd, Model, Need, Spec, Suite, eventually, succeed};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
@@ -90,10 +89,11 @@ fn etcd_is_compacted_only_while_it_has_no_other_keys() {
             .success()
     };
     let mut client = cluster.client("a");
-    (0..2010).for_each(|_| client.flush().unwrap());
-    assert!(!happens_within(Duration::from_secs(1), is_compacted));
-    assert!(cluster.log("a").contains("does not compact it"));
+    // Every thousandth append may compact, and the second is the first that would drop anything.
+    (0..3010).for_each(|_| client.flush().unwrap());
+    cluster.await_log("a", "does not compact it", 1);
+    assert!(!is_compacted());
     succeed(etcd.control().args(["del", "tenant/setting"]));
     (0..1000).for_each(|_| client.flush().unwrap());
-    assert!(happens_within(Duration::from_secs(30), is_compacted));
+    eventually("etcd is compacted", || is_compacted().then_some(()));
 }

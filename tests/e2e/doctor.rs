@@ -3,11 +3,11 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::Value;
 
-use crate::harness::{Cluster, Need, Ran, Spec, Suite, sh};
+use crate::harness::{Cluster, Need, PATIENCE, Ran, Spec, Suite, sh};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; it_names_each_fault_with_its_remedy, it_warns_of_a_ledger_in_the_hosts_reach);
@@ -149,7 +149,7 @@ fn a_loop_device_that_hangs_fails_in_time_and_leaves_nothing() {
         scope.spawn(|| Findings::of(&cluster, &[]).has("loop", "failed", "losetup hung").0);
         cluster.attach("a", &[]).fails(1, "losetup hung");
     });
-    assert!(began.elapsed() < Duration::from_secs(30));
+    assert!(began.elapsed() < PATIENCE);
     let folder = cluster.path("").display().to_string();
     for list in [sh("losetup --list"), fs::read_to_string("/proc/mounts").unwrap()] {
         assert!(!list.contains(&folder), "{list}");

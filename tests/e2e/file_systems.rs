@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::harness::{
-    Cluster, LoopDisk, Mount, Need, Signal, Spec, Suite, block_on, check_file_system, eventually,
-    sh,
+    Cluster, LoopDisk, Mount, Need, PATIENCE, Signal, Spec, Suite, block_on, check_file_system,
+    eventually, sh,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -156,7 +156,7 @@ fn a_creation_that_hangs_leaves_nothing() {
     let (before, began, folder) = (devices(), Instant::now(), tempfile::tempdir().unwrap());
     let trial = rbc_daemon::try_device(&rbc_daemon::Via::Ublk, folder.path(), Duration::MAX);
     assert_eq!(block_on(trial).unwrap_err().kind(), std::io::ErrorKind::TimedOut);
-    assert!(began.elapsed() < Duration::from_secs(30));
+    assert!(began.elapsed() < PATIENCE);
     eventually("the device is gone", || (devices() <= before).then_some(()));
 }
 

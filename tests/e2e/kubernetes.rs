@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 use crate::harness::kubernetes::{Kubernetes, is_ready};
 use crate::harness::network::{HOSTS, address};
 use crate::harness::{
-    Cluster, Etcd, LoopDisk, Mount, Need, Network, Ran, Spec, Suite, eventually, happens_within,
-    sh, source,
+    Cluster, Etcd, LoopDisk, Mount, Need, Network, Ran, Spec, Suite, eventually, sh, source,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -188,11 +187,13 @@ fn a_claim_binds_and_an_update_waits_for_each_copy() {
     // At this rate a new pod scrubs for seconds, during which the other must be left alone.
     values["volumes"][&cluster.volume]["settings"] = json!({"scrub_rate": "2M"});
     assert!(helm(kube.command("helm"), "upgrade test", &values).ok().contains("No running pod"));
-    let is_replaced = || {
+    eventually("the controller has acted on the change", || {
+        let sets = kube.get("daemonsets");
         kube.tend(|_, pod| panic!("{pod} is replaced by default"));
-        false
-    };
-    assert!(!happens_within(Duration::from_secs(3), is_replaced));
+        let is_seen =
+            |set: &Value| set["status"]["observedGeneration"] == set["metadata"]["generation"];
+        sets["items"].as_array().unwrap().iter().all(is_seen).then_some(())
+    });
     values["updateStrategy"] = "RollingUpdate".into();
     helm(kube.command("helm"), "upgrade test", &values).ok();
     let (mut stopped, mut longest_wait) = (Vec::<Instant>::new(), Duration::ZERO);

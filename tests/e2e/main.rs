@@ -2,6 +2,7 @@
 //!
 //! A test whose needs this machine does not meet is reported as ignored. With `RBC_REQUIRE_ALL`
 //! set, it fails instead. With `RBC_SOAK` set, the campaigns run at their full length. With
+//! `RBC_TIMED` set, the `timed::` tests run, which demand a speed. With
 //! `RBC_BINARY` set, volumes and endorsers run that binary in place of the one just built.
 
 mod attestation;
@@ -65,6 +66,7 @@ fn main() -> std::process::ExitCode {
         exposures::add,
         file_systems::add,
         foundings::add,
+        harness::watchdog::add,
         keys::add,
         kubernetes::add,
         lcm::add,

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use crate::harness::network::{HOSTS, Partition, address};
-use crate::harness::{Cluster, Etcd, Model, Need, Network, Spec, Suite, Writer, happens_within};
+use crate::harness::{
+    Cluster, Etcd, Model, Need, Network, Spec, Suite, Writer, eventually, outlast,
+};
 
 const NEEDS: [Need; 5] = [
     Need::Root,
@@ -44,21 +46,27 @@ fn start() -> (Network, Etcd, Cluster, Writer) {
     (network, etcd, cluster, writer)
 }
 
+/// Whether a has closed its device, or has dropped b and failed to tell the ledger.
+fn has_had_its_chance(cluster: &Cluster) -> bool {
+    let log = cluster.log("a");
+    log.contains("device_closed") || (log.contains("backup_lost") && log.contains("ledger_lost"))
+}
+
 /// The backup tries to take over as the partition begins. Either node may win, but not both.
 fn race(partition: Partition, b_can_win: bool) {
     let (network, _etcd, cluster, writer) = start();
     network.sever(partition);
-    let b_won = cluster.attach("b", &["--takeover", "--wait", "8"]).code == 0;
+    let b_must_win = partition.contains(&("ledger", "a"));
+    let wait = if b_must_win { "90" } else { "8" };
+    let b_won = cluster.attach("b", &["--takeover", "--wait", wait]).code == 0;
     let decided = Instant::now();
     assert!(b_can_win || !b_won);
-    assert!(
-        b_won || !partition.contains(&("ledger", "a")),
-        "a could not have moved on without the ledger"
-    );
+    assert!(b_won || !b_must_win, "a could not have moved on without the ledger");
     if b_won {
         cluster.client("b").write(20 << 20, &[8; 4096], true).unwrap();
-        // Long enough for the old primary to try an anchored configuration.
-        std::thread::sleep(Duration::from_secs(6));
+        eventually("a has given way, or tried to go on without b", || {
+            has_had_its_chance(&cluster).then_some(())
+        });
     } else {
         writer.advances();
     }
@@ -79,7 +87,12 @@ fn a_backup_that_was_left_behind_cannot_take_over() {
     let (network, _etcd, cluster, writer) = start();
     network.sever(&[("a", "b"), ("b", "a")]);
     cluster.wait("a", "it is anchored", |status| status["anchored"] == true);
-    cluster.attach("b", &["--takeover", "--wait", "3"]).fails(3, "no disk that answered reaches");
+    eventually("b says why it cannot take over", || {
+        let refused = cluster.attach("b", &["--takeover", "--wait", "3"]);
+        assert_ne!(refused.code, 0, "{refused:?}");
+        (refused.code == 3 && refused.stderr.contains("no disk that answered reaches"))
+            .then_some(())
+    });
     writer.advances();
     network.heal();
     cluster.protected("a");
@@ -96,7 +109,9 @@ fn a_primary_that_is_cut_off_serves_no_overwritten_data() {
     cluster.client("b").write(20 << 20, &[2; 4096], true).unwrap();
     let read = std::thread::spawn(move || old.read(20 << 20, 4096));
     cluster.reason("a", "reads wait");
-    assert!(!happens_within(Duration::from_secs(2), || read.is_finished()));
+    eventually("a has tried to go on without b", || has_had_its_chance(&cluster).then_some(()));
+    // A status waits in vain for the ledger and for b, as the read does.
+    assert!(cluster.status("a")["ledger_error"].is_string() && !read.is_finished());
     network.heal();
     read.join().unwrap().unwrap_err();
 }
@@ -106,9 +121,11 @@ fn reads_go_on_with_the_backup_alone_or_the_ledger_alone() {
     let mut client = cluster.client("a");
     for partition in [&[("a", "ledger"), ("ledger", "a")], &[("a", "b"), ("b", "a")]] {
         network.sever(partition);
-        let is_held =
-            || client.read(20 << 20, 4096).is_err() || cluster.log("a").contains("reads wait");
-        assert!(!happens_within(Duration::from_secs(7), is_held));
+        // The lease from before the partition, which lasts for `timeout`.
+        outlast(Duration::from_secs(7), || {
+            client.read(20 << 20, 4096).unwrap();
+            assert!(!cluster.log("a").contains("reads wait"));
+        });
         assert_eq!(
             cluster.wait("b", "it is not green", |it| it["state"] != "protected")["safe_to_stop"],
             false

@@ -1,11 +1,11 @@
 //! Damage that nothing reads is found all the same.
 
-use std::time::Duration;
+use std::time::Instant;
 
 use rbc_types::BLOCK;
 
 use crate::harness::tamper::{home, overwrite, scribble};
-use crate::harness::{Cluster, Model, Spec, Suite, happens_within};
+use crate::harness::{Cluster, Model, Spec, Suite, eventually};
 use crate::monitoring::{get, monitor, value};
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -28,8 +28,10 @@ fn a_backup_whose_data_is_destroyed_notices_and_mends_it() {
     model.fill(&mut cluster.client("a"));
     cluster.protected("a");
     overwrite(&cluster, "b", home(0)..home(4096));
-    let has_noticed = || cluster.status("b")["repaired_blocks"].as_u64() > Some(100);
-    assert!(happens_within(Duration::from_secs(30), has_noticed));
+    let began = Instant::now();
+    cluster.wait("b", "it has noticed", |status| status["repaired_blocks"].as_u64() > Some(100));
+    // A spot check comes each second, and the pause after a failed scrub would last a minute.
+    assert!(began.elapsed().as_secs() < 30);
     let status =
         cluster.wait("a", "b no longer counts", |status| status["nodes"][1]["complete"] == false);
     assert!(status["state"] != "protected" && status["safe_to_stop"] == false, "{status}");
@@ -49,13 +51,12 @@ fn a_routine_scrub_keeps_the_node_ready_and_finds_a_single_block() {
     Model::new().fill(&mut cluster.client("a"));
     let age = |status: &serde_json::Value| status["scrub_age_seconds"].as_f64().unwrap();
     let (mut last, mut is_midway) = (age(&cluster.status("b")), false);
-    let has_passed_slowly = happens_within(Duration::from_secs(60), || {
+    eventually("a whole pass has been seen", || {
         let status = cluster.status("b");
         assert!(status["ready"] == true && status["state"] == "protected", "{status}");
         is_midway |= status["progress"] != 1.0;
-        age(&status) < std::mem::replace(&mut last, age(&status)) && is_midway
+        (age(&status) < std::mem::replace(&mut last, age(&status)) && is_midway).then_some(())
     });
-    assert!(has_passed_slowly);
     assert!(value(&get(&address, "/metrics").1, "scrub_age_seconds", "").is_some());
     scribble(&cluster, "b", home(1234), BLOCK);
     cluster.wait("b", "it is mended", |status| status["repaired_blocks"] == 1);

@@ -6,9 +6,7 @@ use std::time::Duration;
 use rbc_types::{BLOCK, BLOCK_BYTES};
 
 use crate::harness::tamper::{first_leaf, home, journal, overwrite, pages};
-use crate::harness::{
-    Cluster, Fault, FaultyDisk, Model, Need, Spec, Suite, eventually, happens_within,
-};
+use crate::harness::{Cluster, Fault, FaultyDisk, Model, Need, Spec, Suite, eventually, outlast};
 
 /// Several times the `timeout` below, so that any timer would have run out.
 const SPELL: Duration = Duration::from_millis(2500);
@@ -72,11 +70,13 @@ fn in_a_checkpoint(fault: Fault) {
         writing.is_finished()
             || status["reason"].as_str().is_some_and(|reason| reason.contains("writes wait"))
     });
-    let went_on = happens_within(SPELL, || writing.is_finished());
+    eventually("a read is spoiled", || (disk.strikes() > 0).then_some(()));
+    let mut went_on = false;
+    outlast(SPELL, || went_on |= writing.is_finished());
     disk.set(Fault::None);
     writing.join().unwrap();
     model.check(&mut cluster.client("a"));
-    assert!(disk.strikes() > 0 && !went_on);
+    assert!(!went_on);
 
     cluster.rbc("a", &["scrub"]).ok();
     assert_eq!(cluster.protected("a")["rollbacks_accepted"], 0);
@@ -92,7 +92,7 @@ fn at_the_start(fault: Fault, place: Range<u64>) {
     disk.set_at(fault, place.clone());
     cluster.serve("a");
     eventually("a read is spoiled", || (disk.strikes() > 0).then_some(()));
-    happens_within(SPELL, || cluster.status("a")["device"].is_string());
+    outlast(SPELL, || drop(cluster.status("a")));
     disk.set(Fault::None);
     model.check(&mut cluster.client("a"));
     cluster.rbc("a", &["scrub"]).ok();
@@ -154,14 +154,16 @@ fn each_kind_of_eio_logs_its_cause() {
 }
 
 fn an_eio_from_a_closed_device_says_why_it_closed() {
-    let (cluster, disk, _) = only_copy();
-    let mut client = cluster.client("a");
-    disk.set(Fault::NoSpace);
-    // The socket closes with the device, which may be before the reply.
-    if client.write(0, &[1; BLOCK], true).unwrap_err().raw_os_error() == Some(5) {
-        logs_eio(&cluster, &["the device is closed", "a.img", "No space left"]);
-    }
-    assert!(cluster.log("a").contains("device_closed"));
+    // The socket closes with the device, which may be before the reply. Then it starts over.
+    let (cluster, _disk) = eventually("a write gets its EIO", || {
+        let (cluster, disk, _) = only_copy();
+        let mut client = cluster.client("a");
+        disk.set(Fault::NoSpace);
+        let error = client.write(0, &[1; BLOCK], true).unwrap_err();
+        cluster.await_log("a", "device_closed", 1);
+        (error.raw_os_error() == Some(5)).then_some((cluster, disk))
+    });
+    logs_eio(&cluster, &["the device is closed", "a.img", "No space left"]);
 }
 
 fn an_eio_names_the_node_that_did_not_answer() {

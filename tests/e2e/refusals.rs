@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use crate::harness::{Cluster, Spec, Suite, sh};
+use rustix::fs::inotify;
+
+use crate::harness::{Cluster, Spec, Suite, eventually, sh};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
@@ -67,8 +69,14 @@ fn a_disk_that_is_busy_for_a_moment_is_awaited() {
     let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
     let holder = std::fs::File::open(cluster.disk("a")).unwrap();
     holder.lock().unwrap();
+    // Each try opens the disk and closes it again.
+    let closes =
+        inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC).unwrap();
+    inotify::add_watch(&closes, cluster.disk("a"), inotify::WatchFlags::CLOSE_WRITE).unwrap();
     cluster.serve_until("a", None);
-    std::thread::sleep(std::time::Duration::from_millis(500));
+    for _ in 0..2 {
+        eventually("it tries the disk", || rustix::io::read(&closes, &mut [0; 256]).ok());
+    }
     holder.unlock().unwrap();
     cluster.protected("a");
 }

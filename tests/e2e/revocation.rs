@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::process::Child;
-use std::time::Duration;
 
 use rbc_crypto::VolumeKey;
 use rbc_types::VolumeId;
@@ -34,6 +33,7 @@ pub(crate) fn add(suite: &mut Suite) {
 const GIVEN: &str = "has been given the volume key";
 const WIPED: &str = "key_wiped";
 const DISMISSED: &str = "does not allow this node's attestation policy";
+const GREETED: &str = r#"step="greeted""#;
 const WITHHELD: &str = "does not get the volume key";
 
 /// A node that is expected to end by itself.
@@ -92,6 +92,7 @@ fn says(said: &str, texts: &[&str]) {
 /// Nodes a and b, which have the key from the operator.
 fn provisioned() -> (Cluster, Model) {
     let (mut cluster, _) = attested(Spec::default());
+    cluster.log_steps("a");
     ["a", "b"].iter().for_each(|node| cluster.serve_until(node, None));
     provision(&cluster, &["a"]);
     cluster.protected("a");
@@ -249,8 +250,8 @@ fn a_missing_record_wipes_nothing_and_releases_nothing() {
     cluster.kill(&["b"]);
     cluster.serve_until("b", None);
     logs(&cluster, "a", WITHHELD);
-    // Long enough for two more offers.
-    std::thread::sleep(Duration::from_millis(2500));
+    // Two more offers have ended when a third has begun.
+    cluster.await_log("a", GREETED, cluster.times_logged("a", GREETED) + 3);
     waits(&cluster, "b", WAITS_FOR_KEY);
     assert_eq!(cluster.log("a").matches(WITHHELD).count(), 1);
     assert!(!cluster.log("a").contains(WIPED));

@@ -278,7 +278,13 @@ fn a_full_queue_makes_writers_wait_and_never_lets_plaintext_through() {
     std::thread::scope(|scope| {
         let writing =
             scope.spawn(|| (0..32).try_for_each(|nth| client.write(nth << 20, &secret, false)));
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        let mut last = None;
+        eventually("the writes have stopped, with b behind", || {
+            let status = cluster.status("a");
+            let index = status["write_index"].as_u64();
+            let is_behind = status["nodes"][1]["lag_bytes"].as_u64() >= Some(1 << 20);
+            (std::mem::replace(&mut last, index) == index && is_behind).then_some(())
+        });
         assert!(!writing.is_finished());
         cluster.signal("b", Signal::CONT);
         writing.join().unwrap().unwrap();

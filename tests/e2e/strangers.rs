@@ -4,15 +4,17 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{Cluster, Model, PATIENCE, Spec, Suite, Writer, eventually};
+use crate::harness::{Cluster, Model, Need, PATIENCE, Spec, Suite, Writer, eventually};
 use crate::monitoring::{get, monitor};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
-        idle_connections_are_limited_in_number_and_time,
+        idle_connections_are_limited_in_time,
         an_oversized_greeting_is_cut_off,
         only_the_owner_can_reach_the_control_socket,
     );
+    // Only root can look into the process.
+    crate::tests!(suite, &[Need::Root]; idle_connections_are_limited_in_number);
 }
 
 #[track_caller]
@@ -22,24 +24,37 @@ fn is_closed(mut socket: TcpStream) {
     assert!(matches!(ended, Ok(_) | Err(ErrorKind::ConnectionReset)), "{ended:?}");
 }
 
-fn idle_connections_are_limited_in_number_and_time() {
+/// A volume under load, and the address of b's metrics.
+fn in_service() -> (Cluster, String, Writer) {
     let mut cluster = Cluster::create(Spec::default());
     let http = monitor(&mut cluster, "b");
     ["b", "a"].iter().for_each(|node| cluster.serve(node));
     cluster.protected("a");
     let writer = Writer::start(cluster.socket("a"), Model::new());
-    let open = || std::fs::read_dir(format!("/proc/{}/fdinfo", cluster.pid("b"))).ok();
-    let before = open().map(Iterator::count);
-    let connect = |address: &str, count| {
-        Vec::from_iter((0..count).map(|_| TcpStream::connect(address).unwrap()))
-    };
-    let idle = [connect(&cluster.addresses["b"], 200), connect(&http, 120)];
+    (cluster, http, writer)
+}
+
+/// More connections to each of b's ports than it takes.
+fn crowd(cluster: &Cluster, http: &str) -> Vec<TcpStream> {
+    let connect = |address, count| (0..count).map(move |_| TcpStream::connect(address).unwrap());
+    connect(cluster.addresses["b"].as_str(), 200).chain(connect(http, 120)).collect()
+}
+
+fn idle_connections_are_limited_in_number() {
+    let (cluster, http, writer) = in_service();
+    let open = || std::fs::read_dir(format!("/proc/{}/fdinfo", cluster.pid("b"))).unwrap().count();
+    let before = open();
+    let _idle = crowd(&cluster, &http);
     writer.advances();
-    // Only root can look into the process.
-    if let Some((before, during)) = before.zip(open().map(Iterator::count)) {
-        assert!(during < before + 128 + 64 + 16, "{before} descriptors became {during}");
-    }
-    idle.into_iter().flatten().for_each(is_closed);
+    let during = open();
+    assert!(during < before + 128 + 64 + 16, "{before} descriptors became {during}");
+}
+
+fn idle_connections_are_limited_in_time() {
+    let (cluster, http, writer) = in_service();
+    let idle = crowd(&cluster, &http);
+    writer.advances();
+    idle.into_iter().for_each(is_closed);
     assert_eq!(writer.rounds().errors, 0);
     eventually("it answers again", || (get(&http, "/healthz").0 == 200).then_some(()));
 }

@@ -9,7 +9,7 @@ use crate::harness::{Cluster, Need, PATIENCE, Spec, Suite, scale, source, succee
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; a_backup_is_ready_when_it_runs_and_a_primary_with_its_device);
-    crate::tests!(suite, &[Need::Vm, Need::Program("udevadm"), Need::Program("systemctl")];
+    crate::timed_tests!(suite, &[Need::Vm, Need::Program("udevadm"), Need::Program("systemctl")];
         the_package_serves_a_database_through_stops_and_crashes,
     );
 }
@@ -45,7 +45,7 @@ fn a_backup_is_ready_when_it_runs_and_a_primary_with_its_device() {
     hears(&a, "STOPPING=1");
 }
 
-fn the_package_serves_a_database_through_stops_and_crashes() {
+fn the_package_serves_a_database_through_stops_and_crashes(is_timed: bool) {
     let folder = tempfile::tempdir().unwrap();
     let mut build = Command::new(source("scripts/package"));
     let package = succeed(build.arg(env!("CARGO_BIN_EXE_rbc")).arg(folder.path()));
@@ -53,5 +53,6 @@ fn the_package_serves_a_database_through_stops_and_crashes() {
     let mut vm = Command::new("timeout");
     vm.current_dir(folder.path()).arg("1500").arg(source("tests/vm/run-in-vm"));
     vm.args(["--disk", "disk", "--"]).arg(source("tests/vm/systemd-test")).arg(package.trim());
-    print!("{}", succeed(vm.args((scale(0, 1) == 1).then_some("--cut-off"))));
+    let option = if is_timed { Some("--timed") } else { (scale(0, 1) == 1).then_some("--cut-off") };
+    print!("{}", succeed(vm.args(option)));
 }

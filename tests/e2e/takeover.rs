@@ -1,6 +1,6 @@
 //! A backup becomes the primary. `partitions` has the old primary cut off.
 
-use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, Writer, eventually};
+use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, Writer, eventually, outlast};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; from_a_dead_primary, from_a_paused_primary, from_a_live_primary_and_back, an_interrupted_takeover_lapses);
@@ -86,7 +86,8 @@ fn an_interrupted_takeover_lapses() {
         cluster.command("b").args(["attach", "b.img", "--takeover"]).spawn().unwrap();
     eventually("b tries to open", || cluster.log("b").contains("waiting:").then_some(()));
     takeover.kill().and_then(|()| takeover.wait()).unwrap();
-    std::thread::sleep(std::time::Duration::from_secs(6));
+    // The lease on a takeover, which lasts for 4 s.
+    outlast(std::time::Duration::from_secs(6), || assert!(cluster.status("b")["device"].is_null()));
     cluster.serve("a");
     cluster.protected("b");
     assert_eq!(cluster.protected("a")["role"], "primary");

@@ -1,13 +1,12 @@
 //! Status, health and exit statuses mean what an operator would act on.
 
 use std::fs;
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use crate::harness::{
     Cluster, Endorsers, Etcd, Fault, FaultyDisk, Model, Need, Signal, Spec, Suite, eventually,
-    happens_within, program,
+    program,
 };
 use crate::monitoring::{get, monitor, value};
 
@@ -85,7 +84,8 @@ fn a_full_etcd_is_not_green() {
     };
     let status = cluster.wait("b", "it is seen to be full", is_shown);
     assert!(status["state"] == "degraded" && status["safe_to_stop"] == false, "{status}");
-    assert!(!happens_within(Duration::from_secs(3), || !is_shown(&cluster.status("b"))));
+    // Each status reads the ledger, which still works, and tries an append again.
+    (0..20).for_each(|_| assert!(is_shown(&cluster.status("b"))));
     answers(&address, [503, 503, 200]);
     assert!(cluster.rbc("a", &["doctor"]).stdout.contains("takes no changes"));
     etcd.make_room();
@@ -163,7 +163,10 @@ fn a_copy_that_is_cut_off_shows_how_far_it_got() {
     let is_too_high = |status: &Value| {
         status["progress"].as_f64().unwrap() > 0.99 && status["copied_blocks"].as_u64() < Some(4000)
     };
-    assert!(!happens_within(Duration::from_secs(4), || is_too_high(&cluster.status("b"))));
+    cluster.wait("b", "the copy has stood still for several timeouts", |status| {
+        assert!(!is_too_high(status), "{status}");
+        status["catch_up"][0]["seconds_since_progress"].as_f64() > Some(4.0)
+    });
 }
 
 fn the_version_and_what_awaits_a_restart_are_shown() {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::harness::{
-    Cluster, Model, Need, Ran, Spec, Suite, Writer, happens_within, program, record, released,
+    Cluster, Model, Need, Ran, Spec, Suite, Writer, outlast, program, record, released,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -37,7 +37,7 @@ fn as_released<T>(cluster: &mut Cluster, work: impl FnOnce(&mut Cluster) -> T) -
 /// A primary considers the upgrade every second.
 #[track_caller]
 fn stays_at_version_1(cluster: &Cluster) {
-    assert!(!happens_within(Duration::from_millis(2500), || record::version(cluster) != 1));
+    outlast(Duration::from_millis(2500), || assert_eq!(record::version(cluster), 1));
 }
 
 fn the_backup_first() {

@@ -275,6 +275,23 @@ impl Cluster {
         logs.map(|log| fs::read_to_string(self.path(&log)).unwrap_or_default()).concat()
     }
 
+    /// Has `node` log the steps of ballots, catch-ups and offers of the key, from its next start.
+    pub(crate) fn log_steps(&mut self, node: &'static str) {
+        self.environment.insert((node, "RBC_LOG_LEVEL"), "debug".into());
+    }
+
+    pub(crate) fn times_logged(&self, node: &str, words: &str) -> usize {
+        self.log(node).matches(words).count()
+    }
+
+    /// Waits until `node` has logged `words` at least that many `times`.
+    #[track_caller]
+    pub(crate) fn await_log(&self, node: &str, words: &str, times: usize) {
+        eventually(&format!("{node} has logged {words:?} {times} times"), || {
+            (self.times_logged(node, words) >= times).then_some(())
+        });
+    }
+
     pub(crate) fn try_status(&self, node: &str) -> Option<Value> {
         serde_json::from_str(&self.rbc(node, &["status", "--json"]).stdout).ok()
     }

@@ -53,6 +53,7 @@ impl<'a> Kubernetes<'a> {
                 .arg(this.path("image")),
         );
         eventually("the API server is ready", || {
+            // Asking more often would take the cores that it needs to start.
             std::thread::sleep(std::time::Duration::from_millis(500));
             let ready = this.command("kubectl").args(["get", "--raw=/readyz"]).output().unwrap();
             ready.status.success().then_some(())

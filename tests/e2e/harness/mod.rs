@@ -12,6 +12,7 @@ pub(crate) mod record;
 mod relay;
 mod suite;
 pub(crate) mod tamper;
+pub(crate) mod watchdog;
 mod writer;
 
 use std::ffi::OsStr;
@@ -43,6 +44,14 @@ macro_rules! tests {
     };
 }
 
+/// The same for tests that take whether to demand a speed. Each is added both ways.
+#[macro_export]
+macro_rules! timed_tests {
+    ($suite:ident, $needs:expr; $($test:ident),+ $(,)?) => {
+        $($suite.add_timed(module_path!(), stringify!($test), $needs, $test);)+
+    };
+}
+
 /// How much of a campaign to run.
 pub(crate) fn scale(quick: u64, soak: u64) -> u64 {
     if std::env::var_os("RBC_SOAK").is_some() { soak } else { quick }
@@ -60,16 +69,15 @@ pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) ->
     }
 }
 
-/// Gives what must not happen the `time` to. Returns whether it did, as soon as it has.
-pub(crate) fn happens_within(time: Duration, mut has_happened: impl FnMut() -> bool) -> bool {
-    let end = Instant::now() + time;
-    while !has_happened() {
-        if Instant::now() >= end {
-            return false;
-        }
-        std::thread::sleep(Duration::from_millis(100));
-    }
-    true
+/// Checks again and again until a `timer` in rbc, which gives no sign of itself, must have run out.
+/// Wherever there is an event, wait for that instead.
+pub(crate) fn outlast(timer: Duration, mut check: impl FnMut()) {
+    let end = Instant::now() + timer;
+    eventually("the timer has run out", || {
+        let is_over = Instant::now() >= end;
+        check();
+        is_over.then_some(())
+    });
 }
 
 /// The binary under test. `RBC_BINARY` names another, to see a regression test fail.

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::{LazyLock, RwLock};
+use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
 use rustix::process::{Resource, getrlimit};
@@ -31,6 +32,8 @@ pub(crate) enum Need {
     GenuineReports,
     /// `RBC_RELEASED` names the last release's binary. Only `make test-upgrade` builds that.
     Released,
+    /// `RBC_TIMED` says that this machine is idle and fast enough for a test to demand a speed.
+    Timed,
 }
 
 /// The full campaign has a backup in the VM too.
@@ -104,6 +107,7 @@ impl Need {
             Self::GenuineReports => std::env::var_os("RBC_SNP_REPORTS")
                 .is_some_and(|folder| Path::new(&folder).exists()),
             Self::Released => super::released().is_some(),
+            Self::Timed => std::env::var_os("RBC_TIMED").is_some(),
         }
     }
 }
@@ -126,26 +130,33 @@ impl Suite {
         let (is_small, own_name) = (needs.contains(&Need::SmallVm), name.clone());
         let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
         let is_alone = needs.contains(&Need::Quiet) || needs.contains(&Need::Vm) || wants_vm;
+        // A VM has a deadline of its own, which should come first.
+        let has_vm = wants_vm || needs.contains(&Need::Vm) || in_vm();
+        let limit = Duration::from_mins(super::scale(if has_vm { 30 } else { 10 }, 360));
         let trial = Trial::test(name, move || {
             if let Some(need) = unmet {
                 return Err(format!("this machine does not meet the need {need:?}").into());
             }
             let _alone = is_alone.then(|| MACHINE.write());
             let _shared = (!is_alone).then(|| MACHINE.read());
-            ON_NIMBLE.set(on_nimble);
-            if wants_vm {
-                run_in_vm(&own_name, is_small)
-            } else {
-                test()
-            }
-            Ok(())
+            Ok(super::watchdog::watch(&own_name.clone(), limit, move || {
+                ON_NIMBLE.set(on_nimble);
+                if wants_vm { run_in_vm(&own_name, is_small) } else { test() }
+            })?)
         });
         let skipped = unmet.filter(|need| {
-            matches!(need, Need::GenuineReports | Need::Released)
+            matches!(need, Need::GenuineReports | Need::Released | Need::Timed)
                 || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));
         self.trials.push((is_alone, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));
+    }
+
+    /// Adds `test` twice: as one that any machine passes, and as one that demands a speed too.
+    pub(crate) fn add_timed(&mut self, module: &str, name: &str, needs: &[Need], test: fn(bool)) {
+        self.add(module, name, needs, move || test(false));
+        let needs = [&[Need::Timed], needs].concat();
+        self.add(module, &format!("timed::{name}"), &needs, move || test(true));
     }
 
     /// Adds a module's tests once more, on Nimble: those with `parts` in their names, or in a soak all.
