@@ -136,8 +136,8 @@ fn a_frozen_backup_costs_one_pause_of_at_most_the_timeout(is_timed: bool) {
     let (mut cluster, writer) = filled(Spec::default());
     cluster.signal("b", Signal::STOP);
     writer.advances();
-    cluster.wait("a", "it has given up on reaching b", |status| {
-        status["anchored"] == true && status["catch_up"][0]["error"].is_string()
+    cluster.wait("a", "it has dropped b, and tried to reach it again", |status| {
+        status["anchored"] == true && status["nodes"][1]["problem"].is_string()
     });
     writer.advances();
     cluster.signal("b", Signal::CONT);
