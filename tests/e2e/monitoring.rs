@@ -87,9 +87,8 @@ fn metrics_follow_the_volume_and_feed_every_alert() {
     cluster.rbc("a", &["scrub"]).ok();
     (0..30).for_each(|nth| scribble(&cluster, "a", home(100 * nth), BLOCK));
     model.check(&mut client);
-    // A block that a scrub and the client fetch at the same moment counts twice.
-    shows("repaired_blocks_total", "", |blocks| (30.0..=60.0).contains(&blocks));
-    shows("integrity_failures_total", "", |failures| (30.0..=60.0).contains(&failures));
+    shows("repaired_blocks_total", "", |blocks| blocks == 30.0);
+    shows("integrity_failures_total", "", |failures| failures == 30.0);
     let log: Vec<Value> =
         cluster.log("a").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let lines: Vec<_> = log.iter().filter(|line| line["event"] == "integrity_failure").collect();

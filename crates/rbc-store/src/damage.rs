@@ -1,11 +1,15 @@
 //! The blocks that no node has supplied, and which of them the operator has given up.
 
+use std::collections::VecDeque;
+
 use rbc_types::{Blocks, MAX_BLOCKS, RangeMap};
 
 use crate::layout::runs;
 
 /// At most this many separate runs of damaged blocks are remembered, for counting.
 const MAX_DAMAGED_RUNS: usize = 1 << 20;
+/// A block is rewritten twice only if this many others are repaired while a reader fetches it.
+const REMEMBERED_REPAIRS: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct Damage {
@@ -18,6 +22,9 @@ pub(crate) struct Damage {
     has_waived: bool,
     /// Whether new damage has been found since `take_suspicion`.
     is_suspect: bool,
+    /// How many blocks have been repaired, and the last of them, newest first.
+    repairs: u64,
+    repaired: VecDeque<u64>,
 }
 
 impl Damage {
@@ -52,6 +59,22 @@ impl Damage {
     pub(crate) fn clear(&mut self, blocks: &Blocks) {
         self.unmark(blocks);
         self.uncontest(blocks);
+    }
+
+    pub(crate) fn repair(&mut self, block: u64) {
+        self.unmark(&(block..block + 1));
+        (self.repairs, self.is_suspect) = (self.repairs + 1, true);
+        self.repaired.push_front(block);
+        self.repaired.truncate(REMEMBERED_REPAIRS);
+    }
+
+    pub(crate) fn repairs(&self) -> u64 {
+        self.repairs
+    }
+
+    /// Whether `block` has been repaired since there were that many `repairs`.
+    pub(crate) fn is_repaired_since(&self, repairs: u64, block: u64) -> bool {
+        self.repaired.iter().take((self.repairs - repairs) as usize).any(|other| *other == block)
     }
 
     pub(crate) fn suspect_if(&mut self, is_news: bool) {

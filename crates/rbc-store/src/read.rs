@@ -148,6 +148,7 @@ async fn recover(
     let leaf = |view: &View, block: u64| view.leaves[(block - span.start) as usize];
     let mut retries = REPAIR_RETRIES.iter();
     let cause = loop {
+        let repairs = core.lock().damage().repairs();
         let before = view(core, &span).await;
         let mut open = |block: u64, sealed: &[u8]| {
             let sealed = Buffer::copy_of(&sealed[at(span.start, block)]);
@@ -173,7 +174,7 @@ async fn recover(
                 }
             }
         }
-        let after = mend(core, &span, fetched).await;
+        let after = mend(core, &span, fetched, repairs).await;
         if wanted.iter().any(|&block| leaf(&before, block) != leaf(&after, block)) {
             continue;
         }
@@ -212,8 +213,13 @@ async fn recover(
 }
 
 /// Rewrites the fetched blocks whose leaves are still current, and returns the view that
-/// showed it.
-async fn mend(core: &Core, span: &Blocks, mut fetched: Vec<(u64, Leaf, Bytes)>) -> View {
+/// showed it. Another reader may have done so since the count of `repairs` was taken.
+async fn mend(
+    core: &Core,
+    span: &Blocks,
+    mut fetched: Vec<(u64, Leaf, Bytes)>,
+    repairs: u64,
+) -> View {
     // A failed disk takes no repairs, but its reads are still served from the others.
     let has_room = |state: &State| state.write_back().has_room(1);
     let writable = !fetched.is_empty() && core.wait(Wake::Room, has_room).await.is_ok();
@@ -222,6 +228,7 @@ async fn mend(core: &Core, span: &Blocks, mut fetched: Vec<(u64, Leaf, Bytes)>) 
     fetched.retain(|(block, leaf, _)| {
         view.leaves[(block - span.start) as usize] == *leaf
             && state.write_back().buffered(&(*block..block + 1)).is_empty()
+            && !state.damage().is_repaired_since(repairs, *block)
     });
     if writable && !fetched.is_empty() && state.stake() != Stake::Overwritten {
         core.integrity().note(fetched.len(), format_args!("block {}", fetched[0].0), true);

@@ -50,7 +50,6 @@ pub(crate) struct State {
 /// What only [`Health`] reads.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Tally {
-    pub(crate) repaired_blocks: u64,
     pub(crate) copied_blocks: u64,
     pub(crate) progress: f64,
 }
@@ -195,7 +194,7 @@ impl State {
     pub(crate) fn health(&self) -> Health {
         Health {
             failure: self.failure.clone(),
-            repaired_blocks: self.tally.repaired_blocks,
+            repaired_blocks: self.damage.repairs(),
             damaged_blocks: self.damage.count(),
             awaits_page: self.leaves.missing_page().is_some(),
             is_full: self.journal.overflows(),
@@ -318,9 +317,7 @@ impl State {
 
     /// Queues good copies of single blocks, whose leaves are current and durable.
     pub(crate) fn repair(&mut self, blocks: Vec<(u64, Bytes)>) {
-        self.damage.suspect_if(true);
-        self.tally.repaired_blocks += blocks.len() as u64;
-        blocks.iter().for_each(|(block, _)| self.damage.unmark(&(*block..block + 1)));
+        blocks.iter().for_each(|(block, _)| self.damage.repair(*block));
         self.write_back.rewrite(self.journal.journaled(), blocks);
     }
 

@@ -378,6 +378,30 @@ fn a_block_that_is_written_during_a_scrub_does_not_count_as_damaged() {
 }
 
 #[test]
+fn a_block_that_two_readers_fetch_is_repaired_once() {
+    simulate(async {
+        let (disk, other_disk) = (blank_disk(), blank_disk());
+        let mut source = Driver::start(&other_disk, 1, WriteIndex(0)).await;
+        source.write(0..1, 1);
+        source.checkpoint().await;
+        disk.restore(other_disk.image());
+        corrupt(&disk, [LAYOUT.data(0)]);
+        let driver = Driver::start(&disk, 2, WriteIndex(0)).await;
+        driver.store.set_sources(vec![Arc::new(Other(source.store.clone()))]);
+        // The first reader's answer comes long after the second's repair is in place.
+        other_disk.slow_by(Duration::from_secs(1));
+        let second = async {
+            driver.process.sleep(Duration::from_millis(100)).await;
+            other_disk.slow_by(Duration::ZERO);
+            driver.read(0).await
+        };
+        assert_eq!(tokio::join!(driver.read(0), second), (Ok(1), Ok(1)));
+        let health = driver.store.health();
+        assert_eq!((health.repaired_blocks, health.integrity_failures), (1, 1));
+    });
+}
+
+#[test]
 fn replay_keeps_a_flushed_leaf_as_damage_and_never_falls_back_past_it() {
     for (is_flushed, expected) in [(true, Err(0)), (false, Ok(1))] {
         simulate(async {
