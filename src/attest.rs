@@ -41,12 +41,17 @@ pub(crate) fn verify(args: &VerifyArgs) -> anyhow::Result<()> {
 
 /// The highest `min_tcb` that the report passes.
 fn floor(report: &Report, generation: Generation) -> String {
-    let parts = |tcb: Tcb| [tcb.fmc, tcb.bootloader, tcb.tee, tcb.snp, tcb.microcode];
-    let lowest = parts(report.reported_tcb()).into_iter().zip(parts(report.launch_tcb()));
-    let named = ["fmc", "bootloader", "tee", "snp", "microcode"].into_iter().zip(lowest);
+    let Tcb { fmc, bootloader, tee, snp, microcode } = report.lowest_tcb();
+    let named = [
+        ("fmc", fmc),
+        ("bootloader", bootloader),
+        ("tee", tee),
+        ("snp", snp),
+        ("microcode", microcode),
+    ]
+    .into_iter();
     let named = named.filter(|(name, _)| *name != "fmc" || generation == Generation::Turin);
-    let parts =
-        Vec::from_iter(named.map(|(name, (now, then))| format!("{name} = {}", now.min(then))));
+    let parts = Vec::from_iter(named.map(|(name, version)| format!("{name} = {version}")));
     format!("min_tcb.{} = {{ {} }}", generation.to_string().to_lowercase(), parts.join(", "))
 }
 
@@ -57,10 +62,7 @@ pub(crate) fn report(common: &Common, args: &ReportArgs) -> anyhow::Result<()> {
         None => common.config().ok(),
     };
     let (source, vmpl) = config.and_then(|config| config.report_source()).unwrap_or_default();
-    // If a challenge could choose the first half, this report could bind its author's TLS key.
-    let mut data = [0; 64];
-    data[32..].copy_from_slice(&args.challenge.unwrap_or_default());
-    let (report, certificates) = source.report(&data, vmpl)?;
+    let (report, certificates) = source.answer(args.challenge.unwrap_or_default(), vmpl)?;
     let save = |name: &str, bytes: &[u8]| {
         let path = args.out.join(name);
         let saved = fs::create_dir_all(&args.out).and_then(|()| fs::write(&path, bytes));

@@ -3,29 +3,21 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use rbc_config::{CommandError, redact};
+use rbc_config::{CommandError, ERROR_PREFIX, redact};
 use rbc_ledger::LedgerError;
 use rbc_node::RegisterError;
 
 use crate::output::Stderr;
 
-/// The background process's own message and status.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct Relayed(pub(crate) String, pub(crate) u8);
-
-/// What precedes an error on standard error.
-pub(crate) const PREFIX: &str = "rbc: ";
-
 pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
-    writeln!(Stderr, "{PREFIX}{error:#}").ok();
+    writeln!(Stderr, "{ERROR_PREFIX}{error:#}").ok();
     ExitCode::from(match error.downcast_ref() {
-        Some(CommandError::Unanswered(_) | CommandError::Ended(_)) => 1,
+        Some(CommandError::Relayed(_, status)) => *status,
         Some(CommandError::Usage(_) | CommandError::OtherVolume(_)) => 2,
         Some(CommandError::Unproved(_)) => 3,
         Some(CommandError::NotPrimary(_)) => 4,
         None if is_unproved(error) => 3,
-        None => error.downcast_ref().map_or(1, |Relayed(_, status)| *status),
+        Some(CommandError::Unanswered(_)) | None => 1,
     })
 }
 

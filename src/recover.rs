@@ -1,20 +1,15 @@
 //! `rbc recover`.
 
-use rbc_config::{Target, usage};
-use rbc_daemon::request::Recover;
+use rbc_config::Target;
 use rbc_daemon::word;
 use rbc_node::{Founding, Outage, Terms};
-use rbc_recovery::{MAX_NODES, NodeEntry};
+use rbc_recovery::NodeEntry;
 use rbc_types::BLOCK_BYTES;
 
 use crate::cli::RecoverArgs;
-use crate::operate::PATIENCE;
 use crate::output::{say_json, show_size};
 
 pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
-    if args.nodes.len() > MAX_NODES {
-        return Err(usage(format!("a volume has at most {MAX_NODES} nodes")));
-    }
     let spelled = |name: String| target.config.spelling(&name).cloned().unwrap_or(name);
     let nodes = args.nodes.into_iter().map(|node| NodeEntry { name: spelled(node.name), ..node });
     let terms = Terms {
@@ -25,10 +20,7 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
         nodes: Some(Vec::from_iter(nodes)).filter(|nodes| !nodes.is_empty()),
     };
     let (consented, options) = (args.accept_rollback.is_some(), options(&terms));
-    if !options.is_empty() {
-        check_node_reads_terms(target)?;
-    }
-    let outage = target.ask(Recover { token: args.accept_rollback, terms }, Some(PATIENCE))?;
+    let outage = rbc_config::recover(target, terms, args.accept_rollback)?;
     let chosen = outage.chosen.as_deref().unwrap_or_default();
     if args.json {
         say_json(&outage)?;
@@ -45,16 +37,6 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
     } else {
         say!("Your consent is recorded. The volume reopens from the disk of node {chosen}.");
     }
-    Ok(())
-}
-
-/// A node of the first release would ignore them, and offer something else.
-fn check_node_reads_terms(target: &Target) -> anyhow::Result<()> {
-    let status = target.status()?.node;
-    anyhow::ensure!(
-        status.record_version.is_some() || status.primary.is_none(),
-        "the running node is too old for these options; upgrade it by starting it again with this rbc"
-    );
     Ok(())
 }
 

@@ -1,6 +1,8 @@
 //! What a consent covers, and what the operator is told before it.
 
-use crate::harness::{Cluster, Model, Spec, Suite, own_address};
+use std::time::Duration;
+
+use crate::harness::{Cluster, Model, Spec, Suite, outlast, own_address};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
@@ -106,7 +108,8 @@ fn a_removed_disk_stays_a_fallback() {
     cluster.reason("b", "removed");
     cluster.wait("a", "it is alone", |status| status["anchored"] == true);
     model.clone().fill(&mut cluster.client("a"));
-    cluster.wait("a", "it catches nobody up", |status| status["catch_up"][0].is_null());
+    // The primary's pause before a catch-up gives no sign of itself.
+    outlast(Duration::from_secs(2), || assert_eq!(cluster.status("b")["copied_blocks"], 0));
     cluster.stop("b");
 
     cluster.kill(&["a"]);

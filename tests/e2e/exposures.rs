@@ -9,7 +9,7 @@ use rcgen::{CertificateParams, DnType, Issuer, KeyPair};
 use serde_json::json;
 
 use crate::doctor::{PLAIN_SWAP, faking, under};
-use crate::harness::network::{HOSTS, address};
+use crate::harness::network::{MACHINES, address};
 use crate::harness::{
     Cluster, Endorsers, Etcd, Need, Network, Ran, Spec, Suite, command_in, program, sh,
 };
@@ -91,7 +91,7 @@ fn status_names_each_exposure_on_any_node() {
 
 fn an_etcd_that_lets_anyone_in_is_exposed() {
     let network = Network::new();
-    let [a, _, ledger] = HOSTS.map(|host| (network.namespace(host), address(host)));
+    let [a, _, ledger] = MACHINES.map(|host| (network.namespace(host), address(host)));
     let mut etcd = Etcd::start(1, true, Some((&ledger.0, &ledger.1)));
     let folder = tempfile::tempdir_in(IN_MEMORY).unwrap();
     ["ca.pem", "client.pem", "client.key"]

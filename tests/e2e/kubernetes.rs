@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::harness::kubernetes::{Kubernetes, is_ready};
-use crate::harness::network::{HOSTS, address};
+use crate::harness::network::{MACHINES, address};
 use crate::harness::{
     Cluster, Etcd, LoopDisk, Mount, Need, Network, Ran, Spec, Suite, eventually, sh, source,
 };
@@ -118,7 +118,7 @@ fn of_the_volume(mut pods: Vec<Value>) -> Vec<Value> {
 
 fn a_claim_binds_and_an_update_waits_for_each_copy() {
     let network = Network::new();
-    let [a, b, control] = HOSTS.map(|host| (network.namespace(host), address(host)));
+    let [a, b, control] = MACHINES.map(|host| (network.namespace(host), address(host)));
     let etcd = Etcd::start(1, false, Some((&control.0, &control.1)));
     let machines = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
     let mut kube = Kubernetes::start(&network, &etcd.endpoints[0]);

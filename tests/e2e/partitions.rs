@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::network::{HOSTS, Partition, address};
+use crate::harness::network::{MACHINES, Partition, address};
 use crate::harness::{
     Cluster, Etcd, Model, Need, Network, Spec, Suite, Writer, eventually, outlast,
 };
@@ -34,7 +34,7 @@ pub(crate) fn add(suite: &mut Suite) {
 
 fn start() -> (Network, Etcd, Cluster, Writer) {
     let network = Network::new();
-    let [a, b, ledger] = HOSTS.map(|machine| (network.namespace(machine), address(machine)));
+    let [a, b, ledger] = MACHINES.map(|machine| (network.namespace(machine), address(machine)));
     let etcd = Etcd::start(1, false, Some((&ledger.0, &ledger.1)));
     let cluster = Cluster::start(Spec {
         ledger: Some(&etcd.url()),
@@ -137,7 +137,7 @@ fn reads_go_on_with_the_backup_alone_or_the_ledger_alone() {
 
 fn the_machine_of_the_only_etcd_is_not_safe_to_stop() {
     let network = Network::new();
-    let [a, b, _] = HOSTS.map(|machine| (network.namespace(machine), address(machine)));
+    let [a, b, _] = MACHINES.map(|machine| (network.namespace(machine), address(machine)));
     let etcd = Etcd::start(1, false, Some((&b.0, &b.1)));
     let machines = [(&*a.0, &*a.1), (&*b.0, &*b.1)];
     let cluster =

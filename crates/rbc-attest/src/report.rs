@@ -106,6 +106,18 @@ impl Report {
         self.tcb(LAUNCH_TCB)
     }
 
+    /// The oldest version of each part, of those at the launch and now.
+    pub fn lowest_tcb(&self) -> Tcb {
+        let (now, then) = (self.reported_tcb(), self.launch_tcb());
+        Tcb {
+            fmc: now.fmc.min(then.fmc),
+            bootloader: now.bootloader.min(then.bootloader),
+            tee: now.tee.min(then.tee),
+            snp: now.snp.min(then.snp),
+            microcode: now.microcode.min(then.microcode),
+        }
+    }
+
     /// `VCEK`, the chip's own key, or `VLEK`, a cloud provider's.
     pub fn signing_key(&self) -> &'static str {
         if self.key_info().signing_key() == 0 { "VCEK" } else { "VLEK" }

@@ -22,6 +22,18 @@ pub struct Source {
 }
 
 impl Source {
+    /// A report for whoever has chosen `challenge`. If that could choose the first half of the
+    /// report's data, the report could bind its author's TLS key.
+    pub fn answer(
+        &self,
+        challenge: [u8; 32],
+        vmpl: u32,
+    ) -> Result<(Report, Certificates), AttestError> {
+        let mut data = [0; 64];
+        data[32..].copy_from_slice(&challenge);
+        self.report(&data, vmpl)
+    }
+
     /// A new report that carries `data`, and the certificates at hand. It blocks.
     pub fn report(
         &self,

@@ -1,6 +1,7 @@
 //! The errors that a caller tells from the rest.
 
-use std::process::ExitStatus;
+/// What precedes an error on standard error.
+pub const ERROR_PREFIX: &str = "rbc: ";
 
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
@@ -19,9 +20,9 @@ pub enum CommandError {
         "node {0:?} is the primary; to replace it use --takeover, or to run as a backup use `rbc serve`"
     )]
     NotPrimary(String),
-    /// The process that was started in the background.
-    #[error("the node ended ({0})")]
-    Ended(ExitStatus),
+    /// The message and the exit status of a node that was started in the background.
+    #[error("{0}")]
+    Relayed(String, u8),
 }
 
 pub fn usage(message: impl ToString) -> anyhow::Error {

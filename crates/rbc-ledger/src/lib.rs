@@ -28,7 +28,7 @@ pub trait Ledger: Send + Sync + 'static {
     /// Adds entry number `index`, if the latest is the one before. Otherwise fails with `Conflict`.
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError>;
 
-    /// The same, but only on top of `previous`. A store that was emptied or restored gives an index
+    /// The same, but only on top of `previous`. A backend that was emptied or restored gives an index
     /// out twice, and an append from its former life must not land in the new one. A back end that
     /// cannot go back needs no more than the index.
     async fn append_after(
@@ -48,7 +48,7 @@ pub trait Ledger: Send + Sync + 'static {
         nonce: [u8; 16],
     ) -> Result<(u64, Vec<u8>), LedgerError>;
 
-    /// Fails if an append to `label` would now be turned away, as by a full or read-only store that
+    /// Fails if an append to `label` would now be turned away, as by a full or read-only backend that
     /// still answers reads. It changes nothing.
     async fn try_append(&self, label: &str) -> Result<(), LedgerError>;
 

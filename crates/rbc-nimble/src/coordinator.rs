@@ -1,7 +1,7 @@
-//! Appends and reads, between the store and the endorsers.
+//! Appends and reads, between the backend and the endorsers.
 //!
 //! Nobody trusts a coordinator, and it keeps nothing that matters, so each client runs its own. An
-//! entry goes into the store first, which settles races. Whoever meets it there finishes its append.
+//! entry goes into the backend first, which settles races. Whoever meets it there finishes its append.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub trait Service: Send + Sync + 'static {
     /// A ledger's latest entry, with votes that cover `nonce`.
     async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest>;
 
-    /// Fails if the store would now turn an append away.
+    /// Fails if the backend would now turn an append away.
     async fn try_append(&self, _label: Label) -> Result<()> {
         Ok(())
     }
@@ -47,7 +47,7 @@ pub trait Service: Send + Sync + 'static {
 /// The [`Service`] of one instance, which also replaces its endorsers.
 pub struct Coordinator {
     pub(crate) identity: Hash,
-    pub(crate) store: Arc<dyn Ledger>,
+    pub(crate) backend: Arc<dyn Ledger>,
     pub(crate) network: Arc<dyn Network>,
     known: Mutex<Option<Arc<Known>>>,
     /// Calls that wait for one replacement take turns at finishing it.
@@ -62,16 +62,16 @@ struct Known {
 
 impl Coordinator {
     /// It runs on [`Network::runtime`], so by default its methods need a tokio runtime.
-    pub fn new(identity: Hash, store: Arc<dyn Ledger>, network: Arc<dyn Network>) -> Self {
-        Self { identity, store, network, known: Mutex::default(), resuming: ().into() }
+    pub fn new(identity: Hash, backend: Arc<dyn Ledger>, network: Arc<dyn Network>) -> Self {
+        Self { identity, backend, network, known: Mutex::default(), resuming: ().into() }
     }
 
-    /// What the store says now.
+    /// What the backend says now.
     pub async fn roster(&self) -> Result<Roster> {
-        Ok(Roster::load(&*self.store, self.identity).await?.1)
+        Ok(Roster::load(&*self.backend, self.identity).await?.1)
     }
 
-    /// The store's roster, and for each current member why it cannot vote, if it cannot.
+    /// The backend's roster, and for each current member why it cannot vote, if it cannot.
     pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>)> {
         let roster = self.roster().await?;
         let Panel { mandate, addresses } = &roster.current;
@@ -156,7 +156,7 @@ impl Coordinator {
     async fn read_from(&self, label: Label, height: u64) -> Result<(Stored, Receipt)> {
         let mut attempts = 0;
         loop {
-            let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
+            let stored = Stored::load(&*self.backend, &Stored::place(label)).await?;
             let has =
                 stored.as_ref().map_or(0, |stored| stored.entry.previous.height.saturating_add(1));
             let Some(stored) = stored.filter(|_| has >= height) else {
@@ -197,8 +197,8 @@ impl Service for Coordinator {
         let (place, tail) = (Stored::place(entry.label(operator)), entry.tail(operator));
         let kept_receipt =
             |later: Stored| later.previous_receipt.filter(|_| later.entry.previous == tail);
-        match stored.save(&*self.store, &place, tail.height).await {
-            Err(LedgerError::Conflict) => match Stored::load(&*self.store, &place).await? {
+        match stored.save(&*self.backend, &place, tail.height).await {
+            Err(LedgerError::Conflict) => match Stored::load(&*self.backend, &place).await? {
                 Some(same) if same.entry == entry => {}
                 other => return other.and_then(kept_receipt).ok_or(LedgerError::Conflict),
             },
@@ -207,7 +207,7 @@ impl Service for Coordinator {
         let request = if tail.height == 1 { Request::NewLedger } else { Request::Append };
         match self.poll(request(entry)).await {
             Err(error) => {
-                Stored::load(&*self.store, &place).await?.and_then(kept_receipt).ok_or(error)
+                Stored::load(&*self.backend, &place).await?.and_then(kept_receipt).ok_or(error)
             }
             receipt => receipt,
         }
@@ -215,7 +215,7 @@ impl Service for Coordinator {
 
     async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest> {
         let operator = self.operator().await?;
-        let stored = Stored::load(&*self.store, &Stored::place(label)).await?;
+        let stored = Stored::load(&*self.backend, &Stored::place(label)).await?;
         // This also finishes an append whose coordinator has died, and rolls laggards forward.
         let (tail, request) = match &stored {
             Some(Stored { entry, .. }) => {
@@ -233,7 +233,7 @@ impl Service for Coordinator {
     }
 
     async fn try_append(&self, label: Label) -> Result<()> {
-        self.store.try_append(&Stored::place(label)).await
+        self.backend.try_append(&Stored::place(label)).await
     }
 
     fn warning(&self) -> Option<String> {

@@ -1,4 +1,4 @@
-//! Starting an instance: from nothing, or from what the store has of one whose endorsers are lost.
+//! Starting an instance: from nothing, or from what the backend has of one whose endorsers are lost.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::{Network, Recruits, Result, Roster, Stored};
 
 const PARALLEL_READS: usize = 16;
 
-/// What a store has of an instance. Its owners wrote each entry, but it may be an old one.
+/// What a backend has of an instance. Its owners wrote each entry, but it may be an old one.
 #[derive(Default)]
 pub struct Salvage {
     /// The tail of each ledger.
@@ -24,18 +24,18 @@ pub struct Salvage {
 
 impl Salvage {
     /// Reads every ledger of the instance `identity`.
-    pub async fn from_store(store: &dyn Backend, identity: Hash) -> Result<Self> {
+    pub async fn from_backend(backend: &dyn Backend, identity: Hash) -> Result<Self> {
         let Charter { operator, mut forebears, .. } =
-            Roster::load(store, identity).await?.1.current.mandate.charter;
+            Roster::load(backend, identity).await?.1.current.mandate.charter;
         forebears.push(identity);
         let mut salvage = Self { forebears, ..Self::default() };
-        let places = stream::iter(store.labels(ENTRY_PREFIX).await?);
-        let read = async |place: String| (Stored::find(store, &place).await, place);
+        let places = stream::iter(backend.labels(ENTRY_PREFIX).await?);
+        let read = async |place: String| (Stored::find(backend, &place).await, place);
         let mut items = places.map(read).buffer_unordered(PARALLEL_READS);
         while let Some((item, place)) = items.next().await {
             // A newer format is an error: the new instance would lack that ledger for good.
             match item? {
-                // Any other belongs to another operator, who shares the store.
+                // Any other belongs to another operator, who shares the backend.
                 Some(Some(stored)) if Stored::place(stored.entry.label(operator)) == place => {
                     if salvage.forebears.iter().any(|old| stored.is_authentic(operator, *old)) {
                         salvage
@@ -63,7 +63,7 @@ impl Salvage {
 /// That is never the old one. Endorsers that seem lost may only be paused, and the host could bring
 /// them back at any later time, with the ledgers as they were.
 pub async fn found(
-    store: &dyn Ledger,
+    backend: &dyn Ledger,
     network: &Arc<dyn Network>,
     operator: &SecretKey,
     recruits: &Recruits,
@@ -78,8 +78,8 @@ pub async fn found(
     let identity = charter.identity();
     let current = recruits.enlist(network, operator, (charter, 0)).await?;
     let roster = Roster::new(current, None);
-    // The store first: if it fails, the endorsers are not left active for nothing.
-    roster.save(store, 1).await?;
+    // The backend first: if it fails, the endorsers are not left active for nothing.
+    roster.save(backend, 1).await?;
     install(network, &roster.current, state, None).await?;
     Ok(identity)
 }

@@ -1,6 +1,6 @@
 //! Replacing the endorsers: finalize the old, initialize the new, activate them.
 //!
-//! Only its beginning needs the operator's key. From then on the store's roster and the endorsers'
+//! Only its beginning needs the operator's key. From then on the backend's roster and the endorsers'
 //! own answers say how far it is, so any coordinator can finish it, and several can try at once.
 
 use std::sync::Arc;
@@ -18,7 +18,7 @@ impl Coordinator {
     /// way, unless that one's endorsers are gone, or are out of reach before it has begun.
     pub async fn replace(&self, operator: &SecretKey, recruits: &Recruits) -> Result<()> {
         let (index, Roster { current, next, is_finalizing }) =
-            Roster::load(&*self.store, self.identity).await?;
+            Roster::load(&*self.backend, self.identity).await?;
         if let Some(next) = next {
             let there = next.ask_all(&self.network, Request::Proof, |_| Some(())).await;
             if next.has_majority(&there) || (is_finalizing && !there.is_hopeless()) {
@@ -28,14 +28,14 @@ impl Coordinator {
         // An announcement that can never be carried out would hide that the ledger is lost.
         let votes = current.survey(&self.network).await;
         if votes.is_hopeless() {
-            let is_overtaken = Roster::load(&*self.store, self.identity).await?.0 != index;
+            let is_overtaken = Roster::load(&*self.backend, self.identity).await?.0 != index;
             return Err(if is_overtaken { LedgerError::Conflict } else { votes.shortfall() });
         }
         let Mandate { charter, view, .. } = current.mandate.clone();
         let next = recruits
             .enlist(&self.network, operator, (charter, view.number.saturating_add(1)))
             .await?;
-        Roster::new(current, Some(next)).save(&*self.store, index.saturating_add(1)).await?;
+        Roster::new(current, Some(next)).save(&*self.backend, index.saturating_add(1)).await?;
         tracing::debug!(step = "announced");
         self.resume().await
     }
@@ -60,7 +60,7 @@ impl Coordinator {
     }
 
     async fn try_to_finish(&self) -> Result<()> {
-        let (mut index, roster) = Roster::load(&*self.store, self.identity).await?;
+        let (mut index, roster) = Roster::load(&*self.backend, self.identity).await?;
         let Some(new) = &roster.next else { return Ok(()) };
         // Nothing is finalized unless the new ones are there to take over.
         let pick = |answer| if let Answer::Proof(proof) = answer { Some(proof) } else { None };
@@ -75,7 +75,7 @@ impl Coordinator {
         }
         if !roster.is_finalizing {
             index = index.saturating_add(1);
-            Roster { is_finalizing: true, ..roster.clone() }.save(&*self.store, index).await?;
+            Roster { is_finalizing: true, ..roster.clone() }.save(&*self.backend, index).await?;
         }
         let is_active = match proofs.answers.into_iter().find_map(|(_, proof)| proof) {
             Some(proof) => activate(&self.network, new, proof).await.is_ok(),
@@ -85,7 +85,7 @@ impl Coordinator {
             hand_over(&self.network, &roster.current, new).await?;
         }
         tracing::debug!(step = "activated");
-        Roster::new(new.clone(), None).save(&*self.store, index.saturating_add(1)).await
+        Roster::new(new.clone(), None).save(&*self.backend, index.saturating_add(1)).await
     }
 }
 

@@ -1,15 +1,15 @@
 //! Ledgers that the host cannot roll back, after Nimble (Angel et al., OSDI 2023).
 //!
 //! An application keeps its state, or a hash of it, in a ledger through a [`Client`], which trusts
-//! only the instance's identity. A [`Coordinator`] does the work for it, between an untrusted store
+//! only the instance's identity. A [`Coordinator`] does the work for it, between an untrusted backend
 //! and the endorsers, and returns their signatures as [`Receipt`]s.
 //!
 //! ```no_run
 //! # use std::sync::Arc;
 //! # use rbc_nimble::{Client, Coordinator, GrpcNetwork};
 //! # async fn run(identity: [u8; 32], secret: [u8; 32]) -> Result<(), rbc_ledger::LedgerError> {
-//! let store = Arc::new(rbc_ledger::FileLedger::new("/var/lib/store".into()));
-//! let coordinator = Coordinator::new(identity, store, Arc::new(GrpcNetwork::default()));
+//! let backend = Arc::new(rbc_ledger::FileLedger::new("/var/lib/store".into()));
+//! let coordinator = Coordinator::new(identity, backend, Arc::new(GrpcNetwork::default()));
 //! let client = Client::new(identity, &secret, Arc::new(coordinator));
 //!
 //! let (index, state) = client.read("attempts").await?.unwrap_or((0, vec![0]));

@@ -1,4 +1,4 @@
-//! What a coordinator keeps in the store, which nobody trusts.
+//! What a coordinator keeps in the backend, which nobody trusts.
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rbc_endorser::{Entry, Hash, Label, PublicKey, hash};
@@ -14,7 +14,7 @@ pub(crate) const ENTRY_PREFIX: &str = "nimble-ledger-";
 /// Random bytes that tell one client's entry from another's with the same block.
 pub type Tag = [u8; 16];
 
-/// A ledger's latest entry. Its index in the store is its height.
+/// A ledger's latest entry. Its index in the backend is its height.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Stored {
     /// What the owner has signed.
@@ -43,14 +43,14 @@ impl Stored {
         format!("{ENTRY_PREFIX}{}", hex::encode(label.0))
     }
 
-    pub(crate) async fn load(store: &dyn Ledger, place: &str) -> Result<Option<Self>> {
-        let found = Self::find(store, place).await?;
+    pub(crate) async fn load(backend: &dyn Ledger, place: &str) -> Result<Option<Self>> {
+        let found = Self::find(backend, place).await?;
         found.map(|stored| stored.ok_or_else(|| damaged(place))).transpose()
     }
 
     /// The same, with `Some(None)` for a damaged item.
-    pub(crate) async fn find(store: &dyn Ledger, place: &str) -> Result<Option<Option<Self>>> {
-        Ok(load(store, place, TAGGED, Self::decode).await?.map(|(_, stored)| stored))
+    pub(crate) async fn find(backend: &dyn Ledger, place: &str) -> Result<Option<Option<Self>>> {
+        Ok(load(backend, place, TAGGED, Self::decode).await?.map(|(_, stored)| stored))
     }
 
     fn decode(version: u8, mut body: &[u8]) -> Option<Self> {
@@ -63,11 +63,11 @@ impl Stored {
         Some(Self { entry, block, previous_receipt, tag })
     }
 
-    pub(crate) async fn save(&self, store: &dyn Ledger, place: &str, index: u64) -> Result<()> {
+    pub(crate) async fn save(&self, backend: &dyn Ledger, place: &str, index: u64) -> Result<()> {
         let fields = (&self.entry, &self.block, &self.previous_receipt);
         match self.tag {
-            None => save(store, place, (VERSION, fields), index).await,
-            Some(tag) => save(store, place, (TAGGED, fields, tag), index).await,
+            None => save(backend, place, (VERSION, fields), index).await,
+            Some(tag) => save(backend, place, (TAGGED, fields, tag), index).await,
         }
     }
 
@@ -99,11 +99,11 @@ impl Roster {
     }
 
     /// The latest, with its index.
-    pub(crate) async fn load(store: &dyn Ledger, identity: Hash) -> Result<(u64, Self)> {
+    pub(crate) async fn load(backend: &dyn Ledger, identity: Hash) -> Result<(u64, Self)> {
         let place = Self::place(identity);
         let decode =
             |version, body: &[u8]| borsh::from_slice(body).ok().filter(|_| version == VERSION);
-        let found: Option<(u64, Self)> = match load(store, &place, VERSION, decode).await? {
+        let found: Option<(u64, Self)> = match load(backend, &place, VERSION, decode).await? {
             Some((index, roster)) => Some((index, roster.ok_or_else(|| damaged(&place))?)),
             None => None,
         };
@@ -117,20 +117,20 @@ impl Roster {
         })
     }
 
-    pub(crate) async fn save(&self, store: &dyn Ledger, index: u64) -> Result<()> {
-        save(store, &Self::place(self.current.mandate.charter.identity()), (VERSION, self), index)
+    pub(crate) async fn save(&self, backend: &dyn Ledger, index: u64) -> Result<()> {
+        save(backend, &Self::place(self.current.mandate.charter.identity()), (VERSION, self), index)
             .await
     }
 }
 
 /// An item's index and, unless it is damaged, what `decode` makes of its version and body.
 async fn load<T>(
-    store: &dyn Ledger,
+    backend: &dyn Ledger,
     place: &str,
     newest: u8,
     decode: fn(u8, &[u8]) -> Option<T>,
 ) -> Result<Option<(u64, Option<T>)>> {
-    let (index, bytes) = match store.read_latest(place, [0; 16]).await {
+    let (index, bytes) = match backend.read_latest(place, [0; 16]).await {
         Err(LedgerError::NotFound) => return Ok(None),
         read => read?,
     };
@@ -147,15 +147,15 @@ fn damaged(place: &str) -> LedgerError {
 }
 
 async fn save(
-    store: &dyn Ledger,
+    backend: &dyn Ledger,
     place: &str,
     item: impl BorshSerialize,
     index: u64,
 ) -> Result<()> {
     let bytes = borsh::to_vec(&item).expect("nothing here has 2^32 items");
     if index == 1 {
-        store.create(place, &bytes).await
+        backend.create(place, &bytes).await
     } else {
-        store.append(place, &bytes, index).await
+        backend.append(place, &bytes, index).await
     }
 }

@@ -267,6 +267,13 @@ impl Register {
             if new == *old.record {
                 return Ok(old.record.clone());
             }
+            if cfg!(debug_assertions) {
+                let mut twice = new.clone();
+                assert!(
+                    change(&mut twice).is_err() || twice == new,
+                    "a change would be made twice"
+                );
+            }
             new.validate()?;
             let index = old.entry.index + 1;
             let bytes = encode(&self.keys, &self.label, index, &new);

@@ -52,7 +52,7 @@ impl Timeouts {
             first_retry: tick / 2,
             tick,
             slow_tick: tick * 2,
-            spare_join: (timeout / 12).max(Duration::from_millis(400)),
+            spare_join: (timeout / 12).max(Duration::from_millis(400)).min(patience),
             probe: timeout / 4,
             survey: timeout / 2,
             gather: timeout / 2,
@@ -77,9 +77,9 @@ mod tests {
 
     #[test]
     fn each_wait_outlasts_those_that_it_contains() {
-        for timeout in [100, 1000, 5000, 60_000, 600_000].map(Duration::from_millis) {
+        for timeout in [500, 1000, 5000, 60_000, 3_600_000].map(Duration::from_millis) {
             let it = Timeouts::new(timeout);
-            let chains: [&[Duration]; 7] = [
+            let chains: [&[Duration]; 6] = [
                 // Nodes that start together get several probes in before either opens alone.
                 &[it.first_probe, it.first_retry, it.tick, it.slow_tick, it.probe, it.gather],
                 &[it.probe, it.survey, it.patience, it.call, it.fetch, it.join, it.settle],
@@ -90,12 +90,11 @@ mod tests {
                 // A renewal has time for a new connection before reads are held.
                 &[it.tick + it.probe, it.renewal, it.lease],
                 &[it.fetch, it.search, it.settle, it.verify],
-                &[it.spare_join, it.join],
             ];
             for chain in chains {
                 assert!(chain.is_sorted_by(|a, b| a < b), "with {timeout:?}: {chain:?}");
             }
-            assert!(it.stall > it.slow_tick);
+            assert!(it.stall > it.slow_tick && it.spare_join <= it.patience);
         }
     }
 }

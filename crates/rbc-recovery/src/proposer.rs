@@ -199,8 +199,9 @@ impl Proposer {
     }
 
     /// What to activate, once the proposer itself has joined. `opening` is the end of the opening batch.
-    pub fn configuration(&self, opening: Position) -> Option<Configuration> {
+    pub fn configuration(&self, opening: Position, now: Duration) -> Option<Configuration> {
         assert_eq!(opening.ballot, self.ballot());
+        assert!(now >= self.not_before, "the last primary may still be serving reads");
         self.has_joined(&self.me).then(|| Configuration {
             primary: self.me.clone(),
             backups: self.backups().filter(|backup| self.has_joined(backup)).cloned().collect(),

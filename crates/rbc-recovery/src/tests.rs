@@ -254,7 +254,7 @@ fn settled_at(index: u64) -> Option<(Reach, Digest)> {
 /// The backups that `proposer` would activate.
 fn backups_of(proposer: &Proposer) -> Option<Vec<String>> {
     let opening = Position { ballot: proposer.ballot(), ..Position::default() };
-    Some(proposer.configuration(opening)?.backups.into_iter().map(|it| it.name).collect())
+    Some(proposer.configuration(opening, NOW)?.backups.into_iter().map(|it| it.name).collect())
 }
 
 #[test]
@@ -449,5 +449,30 @@ fn when_a_node_yields_to_an_unfinished_ballot() {
         assert!(!intents.must_yield(&record, is_recent, |_| rival));
         let record = proposed(record, &member(1));
         assert_eq!(intents.must_yield(&record, is_recent, |_| rival), expected, "{row:?}");
+    }
+}
+
+#[test]
+fn what_an_acceptor_answers_to_ballot_2() {
+    use Refusal::{Stopped, Stranger, Superseded};
+    let (higher, nothing) = (Err(Superseded(Ballot(3))), |_: &mut Acceptor| {});
+    // What has happened since it took that ballot's opening batch, whether work for the ballot may
+    // go on, whether it takes its batches, and whether it has a state to answer with.
+    let table: [(fn(&mut Acceptor), _, _, _); 6] = [
+        (nothing, Ok(()), Ok(()), true),
+        (|it| assert_eq!(it.promise(Ballot(1)), Err(Superseded(ACTIVE))), Ok(()), Ok(()), true),
+        (|it| it.promise(Ballot(3)).unwrap(), higher, higher, true),
+        (Acceptor::forget, Ok(()), Err(Stranger), false),
+        (Acceptor::stop, Err(Stopped), Err(Stopped), true),
+        (|it| *it = Acceptor::default(), Ok(()), Err(Stranger), false),
+    ];
+    for (nth, (event, check, follows, has_opened)) in table.into_iter().enumerate() {
+        let mut acceptor = Acceptor::default();
+        acceptor.promise(ACTIVE).unwrap();
+        acceptor.open(ACTIVE);
+        event(&mut acceptor);
+        let answers = (acceptor.check(ACTIVE), acceptor.follows(ACTIVE), acceptor.has_opened());
+        assert_eq!(answers, (check, follows, has_opened), "row {nth}");
+        assert_eq!((acceptor.is_current(), acceptor.promise(ACTIVE)), (follows.is_ok(), check));
     }
 }

@@ -269,7 +269,7 @@ impl State {
             }
             (Stage::Joining { parent, .. }, Action::Activate) => {
                 let active =
-                    proposer.configuration(opening(ballot, parent.position).head.position)?;
+                    proposer.configuration(opening(ballot, parent.position).head.position, NOW)?;
                 let is_absent = |nth: &usize| active.members().all(|it| it.name != NAMES[*nth]);
                 self.faulty.extend((0..count).filter(is_absent));
                 self.record.activate(&active).ok()?;

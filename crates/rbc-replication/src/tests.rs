@@ -213,3 +213,18 @@ fn a_grant_counts_what_it_has_received_and_speaks_up_while_room_is_short() {
         assert_eq!((grant.has_begun(), grant.awaited_room(buffer)), (true, awaited));
     }
 }
+
+#[test]
+fn what_a_window_of_writes_2_to_4_keeps() {
+    // Released up to, asked for after, and the batches.
+    let table: [(_, _, &[u64]); 5] =
+        [(0, 0, &[2, 3, 4]), (0, 3, &[4]), (3, 0, &[4]), (4, 0, &[]), (0, 9, &[])];
+    for row @ (released, after, expected) in table {
+        let mut primary = Primary::new(1, 1, Disk, 9 * batch_cost());
+        (0..3).for_each(|_| _ = primary.write());
+        primary.1.release(WriteIndex(released));
+        let kept = primary.1.after(WriteIndex(after)).map(|batch| batch.position().index.0);
+        assert_eq!(Vec::from_iter(kept), expected, "{row:?}");
+        assert_eq!(primary.1.bytes_after(WriteIndex(after)), expected.len() as u64 * batch_cost());
+    }
+}

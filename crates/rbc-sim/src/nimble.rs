@@ -90,7 +90,7 @@ impl Nimble {
         let way = self.way(None);
         let founded = async {
             let salvage = match old {
-                Some((identity, _)) => Salvage::from_store(&*way, identity).await?,
+                Some((identity, _)) => Salvage::from_backend(&*way, identity).await?,
                 None => Salvage::default(),
             };
             let mut recruits = Recruits { candidates: Vec::new(), voucher: Voucher::Operator };

@@ -61,7 +61,7 @@ pub(crate) async fn compare(
     if size > core.capacity() {
         return Err(StoreError::OutOfRange);
     }
-    core.lock().tally().progress = 0.0;
+    core.lock().set_progress(0.0);
     begin_syncing(core).await?;
     for region in split(0..size, REGION) {
         let writer = &core.tree().writer().await;
@@ -79,9 +79,9 @@ pub(crate) async fn compare(
             complete(core, writer, now, Standing::default(), cursor, |_| {}).await?;
         }
         pass.error.into_inner().map_or(Ok(()), Err)?;
-        core.lock().tally().progress = end as f64 / size as f64;
+        core.lock().set_progress(end as f64 / size as f64);
     }
-    core.lock().tally().progress = 1.0;
+    core.lock().set_progress(1.0);
     Ok(())
 }
 
@@ -140,10 +140,7 @@ impl Comparison<'_> {
         let mine = self.core.tree().load_here(id, have).await.unwrap_or_else(|_| Page::lost());
         let saved = if id.level() == 0 {
             self.copy_blocks(id, mine.leaves(), bytemuck::cast_slice(&theirs)).await?;
-            {
-                let mut state = self.core.lock();
-                state.tally().progress = (state.tally().progress + share).min(1.0);
-            }
+            self.core.lock().note_copied(0, share);
             self.writer.save(id, &mine, &theirs).await
         } else {
             let wanted: &[Digest] = bytemuck::cast_slice(&theirs);
@@ -189,7 +186,7 @@ impl Comparison<'_> {
         let authentic = run_there(self.core.runtime(), sift).await;
         let writes = authentic.into_iter().map(|(start, run)| write_blocks(self.core, start, run));
         futures::future::join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
-        self.core.lock().tally().copied_blocks += count;
+        self.core.lock().note_copied(count, 0.0);
         tracing::debug!(step = "copied-blocks");
         Ok(())
     }

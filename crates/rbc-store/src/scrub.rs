@@ -17,12 +17,12 @@ const PARALLEL_PAGES: usize = 8;
 
 pub(crate) async fn scrub(core: &Core, size: u64, throttle: &Throttle) -> Result<(), StoreError> {
     let (mut upper_pages, failed_reads) = (Vec::new(), core.disk().failed_reads());
-    core.lock().tally().progress = 0.0;
+    core.lock().set_progress(0.0);
     for group in split(0..size, GROUP_DATA) {
         let pages = restore_pages(core, &group, &mut upper_pages).await?;
         let checks = pages.into_iter().map(|blocks| scrub_blocks(core, blocks, throttle));
         stream::iter(checks).buffer_unordered(PARALLEL_PAGES).count().await;
-        core.lock().tally().progress = group.end as f64 / size as f64;
+        core.lock().set_progress(group.end as f64 / size as f64);
     }
     core.disk().forgive(failed_reads);
     // The repairs must be durable before this copy counts as complete.

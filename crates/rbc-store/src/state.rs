@@ -44,14 +44,9 @@ pub(crate) struct State {
     syncing: bool,
     stake: Stake,
     failure: Option<Arc<str>>,
-    tally: Tally,
-}
-
-/// What only [`Health`] reads.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Tally {
-    pub(crate) copied_blocks: u64,
-    pub(crate) progress: f64,
+    /// Only [`Health`] reads these.
+    copied_blocks: u64,
+    progress: f64,
 }
 
 /// Counts for operators, since the process started.
@@ -100,7 +95,8 @@ impl State {
             syncing: superblock.syncing,
             stake: Stake::Alone,
             failure: None,
-            tally: Tally::default(),
+            copied_blocks: 0,
+            progress: 0.0,
         }
     }
 
@@ -136,8 +132,14 @@ impl State {
         &mut self.damage
     }
 
-    pub(crate) fn tally(&mut self) -> &mut Tally {
-        &mut self.tally
+    pub(crate) fn set_progress(&mut self, progress: f64) {
+        self.progress = progress;
+    }
+
+    /// Counts the `blocks` that a tree comparison has fetched, and a `share` of its progress.
+    pub(crate) fn note_copied(&mut self, blocks: u64, share: f64) {
+        self.copied_blocks += blocks;
+        self.progress = (self.progress + share).min(1.0);
     }
 
     pub(crate) fn standing(&self) -> Standing {
@@ -198,8 +200,8 @@ impl State {
             damaged_blocks: self.damage.count(),
             awaits_page: self.leaves.missing_page().is_some(),
             is_full: self.journal.overflows(),
-            copied_blocks: self.tally.copied_blocks,
-            progress: self.tally.progress,
+            copied_blocks: self.copied_blocks,
+            progress: self.progress,
             ..Health::default()
         }
     }

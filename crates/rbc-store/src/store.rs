@@ -282,7 +282,7 @@ impl Store {
 
     /// For the time before a comparison, which the last scrub's progress says nothing about.
     pub fn reset_progress(&self) {
-        self.core.lock().tally().progress = 0.0;
+        self.core.lock().set_progress(0.0);
     }
 
     /// Scrubs the first `size` blocks. What it could not repair shows in [`Store::health`].

@@ -2,7 +2,7 @@
 
 use super::{own_address, sh};
 
-pub(crate) const HOSTS: [&str; 3] = ["a", "b", "ledger"];
+pub(crate) const MACHINES: [&str; 3] = ["a", "b", "ledger"];
 
 /// Packets from the first machine do not reach the second.
 pub(crate) type Partition = &'static [(&'static str, &'static str)];
@@ -16,7 +16,7 @@ impl Network {
         let hub = network.namespace("hub");
         sh(&format!("ip netns add {hub}"));
         sh(&format!("ip -n {hub} link add name switch up type bridge"));
-        for machine in HOSTS {
+        for machine in MACHINES {
             let namespace = network.namespace(machine);
             sh(&format!("ip netns add {namespace}"));
             sh(&format!(
@@ -46,7 +46,7 @@ impl Network {
     }
 
     pub(crate) fn heal(&self) {
-        HOSTS.iter().for_each(|machine| {
+        MACHINES.iter().for_each(|machine| {
             drop(sh(&format!("ip netns exec {} nft flush ruleset", self.namespace(machine))))
         });
     }
@@ -54,7 +54,7 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        for machine in HOSTS.into_iter().chain(["hub"]) {
+        for machine in MACHINES.into_iter().chain(["hub"]) {
             std::process::Command::new("ip")
                 .args(["netns", "delete", &self.namespace(machine)])
                 .output()
@@ -64,5 +64,5 @@ impl Drop for Network {
 }
 
 pub(crate) fn address(machine: &str) -> String {
-    format!("192.0.2.{}", 1 + HOSTS.iter().position(|other| *other == machine).unwrap())
+    format!("192.0.2.{}", 1 + MACHINES.iter().position(|other| *other == machine).unwrap())
 }

@@ -84,7 +84,7 @@ impl NimbleLedger {
 
     /// What the back end has, which may be old.
     pub async fn salvage(&self) -> Result<Salvage, LedgerError> {
-        Salvage::from_store(&*self.wiring.backend, self.identity).await
+        Salvage::from_backend(&*self.wiring.backend, self.identity).await
     }
 
     /// Founds a new ledger from `salvage`, if `token` consents to that.

@@ -1,6 +1,5 @@
 //! Bringing a node to serve its device.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::time::{Duration, Instant};
@@ -10,6 +9,7 @@ use rbc_daemon::request::{Attach, Takeover};
 use rbc_daemon::{DaemonStatus, Via};
 use rbc_node::{Role, State, Status};
 
+use super::background::{last_words, spawn};
 use crate::access::register;
 use crate::blocking::block_on;
 use crate::error::CommandError;
@@ -26,13 +26,14 @@ pub struct Attachment {
     pub via: Option<Via>,
     pub takeover: bool,
     pub wait: Option<Duration>,
+    /// Further options of `rbc serve`.
+    pub options: Vec<String>,
 }
 
-/// Returns the device. It calls `spawn` unless the node runs, and `show` with each status meanwhile.
+/// Returns the device. It starts the node unless that runs, and calls `show` with each status meanwhile.
 pub fn attach(
     target: &Target,
     args: &Attachment,
-    spawn: impl FnOnce() -> io::Result<Child>,
     show: impl FnMut(&Status),
 ) -> anyhow::Result<PathBuf> {
     let child = if target.run_dir.is_locked() {
@@ -44,7 +45,9 @@ pub fn attach(
             // This needs the key, and a key command may work only once.
             check_primary(target)?;
         }
-        Some(spawn().with_context(|| {
+        let via = args.via.iter().map(|via| format!("--via={via}"));
+        let options = Vec::from_iter(via.chain(args.options.clone()));
+        Some(spawn(target, &args.disk, &options).with_context(|| {
             format!("cannot start the node in {}", target.run_dir.path().display())
         })?)
     };
@@ -81,7 +84,7 @@ fn wait_for_device(
         if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
             // Another `attach` may have started the node at the same moment.
             if !target.run_dir.is_locked() {
-                return Err(CommandError::Ended(status).into());
+                return Err(last_words(target, status));
             }
             child = None;
         }

@@ -1,8 +1,10 @@
 //! What an operator does to a volume.
 
 pub(crate) mod attach;
+mod background;
 pub(crate) mod create;
 pub(crate) mod policies;
 pub(crate) mod provision;
 pub(crate) mod reconfigure;
+pub(crate) mod running;
 pub(crate) mod serve;

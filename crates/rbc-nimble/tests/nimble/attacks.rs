@@ -130,9 +130,9 @@ fn what_a_consent_has_dropped_does_not_return() {
         for index in 2..=3 {
             lab.client().update("v", b"dropped", index).await.unwrap();
         }
-        let new = old.found(Salvage::from_store(&old, old.identity).await.unwrap()).await;
+        let new = old.found(Salvage::from_backend(&old, old.identity).await.unwrap()).await;
         // Twice, so that an entry has been signed for an identity before the last.
-        let new = new.found(Salvage::from_store(&new, new.identity).await.unwrap()).await;
+        let new = new.found(Salvage::from_backend(&new, new.identity).await.unwrap()).await;
         new.client().update("v", b"two", 2).await.unwrap();
         let swapped = new.forked();
         swapped.entries.lock().extend(lab.entries.lock().clone());

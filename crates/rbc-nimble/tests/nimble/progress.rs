@@ -216,8 +216,11 @@ fn a_lost_ledger_is_founded_anew_under_another_identity() {
         ["a", "b"].iter().for_each(|address| lab.restart(address));
         assert!(matches!(lab.client().read("v").await, Err(LedgerError::Unproved(_))));
 
-        let salvage = Salvage::from_store(&lab, lab.identity).await.unwrap();
-        assert_ne!(salvage.token(), Salvage::from_store(&old, lab.identity).await.unwrap().token());
+        let salvage = Salvage::from_backend(&lab, lab.identity).await.unwrap();
+        assert_ne!(
+            salvage.token(),
+            Salvage::from_backend(&old, lab.identity).await.unwrap().token()
+        );
         let new = lab.found(salvage).await;
         assert_eq!(
             new.coordinator().roster().await.unwrap().current.mandate.charter.forebears,

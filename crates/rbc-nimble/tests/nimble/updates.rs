@@ -83,7 +83,7 @@ fn a_volumes_entries_keep_version_1_and_mix_with_updates() {
         });
         assert_eq!(lab.client().read("v").await, Ok(Some((2, b"two".into()))));
         lab.client().update("v", b"three", 3).await.unwrap();
-        let lab = lab.found(Salvage::from_store(&lab, lab.identity).await.unwrap()).await;
+        let lab = lab.found(Salvage::from_backend(&lab, lab.identity).await.unwrap()).await;
         assert_eq!(lab.client().read_latest("v", [0; 16]).await, Ok((3, b"three".into())));
     });
 }
@@ -94,7 +94,7 @@ fn a_newer_item_is_refused_and_is_not_salvaged_as_damage() {
         let lab = Lab::start().await;
         lab.client().update("v", b"one", 1).await.unwrap();
         edit(&lab, |item| item[0] = 3);
-        let salvage = Salvage::from_store(&lab, lab.identity).await;
+        let salvage = Salvage::from_backend(&lab, lab.identity).await;
         for error in [lab.client().read("v").await.err(), salvage.err()] {
             assert!(error.unwrap().to_string().contains("version 3, which needs a newer rbc"));
         }

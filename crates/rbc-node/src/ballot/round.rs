@@ -153,8 +153,8 @@ impl<'a> Round<'a> {
         &self,
         explain: impl FnOnce(&str),
     ) -> Result<(), BallotError> {
-        let (cx, rest) = (self.cx, self.proposer.not_before().saturating_sub(self.cx.now()));
-        if rest.is_zero() {
+        let (cx, rest) = (self.cx, || self.proposer.not_before().saturating_sub(self.cx.now()));
+        if rest().is_zero() {
             return Ok(());
         }
         let why =
@@ -162,14 +162,21 @@ impl<'a> Round<'a> {
         tracing::info!("{why}");
         tracing::trace!(mark = "takeover-waits");
         explain(why);
-        let ended = cx.changed.wait_for(|| self.replica.check(self.proposer.ballot()).err());
-        cx.limit(rest, ended).await.map_or(Ok(()), |refusal| Err(failed(&cx.me, refusal)))
+        // A timer can end a moment before the clock gets there.
+        while !rest().is_zero() {
+            let ended = cx.changed.wait_for(|| self.replica.check(self.proposer.ballot()).err());
+            if let Some(refusal) = cx.limit(rest(), ended).await {
+                return Err(failed(&cx.me, refusal));
+            }
+        }
+        Ok(())
     }
 
     pub(super) async fn activate(&self) -> Result<Configuration, BallotError> {
         let (cx, ballot) = (self.cx, self.proposer.ballot());
         let opening = Batch::opening(&cx.keys, ballot, self.proposer.parent()).position();
-        let configuration = self.proposer.configuration(opening).expect("this node has joined");
+        let configuration =
+            self.proposer.configuration(opening, cx.now()).expect("this node has joined");
         let activate = |record: &mut Record| {
             record.activate(&configuration).map(|()| record.set_lease(cx.timeouts.lease))
         };

@@ -52,7 +52,7 @@ pub struct Founding {
 }
 
 /// Where the operator departs from what is suggested.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     /// The node whose disk to reopen from.
     pub from: Option<String>,

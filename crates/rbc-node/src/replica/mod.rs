@@ -59,7 +59,9 @@ struct State {
 }
 
 /// The right to change the store for a ballot's step or a catch-up. There is one at a time.
-pub(crate) type Job<'a> = tokio::sync::MutexGuard<'a, ()>;
+pub(crate) struct Job<'a> {
+    _turn: tokio::sync::MutexGuard<'a, ()>,
+}
 
 /// One stream of batches from the primary of `ballot`.
 #[derive(Clone, Copy)]
@@ -75,7 +77,7 @@ impl Replica {
     }
 
     pub(crate) async fn job(&self) -> Job<'_> {
-        self.job.lock().await
+        Job { _turn: self.job.lock().await }
     }
 
     pub(crate) fn acceptor(&self) -> Acceptor {
