@@ -23,10 +23,13 @@ mod kubernetes;
 mod lcm;
 mod ledgers;
 mod low_memory;
+mod machines;
 mod membership;
 mod monitoring;
 mod nbd;
+mod neighbours;
 mod nimble;
+mod operators;
 mod outages;
 mod partitions;
 mod patrol;
@@ -42,6 +45,7 @@ mod slow_disks;
 mod steps;
 mod stops;
 mod strangers;
+mod system;
 mod systemd;
 mod takeover;
 mod terminal;
@@ -96,6 +100,10 @@ fn main() -> std::process::ExitCode {
         terminal::add,
         truth::add,
         upgrades::add,
+        machines::add,
+        system::add,
+        operators::add,
+        neighbours::add,
     ] {
         add(&mut suite);
     }

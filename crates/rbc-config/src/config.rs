@@ -42,6 +42,8 @@ pub struct Config {
     pub(crate) etcd_ca: Option<PathBuf>,
     pub(crate) etcd_cert: Option<PathBuf>,
     pub(crate) etcd_key: Option<PathBuf>,
+    pub(crate) etcd_user: Option<String>,
+    pub(crate) etcd_password_file: Option<PathBuf>,
     pub(crate) etcd_compact: Option<bool>,
     pub(crate) nodes: BTreeMap<String, String>,
     #[serde(default)]

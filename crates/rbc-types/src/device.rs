@@ -24,8 +24,22 @@ pub trait BlockDevice: Send + Sync + 'static {
     /// Discards a range, which then reads as zeros.
     async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError>;
 
+    /// Describes the range from its start on, in at least one stretch. It may stop early, and may
+    /// call data what reads as zeros.
+    async fn map(&self, _offset: u64, length: u64) -> Result<Vec<Stretch>, DeviceError> {
+        Ok(vec![Stretch { length, is_hole: false }])
+    }
+
     /// Makes every write that has already completed durable.
     async fn flush(&self) -> Result<(), DeviceError>;
+}
+
+/// Consecutive bytes of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stretch {
+    pub length: u64,
+    /// They were never written, or were discarded, and read as zeros.
+    pub is_hole: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -19,6 +19,11 @@ pub trait Disk: Send + Sync + 'static {
     /// Writes whole blocks from memory that began as a [`Buffer`].
     async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()>;
 
+    /// Lets the disk free these blocks, which may then hold anything. One that cannot does nothing.
+    async fn discard(&self, _start: u64, _count: u64) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Makes every completed write durable.
     async fn sync(&self) -> io::Result<()>;
 }

@@ -11,7 +11,7 @@ mod range_map;
 mod runtime;
 
 pub use buffer::{Buffer, Plaintext};
-pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES};
+pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES, Stretch};
 pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};
 pub use identity::{Digest, Identity, VolumeId};
