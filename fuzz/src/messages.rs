@@ -90,7 +90,7 @@ pub fn record(input: &[u8]) -> bool {
         consent: None,
         capacity: 9,
     });
-    designate(&record, &reports[0], &reports).ok();
+    designate(&record, &reports[0], &reports, &Default::default()).ok();
     assert!(candidates(record.anchor().ballot, false, &reports).len() <= 2);
     assert!(record.highest_ballot().after(1, 0) > record.highest_ballot(), "no ballot can follow");
     true

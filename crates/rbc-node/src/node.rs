@@ -74,6 +74,7 @@ impl Node {
         cx.spawn(supervisor.clone().run());
         cx.spawn(scrubber.clone().run());
         cx.spawn(scrubber.clone().check_spots());
+        cx.spawn(replica.clone().outlive_disk());
         cx.spawn(monitor.clone().log_disk_stalls());
         Arc::new(Self { cx, replica, scrubber, supervisor, monitor, service })
     }

@@ -114,6 +114,8 @@ pub struct Condition {
     pub exposed: Vec<String>,
     /// Why it has no device, although it is the primary.
     pub device_error: Option<String>,
+    /// As a backup, for how many milliseconds it has heard nothing from its primary.
+    pub silence: Option<u64>,
 }
 
 /// The operator's consent, for the process whose copy it is about.

@@ -44,6 +44,11 @@ impl Peers {
         known.unwrap_or_else(|| self.network.peer(node))
     }
 
+    /// Whichever process the network has under this node's own name.
+    pub(crate) fn namesake(&self) -> Arc<dyn Peer> {
+        self.network.peer(&self.register.record().entry(&self.name))
+    }
+
     pub(crate) fn named(&self, name: &str) -> Arc<dyn Peer> {
         self.get(&self.register.record().entry(name))
     }

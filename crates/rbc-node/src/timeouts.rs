@@ -31,7 +31,7 @@ pub struct Timeouts {
     pub(crate) lease: Duration,
     /// For a page or blocks from another node's disk. A checkpoint that waits longer for a page has stalled.
     pub(crate) fetch: Duration,
-    /// A ballot that opens the volume waits this long for each backup, and for each audit.
+    /// A ballot that opens the volume waits this long for a backup that a flush needs, and for each audit.
     pub(crate) join: Duration,
     /// For a node to find the last block written in its tree.
     pub(crate) search: Duration,

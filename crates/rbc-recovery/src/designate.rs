@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use rbc_types::{Position, Reach, WriteIndex};
+use rbc_types::{Identity, Position, Reach, WriteIndex};
 
 use crate::{Configuration, Member, Record, Report, Rollback};
 
@@ -52,9 +52,25 @@ pub enum Blocked {
     Unusable,
 }
 
+/// How a node has kept a proposer waiting. That makes it a later choice as the source, and no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lag {
+    /// It has taken long to settle.
+    Slow,
+    /// Its disk hangs, or it has fallen silent.
+    Stalled,
+}
+
+pub type Laggards = BTreeMap<Identity, Lag>;
+
 /// Plans a ballot for `proposer`. With probes this tells whether the ballot could finish. Only
 /// with the record from MatchB and reports that came with promises is the plan safe to carry out.
-pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Result<Plan, Blocked> {
+pub fn designate(
+    record: &Record,
+    proposer: &Report,
+    reports: &[Report],
+    laggards: &Laggards,
+) -> Result<Plan, Blocked> {
     let active = record.active.as_ref();
     let fits =
         |report: &Report| report.capacity >= record.blocks.unwrap_or(proposer.capacity).max(1);
@@ -70,7 +86,9 @@ pub fn designate(record: &Record, proposer: &Report, reports: &[Report]) -> Resu
     // A running member is trusted memory and has scrubbed or is scrubbing. A disk is neither.
     sources.sort_by_key(|(report, _, held)| {
         let is_live = report.is_live_member(active);
-        (!report.is_flawed, *held >= floor, is_live, *held, *report == proposer)
+        let lags = |lag| laggards.get(&report.node.identity) == Some(&lag);
+        let is_prompt = (!lags(Lag::Stalled), is_live, !lags(Lag::Slow));
+        (!report.is_flawed, *held >= floor, is_prompt, *held, *report == proposer)
     });
     let joins_cheaply = |report: &Report, source, position| {
         report.is_at(position) || report.can_replay(source, position, active)

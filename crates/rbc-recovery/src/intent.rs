@@ -33,6 +33,16 @@ pub enum Rival {
     Silent,
 }
 
+/// What is known of the recorded primary, where that is another process under this node's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Namesake {
+    /// It answers, or a backup has just heard it.
+    Serving,
+    /// Its backups answer, and have long heard nothing.
+    Gone,
+    Unknown,
+}
+
 impl Intents {
     pub fn new(me: Member) -> Self {
         Self { me, held: vec![Intent::IfRecorded], has_led: false }
@@ -60,14 +70,15 @@ impl Intents {
     }
 
     /// Whether the volume is this node's to open.
-    pub fn may_propose(&self, record: &Record) -> bool {
+    pub fn may_propose(&self, record: &Record, namesake: Namesake) -> bool {
         let applies = |intent: &Intent| match intent {
             Intent::IfRecorded => {
-                // A replaced primary stays out, even if its replacement has the same name.
-                let is_replaced = self.has_led
-                    && !record.is_newly_founded()
-                    && record.active.as_ref().is_none_or(|active| active.primary != self.me);
-                record.primary_name() == self.me.name && !is_replaced
+                let is_own = record.is_newly_founded()
+                    || record.active.as_ref().is_some_and(|active| active.primary == self.me);
+                // Without news, a new process is a restart. A replaced one would begin a fight.
+                let is_free =
+                    namesake == Namesake::Gone || (namesake == Namesake::Unknown && !self.has_led);
+                record.primary_name() == self.me.name && (is_own || is_free)
             }
             Intent::Consent(given) => record.consent() == Some(given),
             Intent::Takeover => true,

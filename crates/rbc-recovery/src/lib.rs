@@ -25,8 +25,8 @@ mod tests;
 
 pub use acceptor::{Acceptor, Refusal};
 pub use consent::{Candidate, candidates};
-pub use designate::{Blocked, Plan, designate};
-pub use intent::{Intent, Intents, Rival};
+pub use designate::{Blocked, Lag, Laggards, Plan, designate};
+pub use intent::{Intent, Intents, Namesake, Rival};
 pub use lease::Lease;
 pub use origin::{Origin, Written};
 pub use proposer::{Proposer, Stage};

@@ -11,7 +11,8 @@ use rbc_types::{Ballot, Digest, Identity, Position, Reach};
 
 use crate::lease::may_linger;
 use crate::{
-    Audit, Blocked, Configuration, Member, Plan, Reconfigure, Record, Report, Settle, designate,
+    Audit, Blocked, Configuration, Laggards, Member, Plan, Reconfigure, Record, Report, Settle,
+    designate,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -92,10 +93,11 @@ impl Proposer {
         now: Duration,
         lease: Duration,
         predecessor: Option<Identity>,
+        laggards: &Laggards,
     ) -> Result<(), Blocked> {
         let Stage::Fencing(reports) = &self.stage else { self.out_of_turn() };
         let own = reports.iter().find(|report| report.node == self.me).ok_or(Blocked::Unusable)?;
-        let plan = designate(&self.record, own, reports)?;
+        let plan = designate(&self.record, own, reports, laggards)?;
         if may_linger(&self.record, reports, predecessor) {
             self.not_before = now + self.record.lease.map_or(lease, Duration::from_millis);
         }

@@ -53,7 +53,7 @@ impl Report {
         let ballot = configuration.ballot();
         let has_state = |answer: FinalMark| {
             let both = answer.standing.within(ballot).zip(self.supply(ballot));
-            both.is_some_and(|(answered, (reach, _))| reach.position == answered.position)
+            both.is_some_and(|(answered, (reach, _))| reach.position >= answered.position)
         };
         self.is_live_member(active) || self.answers(configuration).any(has_state)
     }

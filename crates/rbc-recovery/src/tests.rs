@@ -56,7 +56,8 @@ fn stopped(nth: usize, index: u64) -> Report {
 
 /// The source and the index that the first report's node would open from.
 fn opens(record: &Record, reports: &[Report]) -> Result<(String, u64), Blocked> {
-    designate(record, &reports[0], reports).map(|plan| (plan.source.name, plan.position.index.0))
+    designate(record, &reports[0], reports, &Laggards::new())
+        .map(|plan| (plan.source.name, plan.position.index.0))
 }
 
 #[test]
@@ -131,7 +132,8 @@ fn a_flawed_state_is_never_the_source() {
 #[test]
 fn a_mark_gives_way_to_running_members_that_prove_the_floor() {
     let reports = [stopped(0, 9), live(1, 8)];
-    let plan = designate(&record(2, 2, Commit::Disk), &reports[0], &reports).unwrap();
+    let plan =
+        designate(&record(2, 2, Commit::Disk), &reports[0], &reports, &Laggards::new()).unwrap();
     assert_eq!((&*plan.source.name, plan.ignores_own_mark), ("b", true));
     // Of three, one backup proves nothing.
     assert_eq!(opens(&record(3, 3, Commit::Disk), &reports), Ok(("a".into(), 9)));
@@ -140,7 +142,8 @@ fn a_mark_gives_way_to_running_members_that_prove_the_floor() {
 #[test]
 fn a_state_that_is_left_behind_has_the_source_checked() {
     let checks = |reports: &[Report]| {
-        let plan = designate(&record(2, 2, Commit::Disk), &reports[0], reports).unwrap();
+        let plan =
+            designate(&record(2, 2, Commit::Disk), &reports[0], reports, &Laggards::new()).unwrap();
         (plan.passed_over.len(), plan.leaves_a_state)
     };
     assert_eq!(checks(&[stopped(0, 9), stopped(1, 8)]), (1, true));
@@ -244,7 +247,7 @@ fn proposed(mut record: Record, by: &Member) -> Record {
 fn fenced(record: Record, reports: &[Report]) -> Result<Proposer, Blocked> {
     let mut proposer = Proposer::opening(proposed(record, &reports[0].node).into());
     reports.iter().for_each(|report| proposer.promised(report.clone()));
-    proposer.fenced(NOW, LEASE, None).map(|()| proposer)
+    proposer.fenced(NOW, LEASE, None, &Laggards::new()).map(|()| proposer)
 }
 
 fn settled_at(index: u64) -> Option<(Reach, Digest)> {
@@ -344,7 +347,7 @@ fn a_successor_waits_for_the_lease_unless_it_sees_the_old_primarys_end() {
         let record = proposed(Record { lease, ..record(2, 2, Commit::Disk) }, &member(1));
         let mut proposer = Proposer::opening(record.into());
         old.into_iter().chain([live(1, 9)]).for_each(|report| proposer.promised(report));
-        proposer.fenced(NOW, LEASE, predecessor).unwrap();
+        proposer.fenced(NOW, LEASE, predecessor, &Laggards::new()).unwrap();
         assert_eq!(proposer.not_before().checked_sub(NOW), wait, "row {nth}");
     }
 }
@@ -424,7 +427,7 @@ fn who_may_propose() {
         let mut intents = Intents::new(me);
         has_led.then(|| intents.fulfil());
         changes.iter().for_each(|&(intent, is_held)| intents.set(intent, is_held));
-        assert_eq!(intents.may_propose(&record), expected, "row {nth}");
+        assert_eq!(intents.may_propose(&record, Namesake::Unknown), expected, "row {nth}");
     }
 }
 
@@ -474,5 +477,41 @@ fn what_an_acceptor_answers_to_ballot_2() {
         let answers = (acceptor.check(ACTIVE), acceptor.follows(ACTIVE), acceptor.has_opened());
         assert_eq!(answers, (check, follows, has_opened), "row {nth}");
         assert_eq!((acceptor.is_current(), acceptor.promise(ACTIVE)), (follows.is_ok(), check));
+    }
+}
+
+#[test]
+fn a_node_that_lags_is_the_source_only_if_no_other_is_as_good() {
+    use Lag::{Slow, Stalled};
+    let (record, b) = (record(3, 3, Commit::Disk), member(1).identity);
+    // The proposer's disk, the third node, how b lags, and the source.
+    let table = [
+        (crashed(0, 9), live(2, 9), Slow, "c"),
+        (crashed(0, 9), live(2, 9), Stalled, "c"),
+        (crashed(0, 9), stopped(2, 9), Slow, "b"),
+        (crashed(0, 9), stopped(2, 9), Stalled, "a"),
+        (crashed(0, 6), live(2, 8), Stalled, "b"),
+    ];
+    for (nth, (own, third, lag, expected)) in table.into_iter().enumerate() {
+        let reports = [own, third, live(1, 9)];
+        let plan = designate(&record, &reports[0], &reports, &[(b, lag)].into()).unwrap();
+        assert_eq!(plan.source.name, expected, "row {nth}");
+    }
+}
+
+#[test]
+fn a_process_leaves_the_volume_to_another_of_its_name_while_that_serves() {
+    let table = [
+        (Namesake::Serving, [false, false]),
+        (Namesake::Unknown, [true, false]),
+        (Namesake::Gone, [true, true]),
+    ];
+    for (namesake, expected) in table {
+        let (record, mut intents) = (record(2, 2, Commit::Disk), Intents::new(crashed(0, 0).node));
+        let as_newcomer = intents.may_propose(&record, namesake);
+        intents.fulfil();
+        assert_eq!([as_newcomer, intents.may_propose(&record, namesake)], expected, "{namesake:?}");
+        intents.set(Intent::Takeover, true);
+        assert!(intents.may_propose(&record, namesake));
     }
 }

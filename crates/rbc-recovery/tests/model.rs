@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rbc_recovery::{
-    Acceptor, Commit, Configuration, Member, Plan, Proposal, Proposer, Record, Report, Stage,
-    designate,
+    Acceptor, Commit, Configuration, Lag, Laggards, Member, Plan, Proposal, Proposer, Record,
+    Report, Stage, designate,
 };
 use rbc_replication::{Barrier, Flush, FlushRule, Quorum};
 use rbc_types::{
@@ -84,7 +84,8 @@ enum Action {
     Flush,
     Propose,
     Fence(usize),
-    Designate,
+    /// With a node whose disk seems to hang.
+    Designate(Option<usize>),
     Join(usize),
     /// Begins a tree comparison, for the ballot or for a catch-up.
     Overwrite(usize),
@@ -246,8 +247,9 @@ impl State {
                 self.promise(nth, ballot, me)?;
                 proposer.promised(self.report(nth));
             }
-            (Stage::Fencing(reports), Action::Designate) => {
-                proposer.fenced(NOW, Duration::ZERO, None).ok()?;
+            (Stage::Fencing(reports), &Action::Designate(stalled)) => {
+                let laggards = stalled.map(|nth| (self.member(nth).identity, Lag::Stalled));
+                proposer.fenced(NOW, Duration::ZERO, None, &laggards.into_iter().collect()).ok()?;
                 self.judge(proposer.record(), proposer.plan(), &reports);
                 proposer = settle(proposer);
             }
@@ -379,7 +381,7 @@ impl State {
 
     fn can_reopen(&self) -> bool {
         let reports: Vec<_> = (0..self.nodes.len()).map(|nth| self.report(nth)).collect();
-        reports.iter().any(|own| designate(&self.record, own, &reports).is_ok())
+        reports.iter().any(|own| designate(&self.record, own, &reports, &Laggards::new()).is_ok())
     }
 }
 
@@ -403,7 +405,7 @@ impl Model for Volume {
             lost_data: None,
         };
         let steps = [Action::Propose].into_iter().chain((1..self.nodes).map(Action::Fence));
-        let steps = steps.chain([Action::Designate]).chain((0..self.nodes).map(Action::Join));
+        let steps = steps.chain([Action::Designate(None)]).chain((0..self.nodes).map(Action::Join));
         let mut steps = steps.chain([Action::Activate]);
         let open = steps.try_fold(new.clone(), |state, step| self.next_state(&state, (0, step)));
         let first = Budget { restarts: 1, ballots: self.budget.ballots.min(2), ..self.budget };
@@ -416,7 +418,10 @@ impl Model for Volume {
             let mut own: Vec<_> = match &node.role {
                 Role::Idle => Vec::new(),
                 Role::Proposing(proposer, _) if matches!(proposer.stage(), Stage::Fencing(_)) => {
-                    each(Action::Fence).chain([Action::Designate]).collect()
+                    each(Action::Fence)
+                        .chain(each(|nth| Action::Designate(Some(nth))))
+                        .chain([Action::Designate(None)])
+                        .collect()
                 }
                 Role::Proposing(..) => each(Action::Join)
                     .chain(each(Action::Overwrite))

@@ -58,6 +58,8 @@ pub(crate) enum Fault {
     Rot,
     /// Every page of the tree, and nothing else.
     RotTree,
+    /// A power cut tears blocks that were being written.
+    Tear,
     FailDisk,
     CloneDisk,
     SwapDisks,
@@ -90,7 +92,7 @@ enum Class {
 }
 
 /// Each fault, with its class and how likely it is.
-const FAULTS: [(Fault, Class, usize); 38] = [
+const FAULTS: [(Fault, Class, usize); 39] = [
     (Fault::Restart, Class::Harmless, 6),
     (Fault::Pause, Class::Harmless, 1),
     (Fault::Resume, Class::Harmless, 2),
@@ -121,6 +123,7 @@ const FAULTS: [(Fault, Class, usize); 38] = [
     (Fault::Blank, Class::Tampering, 1),
     (Fault::Rot, Class::Tampering, 1),
     (Fault::RotTree, Class::Tampering, 1),
+    (Fault::Tear, Class::Tampering, 1),
     (Fault::FailDisk, Class::Tampering, 1),
     (Fault::CloneDisk, Class::Tampering, 1),
     (Fault::SwapDisks, Class::Tampering, 1),
@@ -279,6 +282,14 @@ impl World {
             Fault::CrashSoon => {
                 self.restart(nth);
                 self.machines[nth].process.runtime.kill_after(rng.u32(..200) >> rng.u8(..3));
+            }
+            Fault::Tear => {
+                runtime.kill();
+                harm.crashed = true;
+                let mut torn = disk.torn(&mut rng);
+                torn.retain(|_, _| rng.bool());
+                disk.cut_power(&mut rng);
+                self.tamper(harm, nth, disk.image().into_iter().chain(torn).collect());
             }
             Fault::FailDisk => {
                 disk.fail_one_in(1 << rng.u8(..7));

@@ -155,6 +155,18 @@ fn a_takeover_waits_until_a_primary_that_is_cut_off_holds_its_reads() {
 }
 
 #[test]
+fn a_ballot_does_without_a_backup_whose_disk_hangs() {
+    let round = |nth| [(900, HangDisk, nth), (0, Crash, A), (0, Restart, A), (8000, Resume, nth)];
+    holds("laggard-is-left", Shape { nodes: 3, ..PAIR }, 10, &[[&round(B), &round(C)]]);
+}
+
+#[test]
+fn a_block_that_a_power_cut_has_torn_comes_from_the_backup() {
+    let round: Round = &[(700, Tear, A), (0, Stop, B)];
+    holds("torn-block-is-rescued", Shape { commit: Commit::Ledger, ..PAIR }, 40, &[[round; 2]]);
+}
+
+#[test]
 fn backups_keep_reads_going_while_the_ledger_is_away() {
     let round: Round = &[(900, Partition, A), (3000, Reconnect, A)];
     holds("backups-renew-the-lease", PAIR, 20, &[[round; 2]]);

@@ -1,18 +1,16 @@
 //! Looks at what a copy holds, without changing it.
 
-use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, stream};
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
 use rbc_crypto::Leaf;
 use rbc_types::{BLOCK, Digest, Mutex, WriteIndex, overlap};
 
 use crate::core::Core;
+use crate::lanes::Lanes;
 use crate::layout::{FANOUT, runs};
 use crate::overlay::Overlay;
-use crate::tree::{Page, Root, is_data, is_stored, parallelism};
+use crate::tree::{Page, Root, is_data, is_stored};
 use crate::{PageId, PageRequest, Source, StoreError};
-
-/// Requests to verify in flight, of up to 512 KiB each.
-const PARALLEL_CHECKS: usize = 16;
 
 /// One walk over the places where this copy has data and the source has something else.
 struct Audit<'a> {
@@ -20,7 +18,7 @@ struct Audit<'a> {
     source: &'a dyn Source,
     size: u64,
     journal: Overlay,
-    checks: tokio::sync::Semaphore,
+    lanes: Lanes,
     /// After damage the walk goes on, so that the source learns of all of it.
     outcome: Mutex<Result<(), StoreError>>,
 }
@@ -35,8 +33,8 @@ pub(crate) async fn audit(
     if core.lock().offer().is_none() {
         return Ok(());
     }
-    let (journal, checks) = (unreplayed(core), tokio::sync::Semaphore::new(PARALLEL_CHECKS));
-    let audit = Audit { core, source, size, journal, checks, outcome: Mutex::new(Ok(())) };
+    let (journal, lanes) = (unreplayed(core), Lanes::new());
+    let audit = Audit { core, source, size, journal, lanes, outcome: Mutex::new(Ok(())) };
     audit.visit(PageId::ROOT, Some(core.root().hash), root).await;
     audit.outcome.into_inner()
 }
@@ -79,8 +77,7 @@ impl Audit<'_> {
     /// `have` is `None` beneath a page that cannot be read just now, where anything may be written.
     fn visit(&self, id: PageId, have: Option<Digest>, want: Digest) -> BoxFuture<'_, ()> {
         async move {
-            let is_ended = matches!(*self.outcome.lock(), Err(StoreError::Source(_)));
-            if is_ended || id.span().start >= self.size || !is_stored(want) {
+            if id.span().start >= self.size || !is_stored(want) {
                 return;
             }
             if let Err(error) = self.compare(id, have, want).await {
@@ -101,6 +98,10 @@ impl Audit<'_> {
         if have == Some(want) && !is_rewritten {
             return Ok(());
         }
+        let _lane = self.lanes.page(id).await;
+        if let Err(silent @ StoreError::Source(_)) = self.outcome.lock().clone() {
+            return Err(silent);
+        }
         let mine = match have {
             Some(have) => self.own_page(id, have).await,
             None => None,
@@ -118,7 +119,7 @@ impl Audit<'_> {
         let have = |child: PageId| mine.as_ref().map(|mine| mine.hashes()[child.entry()]);
         let visit = |child: PageId| self.visit(child, have(child), wanted[child.entry()]);
         let visits = Vec::from_iter(id.children().map(visit));
-        stream::iter(visits).buffer_unordered(parallelism(id.level())).count().await;
+        join_all(visits).await;
         Ok(())
     }
 
@@ -145,11 +146,11 @@ impl Audit<'_> {
             let (own, new) = (own[(block % FANOUT) as usize], theirs[(block % FANOUT) as usize]);
             is_data(&new) && own.is_none_or(|own| is_data(&own) && own != new)
         };
-        let replaced = runs(overlap(&id.span(), &(0..self.size)).filter(is_replaced));
+        let replaced = Vec::from_iter(overlap(&id.span(), &(0..self.size)).filter(is_replaced));
         if replaced.is_empty() {
             return Ok(());
         }
-        let _permit = self.checks.acquire().await;
-        self.source.verify(replaced).await?.then_some(()).ok_or(StoreError::SourceDamaged)
+        let _lane = self.lanes.blocks(replaced.len()).await;
+        self.source.verify(runs(replaced)).await?.then_some(()).ok_or(StoreError::SourceDamaged)
     }
 }

@@ -12,7 +12,7 @@ use crate::signals::Wake;
 use crate::state::State;
 use crate::superblock::Superblock;
 use crate::tree::{MergeError, Root, Stake, TreeWriter};
-use crate::{PageId, StoreError};
+use crate::{PageId, StoreError, torn};
 
 /// How long a checkpoint waits before it asks again for a page that it lacks.
 const PAGE_RETRY: Duration = Duration::from_millis(500);
@@ -21,6 +21,9 @@ const LAST_TRIES: Duration = Duration::from_secs(8);
 
 pub(crate) async fn settle(core: &Core, floor: WriteIndex) -> Result<Digest, StoreError> {
     if core.lock().replay().is_some() {
+        if core.lock().offer().is_some() {
+            torn::rescue(core).await;
+        }
         // What replay read may have come from the disk's cache.
         core.sync().await?;
     }

@@ -34,7 +34,7 @@ pub enum Contents {
 
 /// Looks at a disk without writing to it.
 pub async fn inspect(disk: &dyn Disk, keys: &Keys) -> io::Result<Contents> {
-    let copies = read_copies(disk, keys).await?;
+    let (_, copies): (Vec<_>, Vec<_>) = read_copies(disk, keys).await?.into_iter().unzip();
     let labels: Vec<_> = copies.iter().filter_map(|copy| label(&mut &copy[..])).collect();
     let version =
         labels.iter().filter(|(_, id)| *id == keys.volume).map(|(version, _)| *version).max();
@@ -72,7 +72,7 @@ pub(crate) async fn format(
         syncing: false,
         marks: Vec::new(),
     };
-    superblock.write(disk, keys, disk.blocks()?).await?;
+    superblock.write(disk, keys, disk.blocks()?, &mut disk.blocks()?.saturating_sub(1)).await?;
     // In a sparse file or a thin volume, a first write allocates. Pay for that now, not in flushes.
     for piece in
         split(0..journal_blocks, 1024).flat_map(|piece| addresses(superblock.layout(), piece))

@@ -1,8 +1,8 @@
 //! Tree comparison: makes this copy equal to another node's, at a cost that follows what differs.
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, stream};
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
 use rbc_crypto::{Cipher, Leaf};
 use rbc_types::{
     BLOCK, Blocks, Buffer, Digest, Mutex, Reach, Standing, WriteIndex, overlap, run_there,
@@ -11,28 +11,33 @@ use rbc_types::{
 use crate::checkpoint::{complete, settle};
 use crate::core::Core;
 use crate::hold::drain;
-use crate::layout::{FANOUT, GROUP_DATA, runs, split};
+use crate::lanes::Lanes;
+use crate::layout::{FANOUT, runs};
 use crate::placer::write_blocks;
-use crate::tree::{Page, TreeWriter, hash_of, is_data, is_stored, parallelism};
+use crate::tree::{Page, TreeWriter, ZERO, hash_of, is_data, is_stored};
 use crate::{PageId, PageRequest, Source, StoreError};
 
-/// Progress is checkpointed after each region of 8 GiB, so an interrupted copy goes on from there.
-const REGION: u64 = GROUP_DATA * FANOUT;
-/// Requests for blocks in flight, of up to 512 KiB each.
-const PARALLEL_FETCHES: usize = 16;
-
-/// One pass over one region.
+/// One pass, which copies what differs from block `from` on. It ends early once it has done as much
+/// as a checkpoint is worth, so that a copy that is cut off goes on from there.
 struct Comparison<'a> {
     core: &'a Core,
     writer: &'a TreeWriter<'a>,
     source: &'a dyn Source,
-    fetches: tokio::sync::Semaphore,
+    lanes: Lanes,
     size: u64,
-    region: Blocks,
+    from: u64,
     /// The source is still taking writes, so it may have only newer pages than those asked for.
     moving: bool,
+    pass: Mutex<Pass>,
+}
+
+struct Pass {
+    /// How many more leaf pages it may begin.
+    pages: u64,
+    /// The first block that it has left for the next pass.
+    end: u64,
     /// After the first error the pass unwinds, and keeps what it has copied.
-    error: Mutex<Option<StoreError>>,
+    error: Option<StoreError>,
 }
 
 /// Claims the position `reach`, once a comparison has left the tree with this `root`.
@@ -63,23 +68,20 @@ pub(crate) async fn compare(
     }
     core.lock().set_progress(0.0);
     begin_syncing(core).await?;
-    for region in split(0..size, REGION) {
+    let mut from = 0;
+    while from < size {
         let writer = &core.tree().writer().await;
-        let have = core.root().hash;
-        if have == root {
-            break;
-        }
-        let fetches = tokio::sync::Semaphore::new(PARALLEL_FETCHES);
-        let (end, share) = (region.end, (region.end - region.start) as f64 / size as f64);
-        let error = Mutex::default();
-        let pass = Comparison { core, writer, source, fetches, size, region, moving, error };
-        let now = pass.visit(PageId::ROOT, have, root, share).await;
+        let (have, share) = (core.root().hash, 1.0 - core.lock().health().progress);
+        let pass =
+            Mutex::new(Pass { pages: core.layout().pages_per_pass(), end: size, error: None });
+        let it = Comparison { core, writer, source, lanes: Lanes::new(), size, from, moving, pass };
+        let now = it.visit(PageId::ROOT, have, root, share).await;
         if now != have {
             let cursor = core.lock().journal().head();
             complete(core, writer, now, Standing::default(), cursor, |_| {}).await?;
         }
-        pass.error.into_inner().map_or(Ok(()), Err)?;
-        core.lock().set_progress(end as f64 / size as f64);
+        let Pass { end, error, .. } = it.pass.into_inner();
+        from = error.map_or(Ok(end), Err)?;
     }
     core.lock().set_progress(1.0);
     Ok(())
@@ -102,21 +104,41 @@ async fn begin_syncing(core: &Core) -> Result<(), StoreError> {
 
 impl Comparison<'_> {
     fn needs_copying(&self, id: PageId, have: Digest, want: Digest) -> bool {
-        have != want && is_stored(want) && !overlap(&id.span(), &self.region).is_empty()
+        have != want && is_stored(want) && !overlap(&id.span(), &(self.from..self.size)).is_empty()
+    }
+
+    /// The hash of a subtree that needs no copying.
+    fn without_copying(&self, id: PageId, have: Digest, want: Digest) -> Digest {
+        if want == ZERO && have != ZERO {
+            self.core.lock().write_back_mut().free(overlap(&id.span(), &(0..self.size)), None);
+        }
+        if id.span().start >= self.size || !is_stored(want) { want } else { have }
+    }
+
+    /// Whether page `id` is for this pass. Those over its first block always are, so that it gets on.
+    fn begins(&self, id: PageId) -> bool {
+        let (mut pass, start) = (self.pass.lock(), id.span().start);
+        if pass.pages == 0 && start > self.from {
+            pass.end = pass.end.min(start);
+            return false;
+        }
+        pass.pages = pass.pages.saturating_sub(u64::from(id.level() == 0));
+        pass.error.is_none()
     }
 
     /// Turns the subtree at `id` from `have` towards `want`, and returns the hash it now has. That
     /// is a `share` of the progress, which the children that differ divide among them.
     fn visit(&self, id: PageId, have: Digest, want: Digest, share: f64) -> BoxFuture<'_, Digest> {
         async move {
-            if id.span().start >= self.size || !is_stored(want) {
-                return want;
+            if !self.needs_copying(id, have, want) {
+                return self.without_copying(id, have, want);
             }
-            if !self.needs_copying(id, have, want) || self.error.lock().is_some() {
+            let _lane = self.lanes.page(id).await;
+            if !self.begins(id) {
                 return have;
             }
             self.copy_page(id, have, want, share).await.unwrap_or_else(|error| {
-                self.error.lock().get_or_insert(error);
+                self.pass.lock().error.get_or_insert(error);
                 have
             })
         }
@@ -140,6 +162,15 @@ impl Comparison<'_> {
         let mine = self.core.tree().load_here(id, have).await.unwrap_or_else(|_| Page::lost());
         let saved = if id.level() == 0 {
             self.copy_blocks(id, mine.leaves(), bytemuck::cast_slice(&theirs)).await?;
+            // Only now, because after an error the tree would still have their leaves.
+            let both =
+                id.span().zip(mine.leaves().iter().zip(bytemuck::cast_slice::<_, Leaf>(&theirs)));
+            let freed = both.filter(|(block, (mine, theirs))| {
+                *block < self.size && **theirs == Leaf::ZERO && mine != theirs
+            });
+            for run in runs(freed.map(|(block, _)| block)) {
+                self.core.lock().write_back_mut().free(run, None);
+            }
             self.core.lock().note_copied(0, share);
             self.writer.save(id, &mine, &theirs).await
         } else {
@@ -148,11 +179,8 @@ impl Comparison<'_> {
             let differing =
                 children().filter(|&(id, have, want)| self.needs_copying(id, have, want));
             let share = share / differing.count().max(1) as f64;
-            let visits = Vec::from_iter(
-                children().map(|(id, have, want)| self.visit(id, have, want, share)),
-            );
-            let hashes: Vec<Digest> =
-                stream::iter(visits).buffered(parallelism(id.level())).collect().await;
+            let visits = children().map(|(id, have, want)| self.visit(id, have, want, share));
+            let hashes = join_all(Vec::from_iter(visits)).await;
             self.writer.save(id, &mine, bytemuck::cast_slice(&hashes)).await
         };
         saved.map_err(|error| self.core.fail(error))
@@ -171,10 +199,13 @@ impl Comparison<'_> {
         let differs =
             |block: &u64| is_data(&leaf(*block)) && leaf(*block) != mine[(block % FANOUT) as usize];
         let wanted: Vec<u64> = blocks.filter(differs).collect();
+        runs(wanted.iter().copied())
+            .iter()
+            .for_each(|run| self.core.lock().write_back_mut().keep(run));
         if wanted.is_empty() {
             return Ok(());
         }
-        let _permit = self.fetches.acquire().await;
+        let _lane = self.lanes.blocks(wanted.len()).await;
         let data = self.source.blocks(runs(wanted.iter().copied())).await?;
         if data.len() != wanted.len() * BLOCK {
             return Err(StoreError::Source("it sent the wrong number of blocks".into()));
@@ -185,7 +216,7 @@ impl Comparison<'_> {
         let sift = move || authentic_runs(&cipher, &wanted, &leaves, &data);
         let authentic = run_there(self.core.runtime(), sift).await;
         let writes = authentic.into_iter().map(|(start, run)| write_blocks(self.core, start, run));
-        futures::future::join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
+        join_all(writes).await.into_iter().collect::<Result<(), _>>()?;
         self.core.lock().note_copied(count, 0.0);
         tracing::debug!(step = "copied-blocks");
         Ok(())

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rbc_crypto::{Cipher, Keys};
-use rbc_types::{BLOCK, Blocks, Disk, Durability, Mutex, Runtime, timeout};
+use rbc_types::{BLOCK, Blocks, Disk, Durability, FinalMark, Mutex, Runtime, timeout};
 
 use crate::contents::format;
 use crate::integrity::Integrity;
 use crate::replay::Replay;
 use crate::signals::{Signals, Wake};
+use crate::sources::Sources;
 use crate::state::State;
 use crate::superblock::Superblock;
 use crate::tree::{Root, Tree};
@@ -29,8 +30,8 @@ pub(crate) struct Core {
     integrity: Arc<Integrity>,
     state: Mutex<State>,
     signals: Arc<Signals>,
-    /// What the disk's superblocks say. Held while they are rewritten.
-    superblock: tokio::sync::Mutex<Superblock>,
+    /// What the disk's superblocks say, and the address of a copy that does. Held while they are rewritten.
+    superblock: tokio::sync::Mutex<(Superblock, u64)>,
     /// The kernel reports a failed sync to one caller only, so syncs take turns.
     syncer: tokio::sync::Mutex<()>,
 }
@@ -44,15 +45,21 @@ impl Core {
     ) -> io::Result<Self> {
         let disk = Arc::new(WatchedDisk::new(disk, runtime.clone()));
         let blocks = disk.blocks()?;
-        let superblock = match Superblock::read(&*disk, &keys).await? {
+        let (superblock, newest) = match Superblock::read(&*disk, &keys).await? {
             Some(superblock) => superblock,
-            None => format(&*disk, &keys, &*runtime, options.journal_blocks).await?,
+            None => (format(&*disk, &keys, &*runtime, options.journal_blocks).await?, blocks - 1),
         };
         let cipher = Arc::new(Cipher::new(keys.clone(), runtime.clone()));
         let replay = Replay::read(&*disk, &keys, &cipher, &superblock).await;
         let (layout, signals) = (superblock.layout(), Arc::<Signals>::default());
         let integrity = Arc::new(Integrity::new(runtime.clone()));
-        let tree = Tree::new(disk.clone(), integrity.clone(), layout, options.cache_bytes);
+        let tree = Tree::new(
+            disk.clone(),
+            integrity.clone(),
+            layout,
+            options.cache_bytes,
+            Sources::new(runtime.clone()),
+        );
         let state = State::new(&superblock, replay, blocks, options.buffer_bytes, signals.clone());
         Ok(Self {
             disk,
@@ -64,7 +71,7 @@ impl Core {
             integrity,
             state: Mutex::new(state),
             signals,
-            superblock: superblock.into(),
+            superblock: (superblock, newest).into(),
             syncer: ().into(),
         })
     }
@@ -164,18 +171,37 @@ impl Core {
 
     /// The superblocks are not rewritten while this is held.
     pub(crate) async fn superblock(&self) -> impl Deref<Target = Superblock> {
-        self.superblock.lock().await
+        tokio::sync::MutexGuard::map(self.superblock.lock().await, |(superblock, _)| superblock)
     }
 
     pub(crate) async fn update_superblock(
         &self,
         change: impl FnOnce(&mut Superblock) + Send,
     ) -> Result<(), StoreError> {
-        let mut superblock = self.superblock.lock().await;
+        let mut both = self.superblock.lock().await;
         self.lock().check()?;
-        change(&mut superblock);
+        self.write_superblock(&mut both, change).await
+    }
+
+    /// Even a disk that has failed is tried. A mark is an answer, and claims nothing of the disk (R4).
+    pub(crate) async fn replace_marks(&self, marks: Vec<FinalMark>) -> Result<(), StoreError> {
+        let mut both = self.superblock.lock().await;
+        self.write_superblock(&mut both, |superblock| superblock.marks.clone_from(&marks)).await?;
+        self.lock().set_marks(marks);
+        Ok(())
+    }
+
+    async fn write_superblock(
+        &self,
+        (superblock, newest): &mut (Superblock, u64),
+        change: impl FnOnce(&mut Superblock) + Send,
+    ) -> Result<(), StoreError> {
+        change(superblock);
         superblock.generation = superblock.generation.saturating_add(1);
         let blocks = self.lock().disk_blocks();
-        superblock.write(self.disk(), &self.keys, blocks).await.map_err(|error| self.fail(error))
+        superblock
+            .write(self.disk(), &self.keys, blocks, newest)
+            .await
+            .map_err(|error| self.fail(error))
     }
 }

@@ -51,6 +51,11 @@ impl Layout {
         self.journal_blocks * BLOCK_BYTES * 4 / 3
     }
 
+    /// A tree comparison checkpoints after this many leaf pages, which span 8 GiB.
+    pub(crate) fn pages_per_pass(self) -> u64 {
+        self.journal_blocks * 4 / 3
+    }
+
     /// The most blocks in one write to the journal (2 MiB). Any journal record fits.
     pub(crate) fn journal_write_blocks(self) -> u64 {
         (self.journal_blocks / 4).min(512)

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::{self, FuturesUnordered};
 use rbc_replication::ConflictTree;
-use rbc_types::Durability;
+use rbc_types::{Blocks, Disk, Durability};
 
 use crate::core::Core;
 use crate::layout::{GROUP_DATA, span, split};
@@ -40,7 +40,7 @@ pub(crate) async fn run(core: Arc<Core>) {
     let core = &*core;
     let mut arrivals = pin!(stream::repeat(()).then(|()| next_placements(core)));
     // A write goes from `waiting` into `conflicts`, and from there through `ready` to the disk.
-    let mut waiting: VecDeque<(usize, u64, Bytes)> = VecDeque::new();
+    let mut waiting: VecDeque<(usize, Blocks, Bytes)> = VecDeque::new();
     let (mut conflicts, mut ready) = (ConflictTree::default(), Vec::new());
     let mut in_flight = FuturesUnordered::new();
     // Placements in order of arrival. The first is number `retired`.
@@ -51,13 +51,12 @@ pub(crate) async fn run(core: Arc<Core>) {
         let lag = !waiting.is_empty() && core.lock().leaves().merges_lag(core.layout());
         let most = if lag { MAX_PLACING_BEHIND_MERGES } else { MAX_PLACING };
         while conflicts.unfinished() < most
-            && let Some((number, start, data)) = waiting.pop_front()
+            && let Some((number, blocks, data)) = waiting.pop_front()
         {
-            let blocks = span(start, &data);
-            ready.extend(conflicts.admit(blocks, (number, start, data)));
+            ready.extend(conflicts.admit(blocks.clone(), (number, blocks, data)));
         }
-        for (ticket, (number, start, data)) in ready.drain(..) {
-            in_flight.push(async move { (ticket, number, place(core, start, data).await) });
+        for (ticket, (number, blocks, data)) in ready.drain(..) {
+            in_flight.push(async move { (ticket, number, place(core, blocks, data).await) });
         }
         tokio::select! {
             biased;
@@ -71,7 +70,7 @@ pub(crate) async fn run(core: Arc<Core>) {
                 for Placement { sequence, cost, writes } in placements {
                     let number = retired + pending.len();
                     pending.push_back(Pending { sequence, cost, unfinished: writes.len() });
-                    waiting.extend(writes.into_iter().map(|(start, data)| (number, start, data)));
+                    waiting.extend(writes.into_iter().map(|(blocks, data)| (number, blocks, data)));
                 }
             }
         }
@@ -87,7 +86,13 @@ pub(crate) async fn run(core: Arc<Core>) {
     }
 }
 
-async fn place(core: &Core, start: u64, data: Bytes) -> Result<(), StoreError> {
+async fn place(core: &Core, blocks: Blocks, data: Bytes) -> Result<(), StoreError> {
+    let start = blocks.start;
+    if data.is_empty() {
+        // Nothing depends on what these blocks hold, so a failure costs only their space.
+        core.disk().discard(core.layout().data(start), blocks.end - start).await.ok();
+        return Ok(());
+    }
     write_blocks(core, start, data.clone()).await?;
     core.lock().write_back_mut().evict(start, &data);
     Ok(())

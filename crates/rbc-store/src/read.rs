@@ -1,9 +1,11 @@
 //! Verified reads, with repair from other nodes.
 
+use std::pin::pin;
 use std::sync::MutexGuard;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::StreamExt;
 use rbc_crypto::{Leaf, MAX_BATCH_BLOCKS};
 use rbc_types::{BLOCK, Blocks, Buffer, Plaintext};
 
@@ -162,10 +164,14 @@ async fn recover(
         let sources = core.tree().sources();
         let mut fetched = Vec::new();
         let mut silence = None;
-        for source in &sources {
-            if wanted.iter().any(|&block| leaf(&before, block) != Leaf::LOST)
-                && let Ok(remote) =
-                    source.blocks(vec![span.clone()]).await.map_err(|why| silence = Some(why))
+        let mut answers = pin!(sources.ask(|source| {
+            let runs = vec![span.clone()];
+            async move { source.blocks(runs).await }
+        }));
+        while wanted.iter().any(|&block| leaf(&before, block) != Leaf::LOST)
+            && let Some(answer) = answers.next().await
+        {
+            if let Ok(remote) = answer.map_err(|why| silence = Some(why))
                 && remote.len() == local.len()
             {
                 for block in wanted.extract_if(.., |block| open(*block, &remote)) {

@@ -1,9 +1,11 @@
 //! Rebuilds the overlay from the journal after a restart. It decides everything and writes nothing.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use rbc_crypto::{Cipher, Extent, Keys, LEAF_BYTES};
-use rbc_types::{BLOCK, Blocks, Buffer, Disk, RangeMap, Standing, WriteIndex};
+use rbc_types::{BLOCK, Blocks, Buffer, Disk, MAX_BLOCKS, RangeMap, Standing, WriteIndex};
 
 use crate::Layout;
 use crate::journal_record::{Cursor, Found, Reader};
@@ -110,7 +112,54 @@ impl Replay {
                 decided.insert(present, ());
             }
         }
+        self.copy_settled(cipher, first_doubtful, decided);
         self.writes.iter_mut().for_each(|write| write.journaled = None);
+    }
+
+    /// A write that is missing may have torn the version before it, which the first `settled`
+    /// writes may have in the journal. Putting that in place does no harm if it is there.
+    fn copy_settled(&mut self, cipher: &Cipher, settled: usize, decided: RangeMap<()>) {
+        let mut open = RangeMap::default();
+        self.missing().into_iter().for_each(|run| open.insert(run, ()));
+        decided.within(0..MAX_BLOCKS).for_each(|piece| open.remove(&piece.blocks));
+        for Write { extent, journaled, .. } in self.writes[..settled].iter().rev() {
+            for block in open.within(extent.blocks.clone()).flat_map(|piece| piece.blocks) {
+                let nth = (block - extent.blocks.start) as usize;
+                let Some(copy) = journaled.as_ref().and_then(|data| data.chunks(BLOCK).nth(nth))
+                else {
+                    break;
+                };
+                if cipher.verifies(block, extent.leaves()[nth], copy) {
+                    self.copies.push((block, Buffer::copy_of(copy).freeze()));
+                }
+            }
+            open.remove(&extent.blocks);
+        }
+    }
+
+    /// The blocks whose newest write has no data here.
+    pub(crate) fn missing(&self) -> Vec<Blocks> {
+        runs(BTreeSet::from_iter(
+            self.writes.iter().flat_map(|write| write.missing.iter().copied()),
+        ))
+    }
+
+    /// Takes `sealed` as the data of a write that lacks `block`, if it is that.
+    pub(crate) fn adopt(&mut self, cipher: &Cipher, block: u64, sealed: &[u8]) -> bool {
+        let is_its_data = |Write { extent, missing, .. }: &Write| {
+            missing.binary_search(&block).is_ok()
+                && cipher.verifies(
+                    block,
+                    extent.leaves()[(block - extent.blocks.start) as usize],
+                    sealed,
+                )
+        };
+        let Some(found) = self.writes.iter().rposition(is_its_data) else { return false };
+        tracing::trace!(mark = "torn-block-is-rescued");
+        self.writes[..=found].iter_mut().for_each(|write| write.missing.retain(|it| *it != block));
+        self.copies.retain(|(other, _)| *other != block);
+        self.copies.push((block, Buffer::copy_of(sealed).freeze()));
+        true
     }
 
     pub(crate) fn standing(&self) -> Standing {

@@ -18,11 +18,13 @@ const PARALLEL_PAGES: usize = 8;
 pub(crate) async fn scrub(core: &Core, size: u64, throttle: &Throttle) -> Result<(), StoreError> {
     let (mut upper_pages, failed_reads) = (Vec::new(), core.disk().failed_reads());
     core.lock().set_progress(0.0);
-    for group in split(0..size, GROUP_DATA) {
-        let pages = restore_pages(core, &group, &mut upper_pages).await?;
+    let mut start = 0;
+    while start < size {
+        let pages;
+        (pages, start) = restore_pages(core, start..size, &mut upper_pages).await?;
         let checks = pages.into_iter().map(|blocks| scrub_blocks(core, blocks, throttle));
         stream::iter(checks).buffer_unordered(PARALLEL_PAGES).count().await;
-        core.lock().set_progress(group.end as f64 / size as f64);
+        core.lock().set_progress(start as f64 / size as f64);
     }
     core.disk().forgive(failed_reads);
     // The repairs must be durable before this copy counts as complete.
@@ -43,13 +45,14 @@ pub(crate) async fn journal_is_intact(core: &Core) -> bool {
     true
 }
 
-/// Checks the tree pages over `group` on the disk, and returns the spans of the leaf pages
-/// that have data. Pages in `done` were checked for an earlier group.
+/// Checks the tree pages over the first group of `rest` on the disk. It returns the spans of the leaf
+/// pages that have data, and where to go on. Pages in `done` were checked for an earlier group.
 async fn restore_pages(
     core: &Core,
-    group: &Blocks,
+    rest: Blocks,
     done: &mut Vec<PageId>,
-) -> Result<Vec<Blocks>, StoreError> {
+) -> Result<(Vec<Blocks>, u64), StoreError> {
+    let group = &(rest.start..rest.end.min(rest.start + GROUP_DATA));
     let writer = &core.tree().writer().await;
     let root = core.lock().settled_root()?;
     let restore = |id, hash| async move {
@@ -73,8 +76,12 @@ async fn restore_pages(
         }
         is_empty
     };
-    if is_empty(group, hash) {
-        return Ok(Vec::new());
+    let above = PageId::over(2, group.start);
+    let region = overlap(&above.span(), &rest);
+    if is_empty(&region, core.tree().hash(root, above).await.unwrap_or(LOST)) {
+        return Ok((Vec::new(), region.end));
+    } else if is_empty(group, hash) {
+        return Ok((Vec::new(), group.end));
     }
     let parent = restore(id, hash).await?;
     let children: Vec<_> = parent.children(id).take(split(group.clone(), FANOUT).count()).collect();
@@ -83,7 +90,10 @@ async fn restore_pages(
     restored.into_iter().try_for_each(|page| page.map(drop))?;
 
     let spans = children.into_iter().map(|(child, hash)| (overlap(&child.span(), group), hash));
-    Ok(spans.filter(|(span, hash)| !is_empty(span, *hash)).map(|(span, _)| span).collect())
+    Ok((
+        spans.filter(|(span, hash)| !is_empty(span, *hash)).map(|(span, _)| span).collect(),
+        group.end,
+    ))
 }
 
 async fn scrub_blocks(core: &Core, blocks: Blocks, throttle: &Throttle) {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rbc_crypto::{Batch, Extent, Keys};
+use rbc_crypto::{Batch, Cipher, Extent, Keys};
 use rbc_types::{FinalMark, MAX_BLOCKS, Offer, Position, Runtime, Standing, WriteIndex};
 
 use crate::absent::AbsentPages;
@@ -150,6 +150,10 @@ impl State {
         self.marks.clone()
     }
 
+    pub(crate) fn set_marks(&mut self, marks: Vec<FinalMark>) {
+        self.marks = marks;
+    }
+
     pub(crate) fn replay(&self) -> Option<&Replay> {
         self.replay.as_ref()
     }
@@ -210,6 +214,14 @@ impl State {
         self.leaves.stage(extent);
         self.damage.clear(&extent.blocks);
         self.write_back.stage(extent.blocks.start, &extent.data);
+        if extent.leaves.is_empty() {
+            self.write_back.free(extent.blocks.clone(), Some(self.journal.head().sequence));
+        }
+    }
+
+    /// Hands the placer a few discards. False if none is due.
+    pub(crate) fn queue_discards(&mut self) -> bool {
+        self.settled_root().is_ok() && self.write_back.queue_discards(self.journal.journaled())
     }
 
     /// Takes a batch from another node, if it continues this copy.
@@ -288,6 +300,11 @@ impl State {
             self.leaves.freeze(Some(overlay), standing, self.journal.freeze());
         }
         Ok(())
+    }
+
+    /// Offers the replay another node's version of `block`. True if it was of use.
+    pub(crate) fn adopt(&mut self, cipher: &Cipher, block: u64, sealed: &[u8]) -> bool {
+        self.replay.as_mut().is_some_and(|replay| replay.adopt(cipher, block, sealed))
     }
 
     pub(crate) fn has_unread_journal(&self) -> bool {

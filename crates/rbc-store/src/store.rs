@@ -16,7 +16,7 @@ use crate::signals::Wake;
 use crate::state::confirm;
 use crate::{
     Health, PageRequest, Sequence, Source, StoreError, Urgent, audit, checkpoint, copy, flaws,
-    hold, journal_writer, placer, read, scrub, serve, spot_check,
+    hold, holes, journal_writer, placer, read, scrub, serve, spot_check,
 };
 
 /// One node's copy of a volume.
@@ -53,6 +53,7 @@ impl Store {
         runtime.spawn(Box::pin(placer::run(core.clone())));
         runtime.spawn(Box::pin(hold::sync_on_demand(core.clone())));
         runtime.spawn(Box::pin(checkpoint::run(core.clone())));
+        runtime.spawn(Box::pin(holes::give_back(core.clone()).map(drop)));
         runtime.spawn(Box::pin(flaws::retry(core.clone())));
         runtime.spawn(Box::pin(flaws::reread_journal(core.clone())));
         Ok(Arc::new(Self { core }))
@@ -86,13 +87,14 @@ impl Store {
         self.core.lock().offer()
     }
 
-    /// The final marks that earlier processes left on this disk.
+    /// The final marks on this disk.
     pub fn marks(&self) -> Vec<FinalMark> {
         self.core.lock().marks()
     }
 
+    /// It tries even if the disk has failed.
     pub async fn replace_marks(&self, marks: Vec<FinalMark>) -> Result<(), StoreError> {
-        self.core.update_superblock(|superblock| superblock.marks = marks).await
+        self.core.replace_marks(marks).await
     }
 
     pub fn health(&self) -> Health {
@@ -161,6 +163,11 @@ impl Store {
         read::read(&self.core, blocks).await
     }
 
+    /// Runs from the start of `blocks` on, each with whether it is a hole. It may stop early.
+    pub async fn map(&self, blocks: Blocks) -> Vec<(Blocks, bool)> {
+        holes::map(&self.core, blocks).await
+    }
+
     /// The position of the last completed checkpoint, and its root.
     pub fn last_checkpoint(&self) -> (Position, Digest) {
         let root = self.core.root();
@@ -218,7 +225,7 @@ impl Store {
 
     /// Sets the nodes that repairs ask, in order.
     pub fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
-        self.core.tree().set_sources(sources);
+        self.core.tree().sources().set(sources);
     }
 
     /// Says whether backups follow this copy, and so must have the same tree.

@@ -33,14 +33,15 @@ codec!(Superblock { generation, journal_blocks, cursor, standing, root, syncing,
 
 /// The ballot of the disk's checkpoint, if it has an authentic one of this volume.
 pub async fn checkpointed_ballot(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Ballot>> {
-    Ok(Superblock::read(disk, keys).await?.map(|found| found.standing.head.position.ballot))
+    Ok(Superblock::read(disk, keys).await?.map(|(found, _)| found.standing.head.position.ballot))
 }
 
 /// Both copies, or one that is authentic. Any less could pass for a disk that holds nothing.
-pub(crate) async fn read_copies(disk: &dyn Disk, keys: &Keys) -> io::Result<Vec<Buffer>> {
-    match (disk.read(0, 1).await, disk.read(disk.blocks()?.saturating_sub(1), 1).await) {
+pub(crate) async fn read_copies(disk: &dyn Disk, keys: &Keys) -> io::Result<Vec<(u64, Buffer)>> {
+    let read = async |address| disk.read(address, 1).await.map(|copy| (address, copy));
+    match (read(0).await, read(disk.blocks()?.saturating_sub(1)).await) {
         (Ok(first), Ok(last)) => Ok(vec![first, last]),
-        (Ok(only), _) | (_, Ok(only)) if keys.superblock.open(&only).is_some() => Ok(vec![only]),
+        (Ok(only), _) | (_, Ok(only)) if keys.superblock.open(&only.1).is_some() => Ok(vec![only]),
         (Err(error), _) | (_, Err(error)) => Err(error),
     }
 }
@@ -56,25 +57,28 @@ impl Superblock {
         Layout { journal_blocks: self.journal_blocks }
     }
 
-    /// The newest authentic copy.
-    pub(crate) async fn read(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Self>> {
+    /// The newest authentic copy, and its address.
+    pub(crate) async fn read(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<(Self, u64)>> {
         let copies = read_copies(disk, keys).await?;
-        Ok(copies
-            .iter()
-            .filter_map(|copy| Self::decode(keys, copy))
-            .max_by_key(|copy| copy.generation))
+        let decode = |(address, copy): &(u64, Buffer)| Some((Self::decode(keys, copy)?, *address));
+        Ok(copies.iter().filter_map(decode).max_by_key(|(copy, _)| copy.generation))
     }
 
-    /// Writes both copies durably, one after the other, so that a torn write leaves the other.
+    /// Writes both copies durably, one after the other. The one at `newest` comes last, so that a
+    /// torn write leaves a copy whose tree and journal are still there.
     pub(crate) async fn write(
         &self,
         disk: &dyn Disk,
         keys: &Keys,
         disk_blocks: u64,
+        newest: &mut u64,
     ) -> io::Result<()> {
-        let block = self.encode(keys);
-        disk.write(0, block.clone(), Durability::Synchronous).await?;
-        disk.write(disk_blocks - 1, block, Durability::Synchronous).await
+        let (block, last) = (self.encode(keys), disk_blocks - 1);
+        for address in if *newest == last { [0, last] } else { [last, 0] } {
+            disk.write(address, block.clone(), Durability::Synchronous).await?;
+            *newest = address;
+        }
+        Ok(())
     }
 
     fn encode(&self, keys: &Keys) -> Bytes {

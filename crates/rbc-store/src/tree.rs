@@ -9,6 +9,7 @@
 //!   on a copy that is being overwritten anyway.
 
 use std::io;
+use std::pin::pin;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
@@ -22,8 +23,9 @@ use crate::integrity::Integrity;
 use crate::overlay::Overlay;
 use crate::page_cache::PageCache;
 use crate::salvage::salvage;
+use crate::sources::Sources;
 use crate::watched::WatchedDisk;
-use crate::{Layout, PageId, PageRequest, Source};
+use crate::{Layout, PageId, PageRequest};
 
 /// The hash of a subtree in which nothing is written.
 pub(crate) const ZERO: Digest = Digest([0; 32]);
@@ -36,7 +38,7 @@ pub(crate) struct Tree {
     layout: Layout,
     cache: Mutex<Cache>,
     writer: tokio::sync::Mutex<()>,
-    sources: Mutex<Vec<Arc<dyn Source>>>,
+    sources: Sources,
 }
 
 /// The sole right to write pages. It is held until the root above them is the checkpoint.
@@ -140,8 +142,8 @@ pub(crate) fn hash_of(page: &[u8]) -> Digest {
     uniform.unwrap_or_else(|| sha256(page))
 }
 
-/// How many children of a page at `level` are worked on at once: 128 leaf pages in all.
-pub(crate) fn parallelism(level: u8) -> usize {
+/// How many children of a page at `level` are merged at once: 128 leaf pages in all.
+fn parallelism(level: u8) -> usize {
     match level {
         1 => 8,
         2 => 16,
@@ -155,9 +157,10 @@ impl Tree {
         integrity: Arc<Integrity>,
         layout: Layout,
         cache_bytes: u64,
+        sources: Sources,
     ) -> Self {
         let pages = PageCache::new(cache_bytes as usize / BLOCK);
-        let (replaced, absent, writer, sources) = Default::default();
+        let (replaced, absent, writer) = Default::default();
         let cache = Mutex::new(Cache { pages, replaced, epoch: 0, missed: false, absent });
         Self { disk, integrity, layout, cache, writer, sources }
     }
@@ -166,12 +169,8 @@ impl Tree {
         TreeWriter { tree: self, _turn: self.writer.lock().await }
     }
 
-    pub(crate) fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
-        *self.sources.lock() = sources;
-    }
-
-    pub(crate) fn sources(&self) -> Vec<Arc<dyn Source>> {
-        self.sources.lock().clone()
+    pub(crate) fn sources(&self) -> &Sources {
+        &self.sources
     }
 
     pub(crate) fn take_missed(&self) -> bool {
@@ -253,8 +252,10 @@ impl Tree {
         };
         let request =
             PageRequest { page: id, hash, checkpoint: Some(root.position), or_newer: false };
-        for source in self.sources() {
-            match source.page(request).await {
+        let mut answers =
+            pin!(self.sources.ask(|source| async move { source.page(request).await }));
+        while let Some(answer) = answers.next().await {
+            match answer {
                 Ok(Some(bytes)) if bytes.len() == BLOCK && hash_of(&bytes) == hash => {
                     let page = Page { bytes: Bytes::copy_from_slice(&bytes), hash, slot: None };
                     self.remember(id, &page, epoch);

@@ -92,6 +92,11 @@ impl Disk for WatchedDisk {
         self.disk.write(start, data, durability).await
     }
 
+    async fn discard(&self, start: u64, count: u64) -> io::Result<()> {
+        let _pending = self.begin();
+        self.disk.discard(start, count).await
+    }
+
     async fn sync(&self) -> io::Result<()> {
         let _pending = self.begin();
         self.disk.sync().await

@@ -2,18 +2,24 @@
 //!
 //! Invariants:
 //! - The placer gets a block only after a durable journal record names its leaf (R3).
+//! - The same goes for a discard, and it is ordered among the writes like one of them.
 //! - Batches are placed and become durable in their order.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rbc_types::{BLOCK, Blocks, RangeMap};
+use rbc_types::{BLOCK, BLOCK_BYTES, Blocks, MAX_BLOCKS, RangeMap};
 
 use crate::Sequence;
 use crate::journal_record::JournalRecord;
-use crate::layout::span;
+use crate::layout::{GROUP_DATA, span, split};
 use crate::signals::{Signals, Wake};
+
+/// At most this many runs wait to be discarded. Further ones keep their space.
+const MAX_FREED_RUNS: usize = 1 << 18;
+/// One placement discards at most this many runs, and ends with the one that makes it a group's worth.
+const DISCARDS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct WriteBack {
@@ -25,6 +31,8 @@ pub(crate) struct WriteBack {
     entered: u64,
     retired: u64,
     unplaced: Vec<Placement>,
+    /// Blocks whose leaves are zero but that the disk has not been told of, each with the batch before the one that made them so.
+    freed: RangeMap<Option<Sequence>>,
     /// Batches that are not durable and whose data is not in the journal.
     bulk: VecDeque<Sequence>,
     placed: Sequence,
@@ -39,8 +47,8 @@ pub(crate) struct Placement {
     pub(crate) sequence: Sequence,
     /// What it counts for in the write-back buffer.
     pub(crate) cost: u64,
-    /// By first block.
-    pub(crate) writes: Vec<(u64, Bytes)>,
+    /// Without data, it is a discard.
+    pub(crate) writes: Vec<(Blocks, Bytes)>,
 }
 
 impl WriteBack {
@@ -99,7 +107,38 @@ impl WriteBack {
     pub(crate) fn stage(&mut self, start: u64, data: &Bytes) {
         if !data.is_empty() {
             self.buffer.insert(span(start, data), data.clone());
+            self.keep(&span(start, data));
         }
+    }
+
+    /// Notes that `blocks` need no space once the batch `after` that one is journaled or, with `None`,
+    /// once a tree comparison has ended.
+    pub(crate) fn free(&mut self, blocks: Blocks, after: Option<Sequence>) {
+        if self.freed.runs() < MAX_FREED_RUNS && !blocks.is_empty() {
+            self.freed.insert(blocks, after);
+        }
+    }
+
+    /// Notes that `blocks` have data again.
+    pub(crate) fn keep(&mut self, blocks: &Blocks) {
+        self.freed.remove(blocks);
+    }
+
+    /// Hands the placer a few discards. False if none is due.
+    pub(crate) fn queue_discards(&mut self, journaled: Sequence) -> bool {
+        let due = self.freed.within(0..MAX_BLOCKS).filter(|piece| *piece.value < Some(journaled));
+        let mut blocks = 0;
+        let runs = due.flat_map(|piece| split(piece.blocks, GROUP_DATA)).take_while(|run| {
+            blocks += run.end - run.start;
+            blocks - (run.end - run.start) < GROUP_DATA
+        });
+        let writes = Vec::from_iter(runs.take(DISCARDS_AT_ONCE).map(|run| (run, Bytes::new())));
+        if writes.is_empty() {
+            return false;
+        }
+        writes.iter().for_each(|(run, _)| self.keep(run));
+        self.queue(Placement { sequence: journaled, cost: BLOCK_BYTES, writes });
+        true
     }
 
     /// Counts a batch that has been taken.
@@ -115,7 +154,8 @@ impl WriteBack {
         let is_first = self.unplaced.is_empty();
         self.unplaced.extend(records.iter().map(|JournalRecord { batch, end, .. }| {
             let sealed = batch.extents().iter().filter(|extent| !extent.data.is_empty());
-            let writes = sealed.map(|extent| (extent.blocks.start, extent.data.clone())).collect();
+            let writes =
+                sealed.map(|extent| (extent.blocks.clone(), extent.data.clone())).collect();
             Placement { sequence: end.sequence, cost: batch.cost(), writes }
         }));
         if let Some(bare) = records.iter().rfind(|record| !record.inline) {
@@ -131,8 +171,13 @@ impl WriteBack {
     pub(crate) fn rewrite(&mut self, journaled: Sequence, writes: Vec<(u64, Bytes)>) {
         writes.iter().for_each(|(start, data)| self.stage(*start, data));
         let cost = writes.iter().map(|(_, data)| data.len() as u64).sum();
-        self.entered += cost;
-        self.unplaced.push(Placement { sequence: journaled, cost, writes });
+        let writes = writes.into_iter().map(|(start, data)| (span(start, &data), data)).collect();
+        self.queue(Placement { sequence: journaled, cost, writes });
+    }
+
+    fn queue(&mut self, placement: Placement) {
+        self.entered += placement.cost;
+        self.unplaced.push(placement);
         self.signals.notify(Wake::Place);
     }
 

@@ -62,6 +62,17 @@ impl SimDisk {
         }
     }
 
+    /// What a power cut now could leave of the cached writes, if the disk wrote only sectors atomically.
+    pub fn torn(&self, rng: &mut Rng) -> Image {
+        let platter = self.0.lock();
+        let tear = |((address, _), new): (&(u64, u64), &Bytes)| {
+            let old = platter.durable.get(address).map_or(&[0; BLOCK][..], |old| old);
+            let at = rng.usize(1..BLOCK / 512) * 512;
+            (*address, [&new[..at], &old[at..]].concat().into())
+        };
+        platter.cache.iter().map(tear).collect()
+    }
+
     /// What a reader would see now.
     pub fn image(&self) -> Image {
         let platter = self.0.lock();
@@ -195,6 +206,20 @@ impl Disk for Attached {
         self.request(start, count).await?;
         if durability == Durability::Synchronous {
             self.disk.0.lock().persist(start..start + count as u64, last);
+        }
+        Ok(())
+    }
+
+    /// The blocks read as zeros at once, and a power cut can bring any of them back.
+    async fn discard(&self, start: u64, count: u64) -> io::Result<()> {
+        self.request(start, count as usize).await?;
+        let mut platter = self.disk.0.lock();
+        let cached = platter.cache.range((start, 0)..(start + count, 0)).map(|(key, _)| key.0);
+        let durable = platter.durable.range(start..start + count).map(|(address, _)| *address);
+        for address in Vec::from_iter(cached.chain(durable)) {
+            platter.writes += 1;
+            let number = platter.writes;
+            platter.cache.insert((address, number), Bytes::from_static(&[0; BLOCK]));
         }
         Ok(())
     }

@@ -5,9 +5,10 @@ mod round;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join;
 use rbc_recovery::{
-    Intent, Intents, Member, NodeEntry, Proposer, Record, RecordError, Report, Rival, Stage,
-    designate,
+    Intent, Intents, Lag, Laggards, Member, Namesake, NodeEntry, Proposer, Record, RecordError,
+    Report, Rival, Stage, designate,
 };
 use rbc_types::{Backoff, Mutex};
 
@@ -31,6 +32,8 @@ struct State {
     /// Of the present or last term.
     primary: Option<Arc<Primary>>,
     is_proposing: bool,
+    /// The sources that its ballots have given up on, since it last opened the volume.
+    slow: Laggards,
     obstacle: Option<String>,
 }
 
@@ -53,7 +56,7 @@ impl Supervisor {
     pub(crate) fn is_opener(&self, record: &Record) -> bool {
         let intents = self.intents.lock();
         (intents.has_consent(record) || record.primary_name() == self.cx.me.name)
-            && intents.may_propose(record)
+            && intents.may_propose(record, Namesake::Unknown)
     }
 
     /// Whether it is trying to become the primary.
@@ -88,7 +91,9 @@ impl Supervisor {
             }
             match outcome {
                 Ok(()) if self.primary().is_some() => failures.reset(),
-                Ok(()) | Err(BallotError::Blocked(_)) => probes.wait(&*cx.runtime).await,
+                Ok(()) | Err(BallotError::Blocked(_) | BallotError::Namesake) => {
+                    probes.wait(&*cx.runtime).await
+                }
                 Err(_) => failures.wait(&*cx.runtime).await,
             }
         }
@@ -97,20 +102,31 @@ impl Supervisor {
     /// Step 0. A ballot is proposed only if it can finish, so that waiting disturbs nobody.
     async fn try_to_open(&self, started: Duration) -> Result<(), BallotError> {
         let cx = &self.cx;
-        let may_propose = self.intents.lock().may_propose(&cx.register.record());
-        self.state.lock().is_proposing = may_propose;
-        if !may_propose || cx.register.refresh().await.is_err() {
+        let may_propose =
+            |record: &Record, namesake| self.intents.lock().may_propose(record, namesake);
+        let seen = cx.register.record();
+        self.state.lock().is_proposing = may_propose(&seen, Namesake::Unknown);
+        if !may_propose(&seen, Namesake::Gone) || cx.register.refresh().await.is_err() {
             return Ok(());
         }
         let record = self.replica.observe();
-        let probed = cx.probe(&record.nodes, cx.timeouts.probe).await;
+        let (probed, is_answering) =
+            join(cx.probe(&record.nodes, cx.timeouts.probe), self.reaches_namesake(&record)).await;
         let probed: Vec<_> = probed.into_iter().flatten().collect();
-        if !self.intents.lock().may_propose(&record) || self.must_yield(&record, &probed) {
+        let namesake =
+            if is_answering { Namesake::Serving } else { self.namesake(&record, &probed) };
+        if !may_propose(&record, namesake) {
+            return if namesake == Namesake::Serving { Err(BallotError::Namesake) } else { Ok(()) };
+        } else if self.must_yield(&record, &probed) {
             return Ok(());
         }
+        let stalled =
+            probed.iter().filter(|it| it.condition.disk_stall.is_some() && it.report.node != cx.me);
+        let mut laggards = self.state.lock().slow.clone();
+        laggards.extend(stalled.map(|it| (it.report.node.identity, Lag::Stalled)));
         let reports: Vec<_> = probed.into_iter().map(|probed| probed.report).collect();
         let Some(own) = reports.iter().find(|report| report.node == cx.me) else { return Ok(()) };
-        designate(&record, own, &reports)?;
+        designate(&record, own, &reports, &laggards)?;
         let is_replacing = self.intents.lock().is_taking_over();
         let is_awaited = |node: &NodeEntry| {
             !(is_replacing && node.name == record.primary_name())
@@ -120,7 +136,37 @@ impl Supervisor {
             return Ok(());
         }
         tracing::debug!(step = "probed");
-        self.open(&record, &reports).await
+        self.state.lock().is_proposing = true;
+        self.open(&record, &reports, laggards).await
+    }
+
+    /// The recorded primary, if that is a process of this name and is not known to have ended.
+    fn possible_namesake<'a>(&self, record: &'a Record) -> Option<&'a Member> {
+        let (cx, primary) = (&self.cx, &record.active.as_ref()?.primary);
+        let has_ended = cx.settings.predecessor == Some(primary.identity)
+            || cx.store.marks().iter().any(|mark| mark.identity == primary.identity);
+        (primary.name == cx.me.name && *primary != cx.me && !has_ended).then_some(primary)
+    }
+
+    /// Whether this node's own address leads to that process, and it serves.
+    async fn reaches_namesake(&self, record: &Record) -> bool {
+        let (cx, Some(primary)) = (&self.cx, self.possible_namesake(record)) else { return false };
+        let probed = cx.call(cx.timeouts.probe, cx.peers.namesake().probe()).await;
+        probed.is_ok_and(|it| it.report.node == *primary && it.condition.serving)
+    }
+
+    /// What its backups say of it.
+    fn namesake(&self, record: &Record, probed: &[Probed]) -> Namesake {
+        let is_backup = |it: &&Probed| it.report.is_live_member(record.active.as_ref());
+        let silence = probed.iter().filter(is_backup).filter_map(|it| it.condition.silence).min();
+        match silence
+            .filter(|_| self.possible_namesake(record).is_some())
+            .map(Duration::from_millis)
+        {
+            Some(silence) if silence < self.cx.timeouts.probe => Namesake::Serving,
+            Some(silence) if silence >= self.cx.timeouts.lease => Namesake::Gone,
+            _ => Namesake::Unknown,
+        }
     }
 
     fn must_yield(&self, record: &Record, probed: &[Probed]) -> bool {
@@ -138,12 +184,28 @@ impl Supervisor {
 
     /// Makes this node the primary. `seen` is the record, and `present` are the nodes, with which
     /// a probe showed that the ballot can finish.
-    async fn open(&self, seen: &Record, present: &[Report]) -> Result<(), BallotError> {
+    async fn open(
+        &self,
+        seen: &Record,
+        present: &[Report],
+        laggards: Laggards,
+    ) -> Result<(), BallotError> {
         let (cx, replica) = (&self.cx, &self.replica);
         let mut round = Round::propose(cx, replica, seen, Proposer::opening).await?;
-        round.fence(present).await?;
-        round.settle().await?;
-        round.join(cx.timeouts.join, cx.timeouts.join).await?;
+        let reports = round.fence(present, &laggards).await?;
+        let (record, source) =
+            (round.proposer().record().clone(), round.proposer().plan().source.clone());
+        // The next ballot would find another source, if this one were known to lag.
+        let is_dispensable = |lag| {
+            let mut laggards = laggards.clone();
+            let own = reports.iter().find(|report| report.node == cx.me && source != cx.me);
+            let is_new = laggards.insert(source.identity, lag) != Some(lag);
+            let plan = own.and_then(|own| designate(&record, own, &reports, &laggards).ok());
+            let has_other = is_new && plan.is_some_and(|plan| plan.source != source);
+            has_other.then(|| self.state.lock().slow.insert(source.identity, lag)).is_some()
+        };
+        round.settle(is_dispensable).await?;
+        round.join(cx.timeouts.join, cx.timeouts.patience).await?;
         round.outwait_lease(|why| self.state.lock().obstacle = Some(why.into())).await?;
         let configuration = round.activate().await?;
 
@@ -159,7 +221,7 @@ impl Supervisor {
         self.intents.lock().fulfil();
         let primary = Primary::start(cx, replica, &self.scrubber, volume);
         let mut state = self.state.lock();
-        (state.primary, state.is_proposing) = (Some(primary), false);
+        (state.primary, state.is_proposing, state.slow) = (Some(primary), false, Laggards::new());
         Ok(())
     }
 

@@ -8,12 +8,13 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use rbc_crypto::Batch;
 use rbc_recovery::{
-    Blocked, Configuration, Member, Proposal, Proposer, Record, RecordError, Report, Stage,
+    Blocked, Configuration, Lag, Laggards, Member, Proposal, Proposer, Record, RecordError, Report,
+    Stage,
 };
 
-use crate::PeerError;
 use crate::context::Context;
 use crate::replica::Replica;
+use crate::{Peer, PeerError};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum BallotError {
@@ -23,6 +24,10 @@ pub(super) enum BallotError {
     Record(#[from] RecordError),
     #[error("node {0:?} could not take part: {1}")]
     Node(String, PeerError),
+    #[error(
+        "another process under this node's name has just been serving the volume; if it is still there, stop one of the two, or replace it with `rbc attach --takeover`"
+    )]
+    Namesake,
 }
 
 pub(super) struct Round<'a> {
@@ -56,7 +61,12 @@ impl<'a> Round<'a> {
         &self.proposer
     }
 
-    pub(super) async fn fence(&mut self, present: &[Report]) -> Result<(), BallotError> {
+    /// Returns the answers.
+    pub(super) async fn fence(
+        &mut self,
+        present: &[Report],
+        laggards: &Laggards,
+    ) -> Result<Vec<Report>, BallotError> {
         let (cx, replica, ballot) = (self.cx, self.replica, self.proposer.ballot());
         let promises = present.iter().map(|report| async move {
             let peer = cx.peers.named(&report.node.name);
@@ -66,18 +76,25 @@ impl<'a> Round<'a> {
             }
             promised.ok()
         });
-        let reports = join_all(promises).await;
-        reports.into_iter().flatten().for_each(|report| self.proposer.promised(report));
+        let reports = Vec::from_iter(join_all(promises).await.into_iter().flatten());
+        reports.iter().for_each(|report| self.proposer.promised(report.clone()));
         replica.check(ballot).map_err(|refusal| failed(&cx.me, refusal))?;
         tracing::debug!(step = "fenced");
-        Ok(self.proposer.fenced(cx.now(), cx.timeouts.lease, cx.settings.predecessor)?)
+        self.proposer.fenced(cx.now(), cx.timeouts.lease, cx.settings.predecessor, laggards)?;
+        Ok(reports)
     }
 
     /// Has the source hold the designated state, and those that are passed over audit it.
-    pub(super) async fn settle(&mut self) -> Result<(), BallotError> {
+    /// A source that lags is given up on, if it `is_dispensable` then.
+    pub(super) async fn settle(
+        &mut self,
+        is_dispensable: impl Fn(Lag) -> bool,
+    ) -> Result<(), BallotError> {
         let (cx, source) = (self.cx, self.proposer.plan().source.clone());
         let peer = cx.peers.named(&source.name);
-        let settled = cx.call(cx.timeouts.settle, peer.settle(self.proposer.settle())).await;
+        let settled =
+            unless_lagging(cx, &*peer, peer.settle(self.proposer.settle()), is_dispensable);
+        let settled = cx.call(cx.timeouts.settle, settled).await;
         self.proposer.settled(Some(settled.map_err(|error| failed(&source, error))?));
         if let Stage::Auditing { .. } = self.proposer.stage() {
             let is_flawed = self.audit().await.map_err(|error| failed(&source, error))?;
@@ -99,7 +116,9 @@ impl<'a> Round<'a> {
         let (cx, plan) = (self.cx, self.proposer.plan());
         let audits = plan.passed_over.iter().map(|node| async move {
             let peer = cx.peers.named(&node.name);
-            cx.call(cx.timeouts.join, peer.audit(self.proposer.audit(node))).await
+            let audit = peer.audit(self.proposer.audit(node));
+            cx.call(cx.timeouts.join, unless_lagging(cx, &*peer, audit, |lag| lag == Lag::Stalled))
+                .await
         });
         if join_all(audits).await.iter().all(Result::is_ok) {
             return Ok(false);
@@ -119,7 +138,12 @@ impl<'a> Round<'a> {
         let ask = |backup: &Member| {
             let (peer, request) = (cx.peers.named(&backup.name), proposer.join(backup));
             let backup = backup.clone();
-            async move { (backup, cx.call(needed, peer.reconfigure(request)).await) }
+            async move {
+                let join = unless_lagging(cx, &*peer, peer.reconfigure(request), |lag| {
+                    lag == Lag::Stalled
+                });
+                (backup, cx.call(needed, join).await)
+            }
         };
         let mut joins: FuturesUnordered<_> = proposer.backups().map(ask).collect();
         let (service, request) = (cx.peers.named(&cx.me.name), proposer.join(&cx.me));
@@ -191,6 +215,39 @@ impl<'a> Round<'a> {
             "ballot {ballot} is active and {kind}, with this node as the primary and backups {names:?}"
         );
         Ok(configuration)
+    }
+}
+
+/// Waits for a `call` to `peer`, unless that lags meanwhile in a way that `is_enough` to give up.
+async fn unless_lagging<T>(
+    cx: &Context,
+    peer: &dyn Peer,
+    call: impl Future<Output = Result<T, PeerError>>,
+    is_enough: impl Fn(Lag) -> bool,
+) -> Result<T, PeerError> {
+    let began = cx.now();
+    let watch = async {
+        loop {
+            cx.runtime.sleep(cx.timeouts.probe).await;
+            let probed = cx.call(cx.timeouts.patience, peer.probe()).await;
+            let stall =
+                probed.map_or_else(|error| Some(error.to_string()), |it| it.condition.disk_stall);
+            match stall {
+                Some(stall) if is_enough(Lag::Stalled) => return stall,
+                None if cx.now() >= began + cx.timeouts.patience && is_enough(Lag::Slow) => {
+                    return "it is slow, so another node is tried".to_owned();
+                }
+                _ => {}
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        answer = call => answer,
+        why = watch => {
+            tracing::trace!(mark = "laggard-is-left");
+            Err(PeerError::Unreachable(why))
+        }
     }
 }
 

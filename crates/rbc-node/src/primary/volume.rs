@@ -19,7 +19,7 @@ use rbc_replication::{
 use rbc_store::{StoreError, Urgent};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
-    Plaintext, Position, Reach, Signal, Throttle, WriteIndex,
+    Plaintext, Position, Reach, Signal, Stretch, Throttle, WriteIndex,
 };
 
 use super::error_log::ErrorLog;
@@ -52,6 +52,8 @@ pub struct Volume {
 struct State {
     leader: Leader,
     lease: Lease,
+    /// The last flush that has completed in this ballot, or else its opening batch.
+    flushed: Position,
     winding_down: bool,
     failure: Option<String>,
     written_bytes: u64,
@@ -91,6 +93,7 @@ impl Volume {
             origin: Origin::new(record, parent, configuration.ballot()),
             blocks: record.size().into(),
             state: Mutex::new(State {
+                flushed: configuration.anchor,
                 leader: lead(cx, &window, configuration, rule),
                 lease: Lease::default(),
                 winding_down: false,
@@ -145,6 +148,12 @@ impl Volume {
     /// Whether it is certain to have those writes, which an earlier device may have taken.
     pub fn has_kept(&self, written: Written) -> bool {
         self.origin.has_kept(written)
+    }
+
+    /// Once the device has failed, a position that none of its flushes is beyond.
+    pub(crate) fn last_flush(&self) -> Option<Position> {
+        let state = self.state.lock();
+        state.failure.is_some().then_some(state.flushed)
     }
 
     pub(crate) fn written_bytes(&self) -> u64 {
@@ -257,6 +266,7 @@ impl Volume {
 
     pub(crate) fn resume(&self, configuration: Configuration, blocks: u64) {
         self.with(|state| {
+            state.flushed = configuration.anchor;
             state.leader = lead(&self.cx, &self.window, configuration, self.rule);
             state.recorded_blocks = blocks;
             if state.winding_down {
@@ -426,8 +436,11 @@ impl Volume {
         if let Some(urgent) = urgent {
             self.on_store(urgent.hold()).await?;
         }
-        let has_passed = |State { leader, .. }: &mut State| match leader.barrier(flush) {
-            Barrier::Passed => Some(()),
+        let has_passed = |State { leader, flushed, .. }: &mut State| match leader.barrier(flush) {
+            Barrier::Passed => {
+                *flushed = position.max(*flushed);
+                Some(())
+            }
             Barrier::Disk | Barrier::Blocked | Barrier::Backups => None,
             Barrier::Anchor => {
                 self.want_anchor(leader, position);
@@ -468,6 +481,12 @@ impl Volume {
         }
     }
 
+    /// Follows a look at the store: once the device has failed, that may be someone else's backup.
+    async fn vouch(&self) -> Result<(), DeviceError> {
+        let is_current = |state: &mut State| state.may_read_at(self.cx.now()).then_some(());
+        self.wait(&self.progress, is_current).await.map_err(|_| self.closed())
+    }
+
     /// Checks a request once, on entry.
     fn range(&self, offset: u64, length: u64) -> Result<Blocks, DeviceError> {
         if length == 0 || !offset.is_multiple_of(BLOCK_BYTES) || !length.is_multiple_of(BLOCK_BYTES)
@@ -502,9 +521,7 @@ impl BlockDevice for Volume {
 
     async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
         let read = self.cx.store.read(self.transfer(offset, length)?).await;
-        // Checked afterwards: once the device has failed, the store may be someone else's backup.
-        let is_current = |state: &mut State| state.may_read_at(self.cx.now()).then_some(());
-        self.wait(&self.progress, is_current).await.map_err(|_| self.closed())?;
+        self.vouch().await?;
         read.map_err(|error| {
             match error {
                 StoreError::Damaged(block, cause) => self.errors.note(cause, Some(block)),
@@ -534,6 +551,16 @@ impl BlockDevice for Volume {
 
     async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError> {
         self.erase(self.range(offset, length)?, fua).await
+    }
+
+    async fn map(&self, offset: u64, length: u64) -> Result<Vec<Stretch>, DeviceError> {
+        let runs = self.cx.store.map(self.range(offset, length)?).await;
+        self.vouch().await?;
+        let stretch = |(run, is_hole): (Blocks, _)| Stretch {
+            length: (run.end - run.start) * BLOCK_BYTES,
+            is_hole,
+        };
+        Ok(runs.into_iter().map(stretch).collect())
     }
 
     async fn flush(&self) -> Result<(), DeviceError> {

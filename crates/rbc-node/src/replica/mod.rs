@@ -26,6 +26,8 @@ use crate::{PeerError, Volume, WireBatch};
 const POLICY_DROPPED: &str = "the ledger's record does not allow this node's attestation policy; give the node the present configuration or, to allow this one, run `rbc provision` with it";
 /// A replay's answer stops once it has passed this cost, or that of a quarter of the backlog.
 const MAX_REPLAY_BYTES: u64 = 1 << 20;
+/// How often a failed disk is offered the final mark.
+const MARK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Replica {
     cx: Arc<Context>,
@@ -51,6 +53,8 @@ struct State {
     dismissal: Option<String>,
     /// Counts streams from a primary. Only the newest may deliver batches.
     streams: u64,
+    /// As a backup, when its primary was last heard.
+    heard: Option<Duration>,
     /// While a tree comparison overwrites this disk, when it last made progress.
     copying: Option<Duration>,
     fetches: u64,
@@ -102,13 +106,27 @@ impl Replica {
         let usable = !matches!(store.can_follow(), Err(StoreError::Disk(_)));
         Report {
             node: self.cx.me.clone(),
-            live: state.acceptor.has_opened().then(|| store.standing()),
+            live: state.acceptor.has_opened().then(|| self.answer(&state)),
             marks: store.marks(),
             offer: store.offer(),
             is_flawed: store.is_flawed(),
             consent: state.consent,
             capacity: if usable { store.capacity() } else { 0 },
         }
+    }
+
+    /// No flush has completed beyond this. A primary whose disk has failed knows its last flush, and
+    /// so need not answer with writes that no disk may have.
+    fn answer(&self, state: &State) -> Standing {
+        let mut standing = self.cx.store.standing();
+        let has_disk = !matches!(self.cx.store.can_follow(), Err(StoreError::Disk(_)));
+        let flushed = state.volume.as_ref().filter(|_| !has_disk).and_then(|it| it.last_flush());
+        for reach in std::iter::once(&mut standing.head).chain(&mut standing.parent) {
+            if let Some(flushed) = flushed.filter(|it| it.ballot == reach.position.ballot) {
+                *reach = Reach::exactly(flushed);
+            }
+        }
+        standing
     }
 
     pub(crate) fn carry(&self, consent: Rollback) {
@@ -231,7 +249,7 @@ impl Replica {
         state.acceptor.check(ballot)?;
         let sequence = self.cx.store.apply(opening)?;
         state.acceptor.open(ballot);
-        (state.was_astray, state.copying) = (false, None);
+        (state.was_astray, state.copying, state.heard) = (false, None, Some(self.cx.now()));
         Ok(sequence)
     }
 
@@ -242,6 +260,11 @@ impl Replica {
         state.streams += 1;
         self.cx.changed.notify();
         Ok(Stream { ballot, number: state.streams })
+    }
+
+    /// How long it has heard nothing from the primary that it last followed.
+    pub(crate) fn silence(&self) -> Option<Duration> {
+        Some(self.cx.now().saturating_sub(self.state.lock().heard?))
     }
 
     /// The index that may be acknowledged on `stream`.
@@ -259,8 +282,9 @@ impl Replica {
         released: WriteIndex,
         checkpoint: WriteIndex,
     ) -> Result<(), PeerError> {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
         state.follows(stream)?;
+        state.heard = Some(self.cx.now());
         self.window.lock().release(released);
         self.cx.store.keep_checkpoint(Some(checkpoint));
         let Some(batch) = batch else { return Ok(()) };
@@ -380,19 +404,43 @@ impl Replica {
         if !self.acceptor().has_opened() {
             return Ok(());
         }
-        let (short, record) = (store.finish().await?, cx.register.record());
+        let (finished, record) = (store.finish().await, cx.register.record());
+        let short = finished.clone().ok().flatten();
         // No flush of this primary has completed beyond its disk, so that is the better answer.
         let has_led = |end: &Position| {
             let volume = self.state.lock().volume.clone();
             record.commit != Commit::Memory && volume.is_some_and(|it| it.ballot() == end.ballot)
         };
         let on_disk = short.filter(has_led).map(|end| Standing::at(Reach::exactly(end)));
-        let standing = on_disk.unwrap_or_else(|| store.standing());
+        let marked = self.leave_mark(on_disk).await;
+        finished.and(marked).and(short.map_or(Ok(()), |_| Err(StoreError::PageMissing)))
+    }
+
+    /// A node whose disk has failed acknowledges nothing more, so its answer is final already. The
+    /// disk may yet take that, as a full one does.
+    pub(crate) async fn outlive_disk(self: Arc<Self>) {
+        loop {
+            self.cx.runtime.sleep(MARK_INTERVAL).await;
+            let Err(error @ StoreError::Disk(_)) = self.cx.store.can_follow() else { continue };
+            self.volume().inspect(|volume| volume.fail(&error.to_string()));
+            let _job = self.job().await;
+            if !self.acceptor().has_opened()
+                || self.is_stopped()
+                || self.leave_mark(None).await.is_ok()
+            {
+                return;
+            }
+        }
+    }
+
+    /// Writes the final mark, with this node's answer unless there is a `better` one.
+    async fn leave_mark(&self, better: Option<Standing>) -> Result<(), StoreError> {
+        let (cx, record) = (&self.cx, self.cx.register.record());
+        let standing = better.unwrap_or_else(|| self.answer(&self.state.lock()));
         let own = FinalMark { identity: cx.me.identity, standing };
-        let marks = std::iter::once(own).chain(store.marks());
-        let marks = marks.filter(|mark| record.counts(mark)).take(MAX_MARKS).collect();
-        store.replace_marks(marks).await?;
-        short.map_or(Ok(()), |_| Err(StoreError::PageMissing))
+        let others = cx.store.marks().into_iter().filter(|mark| mark.identity != own.identity);
+        let marks = std::iter::once(own).chain(others).filter(|mark| record.counts(mark));
+        cx.store.replace_marks(marks.take(MAX_MARKS).collect()).await
     }
 }
 

@@ -1,6 +1,6 @@
 //! What probes show of the nodes' copies.
 
-use rbc_recovery::{Blocked, Record, Report, designate};
+use rbc_recovery::{Blocked, Laggards, Record, Report, designate};
 
 use crate::{Condition, FIRST_VERSION, NodeStatus, PeerError, Probed};
 
@@ -19,7 +19,7 @@ pub(crate) fn is_served(record: &Record, probed: &[Probed]) -> bool {
 /// Why no node that answered could open the volume without the operator, if none could.
 pub(crate) fn needs_consent(record: &Record, probed: &[Probed]) -> Option<Blocked> {
     let reports: Vec<_> = probed.iter().map(|node| node.report.clone()).collect();
-    let blocked = designate(record, reports.first()?, &reports).err()?;
+    let blocked = designate(record, reports.first()?, &reports, &Laggards::new()).err()?;
     (!matches!(blocked, Blocked::NewerElsewhere(_) | Blocked::Unusable)).then_some(blocked)
 }
 

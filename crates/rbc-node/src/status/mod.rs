@@ -78,6 +78,7 @@ impl Monitor {
             version: VERSION.to_owned(),
             disk_stall: self.disk_stall(health.request_age),
             ledger_error: ledger::trouble(cx).map(|error| error.to_string()),
+            silence: self.replica.silence().map(|silence| silence.as_millis() as u64),
             exposed,
             device_error: device_error.filter(|_| serving),
             blocks_at_stake: if report.is_flawed { cx.store.blocks_at_stake(size) } else { 0 },

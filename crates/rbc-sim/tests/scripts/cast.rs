@@ -18,7 +18,7 @@ const SIZE: u64 = 64;
 const LABEL: &str = "volume";
 const OPTIONS: Options = Options { journal_blocks: 64, ..Options::DEFAULT };
 /// So long that no script meets a timeout unless it waits for one.
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Cast {
     pub(crate) wire: Arc<Wire>,
@@ -26,6 +26,10 @@ pub(crate) struct Cast {
     nodes: BTreeMap<char, (Arc<SimRuntime>, Arc<Node>)>,
     keys: Arc<Keys>,
     starts: u64,
+}
+
+pub(crate) fn blank_disk() -> SimDisk {
+    SimDisk::new(Layout { journal_blocks: OPTIONS.journal_blocks }.disk_blocks(SIZE))
 }
 
 impl Cast {
@@ -47,14 +51,22 @@ impl Cast {
 
     /// Kills the node's process, and starts another on a blank disk.
     pub(crate) async fn restart(&mut self, name: char) {
+        self.crash(name);
+        self.start(name, name, blank_disk()).await;
+    }
+
+    pub(crate) fn crash(&mut self, name: char) {
         self.nodes.remove(&name).inspect(|(process, _)| process.kill());
+        self.wire.nodes.lock().remove(&name);
+    }
+
+    /// Starts a process that calls itself `name`. A test, and the wire, know it as `at`.
+    pub(crate) async fn start(&mut self, at: char, name: char, disk: SimDisk) {
         self.starts += 1;
         let (process, keys) = (SimRuntime::new(self.starts), self.keys.clone());
-        let disk =
-            SimDisk::new(Layout { journal_blocks: OPTIONS.journal_blocks }.disk_blocks(SIZE));
         let store =
             Store::open(disk.attach(&process), keys.clone(), process.clone(), OPTIONS).await;
-        let end = Arc::new(End(self.wire.clone(), name, LEDGER));
+        let end = Arc::new(End(self.wire.clone(), at, LEDGER));
         let register = Register::open(end.clone(), LABEL, keys.clone(), process.clone()).await;
         let settings = Settings {
             name: name.into(),
@@ -72,9 +84,9 @@ impl Cast {
         let (identity, register) = (Identity(random(&*process)), register.unwrap().into());
         let node =
             Node::start(settings, identity, keys, process.clone(), store.unwrap(), register, end);
-        self.wire.nodes.lock().insert(name, node.service());
-        self.disks.insert(name, disk);
-        self.nodes.insert(name, (process, node));
+        self.wire.nodes.lock().insert(at, node.service());
+        self.disks.insert(at, disk);
+        self.nodes.insert(at, (process, node));
     }
 
     pub(crate) fn node(&self, name: char) -> &Node {

@@ -1,6 +1,7 @@
 //! The protocol, message by message, on the code that ships.
 
 mod cast;
+mod machines;
 mod wire;
 
 use futures::{FutureExt, StreamExt, stream};

@@ -176,7 +176,7 @@ impl Peer for End {
         self.send(Kind::Join).await?.reconfigure(request).await
     }
 
-    /// A stream ends where one of its messages is lost. Signs of life are never held.
+    /// A stream ends where one of its messages is lost, or with its backup. Signs of life are never held.
     async fn replicate(
         &self,
         ballot: Ballot,
@@ -188,11 +188,13 @@ impl Peer for End {
             let (End(wire, from, to), is_idle) = (out.clone(), frame.batch.is_none());
             async move { is_idle || wire.carry((from, to, Kind::Batch)).await }
         });
-        let acks = self.send(Kind::Other).await?.replicate(ballot, to, frames.boxed()).await?;
+        let process = self.send(Kind::Other).await?;
+        let acks = process.replicate(ballot, to, frames.boxed()).await?;
         let acks = acks.take_while(move |ack| {
             let (End(wire, to, from), index) = (back.clone(), ack.as_ref().ok().map(|it| it.index));
             let is_idle = last.replace(index).is_none_or(|last| last == index);
-            async move { is_idle || wire.carry((from, to, Kind::Ack)).await }
+            let is_alive = wire.nodes.lock().get(&from).is_some_and(|it| Arc::ptr_eq(it, &process));
+            async move { is_alive && (is_idle || wire.carry((from, to, Kind::Ack)).await) }
         });
         Ok(acks.boxed())
     }

@@ -1,5 +1,9 @@
 //! The store on a simulated disk, against a plain array of blocks.
 
+mod distance;
+mod holes;
+mod tears;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
