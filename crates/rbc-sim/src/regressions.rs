@@ -162,7 +162,7 @@ fn a_ballot_does_without_a_backup_whose_disk_hangs() {
 
 #[test]
 fn a_block_that_a_power_cut_has_torn_comes_from_the_backup() {
-    let round: Round = &[(700, Tear, A), (0, Stop, B)];
+    let round: Round = &[(700, Tear, A), (0, Tear, B)];
     holds("torn-block-is-rescued", Shape { commit: Commit::Ledger, ..PAIR }, 40, &[[round; 2]]);
 }
 

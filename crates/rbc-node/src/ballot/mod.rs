@@ -140,6 +140,17 @@ impl Supervisor {
         self.open(&record, &reports, laggards).await
     }
 
+    /// Fails if the volume, which this node might take for closed, is served under its own name.
+    pub(crate) async fn check_namesake(
+        &self,
+        record: &Record,
+        probed: &[Probed],
+    ) -> Result<(), String> {
+        let serves = self.namesake(record, probed) == Namesake::Serving
+            || self.reaches_namesake(record).await;
+        if serves { Err(BallotError::Namesake.to_string()) } else { Ok(()) }
+    }
+
     /// The recorded primary, if that is a process of this name and is not known to have ended.
     fn possible_namesake<'a>(&self, record: &'a Record) -> Option<&'a Member> {
         let (cx, primary) = (&self.cx, &record.active.as_ref()?.primary);

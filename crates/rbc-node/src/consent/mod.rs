@@ -97,6 +97,9 @@ impl<'a> Consents<'a> {
             }
             None => self.offer_reopening(&mut survey, &mut outage, terms)?,
         };
+        if outage.reason.is_some() {
+            self.supervisor.check_namesake(&survey.record, &survey.probed).await?;
+        }
         outage.token = remedy.as_ref().map(|remedy| survey.token(remedy, &outage));
         Ok((survey, outage, remedy))
     }

@@ -189,6 +189,12 @@ impl Monitor {
             .then(|| Blocked::RecordBehind(cx.me.name.clone()))
             .or_else(|| needs_consent(&record, &probed))
             .filter(|_| !is_open);
+        let mut obstacle = self.supervisor.obstacle();
+        if blocked.is_some()
+            && let Err(namesake) = self.supervisor.check_namesake(&record, &probed).await
+        {
+            (blocked, obstacle) = (None, Some(namesake));
+        }
         // The reports may be of a ballot that began after the record was read.
         if blocked.is_some() {
             let latest = cx.limit(PATIENCE, cx.register.refresh()).await;
@@ -230,7 +236,7 @@ impl Monitor {
             health: cx.store.health(),
             is_copying: self.replica.copying().is_some(),
             reads_wait: self.replica.volume().is_some_and(|it| !it.may_read_at(cx.now())),
-            obstacle: self.supervisor.obstacle(),
+            obstacle,
         }
     }
 }

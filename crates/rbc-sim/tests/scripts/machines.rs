@@ -75,6 +75,8 @@ fn a_second_process_of_the_primarys_name_waits_its_turn() {
             assert_eq!(outcome(&mut cast.write('a', 2, true).await), Some(Ok(())));
             let reason = cast.node('z').status().await.reason.unwrap();
             assert!(reason.contains("another process under this node's name"), "{reason}");
+            let offer = cast.node('z').outage(&Default::default()).await;
+            assert!(!offer.is_ok_and(|outage| outage.token.is_some()));
         });
     }
 }
