@@ -248,11 +248,23 @@ pub(crate) struct EtcdArgs {
     /// Its private key
     #[arg(long, value_name = "PEM_FILE", requires = "etcd_cert")]
     pub(crate) etcd_key: Option<PathBuf>,
+    /// Log in to etcd as this user
+    #[arg(long, value_name = "NAME", requires_all = ["etcd_ca", "etcd_password_file"])]
+    pub(crate) etcd_user: Option<String>,
+    /// A file with that user's password
+    #[arg(long, value_name = "FILE", requires = "etcd_user")]
+    pub(crate) etcd_password_file: Option<PathBuf>,
 }
 
 impl From<EtcdArgs> for EtcdFiles {
     fn from(args: EtcdArgs) -> Self {
-        Self { ca: args.etcd_ca, cert: args.etcd_cert, key: args.etcd_key }
+        Self {
+            ca: args.etcd_ca,
+            cert: args.etcd_cert,
+            key: args.etcd_key,
+            user: args.etcd_user,
+            password_file: args.etcd_password_file,
+        }
     }
 }
 

@@ -53,6 +53,7 @@ mod stop_at {
                 if self.steps.get(self.passed.load(Ordering::Relaxed)) == Some(&format!("{step:?}"))
                     && self.passed.fetch_add(1, Ordering::Relaxed) + 1 == self.steps.len()
                 {
+                    crate::backlog::flush();
                     kill_process(getpid(), Signal::STOP).expect("a process may signal itself");
                 }
             });

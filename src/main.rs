@@ -5,6 +5,7 @@ mod output;
 
 mod attach;
 mod attest;
+mod backlog;
 mod cli;
 mod demo;
 mod doctor;
@@ -23,6 +24,8 @@ mod status;
 #[cfg(test)]
 mod tests;
 
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -32,17 +35,23 @@ use crate::cli::{AttestCommand, Cli, Command, DiskArgs};
 
 fn main() -> ExitCode {
     // Whatever the build's profile, no thread goes on after another has panicked.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+    std::panic::set_hook(Box::new(|panic| {
+        let (thread, trace) = (std::thread::current(), Backtrace::capture());
+        writeln!(output::Stderr, "thread '{}' {panic}", thread.name().unwrap_or_default()).ok();
+        if trace.status() == BacktraceStatus::Captured {
+            writeln!(output::Stderr, "{trace}").ok();
+        }
+        backlog::flush();
         std::process::abort();
     }));
     redact::note_arguments_and_variables();
-    match Cli::try_parse().map(run) {
+    let code = match Cli::try_parse().map(run) {
         Ok(Ok(())) => ExitCode::SUCCESS,
         Ok(Err(error)) => exit::report(&error),
         Err(error) => exit::report_usage(&error),
-    }
+    };
+    backlog::flush();
+    code
 }
 
 fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
@@ -53,6 +62,7 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
     match command {
         Command::Init(args) => init::run(args),
         Command::Serve { disk: DiskArgs { disk, via, overwrite, log }, node } => {
+            backlog::start()?;
             logging::start(&log);
             serve(target(node)?, disk.as_deref(), via.unwrap_or_default(), overwrite, locked)
         }
@@ -70,6 +80,7 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Attest(AttestCommand::Verify(args)) => attest::verify(&args),
         Command::Attest(AttestCommand::Report(args)) => attest::report(&common, &args),
         Command::Endorser(args) => {
+            backlog::start()?;
             logging::start(&args.log);
             block_on(endorse(&args.listen, args.policy.as_deref(), locked))
         }

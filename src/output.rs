@@ -26,8 +26,7 @@ pub(crate) struct Stderr;
 
 impl Write for Stderr {
     fn write(&mut self, message: &[u8]) -> io::Result<usize> {
-        io::stderr()
-            .write_all(redact::text(&String::from_utf8_lossy(message)).as_bytes())
+        crate::backlog::write(&redact::text(&String::from_utf8_lossy(message)))
             .map(|()| message.len())
     }
 

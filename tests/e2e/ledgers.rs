@@ -182,6 +182,7 @@ fn etcd_over_tls_conforms_and_needs_the_certificate() {
         Some(EtcdTls {
             authority: read("ca.pem"),
             client: certified.then(|| (read("client.pem"), read("client.key"))),
+            login: None,
         })
     };
     block_on(async {

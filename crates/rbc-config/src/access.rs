@@ -1,26 +1,36 @@
 //! Opening the ledger that a URL names.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rbc_crypto::Keys;
 use rbc_daemon::SystemRuntime;
 use rbc_endorser::Hash;
-use rbc_ledger::{Backend, Compaction, EtcdLedger, EtcdOptions, EtcdTls, FileLedger, Ledger};
+use rbc_ledger::{
+    Backend, Compaction, EtcdLedger, EtcdLogin, EtcdOptions, EtcdTls, FileLedger, Ledger,
+};
 use rbc_nimble::{Client, Coordinator, GrpcNetwork, Network};
 use rbc_node::Register;
 use rbc_transport::ledger_identity;
 
 use crate::config::Config;
 use crate::error::usage;
-use crate::key;
 use crate::url::{BackendUrl, LedgerUrl};
+use crate::{key, redact};
 
-/// PEM files, for TLS to etcd.
+/// Several times a system's whole bundle of authorities.
+const MAX_PEM_BYTES: u64 = 1 << 20;
+const MAX_PASSWORD_BYTES: u64 = 4096;
+
+/// PEM files for TLS to etcd, and a user there.
 pub struct EtcdFiles {
     pub ca: Option<PathBuf>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
+    pub user: Option<String>,
+    pub password_file: Option<PathBuf>,
 }
 
 /// The ways to a Nimble ledger's back end and to its endorsers.
@@ -35,6 +45,7 @@ pub(crate) struct Access {
     /// The text of `etcd_ca`.
     pub(crate) etcd_authority: Option<String>,
     etcd_client: Option<(Vec<u8>, Vec<u8>)>,
+    etcd_login: Option<EtcdLogin>,
     compaction: Compaction,
     pub(crate) volume: String,
 }
@@ -45,6 +56,8 @@ impl Access {
             ca: config.etcd_ca.clone(),
             cert: config.etcd_cert.clone(),
             key: config.etcd_key.clone(),
+            user: config.etcd_user.clone(),
+            password_file: config.etcd_password_file.clone(),
         };
         Ok(Self {
             compaction: match config.etcd_compact {
@@ -59,7 +72,7 @@ impl Access {
 
     /// Without a volume. Paths are relative to `folder`.
     pub(crate) fn new(url: &LedgerUrl, etcd: &EtcdFiles, folder: &Path) -> anyhow::Result<Self> {
-        let read = |path: &PathBuf| read(&folder.join(path));
+        let read = |path: &PathBuf| read_pem(&folder.join(path));
         let etcd_client = match (&etcd.cert, &etcd.key, &etcd.ca) {
             (Some(certificate), Some(key), Some(_)) => {
                 Some((read(certificate)?.into(), read(key)?.into()))
@@ -71,10 +84,22 @@ impl Access {
                 ));
             }
         };
+        let etcd_login = match (&etcd.user, &etcd.password_file, &etcd.ca) {
+            (Some(user), Some(file), Some(_)) => {
+                Some(EtcdLogin { user: user.clone(), password: read_password(&folder.join(file))? })
+            }
+            (None, None, _) => None,
+            _ => {
+                return Err(usage(
+                    "a user for etcd needs etcd_user, etcd_password_file and etcd_ca, because a password is sent only over TLS",
+                ));
+            }
+        };
         Ok(Self {
             url: url.resolved(folder),
             etcd_authority: etcd.ca.as_ref().map(read).transpose()?,
             etcd_client,
+            etcd_login,
             compaction: Compaction::Never,
             volume: String::new(),
         })
@@ -90,19 +115,21 @@ impl Access {
         let needs_own = self.etcd_authority.is_some() && self.etcd_client.is_none();
         let own = keys.filter(|_| needs_own).map(|keys| self.own_identity(keys)).transpose()?;
         let own = own.map(|(certificate, key)| (certificate.into(), key.into()));
-        self.backend_as(self.etcd_client.clone().or(own))
+        self.backend_as(self.etcd_client.clone().or(own), self.etcd_login.clone())
     }
 
-    /// With that `client` certificate and key, or as anyone could.
+    /// With that `client` certificate and key and that `login`, or as anyone could.
     pub(crate) fn backend_as(
         &self,
         client: Option<(Vec<u8>, Vec<u8>)>,
+        login: Option<EtcdLogin>,
     ) -> anyhow::Result<Arc<dyn Backend>> {
         let endpoints = match &self.url.backend {
             BackendUrl::File(path) => return Ok(Arc::new(FileLedger::new(path.clone()))),
             BackendUrl::Etcd(endpoints) => endpoints.clone(),
         };
-        let tls = self.etcd_authority.clone().map(|it| EtcdTls { authority: it.into(), client });
+        let tls =
+            self.etcd_authority.clone().map(|it| EtcdTls { authority: it.into(), client, login });
         let options = EtcdOptions { endpoints, tls, compaction: self.compaction };
         Ok(Arc::new(EtcdLedger::new(options).map_err(usage)?))
     }
@@ -141,9 +168,33 @@ pub fn client_certificate(config: &Config) -> anyhow::Result<String> {
 }
 
 /// PEM text, without a BOM, blank lines, or space around its lines.
-fn read(path: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path)
-        .map_err(|error| usage(format!("cannot read {}: {error}", path.display())))?;
+fn read_pem(path: &Path) -> anyhow::Result<String> {
+    let text = read(path, "a PEM file", MAX_PEM_BYTES)?;
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
     Ok(lines.filter(|line| !line.is_empty()).flat_map(|line| [line, "\n"]).collect())
+}
+
+/// Without a BOM or the end of its line.
+fn read_password(path: &Path) -> anyhow::Result<String> {
+    // The password itself may have been given, so no error shows a path.
+    let text = read(path, "a password", MAX_PASSWORD_BYTES).map_err(|error| {
+        usage(error.to_string().replacen(&path.display().to_string(), "etcd_password_file", 1))
+    })?;
+    redact::note(text.as_bytes());
+    match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+        "" => Err(usage("etcd_password_file is empty; put the password into it")),
+        password => Ok(password.to_owned()),
+    }
+}
+
+fn read(path: &Path, what: &str, most: u64) -> anyhow::Result<String> {
+    let (place, mut bytes) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(most + 1).read_to_end(&mut bytes))
+        .map_err(|error| usage(format!("cannot read {place}: {error}")))?;
+    let refuse = |why: &str| usage(format!("{place} is not {what}: it {why}; name another file"));
+    if bytes.len() as u64 > most {
+        return Err(refuse(&format!("has over {} KiB", most >> 10)));
+    }
+    String::from_utf8(bytes).map_err(|_| refuse("is not text"))
 }

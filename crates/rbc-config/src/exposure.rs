@@ -29,8 +29,8 @@ pub(crate) const ETCD_KEY_REMEDY: &str = "use `rbc authority`, or keep it on dm-
 
 /// What the configuration and the files that it names show.
 pub(crate) fn of_files(config: &Config) -> Vec<Exposure> {
-    let etcd_key = etcd_key(config).and_then(|file| of_secret(&file, ETCD_KEY_REMEDY));
-    let ledger = of_ledger(config).into_iter().chain(etcd_key).map(|it| (Exposed::Ledger, it));
+    let secrets = etcd_secrets(config).filter_map(|file| of_secret(&file, ETCD_KEY_REMEDY));
+    let ledger = of_ledger(config).into_iter().chain(secrets).map(|it| (Exposed::Ledger, it));
     let keys = key::files(config).filter(|file| file.exists());
     let keys = keys.filter_map(|file| of_secret(&file, KEY_REMEDY));
     let has_test_root = config.attestation.as_ref().is_some_and(|it| it.test_root.is_some());
@@ -41,10 +41,10 @@ pub(crate) fn of_files(config: &Config) -> Vec<Exposure> {
     ledger.chain(keys).map(|(what, detail)| Exposure { what, detail }).collect()
 }
 
-/// The key with which an old record can be put into etcd, if that would do harm.
-pub(crate) fn etcd_key(config: &Config) -> Option<PathBuf> {
-    let file = config.etcd_key.as_ref().filter(|_| config.ledger.nimble.is_none());
-    file.map(|file| config.resolve(file))
+/// The key and the password with which an old record can be put into etcd, if that would do harm.
+pub(crate) fn etcd_secrets(config: &Config) -> impl Iterator<Item = PathBuf> {
+    let files = config.etcd_key.iter().chain(&config.etcd_password_file);
+    files.filter(|_| config.ledger.nimble.is_none()).map(|file| config.resolve(file))
 }
 
 /// The `file` need not exist yet.
@@ -97,7 +97,7 @@ impl LedgerProbe {
             (None, BackendUrl::Etcd(_)) if access.etcd_authority.is_some() => Self::Etcd {
                 label: access.volume.clone(),
                 own: access.backend(Some(keys))?,
-                strangers: access.backend_as(None)?,
+                strangers: access.backend_as(None, None)?,
             },
             _ => Self::Needless,
         })
@@ -117,7 +117,7 @@ impl LedgerProbe {
                 for _ in 0..REFUSALS {
                     if strangers.try_append(label).await.is_ok() {
                         return Ok(Some(
-                            "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth".into(),
+                            "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth, or turn its authentication on".into(),
                         ));
                     }
                     // A refusal counts only if etcd was there to make it.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Once, Weak};
 
 use async_trait::async_trait;
 use rbc_node::Volume;
-use rbc_types::{BlockDevice, DeviceError, Plaintext};
+use rbc_types::{BlockDevice, DeviceError, Plaintext, Stretch};
 
 pub(crate) struct Lent {
     volume: Weak<Volume>,
@@ -51,6 +51,10 @@ impl BlockDevice for Lent {
 
     async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError> {
         self.volume()?.zero(offset, length, fua).await
+    }
+
+    async fn map(&self, offset: u64, length: u64) -> Result<Vec<Stretch>, DeviceError> {
+        self.volume()?.map(offset, length).await
     }
 
     async fn flush(&self) -> Result<(), DeviceError> {

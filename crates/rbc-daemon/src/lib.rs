@@ -31,7 +31,7 @@ pub use control::call;
 pub use disk::{Engine, check_io_uring};
 pub use error::StartError;
 pub use options::Options;
-pub use run::{run, stop_signal};
+pub use run::{raise_descriptor_limit, run, stop_signal};
 pub use run_dir::RunDir;
 pub use runtime::SystemRuntime;
 pub use status::{Attestation, DaemonStatus, Exposed, Exposure, Inspection, word};

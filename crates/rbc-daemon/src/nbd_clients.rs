@@ -15,7 +15,9 @@ use async_trait::async_trait;
 use nix::sys::socket::{getsockopt, sockopt};
 use rbc_node::Volume;
 use rbc_recovery::Written;
-use rbc_types::{Ballot, BlockDevice, DeviceError, Mutex, Plaintext, VolumeId, WriteIndex};
+use rbc_types::{
+    Ballot, BlockDevice, DeviceError, Mutex, Plaintext, Stretch, VolumeId, WriteIndex,
+};
 
 /// Processes that are remembered for one volume. Past it, those that have written least lately go.
 const MAX_CLIENTS: usize = 1024;
@@ -241,6 +243,10 @@ impl BlockDevice for Tracked {
         self.change(fua, self.device.zero(offset, length, fua)).await
     }
 
+    async fn map(&self, offset: u64, length: u64) -> Result<Vec<Stretch>, DeviceError> {
+        self.device.map(offset, length).await
+    }
+
     async fn flush(&self) -> Result<(), DeviceError> {
         let before = *self.written.lock();
         self.device.flush().await?;
@@ -263,6 +269,10 @@ impl BlockDevice for Dead {
     }
 
     async fn zero(&self, _: u64, _: u64, _: bool) -> Result<(), DeviceError> {
+        Err(DeviceError::Failed)
+    }
+
+    async fn map(&self, _: u64, _: u64) -> Result<Vec<Stretch>, DeviceError> {
         Err(DeviceError::Failed)
     }
 

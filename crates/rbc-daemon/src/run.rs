@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -18,6 +19,7 @@ use crate::{control, http, systemd};
 
 /// Runs a node until SIGTERM, SIGINT, `rbc detach` or its dismissal, and then wipes its key.
 pub fn run(options: Options) -> Result<(), StartError> {
+    raise_descriptor_limit();
     let main = Builder::new_current_thread().thread_name("rbc-blocking").enable_all().build()?;
     // It answers peers and operators, who need that most when the disk hangs.
     never_block_this_thread();
@@ -29,8 +31,28 @@ pub fn run(options: Options) -> Result<(), StartError> {
     outcome
 }
 
+/// The soft limit is low only for programs that use `select`.
+pub fn raise_descriptor_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+}
+
 /// Catches SIGTERM and SIGINT from this call on. The future ends with the first.
+///
+/// The signals of a terminal that closes, and of tools that rotate logs, no longer end the process.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    for (kind, name) in [
+        (SignalKind::hangup(), "SIGHUP"),
+        (SignalKind::user_defined1(), "SIGUSR1"),
+        (SignalKind::user_defined2(), "SIGUSR2"),
+    ] {
+        let mut ignored = signal(kind)?;
+        tokio::spawn(async move {
+            while ignored.recv().await.is_some() {
+                tracing::info!("{name} changes nothing; to stop this process, send SIGTERM");
+            }
+        });
+    }
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {

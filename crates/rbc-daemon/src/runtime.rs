@@ -6,12 +6,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
-use rbc_types::{Mutex, Runtime};
+use rbc_types::{Mutex, Runtime, share_of_descriptors};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
 /// Deeper than a node's calls go, and well within a thread's 2 MiB.
 const STACK_BYTES: usize = 512 << 10;
+/// A worker's runtime and ring, and those of a ublk queue beside it.
+const WORKER_DESCRIPTORS: usize = 11;
 
 /// Runs a node's own tasks and timers on the tokio runtime that made it.
 pub struct SystemRuntime {
@@ -58,10 +60,12 @@ struct Thread {
 }
 
 impl Threads {
-    /// Starts a thread for each core, on which front ends run requests.
+    /// Starts a thread for each core, on which front ends run requests, or fewer if descriptors are short.
     pub(crate) fn start_workers(&self) -> io::Result<Vec<Handle>> {
         let cores = std::thread::available_parallelism()?.get();
-        (0..cores).map(|number| self.start(format!("rbc-io-{number}"))).collect()
+        let affordable =
+            share_of_descriptors(cores * WORKER_DESCRIPTORS).div_ceil(WORKER_DESCRIPTORS);
+        (0..affordable).map(|number| self.start(format!("rbc-io-{number}"))).collect()
     }
 
     fn start(&self, name: String) -> io::Result<Handle> {

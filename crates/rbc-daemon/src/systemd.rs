@@ -1,10 +1,13 @@
 //! Tells systemd how the node is doing. Outside a service of `Type=notify`, it does nothing.
+//!
+//! Messages go from another thread, because they wait while systemd does not read.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use rbc_node::Role;
 use sd_notify::{NotifyState, notify};
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::instance::Instance;
@@ -24,21 +27,22 @@ pub(crate) async fn report(instance: Arc<Instance>) {
     loop {
         let status = instance.status().await;
         let text = status.summary().replace('\n', " ");
-        let mut news = vec![NotifyState::Status(&text)];
-        if !is_ready {
-            is_ready = has_started(&status);
-            news.push(match is_ready {
-                true => NotifyState::Ready,
-                false => NotifyState::ExtendTimeoutUsec(EXTENSION_MICROSECONDS),
-            });
-        }
-        notify(&news).ok();
+        let was_ready = is_ready;
+        is_ready = was_ready || has_started(&status);
+        let progress = (!was_ready).then_some(match is_ready {
+            true => NotifyState::Ready,
+            false => NotifyState::ExtendTimeoutUsec(EXTENSION_MICROSECONDS),
+        });
+        let tell = move || {
+            notify(&Vec::from_iter([NotifyState::Status(&text)].into_iter().chain(progress)))
+        };
+        spawn_blocking(tell).await.ok();
         sleep(if is_ready { INTERVAL } else { INTERVAL_WHILE_STARTING }).await;
     }
 }
 
 pub(crate) fn report_stopping() {
-    notify(&[NotifyState::Stopping]).ok();
+    spawn_blocking(|| notify(&[NotifyState::Stopping]));
 }
 
 fn has_started(status: &DaemonStatus) -> bool {

@@ -8,7 +8,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     exponential_buckets,
 };
-use rbc_types::{BlockDevice, DeviceError, Plaintext};
+use rbc_types::{BlockDevice, DeviceError, Plaintext, Stretch};
 
 /// The figures of every device that a process serves.
 #[derive(Clone)]
@@ -107,6 +107,10 @@ impl BlockDevice for Timed {
     async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError> {
         let kind = if fua { Kind::Flush } else { Kind::Discard };
         self.time(kind, self.device.zero(offset, length, fua)).await
+    }
+
+    async fn map(&self, offset: u64, length: u64) -> Result<Vec<Stretch>, DeviceError> {
+        self.device.map(offset, length).await
     }
 
     async fn flush(&self) -> Result<(), DeviceError> {

@@ -1,24 +1,20 @@
 //! A ledger in etcd. A label is the key `rbc/LABEL`, and an entry's index is the key's version.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
-use std::time::Duration;
 
 use async_trait::async_trait;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::Code;
 
+use crate::etcd_cluster::{Cluster, EtcdTls};
 use crate::{Backend, Ledger, LedgerError};
 
 #[allow(unreachable_pub)]
-mod api {
+pub(crate) mod api {
     tonic::include_proto!("etcdserverpb");
 }
 
 use api::compare::{CompareTarget, TargetUnion};
-use api::kv_client::KvClient;
 
-/// How long one endpoint gets to answer.
-const TIMEOUT: Duration = Duration::from_secs(2);
 /// etcd keeps every old value until it is compacted. Each label compacts after this many appends,
 /// and leaves this many of the cluster's newest revisions.
 const COMPACT_EVERY: u64 = 1000;
@@ -27,9 +23,7 @@ const PAGE_KEYS: i64 = 5000;
 
 /// A ledger in etcd, under the keys `rbc/LABEL`.
 pub struct EtcdLedger {
-    endpoints: Vec<(String, KvClient<Channel>)>,
-    /// Counts failures. The endpoint in use is this modulo their number.
-    failures: AtomicUsize,
+    cluster: Arc<Cluster>,
     compaction: Compaction,
     has_warned: Arc<Once>,
 }
@@ -55,67 +49,11 @@ pub enum Compaction {
     Always,
 }
 
-/// PEM text.
-pub struct EtcdTls {
-    /// The certificate that has signed the members'.
-    pub authority: Vec<u8>,
-    /// The client's certificate and private key.
-    pub client: Option<(Vec<u8>, Vec<u8>)>,
-}
-
 impl EtcdLedger {
     /// Connects when first used. Call it inside a tokio runtime.
     pub fn new(options: EtcdOptions) -> Result<Self, LedgerError> {
-        let tls = options.tls.map(|tls| {
-            let config =
-                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(tls.authority));
-            tls.client.into_iter().fold(config, |config, (certificate, key)| {
-                config.identity(Identity::from_pem(certificate, key))
-            })
-        });
-        let connect = |address: &str| {
-            let endpoint = match &tls {
-                Some(tls) => {
-                    Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.clone())?
-                }
-                None => Endpoint::from_shared(format!("http://{address}"))?,
-            };
-            let endpoint = endpoint
-                .connect_timeout(TIMEOUT)
-                .tcp_keepalive(Some(TIMEOUT))
-                .tcp_keepalive_interval(Some(TIMEOUT));
-            Ok::<_, tonic::transport::Error>(KvClient::new(endpoint.connect_lazy()))
-        };
-        let endpoints = options.endpoints.into_iter().map(|address| match connect(&address) {
-            Ok(client) => Ok((address, client)),
-            Err(error) => Err(unavailable(&address, &error)),
-        });
-        let endpoints: Vec<_> = endpoints.collect::<Result<_, _>>()?;
-        if endpoints.is_empty() {
-            return Err(LedgerError::Unavailable("no etcd endpoint is given".into()));
-        }
-        let (compaction, has_warned) = (options.compaction, Arc::new(Once::new()));
-        Ok(Self { endpoints, failures: AtomicUsize::new(0), compaction, has_warned })
-    }
-
-    /// Tries each endpoint once. A conditional put can be repeated, since at most one try succeeds.
-    async fn call<T, F>(&self, request: impl Fn(KvClient<Channel>) -> F) -> Result<T, LedgerError>
-    where
-        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
-    {
-        let mut errors = Vec::new();
-        let first = self.failures.load(Ordering::Relaxed);
-        for attempt in first..first + self.endpoints.len() {
-            let (address, client) = &self.endpoints[attempt % self.endpoints.len()];
-            match tokio::time::timeout(TIMEOUT, request(client.clone())).await {
-                Ok(Ok(response)) => return Ok(response.into_inner()),
-                Ok(Err(status)) => errors.push(unavailable(address, &status).to_string()),
-                Err(_) => errors.push(format!("etcd at {address}: no answer")),
-            }
-            self.failures.store(attempt + 1, Ordering::Relaxed);
-        }
-        errors.sort();
-        Err(LedgerError::Unavailable(errors.join("; ")))
+        let cluster = Arc::new(Cluster::new(options.endpoints, options.tls)?);
+        Ok(Self { cluster, compaction: options.compaction, has_warned: Arc::new(Once::new()) })
     }
 }
 
@@ -143,7 +81,7 @@ impl Ledger for EtcdLedger {
     }
 
     async fn read_latest(&self, label: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
-        let range = self.call(|mut client| async move {
+        let range = self.cluster.call(|mut client| async move {
             client.range(api::RangeRequest { key: key(label), ..Default::default() }).await
         });
         let found = range.await?.kvs.pop().ok_or(LedgerError::NotFound)?;
@@ -169,7 +107,8 @@ impl Backend for EtcdLedger {
         let mut labels = Vec::new();
         loop {
             let request = &page;
-            let found = self.call(|mut client| async move { client.range(request.clone()).await });
+            let found =
+                self.cluster.call(|mut client| async move { client.range(request.clone()).await });
             let found = found.await?.kvs;
             let Some(last) = found.last().filter(|last| last.key >= page.key) else {
                 return Ok(labels);
@@ -178,6 +117,12 @@ impl Backend for EtcdLedger {
             let names = found.iter().filter_map(|found| found.key.strip_prefix(&key("")[..]));
             labels.extend(names.map(|name| String::from_utf8_lossy(name).into_owned()));
         }
+    }
+
+    /// No history has this revision, but etcd checks the permission first.
+    async fn try_compaction(&self) -> Option<String> {
+        may_compact(&self.cluster, self.compaction).await.then_some(())?;
+        compact(&self.cluster, -1).await.err()
     }
 }
 
@@ -205,8 +150,10 @@ impl EtcdLedger {
         });
         let transaction =
             &api::TxnRequest { compare, success: vec![api::RequestOp { request: Some(put) }] };
-        let response =
-            self.call(|mut client| async move { client.txn(transaction.clone()).await }).await?;
+        let response = self
+            .cluster
+            .call(|mut client| async move { client.txn(transaction.clone()).await })
+            .await?;
         if !response.succeeded {
             return Err(LedgerError::Conflict);
         }
@@ -216,30 +163,51 @@ impl EtcdLedger {
         Ok(())
     }
 
-    /// It fails if someone has compacted further, and otherwise the next one makes up for it.
+    /// If it fails, the next one makes up for it.
     fn compact(&self, newest: i64) {
-        let in_use = self.failures.load(Ordering::Relaxed) % self.endpoints.len();
-        let mut client = self.endpoints[in_use].1.clone();
-        let (compaction, has_warned) = (self.compaction, self.has_warned.clone());
-        tokio::spawn(tokio::time::timeout(TIMEOUT, async move {
-            if compaction == Compaction::Always || is_alone(&mut client).await {
-                let revision = newest.saturating_sub(COMPACT_EVERY.cast_signed());
-                client.compact(api::CompactionRequest { revision }).await.ok();
-            } else {
-                has_warned.call_once(|| tracing::warn!(
+        let (cluster, compaction) = (self.cluster.clone(), self.compaction);
+        let has_warned = self.has_warned.clone();
+        tokio::spawn(async move {
+            if !may_compact(&cluster, compaction).await {
+                return has_warned.call_once(|| tracing::warn!(
                     "etcd may have other users, so rbc does not compact it; run it with --auto-compaction-retention, or it will fill up"
                 ));
             }
-        }));
+            let revision = newest.saturating_sub(COMPACT_EVERY.cast_signed());
+            if let Err(problem) = compact(&cluster, revision).await {
+                tracing::warn!(event = "compaction_failed", "{problem}");
+            }
+        });
+    }
+}
+
+async fn compact(cluster: &Cluster, revision: i64) -> Result<(), String> {
+    let request = api::CompactionRequest { revision };
+    match cluster.call_one(|mut client| async move { client.compact(request).await }).await {
+        // Being out of range means that someone has compacted further.
+        Err(status) if status.code() != Code::OutOfRange => Err(format!(
+            "etcd has not compacted its history ({}), and fills up if that goes on; give rbc's user the role root, or run etcd with --auto-compaction-retention and set etcd_compact = false",
+            status.message()
+        )),
+        _ => Ok(()),
+    }
+}
+
+async fn may_compact(cluster: &Cluster, compaction: Compaction) -> bool {
+    match compaction {
+        Compaction::Never => false,
+        Compaction::IfAlone => is_alone(cluster).await,
+        Compaction::Always => true,
     }
 }
 
 /// Whether etcd shows that it has no key before `rbc/`, and none after those that begin so.
-async fn is_alone(client: &mut KvClient<Channel>) -> bool {
+async fn is_alone(cluster: &Cluster) -> bool {
     // As an end, a zero byte stands for no end.
     for (key, range_end) in [(vec![0], key("")), (b"rbc0".to_vec(), vec![0])] {
-        let found = client.range(api::RangeRequest { key, range_end, limit: 1, keys_only: true });
-        if !found.await.is_ok_and(|found| found.into_inner().kvs.is_empty()) {
+        let range = &api::RangeRequest { key, range_end, limit: 1, keys_only: true };
+        let found = cluster.call_one(|mut client| async move { client.range(range.clone()).await });
+        if !found.await.is_ok_and(|found| found.kvs.is_empty()) {
             return false;
         }
     }
@@ -248,8 +216,4 @@ async fn is_alone(client: &mut KvClient<Channel>) -> bool {
 
 fn key(label: &str) -> Vec<u8> {
     format!("rbc/{label}").into_bytes()
-}
-
-fn unavailable(address: &str, error: &dyn std::error::Error) -> LedgerError {
-    LedgerError::Unavailable(format!("etcd at {address}: {}", rbc_types::root_cause(error)))
 }

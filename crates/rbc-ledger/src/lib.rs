@@ -4,13 +4,19 @@
 
 #[cfg(feature = "etcd")]
 mod etcd;
+#[cfg(feature = "etcd")]
+mod etcd_cluster;
 mod file;
+mod line;
 
 use async_trait::async_trait;
 
 #[cfg(feature = "etcd")]
-pub use etcd::{Compaction, EtcdLedger, EtcdOptions, EtcdTls};
+pub use etcd::{Compaction, EtcdLedger, EtcdOptions};
+#[cfg(feature = "etcd")]
+pub use etcd_cluster::{EtcdLogin, EtcdTls};
 pub use file::FileLedger;
+pub use line::{LONGEST_PATIENCE, Line};
 
 /// The largest entry that every back end takes.
 pub const MAX_ENTRY_BYTES: usize = 1 << 20;
@@ -68,6 +74,11 @@ pub trait Ledger: Send + Sync + 'static {
 pub trait Backend: Ledger {
     /// The labels that begin with `prefix`.
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError>;
+
+    /// Why old entries will pile up, and what to do, if it refuses to drop them. It changes nothing.
+    async fn try_compaction(&self) -> Option<String> {
+        None
+    }
 }
 
 /// Why a call has failed, and so whether its change may have happened.

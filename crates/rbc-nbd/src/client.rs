@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
+use crate::command::{FLUSH, FUA, READ, TRIM, WRITE};
 use crate::handshake::{FIXED_NEWSTYLE, NO_ZEROES, OPT_EXPORT_NAME, OPTION_MAGIC};
-use crate::transmission::{FLUSH, FUA, READ, REQUEST_MAGIC, TRIM, WRITE};
+use crate::transmission::REQUEST_MAGIC;
 
 pub struct NbdClient {
     socket: UnixStream,

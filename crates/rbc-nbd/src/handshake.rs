@@ -18,10 +18,14 @@ const OPT_ABORT: u32 = 2;
 const OPT_LIST: u32 = 3;
 const OPT_INFO: u32 = 6;
 const OPT_GO: u32 = 7;
+const OPT_STRUCTURED_REPLY: u32 = 8;
+const OPT_LIST_META_CONTEXT: u32 = 9;
+const OPT_SET_META_CONTEXT: u32 = 10;
 
 const REP_ACK: u32 = 1;
 const REP_SERVER: u32 = 2;
 const REP_INFO: u32 = 3;
+const REP_META_CONTEXT: u32 = 4;
 const REP_ERR_UNSUPPORTED: u32 = (1 << 31) + 1;
 const REP_ERR_INVALID: u32 = (1 << 31) + 3;
 
@@ -34,12 +38,23 @@ const TRANSMISSION_FLAGS: u16 = 1 << 0 | 1 << 2 | 1 << 3 | 1 << 5 | 1 << 6 | 1 <
 /// The protocol's longest string has 4096 bytes, and an option holds few.
 const MAX_OPTION_BYTES: u32 = 64 << 10;
 
-/// Returns whether the client goes on to send requests.
+/// The only kind of block status, and the number that stands for it.
+const ALLOCATION: &[u8] = b"base:allocation";
+pub(crate) const ALLOCATION_ID: u32 = 1;
+
+/// What a client has asked for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Terms {
+    pub(crate) structured_replies: bool,
+    pub(crate) block_status: bool,
+}
+
+/// `None` if the client does not go on to send requests.
 pub(crate) async fn negotiate(
     reader: &mut (impl AsyncRead + Unpin),
     writer: &mut (impl AsyncWrite + Unpin),
     size: u64,
-) -> io::Result<bool> {
+) -> io::Result<Option<Terms>> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     writer.write_all(&[&SERVER_MAGIC[..], OPTION_MAGIC, &offered.to_be_bytes()].concat()).await?;
     let client_flags = reader.read_u32().await?;
@@ -47,6 +62,7 @@ pub(crate) async fn negotiate(
         return Err(crate::server::violation("unknown handshake flags"));
     }
     let export = [&size.to_be_bytes()[..], &TRANSMISSION_FLAGS.to_be_bytes()].concat();
+    let mut terms = Terms::default();
     loop {
         let (magic, option, length) =
             (reader.read_u64().await?, reader.read_u32().await?, reader.read_u32().await?);
@@ -88,18 +104,53 @@ pub(crate) async fn negotiate(
                 reply(REP_ACK, &[]);
                 outcome = (option == OPT_GO).then_some(true);
             }
-            OPT_LIST | OPT_INFO | OPT_GO => reply(REP_ERR_INVALID, &[]),
+            OPT_STRUCTURED_REPLY if data.is_empty() => {
+                terms.structured_replies = true;
+                reply(REP_ACK, &[]);
+            }
+            OPT_LIST_META_CONTEXT | OPT_SET_META_CONTEXT => {
+                let is_list = option == OPT_LIST_META_CONTEXT;
+                let asked =
+                    asks_for_allocation(&data, is_list).filter(|_| terms.structured_replies);
+                if !is_list {
+                    terms.block_status = asked == Some(true);
+                }
+                if asked == Some(true) {
+                    let id = if is_list { 0 } else { ALLOCATION_ID };
+                    reply(REP_META_CONTEXT, &[&id.to_be_bytes(), ALLOCATION].concat());
+                }
+                reply(if asked.is_some() { REP_ACK } else { REP_ERR_INVALID }, &[]);
+            }
+            OPT_LIST | OPT_INFO | OPT_GO | OPT_STRUCTURED_REPLY => reply(REP_ERR_INVALID, &[]),
             _ => reply(REP_ERR_UNSUPPORTED, &[]),
         }
         writer.write_all(&out).await?;
         if let Some(transmit) = outcome {
-            return Ok(transmit);
+            return Ok(transmit.then_some(terms));
         }
     }
 }
 
-/// A name with its length, then a counted list of 16-bit requests.
+/// A name, then a counted list of 16-bit requests.
 fn is_info_request(mut data: &[u8]) -> bool {
-    let name = data.try_get_u32().ok().and_then(|length| data.split_off(..length as usize));
-    name.is_some() && data.try_get_u16().is_ok_and(|count| data.len() == 2 * usize::from(count))
+    take_string(&mut data).is_some()
+        && data.try_get_u16().is_ok_and(|count| data.len() == 2 * usize::from(count))
+}
+
+/// A name, then a counted list of queries. `None` if it is malformed.
+fn asks_for_allocation(mut data: &[u8], is_list: bool) -> Option<bool> {
+    take_string(&mut data)?;
+    let count = data.try_get_u32().ok()?;
+    let mut asks = is_list && count == 0;
+    for _ in 0..count {
+        let query = take_string(&mut data)?;
+        asks |= query == ALLOCATION || (is_list && query == b"base:");
+    }
+    data.is_empty().then_some(asks)
+}
+
+/// Its length comes first.
+fn take_string<'a>(data: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = data.try_get_u32().ok()?;
+    data.split_off(..length as usize)
 }

@@ -1,6 +1,7 @@
 //! Serves a block device over NBD on a Unix socket, which needs no privileges.
 
 mod client;
+mod command;
 mod handshake;
 mod server;
 mod transmission;

@@ -95,10 +95,9 @@ pub async fn serve_connection(
     device: &dyn BlockDevice,
 ) -> io::Result<()> {
     let mut reader = BufReader::with_capacity(READ_BUFFER_BYTES, reader);
-    if tokio::time::timeout(HANDSHAKE_TIMEOUT, negotiate(&mut reader, &mut writer, device.size()))
-        .await??
-    {
-        transmit(reader, writer, device).await?;
+    let negotiation = negotiate(&mut reader, &mut writer, device.size());
+    if let Some(terms) = tokio::time::timeout(HANDSHAKE_TIMEOUT, negotiation).await?? {
+        transmit(reader, writer, device, terms).await?;
     }
     Ok(())
 }

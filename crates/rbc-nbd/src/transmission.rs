@@ -1,4 +1,4 @@
-//! Requests and simple replies. Requests run at once and are answered as they finish.
+//! One connection's requests and replies. Requests run at once and are answered as they finish.
 
 use std::io::{self, IoSlice};
 use std::pin::pin;
@@ -8,27 +8,17 @@ use std::task::{Poll, ready};
 use bytes::Buf;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, StreamExt, future, stream};
-use rbc_types::{BLOCK, BlockDevice, Buffer, DeviceError, MAX_REQUEST_BYTES, Plaintext};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use rbc_types::{BLOCK, BlockDevice, Buffer, MAX_REQUEST_BYTES, Plaintext};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::command::{
+    DISCONNECT, NO_HOLE, READ, Request, WRITE, WRITE_ZEROES, ZEROS_BYTES, execute,
+};
+use crate::handshake::Terms;
 use crate::server::violation;
 
 pub(crate) const REQUEST_MAGIC: u32 = 0x2560_9513;
-const REPLY_MAGIC: u32 = 0x6744_6698;
-
-pub(crate) const READ: u16 = 0;
-pub(crate) const WRITE: u16 = 1;
-const DISCONNECT: u16 = 2;
-pub(crate) const FLUSH: u16 = 3;
-pub(crate) const TRIM: u16 = 4;
-const WRITE_ZEROES: u16 = 6;
-
-pub(crate) const FUA: u16 = 1 << 0;
-const NO_HOLE: u16 = 1 << 1;
-const FAST_ZERO: u16 = 1 << 4;
-
-const ENOSPC: u32 = 28;
 
 /// The data that one connection may have in progress. Past it, its requests wait in the socket.
 const BUDGET_BYTES: usize = MAX_REQUEST_BYTES;
@@ -38,19 +28,8 @@ const MIN_COST_BYTES: usize = BUDGET_BYTES / MAX_REQUESTS;
 /// Replies that are ready share a system call, until they have this much data.
 const GATHER_BYTES: usize = 256 << 10;
 
-struct Request {
-    flags: u16,
-    command: u16,
-    cookie: u64,
-    offset: u64,
-    length: usize,
-    /// `None` for a write that is not in whole blocks.
-    payload: Option<Plaintext>,
-    budget: OwnedSemaphorePermit,
-}
-
 struct Reply {
-    header: [u8; 16],
+    head: Vec<u8>,
     data: Option<Plaintext>,
     _budget: OwnedSemaphorePermit,
 }
@@ -64,11 +43,12 @@ impl Reply {
 /// Runs until the client leaves. If it says so first, its requests are carried out and answered.
 /// Otherwise they are abandoned, because a flush can wait for a long time.
 pub(crate) async fn transmit(
-    reader: impl AsyncRead + Unpin,
+    reader: impl AsyncBufRead + Unpin,
     mut writer: impl AsyncWrite + Unpin,
     device: &dyn BlockDevice,
+    terms: Terms,
 ) -> io::Result<()> {
-    let mut replies = replies(reader, device);
+    let mut replies = replies(reader, device, terms);
     // Requests go on while replies are written: a client may not read until it has sent all.
     let (mut ready, mut ended) = (Vec::new(), None);
     loop {
@@ -103,8 +83,9 @@ pub(crate) async fn transmit(
 
 /// Carries out requests, and gives their replies in the order in which they finish.
 fn replies(
-    reader: impl AsyncRead + Unpin,
+    reader: impl AsyncBufRead + Unpin,
     device: &dyn BlockDevice,
+    terms: Terms,
 ) -> impl Stream<Item = io::Result<Reply>> + Unpin {
     let budget = Arc::new(Semaphore::new(BUDGET_BYTES));
     let requests = stream::try_unfold((reader, budget), |(mut reader, budget)| async move {
@@ -113,10 +94,15 @@ fn replies(
     });
     let (mut requests, mut running) = (Box::pin(requests.fuse()), FuturesUnordered::new());
     stream::poll_fn(move |context| {
-        while let Poll::Ready(Some(request)) = requests.poll_next_unpin(context)? {
+        while let Poll::Ready(Some(next)) = requests.poll_next_unpin(context) {
+            // After an error nothing polls these, and a flush among them may be writing the journal
+            // for all clients. Dropping it passes that on.
+            let (request, _budget) = next.inspect_err(|_| running.clear())?;
+            let reply =
+                execute(request, device, terms).map(|(head, data)| Reply { head, data, _budget });
             // Left to wait its turn, it would reach the disk only after every finished read had
             // been opened, and so the disk and this thread would never work at once.
-            let mut reply = Box::pin(execute(request, device));
+            let mut reply = Box::pin(reply);
             running.push(match reply.poll_unpin(context) {
                 Poll::Ready(reply) => future::ready(reply).left_future(),
                 Poll::Pending => reply.right_future(),
@@ -141,9 +127,9 @@ fn collect(
 }
 
 async fn read_request(
-    reader: &mut (impl AsyncRead + Unpin),
+    reader: &mut (impl AsyncBufRead + Unpin),
     budget: &Arc<Semaphore>,
-) -> io::Result<Option<Request>> {
+) -> io::Result<Option<(Request, OwnedSemaphorePermit)>> {
     let mut header = [0; 28];
     reader.read_exact(&mut header).await?;
     let mut header = &header[..];
@@ -156,42 +142,27 @@ async fn read_request(
         return Ok(None);
     }
     let moves_data = matches!(command, READ | WRITE) && length <= MAX_REQUEST_BYTES;
-    let cost = if moves_data { length.max(MIN_COST_BYTES) } else { MIN_COST_BYTES };
+    let cost = match command {
+        _ if moves_data => length,
+        WRITE_ZEROES if flags & NO_HOLE != 0 => length.min(ZEROS_BYTES),
+        _ => 0,
+    };
+    let cost = cost.max(MIN_COST_BYTES);
     let budget = budget.clone().acquire_many_owned(cost as u32).await.map_err(io::Error::other)?;
 
     let mut payload = None;
     if command == WRITE && moves_data && length.is_multiple_of(BLOCK) {
+        // A header alone takes no memory.
+        if length > 0 && reader.fill_buf().await?.is_empty() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         let data = payload.insert(Plaintext::from(Buffer::dirty(length / BLOCK)));
         reader.read_exact(data.expose_mut()).await?;
     } else if command == WRITE {
         // Skipped, so that the connection can go on after the error.
         tokio::io::copy(&mut reader.take(length as u64), &mut tokio::io::sink()).await?;
     }
-    Ok(Some(Request { flags, command, cookie, offset, length, payload, budget }))
-}
-
-async fn execute(request: Request, device: &dyn BlockDevice) -> Reply {
-    let Request { flags, command, cookie, offset, length, payload, budget } = request;
-    let allowed = if command == WRITE_ZEROES { FUA | NO_HOLE | FAST_ZERO } else { FUA };
-    let fua = flags & FUA != 0;
-    let result = match (command, payload) {
-        _ if flags & !allowed != 0 => Err(DeviceError::Malformed),
-        (READ, _) => device.read(offset, length).await.map(Some),
-        (WRITE, Some(data)) => device.write(offset, data, fua).await.map(|()| None),
-        (FLUSH, _) => device.flush().await.map(|()| None),
-        (TRIM | WRITE_ZEROES, _) => device.zero(offset, length as u64, fua).await.map(|()| None),
-        _ => Err(DeviceError::Malformed),
-    };
-    let error = match result {
-        Ok(_) => 0,
-        Err(DeviceError::OutOfRange) if matches!(command, WRITE | WRITE_ZEROES) => ENOSPC,
-        Err(error) => error.errno().cast_unsigned(),
-    };
-    let mut header = [0; 16];
-    header[..4].copy_from_slice(&REPLY_MAGIC.to_be_bytes());
-    header[4..8].copy_from_slice(&error.to_be_bytes());
-    header[8..].copy_from_slice(&cookie.to_be_bytes());
-    Reply { header, data: result.ok().flatten(), _budget: budget }
+    Ok(Some((Request { flags, command, cookie, offset, length, payload }, budget)))
 }
 
 async fn write_replies(
@@ -199,7 +170,7 @@ async fn write_replies(
     replies: Vec<Reply>,
 ) -> io::Result<()> {
     let parts = replies.iter().flat_map(|reply| {
-        std::iter::once(&reply.header[..]).chain(reply.data.as_ref().map(Plaintext::expose))
+        std::iter::once(&reply.head[..]).chain(reply.data.as_ref().map(Plaintext::expose))
     });
     let mut slices: Vec<_> = parts.map(IoSlice::new).collect();
     let mut rest = &mut slices[..];

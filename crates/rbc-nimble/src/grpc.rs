@@ -10,6 +10,7 @@ use http_body_util::BodyExt;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rbc_endorser::PublicKey;
+use rbc_ledger::{LONGEST_PATIENCE, Line};
 use rbc_types::{Mutex, root_cause, serve_connections};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, Semaphore, mpsc};
@@ -21,11 +22,14 @@ use tower::ServiceExt;
 use crate::proto::Envelope;
 use crate::proto::endorser_client::EndorserClient;
 use crate::proto::endorser_server::{Endorser, EndorserServer};
-use crate::{Answer, Failure, Network, Request, Seat};
+use crate::{Answer, Evidence, Failure, Network, Request, Seat};
 
 /// A call's limits, in bytes and in time. A state has 72 bytes for each ledger.
-const CALL: (usize, Duration) = (64 << 10, Duration::from_secs(2));
+const CALL: (usize, Duration) = (64 << 10, LONGEST_PATIENCE);
 const TRANSFER: (usize, Duration) = (256 << 20, Duration::from_secs(30));
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a call waits for a report. It is less than any caller waits, so that each learns why.
+const REPORT_PATIENCE: Duration = Duration::from_millis(1500);
 /// Further transfers wait. Each counts until its answer has been sent, or its connection closed
 /// for not taking that in time.
 const MAX_TRANSFERS: usize = 3;
@@ -42,23 +46,29 @@ const MAX_LINKS: usize = 64;
 
 /// Connects when it is used. Use it on one tokio runtime.
 #[derive(Default)]
-pub struct GrpcNetwork(Mutex<BTreeMap<String, (Channel, Arc<Semaphore>)>>);
+pub struct GrpcNetwork(Mutex<BTreeMap<String, Arc<Link>>>);
+
+struct Link {
+    line: Line<Channel>,
+    pending: Semaphore,
+}
 
 impl GrpcNetwork {
-    fn link(&self, address: &str) -> Result<(Channel, Arc<Semaphore>), String> {
+    fn link(&self, address: &str) -> Result<Arc<Link>, String> {
         let mut links = self.0.lock();
         if let Some(link) = links.get(address) {
             return Ok(link.clone());
         }
         let endpoint = Endpoint::from_shared(format!("http://{address}"))
             .map_err(|_| "that is not HOST:PORT")?
-            .connect_timeout(CALL.1)
-            .http2_keep_alive_interval(CALL.1)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(CONNECT_TIMEOUT)
             .keep_alive_timeout(TRANSFER.1 / 3);
         if links.len() >= MAX_LINKS {
             links.clear();
         }
-        let link = (endpoint.connect_lazy(), Arc::new(Semaphore::new(MAX_PENDING_CALLS)));
+        let line = Line::new(move || endpoint.connect_lazy());
+        let link = Arc::new(Link { line, pending: Semaphore::new(MAX_PENDING_CALLS) });
         Ok(links.entry(address.to_owned()).or_insert(link).clone())
     }
 
@@ -68,19 +78,20 @@ impl GrpcNetwork {
         to: PublicKey,
         request: &Request,
     ) -> Result<Vec<u8>, String> {
-        let (channel, pending) = self.link(address)?;
-        let _pending = pending.try_acquire().map_err(|_| "it is far behind")?;
-        let (bytes, patience) = if request.is_large() { TRANSFER } else { CALL };
-        let mut client = EndorserClient::new(channel).max_decoding_message_size(bytes);
+        let link = self.link(address)?;
+        let _pending = link.pending.try_acquire().map_err(|_| "it is far behind")?;
+        let (bytes, at_least) =
+            if request.is_large() { TRANSFER } else { (CALL.0, Duration::ZERO) };
         let envelope = Envelope { to: to.0.to_vec(), body: encode(request) };
-        let call = async {
+        let call = |channel| async move {
+            let mut client = EndorserClient::new(channel).max_decoding_message_size(bytes);
             if request.is_large() {
                 client.transfer(envelope).await
             } else {
                 client.call(envelope).await
             }
         };
-        let answer = timeout(patience, call).await.map_err(|_| "it does not answer")?;
+        let answer = link.line.call(at_least, call).await.ok_or("it does not answer")?;
         Ok(answer.map_err(|status| root_cause(&status))?.into_inner().body)
     }
 }
@@ -101,6 +112,7 @@ impl Network for GrpcNetwork {
 
 struct Server {
     seat: Mutex<Seat>,
+    evidence: Evidence,
     transfers: Arc<Semaphore>,
 }
 
@@ -119,8 +131,8 @@ impl AsRef<[u8]> for Unsent {
 }
 
 /// Serves `seat` to anyone, for ever.
-pub async fn serve(listener: TcpListener, seat: Seat) {
-    let server = Arc::new(Server::new(seat));
+pub async fn serve(listener: TcpListener, seat: Seat, evidence: Evidence) {
+    let server = Arc::new(Server::new(seat, evidence));
     serve_connections(
         MAX_CONNECTIONS,
         || listener.accept(),
@@ -130,8 +142,8 @@ pub async fn serve(listener: TcpListener, seat: Seat) {
 }
 
 impl Server {
-    fn new(seat: Seat) -> Self {
-        Self { seat: Mutex::new(seat), transfers: Semaphore::new(MAX_TRANSFERS).into() }
+    fn new(seat: Seat, evidence: Evidence) -> Self {
+        Self { seat: Mutex::new(seat), evidence, transfers: Semaphore::new(MAX_TRANSFERS).into() }
     }
 
     async fn converse(self: Arc<Self>, socket: TcpStream) {
@@ -179,7 +191,7 @@ impl Server {
         Some(turn)
     }
 
-    fn answer(
+    async fn answer(
         &self,
         envelope: Envelope,
         is_large: bool,
@@ -190,7 +202,18 @@ impl Server {
             to.zip(request.filter(|request| request.is_large() == is_large)).ok_or_else(|| {
                 Status::invalid_argument("the request is garbled, or needs a newer endorser")
             })?;
-        let answer = self.seat.lock().handle(to, request);
+        let is_enlistment = matches!(request, Request::Enlist(_));
+        let mut answer = self.seat.lock().handle(to, request);
+        if let Ok(Answer::Key(key, _)) = answer {
+            let late = "it is waiting for its report, which the host can delay; try again";
+            let evidence = timeout(REPORT_PATIENCE, self.evidence.fetch(key)).await;
+            let evidence = evidence.unwrap_or_else(|_| Err(late.into()));
+            answer = evidence.map(|it| Answer::Key(key, it)).map_err(Failure::Unavailable);
+        } else if is_enlistment && answer.is_ok() {
+            // So that it is ready for the next replacement.
+            let next = self.seat.lock().offer();
+            drop(self.evidence.fetch(next));
+        }
         Ok(Envelope { to: Vec::new(), body: encode(&answer) }.into())
     }
 }
@@ -201,14 +224,14 @@ impl Endorser for Server {
         &self,
         request: tonic::Request<Envelope>,
     ) -> Result<tonic::Response<Envelope>, Status> {
-        self.answer(request.into_inner(), false)
+        self.answer(request.into_inner(), false).await
     }
 
     async fn transfer(
         &self,
         request: tonic::Request<Envelope>,
     ) -> Result<tonic::Response<Envelope>, Status> {
-        self.answer(request.into_inner(), true)
+        self.answer(request.into_inner(), true).await
     }
 }
 
@@ -225,7 +248,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_transfer_waits_until_another_ends_or_is_cut_off() {
-        let server = Server::new(Seat::new(|_| Ok(None)));
+        let server = Server::new(Seat::default(), Evidence::new(|_| Ok(None)));
         let (began, stalled) = (Instant::now(), Arc::new(Notify::new()));
         let mut turns = Vec::new();
         for _ in 0..MAX_TRANSFERS {

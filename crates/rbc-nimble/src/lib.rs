@@ -24,6 +24,7 @@
 mod claims;
 mod client;
 mod coordinator;
+mod evidence;
 mod founding;
 mod grpc;
 mod handover;
@@ -36,6 +37,7 @@ mod stored;
 
 pub use client::Client;
 pub use coordinator::{Coordinator, Service};
+pub use evidence::Evidence;
 pub use founding::{Salvage, found};
 pub use grpc::{GrpcNetwork, serve};
 pub use messages::{Answer, Failure, Request};

@@ -19,15 +19,12 @@ const MAX_ENDORSERS: usize = 6;
 /// Votes that an endorser keeps for appends that later ones have overtaken.
 const KEPT_VOTES: NonZeroUsize = NonZeroUsize::new(1 << 14).expect("it is not zero");
 
-type Attest = dyn Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send;
-
 /// The endorsers of one process: a blank one, and those of its last few views.
 pub struct Seat {
-    attest: Box<Attest>,
     runtime: Arc<dyn Runtime>,
     /// The first to enlist an endorser here. Nobody else can afterwards.
     operator: Option<PublicKey>,
-    blank: Option<(Endorser, Option<Vec<u8>>)>,
+    blank: Option<Endorser>,
     enlisted: VecDeque<Seated>,
 }
 
@@ -38,15 +35,13 @@ struct Seated {
     votes: LruCache<Tail, Vote>,
 }
 
-impl Seat {
-    /// `attest` returns the evidence for each new key, if this machine has any to give.
-    pub fn new(
-        attest: impl Fn(PublicKey) -> Result<Option<Vec<u8>>, String> + Send + 'static,
-    ) -> Self {
-        let (attest, runtime) = (Box::new(attest), Arc::new(Tokio));
-        Self { attest, runtime, operator: None, blank: None, enlisted: VecDeque::new() }
+impl Default for Seat {
+    fn default() -> Self {
+        Self { runtime: Arc::new(Tokio), operator: None, blank: None, enlisted: VecDeque::new() }
     }
+}
 
+impl Seat {
     /// Draws its keys from `runtime`, in place of the kernel.
     pub fn on(self, runtime: Arc<dyn Runtime>) -> Self {
         Self { runtime, ..self }
@@ -55,7 +50,7 @@ impl Seat {
     /// Passes `request` to the endorser with the key `to`.
     pub fn handle(&mut self, to: PublicKey, request: Request) -> Result<Answer, Failure> {
         if matches!(request, Request::Bootstrap) {
-            return self.offer();
+            return Ok(Answer::Key(self.offer(), None));
         }
         if let Request::Enlist(mandate) = &request {
             self.enlist(to, mandate)?;
@@ -64,28 +59,21 @@ impl Seat {
         Ok(seated.ok_or(Failure::Restarted)?.handle(request)?)
     }
 
-    fn offer(&mut self) -> Result<Answer, Failure> {
-        let (endorser, evidence) = match &mut self.blank {
-            Some(blank) => blank,
-            none => {
-                let endorser = Endorser::bootstrap(&Zeroizing::new(random(&*self.runtime)));
-                let key = endorser.public_key();
-                let evidence = (self.attest)(key).map_err(Failure::Unavailable)?;
-                tracing::info!(
-                    event = "key_offered",
-                    "this endorser offers the key {}",
-                    hex::encode(key.0)
-                );
-                none.insert((endorser, evidence))
-            }
-        };
-        Ok(Answer::Key(endorser.public_key(), evidence.clone()))
+    /// The key of the blank endorser.
+    pub fn offer(&mut self) -> PublicKey {
+        let blank = self.blank.get_or_insert_with(|| {
+            let endorser = Endorser::bootstrap(&Zeroizing::new(random(&*self.runtime)));
+            let key = hex::encode(endorser.public_key().0);
+            tracing::info!(event = "key_offered", "this endorser offers the key {key}");
+            endorser
+        });
+        blank.public_key()
     }
 
     /// Does nothing unless `to` is the blank endorser.
     fn enlist(&mut self, to: PublicKey, mandate: &Mandate) -> Result<(), Failure> {
-        let blank = self.blank.as_mut().filter(|(blank, _)| blank.public_key() == to);
-        let Some((blank, _)) = blank else { return Ok(()) };
+        let blank = self.blank.as_mut().filter(|blank| blank.public_key() == to);
+        let Some(blank) = blank else { return Ok(()) };
         let (operator, is_full) = (mandate.charter.operator, self.enlisted.len() >= MAX_ENDORSERS);
         let idle = self.enlisted.iter().position(|seated| !seated.endorser.is_active());
         if self.operator.is_some_and(|own| own != operator) {
@@ -99,15 +87,15 @@ impl Seat {
         blank.enlist(mandate)?;
         idle.filter(|_| is_full).map(|idle| self.enlisted.remove(idle));
         self.operator = Some(operator);
-        self.enlisted.extend(self.blank.take().map(|(endorser, _)| Seated {
+        self.enlisted.extend(self.blank.take().map(|endorser| Seated {
             endorser,
             operator,
             proof: None,
             votes: LruCache::new(KEPT_VOTES),
         }));
         tracing::info!(event = "enlisted", "that key is now in view {}", mandate.view.number);
-        // The log names the next key before the operator needs it. `Bootstrap` retries a failure.
-        self.offer().ok();
+        // The log names the next key before the operator needs it.
+        self.offer();
         Ok(())
     }
 }

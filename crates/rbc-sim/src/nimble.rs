@@ -81,7 +81,7 @@ impl Nimble {
         let old = {
             let state = &mut *self.state.lock();
             let old = entry.map(|entry| state.past[entry].clone());
-            let start = |address| (address, Seat::new(|_| Ok(None)).on(self.operator.clone()));
+            let start = |address| (address, Seat::default().on(self.operator.clone()));
             state.endorsers = ADDRESSES.map(start).into();
             state.contents = old.as_ref().map(|old| old.1.clone()).unwrap_or_default();
             (state.identity, state.stale) = (Hash::default(), None);

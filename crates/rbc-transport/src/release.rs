@@ -131,7 +131,7 @@ pub async fn receive_key(
             pinned
         })
     });
-    let mut offers = pin!(offers.buffer_unordered(MAX_HANDSHAKES));
+    let mut offers = pin!(offers.buffer_unordered(rbc_types::share_of_descriptors(MAX_HANDSHAKES)));
     loop {
         if let Some(Ok(Some(key))) = offers.next().await {
             return Ok(key);

@@ -74,6 +74,6 @@ pub(crate) fn accept(
             socket.set_nodelay(true).ok();
             timeout(limit, tls.accept_with(socket, |tls| tls.set_buffer_limit(TLS_BUFFER)))
         })
-        .buffer_unordered(MAX_HANDSHAKES)
+        .buffer_unordered(rbc_types::share_of_descriptors(MAX_HANDSHAKES))
         .filter_map(|handshake| future::ready(handshake.ok().and_then(Result::ok)))
 }

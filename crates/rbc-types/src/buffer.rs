@@ -6,12 +6,13 @@
 use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
+use memmap2::MmapMut;
 
 use crate::{BLOCK, Mutex};
 
 /// Whole blocks of aligned memory that the host may see. They return to a process-wide pool on drop.
 pub struct Buffer {
-    storage: Vec<Aligned>,
+    storage: Storage,
     blocks: usize,
 }
 
@@ -23,18 +24,43 @@ pub struct Plaintext(Buffer);
 #[repr(C, align(4096))]
 struct Aligned([u8; BLOCK]);
 
+enum Storage {
+    Heap(Vec<Aligned>),
+    /// It takes memory only as it is written, and gives that back. The allocator cannot give back
+    /// what is locked.
+    Mapped(MmapMut),
+}
+
+/// Larger buffers (over 1 MiB) are mapped.
+const MAX_HEAP_BLOCKS: usize = 256;
 /// Class `n` holds buffers of `2^n` blocks, so the largest pooled buffer is 4 MiB.
 const CLASSES: usize = 11;
-/// The pool keeps at most this many idle blocks (64 MiB); the rest go back to the allocator.
+/// The pool keeps at most this many idle blocks (64 MiB); the rest are freed.
 const MAX_IDLE_BLOCKS: usize = 16_384;
 
 struct Pool {
-    classes: [Vec<Vec<Aligned>>; CLASSES],
+    classes: [Vec<Storage>; CLASSES],
     idle_blocks: usize,
 }
 
 static POOL: Mutex<Pool> =
     Mutex::new(Pool { classes: [const { Vec::new() }; CLASSES], idle_blocks: 0 });
+
+impl Storage {
+    const NONE: Self = Self::Heap(Vec::new());
+
+    fn new(blocks: usize) -> Self {
+        let mapped = (blocks > MAX_HEAP_BLOCKS).then(|| MmapMut::map_anon(blocks * BLOCK).ok());
+        mapped.flatten().map_or_else(|| Self::Heap(bytemuck::zeroed_vec(blocks)), Self::Mapped)
+    }
+
+    fn blocks(&self) -> usize {
+        match self {
+            Self::Heap(blocks) => blocks.len(),
+            Self::Mapped(bytes) => bytes.len() / BLOCK,
+        }
+    }
+}
 
 impl Buffer {
     /// A buffer that may still hold an earlier user's ciphertext. Overwrite all of it.
@@ -42,16 +68,15 @@ impl Buffer {
         let capacity = blocks.next_power_of_two();
         let class = capacity.ilog2() as usize;
         if class >= CLASSES {
-            let storage = bytemuck::zeroed_vec(blocks);
-            return Self { storage, blocks };
+            return Self { storage: Storage::new(blocks), blocks };
         }
         let reused = {
             let mut pool = POOL.lock();
             let reused = pool.classes[class].pop();
-            pool.idle_blocks -= reused.as_ref().map_or(0, Vec::len);
+            pool.idle_blocks -= reused.as_ref().map_or(0, Storage::blocks);
             reused
         };
-        let storage = reused.unwrap_or_else(|| bytemuck::zeroed_vec(capacity));
+        let storage = reused.unwrap_or_else(|| Storage::new(capacity));
         Self { storage, blocks }
     }
 
@@ -96,7 +121,7 @@ impl Plaintext {
     /// `encrypt` must turn each block into ciphertext.
     pub fn encrypt(mut self, encrypt: impl FnMut(&mut [u8])) -> Buffer {
         self.0.chunks_exact_mut(BLOCK).for_each(encrypt);
-        std::mem::replace(&mut self.0, Buffer { storage: Vec::new(), blocks: 0 })
+        std::mem::replace(&mut self.0, Buffer { storage: Storage::NONE, blocks: 0 })
     }
 }
 
@@ -108,21 +133,21 @@ impl From<Buffer> for Plaintext {
 
 impl Drop for Plaintext {
     fn drop(&mut self) {
-        // What the pool does not take is wiped by the allocator.
         self.0.fill(0);
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let capacity = self.storage.len();
+        let capacity = self.storage.blocks();
         if !capacity.is_power_of_two() || capacity.ilog2() as usize >= CLASSES {
             return;
         }
         let mut pool = POOL.lock();
         if pool.idle_blocks + capacity <= MAX_IDLE_BLOCKS {
             pool.idle_blocks += capacity;
-            pool.classes[capacity.ilog2() as usize].push(std::mem::take(&mut self.storage));
+            let storage = std::mem::replace(&mut self.storage, Storage::NONE);
+            pool.classes[capacity.ilog2() as usize].push(storage);
         }
     }
 }
@@ -131,13 +156,19 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.storage[..self.blocks])
+        match &self.storage {
+            Storage::Heap(blocks) => bytemuck::cast_slice(&blocks[..self.blocks]),
+            Storage::Mapped(bytes) => &bytes[..self.blocks * BLOCK],
+        }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(&mut self.storage[..self.blocks])
+        match &mut self.storage {
+            Storage::Heap(blocks) => bytemuck::cast_slice_mut(&mut blocks[..self.blocks]),
+            Storage::Mapped(bytes) => &mut bytes[..self.blocks * BLOCK],
+        }
     }
 }
 
@@ -153,7 +184,7 @@ mod tests {
 
     #[test]
     fn buffers_of_every_size_are_aligned() {
-        for blocks in [0, 1, 3, 256, 1025] {
+        for blocks in [0, 1, 3, 256, 257, 1025] {
             let bytes = Buffer::dirty(blocks).freeze();
             assert_eq!(bytes.len(), blocks * BLOCK);
             assert_eq!(bytes.as_ptr() as usize % BLOCK, 0);

@@ -15,7 +15,7 @@ pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES, Stretch};
 pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};
 pub use identity::{Digest, Identity, VolumeId};
-pub use listener::serve_connections;
+pub use listener::{serve_connections, share_of_descriptors};
 pub use mutex::Mutex;
 #[cfg(feature = "yields")]
 pub use mutex::yields::inject_yields;

@@ -5,6 +5,8 @@ use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::{Ran, eventually, own_address};
 
 pub(crate) struct Endorsers {
@@ -57,6 +59,10 @@ impl Endorsers {
         if let Some(mut process) = self.processes[nth].1.take() {
             process.kill().and_then(|()| process.wait()).unwrap();
         }
+    }
+
+    pub(crate) fn signal(&self, nth: usize, signal: Signal) {
+        kill_process(Pid::from_child(self.processes[nth].1.as_ref().unwrap()), signal).unwrap();
     }
 
     pub(crate) fn address(&self, nth: usize) -> &str {

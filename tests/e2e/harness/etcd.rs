@@ -50,6 +50,21 @@ impl Etcd {
         self.launch();
     }
 
+    /// Turns authentication on, with one user beside root who may use rbc's keys.
+    pub(crate) fn demand_login(&self, user: &str, password: &str) {
+        for line in [
+            &format!("user add {user}:{password}"),
+            "role add rbc",
+            "role grant-permission rbc --prefix=true readwrite rbc/",
+            &format!("user grant-role {user} rbc"),
+            "user add root:root",
+            "user grant-role root root",
+            "auth enable",
+        ] {
+            succeed(self.control().args(line.split(' ')));
+        }
+    }
+
     /// Fills it until it raises NOSPACE, with values that are quick to get rid of.
     pub(crate) fn fill(&self) {
         std::fs::write(self.file("ballast"), vec![b'x'; 1 << 20]).unwrap();
@@ -121,6 +136,7 @@ impl Etcd {
                 &peer(nth),
             ]);
             command.arg(format!("--quota-backend-bytes={}", 64 << 20));
+            command.arg("--bcrypt-cost=4");
             command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
             command.args(["--cert-file=etcd.pem", "--key-file=etcd.key"].iter().filter(|_| tls));
             command.args(

@@ -21,6 +21,8 @@ pub(crate) enum Fault {
     NoSpace,
     /// Reads return half of what was asked for.
     ShortReads,
+    /// Reads and writes take turns to give EAGAIN, give EINTR, stop after a block, and work.
+    Fickle,
     /// Writes go at this many bytes per second.
     Slow(f64),
     /// Writes are not answered until the fault is lifted.
@@ -131,6 +133,16 @@ impl Passthrough {
         state.fault
     }
 
+    /// How many bytes of a request to carry out.
+    fn whim(&self, bytes: usize) -> Result<usize, Errno> {
+        let mut state = self.state.lock().unwrap();
+        if state.fault != Fault::Fickle {
+            return Ok(bytes);
+        }
+        state.strikes += 1;
+        [Ok(bytes), Err(Errno::EAGAIN), Err(Errno::EINTR), Ok(bytes.min(4096))][state.strikes % 4]
+    }
+
     fn dawdle(&self) {
         let Fault::Busy { one_in, stall } = self.fault() else { return };
         std::thread::sleep(Duration::from_micros(fastrand::u64(..100)));
@@ -210,7 +222,10 @@ impl Filesystem for Passthrough {
     ) {
         self.dawdle();
         self.examine(true, || buffer_of_read(request.pid(), offset));
-        let mut data = vec![0; size as usize];
+        let mut data = match self.whim(size as usize) {
+            Ok(size) => vec![0; size],
+            Err(error) => return reply.error(error),
+        };
         self.file.read_exact_at(&mut data, offset).unwrap();
         match self.fault_of_read(offset..offset + u64::from(size)) {
             Fault::Io | Fault::Unreadable => reply.error(Errno::EIO),
@@ -245,6 +260,10 @@ impl Filesystem for Passthrough {
             }
             _ => {}
         }
+        let data = match self.whim(data.len()) {
+            Ok(size) => &data[..size],
+            Err(error) => return reply.error(error),
+        };
         self.file.write_all_at(data, offset).unwrap();
         reply.written(data.len() as u32);
     }

@@ -1,47 +1,61 @@
-//! A link between two nodes that can lose what is sent on it.
+//! A link between two programs that can lose what is sent on it.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::own_address;
 
 pub(crate) struct Relay {
     pub(crate) address: String,
-    is_severed: Arc<AtomicBool>,
+    link: Arc<Link>,
+}
+
+#[derive(Default)]
+struct Link {
+    is_severed: AtomicBool,
+    /// Connections from before the last change of this lose everything.
+    epoch: AtomicUsize,
 }
 
 impl Relay {
     pub(crate) fn to(target: &str) -> Self {
         let listener = TcpListener::bind((own_address(), 7400)).unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let (is_severed, target) = (Arc::new(AtomicBool::new(false)), target.to_owned());
-        let link = Arc::downgrade(&is_severed);
+        let (link, target) = (Arc::new(Link::default()), target.to_owned());
+        let weak = Arc::downgrade(&link);
         std::thread::spawn(move || {
             for near in listener.incoming().flatten() {
-                let Some(is_severed) = link.upgrade() else { return };
+                let Some(link) = weak.upgrade() else { return };
                 if let Ok(far) = TcpStream::connect(&target) {
-                    carry(near.try_clone().unwrap(), far.try_clone().unwrap(), is_severed.clone());
-                    carry(far, near, is_severed);
+                    carry(near.try_clone().unwrap(), far.try_clone().unwrap(), link.clone());
+                    carry(far, near, link);
                 }
             }
         });
-        Self { address, is_severed }
+        Self { address, link }
+    }
+
+    /// The connections that are open stay so, and carry nothing more. New ones work.
+    pub(crate) fn swallow(&self) {
+        self.link.epoch.fetch_add(1, Ordering::SeqCst);
     }
 
     /// Unlike a filter's, these losses are never made up for by a retransmission.
     pub(crate) fn set_severed(&self, is_severed: bool) {
-        self.is_severed.store(is_severed, Ordering::SeqCst);
+        self.link.is_severed.store(is_severed, Ordering::SeqCst);
     }
 }
 
-fn carry(mut from: TcpStream, mut to: TcpStream, is_severed: Arc<AtomicBool>) {
+fn carry(mut from: TcpStream, mut to: TcpStream, link: Arc<Link>) {
+    let epoch = link.epoch.load(Ordering::SeqCst);
     std::thread::spawn(move || {
         to.set_nodelay(true).ok();
         let (mut buffer, mut has_lost) = (vec![0; 1 << 16], false);
         while let Ok(length @ 1..) = from.read(&mut buffer) {
-            has_lost |= is_severed.load(Ordering::SeqCst);
+            has_lost |= link.is_severed.load(Ordering::SeqCst)
+                || link.epoch.load(Ordering::SeqCst) != epoch;
             if !has_lost && to.write_all(&buffer[..length]).is_err() {
                 break;
             }

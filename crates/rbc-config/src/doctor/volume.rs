@@ -18,7 +18,7 @@ use crate::access::Access;
 use crate::attester::attester;
 use crate::config::{Config, DEFAULT_DIR};
 use crate::error::CommandError;
-use crate::exposure::{ETCD_KEY_REMEDY, KEY_REMEDY, LedgerProbe, etcd_key};
+use crate::exposure::{ETCD_KEY_REMEDY, KEY_REMEDY, LedgerProbe, etcd_secrets};
 use crate::key;
 use crate::nimble::ledger::NimbleLedger;
 use crate::nimble::survey::Health;
@@ -109,7 +109,7 @@ fn check_key(
     });
     let own = key::files(config).find(|file| file.exists());
     let own = own.map(|file| (file, KEY_REMEDY));
-    let etcd = etcd_key(config).map(|file| (file, ETCD_KEY_REMEDY));
+    let etcd = etcd_secrets(config).map(|file| (file, ETCD_KEY_REMEDY));
     for (file, remedy) in own.into_iter().chain(etcd) {
         findings.extend([exposure::key_permissions(&file), exposure::key_place(&file, remedy)]);
     }
@@ -147,8 +147,10 @@ async fn check_ledger(
     let read = match (keys, seen) {
         (Some(keys), _) => {
             let read = async {
-                let register = ledger.register(keys).await?;
+                let register = ledger.register(keys.clone()).await?;
                 register.try_append(Duration::ZERO).await?;
+                let refusal = ledger.backend(Some(&keys))?.try_compaction().await;
+                findings.extend(refusal.map(|why| Verdict::Warning.on("compaction", why)));
                 Ok(Some(register.record()))
             };
             read.await

@@ -4,8 +4,7 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
-use rbc_endorser::PublicKey;
-use rbc_nimble::{Request, Seat};
+use rbc_nimble::{Evidence, Seat};
 use tokio::net::TcpListener;
 
 use crate::{guest, policy};
@@ -22,18 +21,24 @@ pub async fn endorse(
         tracing::warn!("{problem}");
     }
     let attester = policy.map(policy::for_endorsers).transpose()?;
-    let mut seat = Seat::new(move |key| {
+    let evidence = Evidence::new(move |key| {
         let evidence = attester.as_ref().map(|attester| attester.prove(&key.0)).transpose();
         evidence.map_err(|error| format!("it cannot attest: {error}"))
     });
+    rbc_daemon::raise_descriptor_limit();
     let signalled = rbc_daemon::stop_signal()?;
     let listener = TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {listen}"))?;
-    // This logs the first key, and shows at once whether attestation works.
-    let first = seat.handle(PublicKey([0; 32]), Request::Bootstrap);
-    first.map_err(|failure| anyhow!("the endorser cannot start: {failure}"))?;
+    let serve = async {
+        let mut seat = Seat::default();
+        // This logs the first key, and shows at once whether attestation works.
+        let first = evidence.fetch(seat.offer()).await;
+        first.map_err(|failure| anyhow!("the endorser cannot start: {failure}"))?;
+        rbc_nimble::serve(listener, seat, evidence).await;
+        anyhow::Ok(())
+    };
     tokio::select! {
-        () = rbc_nimble::serve(listener, seat) => {}
+        served = serve => served?,
         () = signalled => {}
     }
     tracing::warn!(

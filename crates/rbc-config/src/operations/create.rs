@@ -134,7 +134,7 @@ async fn refuse_exposures(
         found.extend(exposure::of_secret(key_file, remedy).map(|danger| (Exposed::Key, danger)));
     }
     // It guards the ledger, but whoever accepts a key on this machine's disk accepts this one too.
-    if let Some(file) = exposure::etcd_key(config).filter(|_| trusted.is_empty()) {
+    for file in exposure::etcd_secrets(config).filter(|_| trusted.is_empty()) {
         found.extend(
             exposure::of_secret(&file, "keep it on dm-crypt")
                 .map(|danger| (Exposed::Ledger, danger)),
@@ -181,11 +181,13 @@ fn render(volume: &NewVolume, keys: &Keys) -> anyhow::Result<String> {
         ("etcd_ca", &volume.etcd.ca),
         ("etcd_cert", &volume.etcd.cert),
         ("etcd_key", &volume.etcd.key),
+        ("etcd_password_file", &volume.etcd.password_file),
     ] {
         if let Some(path) = path {
             text += &format!("{key} = {}\n", quote(&whole_path(path)?));
         }
     }
+    text.extend(volume.etcd.user.iter().map(|user| format!("etcd_user = {}\n", quote(user))));
     text += "\n# Where each node listens. `rbc reconfigure` adds and removes nodes.\n";
     for (name, address) in &volume.nodes {
         text += &format!("nodes.{} = {}\n", quote(name), quote(address));

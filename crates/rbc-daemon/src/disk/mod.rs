@@ -56,11 +56,14 @@ impl FileDisk {
         if !kind.is_block_device() && !kind.is_file() {
             return Err(refuse("it is neither a block device nor a regular file".into()));
         }
-        // For a block device, O_EXCL fails while the kernel has any claim on it.
+        // For a block device, O_EXCL fails while the kernel has any claim on it, such as another node's.
         let flags = libc::O_DIRECT | if kind.is_block_device() { libc::O_EXCL } else { 0 };
         let claim = || {
             let file = OpenOptions::new().read(true).write(true).custom_flags(flags).open(path)?;
-            file.try_lock()?;
+            // udev leaves a device alone for as long as it is locked.
+            if kind.is_file() {
+                file.try_lock()?;
+            }
             Ok(file)
         };
         let busy = || refuse("it is busy: mounted, or in use by another process".into());
@@ -84,26 +87,22 @@ impl FileDisk {
     }
 
     async fn run(&self, operation: Operation) -> io::Result<Operation> {
-        let (verb, expected) = match &operation {
-            Operation::Read { into, .. } => ("read", into.len()),
-            Operation::Write { data, .. } => ("write", data.len()),
-            Operation::Sync => ("sync", 0),
+        let verb = match &operation {
+            Operation::Read { .. } => "read",
+            Operation::Write { .. } => "write",
+            Operation::Sync => "sync",
         };
         let file = self.file.clone();
         let done = if self.use_uring {
             uring::run(file, operation).await
         } else {
-            pool::run(file, operation).await
+            pool::run(file, operation, 0).await
         };
-        let complete = done.and_then(|(moved, operation)| match moved == expected {
-            true => Ok(operation),
-            false => {
-                Err(io::Error::other(format!("only {moved} of {expected} bytes were transferred")))
-            }
-        });
-        complete.map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", self.path.display()))
-        })
+        done.map_err(|error| self.cannot(verb, &error))
+    }
+
+    fn cannot(&self, verb: &str, error: &io::Error) -> io::Error {
+        io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", self.path.display()))
     }
 }
 
@@ -127,6 +126,14 @@ impl Disk for FileDisk {
         self.run(Operation::Write { offset: start * BLOCK_BYTES, data, durability }).await.map(drop)
     }
 
+    async fn discard(&self, start: u64, count: u64) -> io::Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let discarded = pool::discard(self.file.clone(), start * BLOCK_BYTES, count * BLOCK_BYTES);
+        discarded.await.map_err(|error| self.cannot("discard blocks of", &error))
+    }
+
     async fn sync(&self) -> io::Result<()> {
         self.run(Operation::Sync).await.map(drop)
     }
@@ -134,6 +141,8 @@ impl Disk for FileDisk {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
     use rbc_types::BLOCK;
 
     use super::*;
@@ -155,6 +164,32 @@ mod tests {
             scope.spawn(|| runtime().block_on(begin));
             scope.spawn(|| runtime().block_on(async { handed.await.unwrap().await.unwrap() }));
         });
+    }
+
+    #[tokio::test]
+    async fn a_discard_frees_its_blocks_and_no_others() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let check = async |path: &Path| {
+            let disk = FileDisk::open(path, Engine::Auto).await.unwrap();
+            let ones = Buffer::copy_of(&vec![1; 1024 * BLOCK]).freeze();
+            disk.write(0, ones, Durability::Synchronous).await.unwrap();
+            disk.discard(1, 1022).await.unwrap();
+            assert!(file.as_file().metadata().unwrap().blocks() * 512 < 64 * BLOCK_BYTES);
+            for block in [0, 1023] {
+                assert_eq!(*disk.read(block, 1).await.unwrap(), [1; BLOCK]);
+            }
+        };
+        check(file.path()).await;
+        // Only root gets a block device.
+        if let Ok(device) =
+            rbc_loop::run_program("losetup", &["--find", "--show"], file.path(), None)
+        {
+            let device = Path::new(device.trim());
+            // It is detached when its last user has closed it, even after a failure.
+            let _user = File::open(device).unwrap();
+            rbc_loop::run_program("losetup", &["--detach"], device, None).unwrap();
+            check(device).await;
+        }
     }
 
     #[tokio::test]

@@ -1,11 +1,26 @@
 //! What either engine is asked to do.
 
 use bytes::Bytes;
-use rbc_types::{Buffer, Durability};
+use rbc_types::{BLOCK, Buffer, Durability};
 
 /// A request owns its memory until the kernel has finished with it.
 pub(super) enum Operation {
     Read { offset: u64, into: Buffer },
     Write { offset: u64, data: Bytes, durability: Durability },
     Sync,
+}
+
+impl Operation {
+    pub(super) fn bytes(&self) -> usize {
+        match self {
+            Self::Read { into, .. } => into.len(),
+            Self::Write { data, .. } => data.len(),
+            Self::Sync => 0,
+        }
+    }
+}
+
+/// The part of a short count that need not be repeated. `O_DIRECT` cannot go on from within a block.
+pub(super) fn whole_blocks(moved: usize) -> usize {
+    moved - moved % BLOCK
 }

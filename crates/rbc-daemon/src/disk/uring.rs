@@ -14,7 +14,8 @@ use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use super::operation::Operation;
+use super::operation::{Operation, whole_blocks};
+use super::pool;
 
 /// Requests in the kernel at once, for each thread. As many again may queue, and then callers wait.
 const DEPTH: usize = 256;
@@ -22,7 +23,7 @@ const DEPTH: usize = 256;
 struct Request {
     file: Arc<File>,
     operation: Operation,
-    done: oneshot::Sender<io::Result<(usize, Operation)>>,
+    done: oneshot::Sender<(io::Result<usize>, Operation)>,
 }
 
 struct Ring {
@@ -47,7 +48,8 @@ pub fn check_io_uring() -> io::Result<()> {
     IoUring::new(2).map(drop)
 }
 
-pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<(usize, Operation)> {
+/// What the ring cannot begin or does not finish goes to the pool, and is no fault of the disk's.
+pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<Operation> {
     let queue = QUEUE.with_borrow_mut(|queue| {
         match queue.as_ref().filter(|(queue, _)| !queue.is_closed()) {
             Some((queue, _)) => Ok::<_, io::Error>(queue.clone()),
@@ -66,11 +68,24 @@ pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<(us
                 Ok(queue.insert((sender, driver)).0.clone())
             }
         }
-    })?;
+    });
+    // Descriptors or memory are short.
+    let Ok(queue) = queue else { return pool::run(file, operation, 0).await };
     let (done, result) = oneshot::channel();
     // `queue` lives until the result has come, and keeps the ring going meanwhile.
-    queue.send(Request { file, operation, done }).await.ok();
-    result.await.map_err(|_| io::Error::other("this thread's io_uring has closed"))?
+    queue.send(Request { file: file.clone(), operation, done }).await.ok();
+    let (moved, operation) =
+        result.await.map_err(|_| io::Error::other("this thread's io_uring has closed"))?;
+    let done = match moved {
+        Ok(moved) if moved == operation.bytes() => return Ok(operation),
+        Ok(moved) => whole_blocks(moved),
+        // The kernel cancels a request for which it cannot start a thread.
+        Err(error) => match error.raw_os_error() {
+            Some(libc::EAGAIN | libc::EINTR | libc::ECANCELED) => 0,
+            _ => return Err(error),
+        },
+    };
+    pool::run(file, operation, done).await
 }
 
 /// Waits for the requests that began on this thread and are now awaited on another. A thread must
@@ -137,7 +152,7 @@ impl Ring {
             let Some(request) = self.in_flight.remove(&completion.user_data()) else { continue };
             let moved = usize::try_from(completion.result())
                 .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
-            request.done.send(moved.map(|moved| (moved, request.operation))).ok();
+            request.done.send((moved, request.operation)).ok();
         }
     }
 }

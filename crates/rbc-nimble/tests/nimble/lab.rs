@@ -113,10 +113,7 @@ impl Network for Lab {
             return Err(Failure::Unavailable("cut off".into()));
         }
         let mut seats = self.seats.lock();
-        seats
-            .entry(address.into())
-            .or_insert_with(|| Seat::new(|_| Ok(None)))
-            .handle(to, request.clone())
+        seats.entry(address.into()).or_default().handle(to, request.clone())
     }
 }
 
