@@ -83,6 +83,7 @@ impl FileDisk {
                 )));
             }
         };
+        pool::prepare().await?;
         Ok(Self { file: Arc::new(file), path: path.to_owned(), use_uring })
     }
 
@@ -96,7 +97,7 @@ impl FileDisk {
         let done = if self.use_uring {
             uring::run(file, operation).await
         } else {
-            pool::run(file, operation, 0).await
+            pool::run(file, operation, None).await
         };
         done.map_err(|error| self.cannot(verb, &error))
     }

@@ -1,7 +1,7 @@
 //! What either engine is asked to do.
 
 use bytes::Bytes;
-use rbc_types::{BLOCK, Buffer, Durability};
+use rbc_types::{Buffer, Durability};
 
 /// A request owns its memory until the kernel has finished with it.
 pub(super) enum Operation {
@@ -18,9 +18,4 @@ impl Operation {
             Self::Sync => 0,
         }
     }
-}
-
-/// The part of a short count that need not be repeated. `O_DIRECT` cannot go on from within a block.
-pub(super) fn whole_blocks(moved: usize) -> usize {
-    moved - moved % BLOCK
 }

@@ -1,46 +1,65 @@
-//! Blocking system calls on tokio's thread pool: for kernels that forbid io_uring, and for what a
+//! Blocking system calls on a pool of threads: for kernels that forbid io_uring, and for what a
 //! ring has left undone. They need no descriptor but the disk's.
 
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use rbc_types::Durability;
+use rbc_types::{BLOCK, Durability};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, ReadWriteFlags, pread, pwritev2};
-use tokio::task::spawn_blocking;
+use tokio::runtime::{Builder, Runtime};
 
-use super::operation::{Operation, whole_blocks};
+use super::operation::Operation;
 
 /// A disk that asks for another try for this long has failed.
 const BUSY_PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// Short counts in a row that may bring no whole block, as they do at the disk's end.
-const MAX_FRUITLESS: usize = 3;
+const MAX_FRUITLESS: usize = 2;
+/// Further requests wait, and their callers limit how many.
+const MAX_THREADS: usize = 512;
 const BLKDISCARD: libc::Ioctl = libc::_IO(0x12, 119);
 
-/// Carries out `operation`, of which `done` bytes are done already.
+/// They serve every other thread, and outlive it. None ends, so that requests wait for those that
+/// there are when the system refuses another.
+static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
+    let mut threads = Builder::new_current_thread();
+    threads.thread_name("rbc-disk").max_blocking_threads(MAX_THREADS);
+    threads.thread_keep_alive(Duration::MAX).build().expect("it opens nothing")
+});
+
+/// Starts the first thread.
+pub(super) async fn prepare() -> io::Result<()> {
+    Ok(THREADS.spawn_blocking(|| ()).await?)
+}
+
+/// Carries out `operation`, or the rest of it after a `short_count`.
 pub(super) async fn run(
     file: Arc<File>,
     mut operation: Operation,
-    mut done: usize,
+    mut short_count: Option<usize>,
 ) -> io::Result<Operation> {
     let blocking = move || {
-        let (bytes, mut fruitless) = (operation.bytes(), 0);
+        let (bytes, mut done, mut fruitless) = (operation.bytes(), 0, 0);
         while fruitless < MAX_FRUITLESS {
-            let moved = while_busy(|| step(&file, &mut operation, done))?;
+            let moved = match short_count.take() {
+                Some(moved) => moved,
+                None => while_busy(|| step(&file, &mut operation, done))?,
+            };
             if done + moved == bytes {
                 return Ok(operation);
             }
-            fruitless = if whole_blocks(moved) == 0 { fruitless + 1 } else { 0 };
-            done += whole_blocks(moved);
+            fruitless = if moved < BLOCK { fruitless + 1 } else { 0 };
+            // `O_DIRECT` cannot go on from within a block.
+            done += moved - moved % BLOCK;
         }
         Err(io::Error::other(format!("only {done} of {bytes} bytes were transferred")))
     };
-    spawn_blocking(blocking).await?
+    THREADS.spawn_blocking(blocking).await?
 }
 
 pub(super) async fn discard(file: Arc<File>, offset: u64, length: u64) -> io::Result<()> {
@@ -56,7 +75,7 @@ pub(super) async fn discard(file: Arc<File>, offset: u64, length: u64) -> io::Re
             outcome => Ok(outcome?),
         }
     };
-    spawn_blocking(blocking).await?
+    THREADS.spawn_blocking(blocking).await?
 }
 
 #[allow(unsafe_code)]

@@ -14,7 +14,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use super::operation::{Operation, whole_blocks};
+use super::operation::Operation;
 use super::pool;
 
 /// Requests in the kernel at once, for each thread. As many again may queue, and then callers wait.
@@ -70,22 +70,22 @@ pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<Ope
         }
     });
     // Descriptors or memory are short.
-    let Ok(queue) = queue else { return pool::run(file, operation, 0).await };
+    let Ok(queue) = queue else { return pool::run(file, operation, None).await };
     let (done, result) = oneshot::channel();
     // `queue` lives until the result has come, and keeps the ring going meanwhile.
     queue.send(Request { file: file.clone(), operation, done }).await.ok();
     let (moved, operation) =
         result.await.map_err(|_| io::Error::other("this thread's io_uring has closed"))?;
-    let done = match moved {
+    let short_count = match moved {
         Ok(moved) if moved == operation.bytes() => return Ok(operation),
-        Ok(moved) => whole_blocks(moved),
+        Ok(moved) => Some(moved),
         // The kernel cancels a request for which it cannot start a thread.
         Err(error) => match error.raw_os_error() {
-            Some(libc::EAGAIN | libc::EINTR | libc::ECANCELED) => 0,
+            Some(libc::EAGAIN | libc::EINTR | libc::ECANCELED) => None,
             _ => return Err(error),
         },
     };
-    pool::run(file, operation, done).await
+    pool::run(file, operation, short_count).await
 }
 
 /// Waits for the requests that began on this thread and are now awaited on another. A thread must
