@@ -9,3 +9,13 @@ pub(super) enum Operation {
     Write { offset: u64, data: Bytes, durability: Durability },
     Sync,
 }
+
+impl Operation {
+    pub(super) fn bytes(&self) -> usize {
+        match self {
+            Self::Read { into, .. } => into.len(),
+            Self::Write { data, .. } => data.len(),
+            Self::Sync => 0,
+        }
+    }
+}
