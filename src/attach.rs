@@ -10,7 +10,7 @@ use crate::cli::{AttachArgs, LogFormat};
 use crate::progress::Progress;
 
 pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {
-    let (disk, via) = (target.disk(args.disk.disk.as_deref())?, args.disk.via.clone());
+    let (disk, via) = (args.disk.disk.clone(), args.disk.via.clone());
     let log = &args.disk.log;
     let format = if log.log_format == LogFormat::Json { "json" } else { "text" };
     let mut options =

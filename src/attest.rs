@@ -1,25 +1,20 @@
 //! `rbc attest verify` and `rbc attest report`.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Context;
-use rbc_attest::{Certificates, Generation, Policy, Report, Tcb};
+use rbc_attest::{Certificates, Generation, Policy, Report, Tcb, read_small_file};
 use rbc_config::usage;
 
 use crate::cli::{Common, ReportArgs, VerifyArgs};
 
-/// More than a report, so that a longer file is noticed.
-const MAX_REPORT_FILE_BYTES: u64 = 4096;
+const MAX_REPORT_FILE_BYTES: usize = 4096;
 
 pub(crate) fn verify(args: &VerifyArgs) -> anyhow::Result<()> {
-    let mut bytes = Vec::new();
-    File::open(&args.report)
-        .and_then(|file| file.take(MAX_REPORT_FILE_BYTES).read_to_end(&mut bytes))
-        .map_err(|error| {
-            usage(format!("cannot read the report {}: {error}", args.report.display()))
-        })?;
+    let bytes = read_small_file(&args.report, MAX_REPORT_FILE_BYTES).map_err(|error| {
+        usage(format!("cannot read the report {}: {error}", args.report.display()))
+    })?;
     let report = Report::parse(&bytes)?;
     let certificates = Certificates::from_folder(&args.certs).map_err(usage)?;
     let measurements =

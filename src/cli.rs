@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use rbc_config::{
-    BackendUrl, Config, DEFAULT_DIR, EtcdFiles, LedgerUrl, Target, parse_address, parse_hex,
-    parse_name, parse_node, parse_seconds, parse_volume_size,
+    BackendUrl, Config, EtcdFiles, LedgerUrl, Target, parse_address, parse_hex, parse_name,
+    parse_node, parse_seconds, parse_volume_size,
 };
 use rbc_daemon::Via;
-use rbc_recovery::{Commit, NodeEntry};
+use rbc_recovery::Commit;
 
 /// A block device for confidential VMs that the host cannot roll back.
 #[derive(Parser)]
@@ -32,20 +33,28 @@ pub(crate) struct Cli {
     pub(crate) command: Command,
 }
 
+impl Cli {
+    pub(crate) fn read() -> Result<Self, clap::Error> {
+        let matches = Self::command().try_get_matches()?;
+        let mut cli = Self::from_arg_matches(&matches)?;
+        // An option comes before a variable.
+        if matches!(&cli.command, Command::Init(args) if args.dir.is_some())
+            && matches.value_source("config") == Some(ValueSource::EnvVariable)
+        {
+            cli.common.config = None;
+        }
+        Ok(cli)
+    }
+}
+
 #[derive(Args)]
 pub(crate) struct Common {
-    /// The volume's configuration [default: the only .toml in /etc/rbc]
+    /// The volume's configuration [default: the only .toml in /etc/rbc or, for an ordinary user, in ~/.config/rbc]
     #[arg(long, global = true, env = "RBC_CONFIG", value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
-    /// Where running nodes keep their sockets
-    #[arg(
-        long,
-        global = true,
-        env = "RBC_RUN_DIR",
-        value_name = "DIR",
-        default_value = "/run/rbc"
-    )]
-    pub(crate) run_dir: PathBuf,
+    /// Where running nodes keep their sockets [default: /run/rbc or, for an ordinary user, $XDG_RUNTIME_DIR/rbc]
+    #[arg(long, global = true, env = "RBC_RUN_DIR", value_name = "DIR")]
+    pub(crate) run_dir: Option<PathBuf>,
     /// A shell command that prints the volume key in hex, to use instead of the key file
     #[arg(
         long,
@@ -63,7 +72,7 @@ impl Common {
     }
 
     pub(crate) fn target(&self, NodeArg { node }: NodeArg) -> anyhow::Result<Target> {
-        Target::new(self.config()?, &self.run_dir, node)
+        Target::new(self.config()?, self.run_dir.as_deref(), node)
     }
 }
 
@@ -141,9 +150,9 @@ pub(crate) enum Command {
         #[command(flatten)]
         node: NodeArg,
     },
-    /// Add, remove or replace nodes, or change f, while the volume is in service
+    /// Add, move, remove or replace nodes, or change f, while the volume is in service
     #[command(
-        after_help = "Examples:\n  rbc reconfigure --add c=10.0.0.3:7400\n  rbc reconfigure --remove b --add d=10.0.0.4:7400\n  rbc reconfigure --f 2"
+        after_help = "Examples:\n  rbc reconfigure --add c=10.0.0.3:7400\n  rbc reconfigure --remove b --add d=10.0.0.4:7400\n  rbc reconfigure --move b=10.0.0.5:7400\n  rbc reconfigure --f 2"
     )]
     Reconfigure(ReconfigureArgs),
     /// Allow this configuration's policy, revoke unused ones, and give the key to a waiting node
@@ -221,9 +230,9 @@ pub(crate) struct InitArgs {
     /// The disk of every node, for `systemctl start rbc@NAME`
     #[arg(long)]
     pub(crate) disk: Option<PathBuf>,
-    /// Where to write NAME.toml and NAME.key
-    #[arg(long, default_value = DEFAULT_DIR)]
-    pub(crate) dir: PathBuf,
+    /// Where to write NAME.toml and NAME.key [default: beside --config, or /etc/rbc or, for an ordinary user, ~/.config/rbc]
+    #[arg(long)]
+    pub(crate) dir: Option<PathBuf>,
     /// Go on although the host can reach these, and so roll the volume back or read it
     #[arg(long, value_name = "WHAT", value_delimiter = ',', ignore_case = true)]
     pub(crate) trust_host_with: Vec<Trust>,
@@ -322,15 +331,15 @@ pub(crate) struct RecoverArgs {
     pub(crate) commit: Option<Commit>,
     /// For a new record: the nodes [default: the last ones known, or the configuration's]
     #[arg(long, value_name = "NAME[=HOST:PORT]", value_delimiter = ',', value_parser = parse_entry)]
-    pub(crate) nodes: Vec<NodeEntry>,
+    pub(crate) nodes: Vec<(String, Option<String>)>,
     #[command(flatten)]
     pub(crate) node: NodeArg,
 }
 
-fn parse_entry(text: &str) -> Result<NodeEntry, String> {
+fn parse_entry(text: &str) -> Result<(String, Option<String>), String> {
     match text.contains('=') {
-        true => parse_node(text).map(|(name, address)| NodeEntry { name, address: Some(address) }),
-        false => parse_name(text.trim()).map(|name| NodeEntry { name, address: None }),
+        true => parse_node(text).map(|(name, address)| (name, Some(address))),
+        false => parse_name(text.trim()).map(|name| (name, None)),
     }
 }
 
@@ -340,6 +349,9 @@ pub(crate) struct ReconfigureArgs {
     /// A node to add
     #[arg(long, group = "change", value_name = "NAME=HOST:PORT", value_parser = parse_node)]
     pub(crate) add: Vec<(String, String)>,
+    /// A node's new address. It keeps its disk
+    #[arg(long = "move", group = "change", conflicts_with = "remove", value_name = "NAME=HOST:PORT", value_parser = parse_node)]
+    pub(crate) moves: Vec<(String, String)>,
     /// A node to remove, once the nodes that stay are seen to have complete copies
     #[arg(long, group = "change", value_name = "NAME")]
     pub(crate) remove: Vec<String>,

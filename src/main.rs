@@ -25,7 +25,6 @@ mod tests;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use rbc_config::{block_on, client_certificate, endorse, redact, serve};
 
 use crate::cli::{AttestCommand, Cli, Command, DiskArgs};
@@ -38,7 +37,7 @@ fn main() -> ExitCode {
         std::process::abort();
     }));
     redact::note_arguments_and_variables();
-    match Cli::try_parse().map(run) {
+    match Cli::read().map(run) {
         Ok(Ok(())) => ExitCode::SUCCESS,
         Ok(Err(error)) => exit::report(&error),
         Err(error) => exit::report_usage(&error),
@@ -51,7 +50,7 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
     let locked = memory::lock();
     let target = |node| common.target(node);
     match command {
-        Command::Init(args) => init::run(args),
+        Command::Init(args) => init::run(&common, args),
         Command::Serve { disk: DiskArgs { disk, via, overwrite, log }, node } => {
             logging::start(&log);
             serve(target(node)?, disk.as_deref(), via.unwrap_or_default(), overwrite, locked)

@@ -39,14 +39,18 @@ pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {
 }
 
 pub(crate) fn grow(target: &Target, blocks: Option<u64>) -> anyhow::Result<()> {
-    let before = target.status()?.node.size;
+    let status = target.status()?;
+    let restart = format!(
+        "The device shows it after the next start of this node. Under systemd, run `systemctl restart rbc@{}`, which also restarts what uses the device. Otherwise unmount it, and run `rbc detach` and `rbc attach`. Then grow the file system.",
+        status.volume
+    );
     let Grown(blocks, online) = rbc_config::grow(target, blocks)?;
-    let next = match (before == Some(blocks * rbc_types::BLOCK_BYTES), online) {
+    let next = match (status.node.size == Some(blocks * rbc_types::BLOCK_BYTES), online) {
         (true, _) => "That is what it had; enlarge every node's disk first.",
         (false, true) => {
             "Now grow the file system. An NBD client sees the size when it reconnects."
         }
-        (false, false) => "The device shows it after the next `rbc detach` and `rbc attach`.",
+        (false, false) => &restart,
     };
     say!("The volume has {}. {next}", show_size(blocks));
     Ok(())

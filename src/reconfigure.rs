@@ -3,12 +3,13 @@
 use rbc_config::Reconfiguration;
 
 use crate::cli::{Common, ReconfigureArgs};
+use crate::init::show_disk_size;
 use crate::operate;
 
 pub(crate) fn run(common: &Common, args: ReconfigureArgs) -> anyhow::Result<()> {
-    let ReconfigureArgs { add, remove, f, force, node } = args;
+    let ReconfigureArgs { add, moves, remove, f, force, node } = args;
     let (here, config) = (common.target(node).ok(), common.config()?);
-    let change = Reconfiguration { add, remove, f, force };
+    let change = Reconfiguration { add, moves, remove, f, force };
     let record = rbc_config::reconfigure(&config, here.as_ref(), &change, operate::scrub)?;
     let names = Vec::from_iter(record.staying().map(|node| node.name.as_str()));
     say!("The volume's nodes are {}, with f = {}.", names.join(", "), record.f);
@@ -23,6 +24,16 @@ pub(crate) fn run(common: &Common, args: ReconfigureArgs) -> anyhow::Result<()> 
     };
     for (name, _) in &change.add {
         say!("{first} {what} to {name}, and run `rbc serve DISK --node {name}` there.");
+    }
+    if let Some(blocks) = record.blocks.filter(|_| !change.add.is_empty()) {
+        say!("A new node's disk must have at least {}.", show_disk_size(blocks));
+    }
+    for (name, address) in &change.moves {
+        let first =
+            if config.is_attested() { "Change its line in `nodes`, and start" } else { "Start" };
+        say!(
+            "The others now look for {name} at {address}. {first} it there, with the disk that it has."
+        );
     }
     Ok(())
 }

@@ -11,7 +11,10 @@ use crate::output::{say_json, show_size};
 
 pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
     let spelled = |name: String| target.config.spelling(&name).cloned().unwrap_or(name);
-    let nodes = args.nodes.into_iter().map(|node| NodeEntry { name: spelled(node.name), ..node });
+    let entry = |(name, address): (String, Option<String>)| {
+        target.config.entry(&spelled(name), address.as_deref())
+    };
+    let nodes = args.nodes.into_iter().map(entry);
     let terms = Terms {
         from: args.from.map(spelled),
         blocks: args.size,
@@ -42,7 +45,7 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
 
 /// The options that stand for `terms`, each after a space.
 fn options(Terms { from, blocks, f, commit, nodes }: &Terms) -> String {
-    let entry = |NodeEntry { name, address }: &NodeEntry| match address {
+    let entry = |NodeEntry { name, address, .. }: &NodeEntry| match address {
         Some(address) => format!("{name}={address}"),
         None => name.clone(),
     };

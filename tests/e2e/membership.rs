@@ -130,7 +130,9 @@ fn xfs_on_loop_grows_while_mounted() {
 fn ublk_shows_the_new_size_at_the_next_attach() {
     let mut cluster = Cluster::start(Spec { nodes: &["a"], via: Some("ublk"), ..Spec::default() });
     enlarge(&cluster, "a");
-    assert!(cluster.rbc("a", &["grow", "--size", "300M"]).ok().contains("after the next"));
+    let advice = cluster.rbc("a", &["grow", "--size", "300M"]).ok();
+    assert!(advice.contains("after the next"));
+    assert!(advice.contains(&format!("`systemctl restart rbc@{}`", cluster.volume)));
     assert_eq!(cluster.status("a")["restart_for"][0], "size");
     cluster.detach("a");
     assert_eq!(size_of(cluster.attach("a", &[]).ok().trim_end()), 300 << 20);

@@ -1,17 +1,16 @@
 //! Certificates that may vouch for a report, from wherever they came. None is trusted for being here.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::Path;
 
 use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode, Reader, SliceReader};
 
-use crate::AttestError;
+use crate::{AttestError, read_small_file};
 
 /// Files of certificates, by the ending of their names.
 const ENDINGS: [&str; 4] = ["pem", "der", "crt", "cer"];
-const MAX_FILE_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_IN_FOLDER: usize = 4096;
 /// Of those that a host or a peer supplies. A chain has three.
 const MAX_SUPPLIED: usize = 8;
@@ -39,10 +38,8 @@ impl Certificates {
     }
 
     pub fn from_file(path: &Path) -> Result<Self, AttestError> {
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
-            .map_err(|error| unreadable(path, error))?;
+        let bytes =
+            read_small_file(path, MAX_FILE_BYTES).map_err(|error| unreadable(path, error))?;
         let from_pem = || -> Option<Vec<_>> {
             let blocks = pem::parse_many(&bytes).ok().filter(|blocks| !blocks.is_empty())?;
             let certificates = blocks.iter().filter(|block| block.tag() == "CERTIFICATE");

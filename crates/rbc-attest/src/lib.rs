@@ -7,6 +7,7 @@ mod certificates;
 mod error;
 mod policy;
 mod report;
+mod small_file;
 mod source;
 mod verify;
 
@@ -15,5 +16,6 @@ pub use certificates::Certificates;
 pub use error::{AttestError, Check};
 pub use policy::{Generation, Policy};
 pub use report::{Report, Tcb};
+pub use small_file::{read_at_most, read_small_file};
 pub use source::Source;
 pub use verify::{Verified, verify};

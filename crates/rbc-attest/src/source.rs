@@ -8,7 +8,8 @@ use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair};
 use sev::firmware::guest::Firmware;
 
-use crate::{AttestError, Certificates, Report};
+use crate::certificates::MAX_FILE_BYTES;
+use crate::{AttestError, Certificates, Report, read_small_file};
 
 const CONFIGFS: &str = "/sys/kernel/config/tsm/report";
 const DEVICE: &str = "/dev/sev-guest";
@@ -91,7 +92,8 @@ fn from_configfs(data: &[u8; 64], vmpl: u32) -> io::Result<(Vec<u8>, Vec<u8>)> {
 /// Signs the folder's `report.bin` with its `vcek.key`.
 fn from_test_signer(folder: &Path, data: &[u8; 64]) -> Result<Report, AttestError> {
     let [report, key] = ["report.bin", "vcek.key"].map(|name| folder.join(name));
-    let read = |path: &Path| fs::read(path).map_err(|error| failed(path, error));
+    let read =
+        |path: &Path| read_small_file(path, MAX_FILE_BYTES).map_err(|error| failed(path, error));
     let (algorithm, random) = (&ECDSA_P384_SHA384_FIXED_SIGNING, SystemRandom::new());
     let pair = EcdsaKeyPair::from_pkcs8(algorithm, &read(&key)?, &random);
     let pair = pair.map_err(|error| failed(&key, error))?;

@@ -1,7 +1,6 @@
 //! A volume's configuration file.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,20 +8,21 @@ use std::time::Duration;
 use rbc_attest::Source;
 use rbc_daemon::Engine;
 use rbc_node::Settings;
+use rbc_recovery::NodeEntry;
 use rbc_store::Options;
 use rbc_transport::KeyPin;
 use rbc_types::{Digest, VolumeId};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+use toml::de::DeTable;
 
 use crate::error::usage;
 use crate::names::{check_distinct, parse_address, parse_name, same_name};
+use crate::places::only_configuration;
 use crate::policy::AttestationConfig;
 use crate::text::{beside, from_toml, read_text};
 use crate::units::{parse_seconds, parse_size};
 use crate::url::LedgerUrl;
-
-pub const DEFAULT_DIR: &str = "/etc/rbc";
 
 /// `docs/configuration.md` describes each key.
 #[derive(Deserialize)]
@@ -90,7 +90,7 @@ impl Config {
             Some(path) => std::path::absolute(path).map_err(usage)?,
             None => only_configuration()?,
         };
-        let text = read_text(&path)?;
+        let text = read_text("configuration", &path)?;
         Ok(Self { key_command, ..Self::parse(path, &text)? })
     }
 
@@ -98,6 +98,9 @@ impl Config {
         let invalid = |error: String| {
             usage(format!("the configuration {} is invalid: {}", path.display(), error.trim_end()))
         };
+        if let Ok(top) = DeTable::parse(text) {
+            check_placement(text, top.get_ref(), top.get_ref(), None).map_err(invalid)?;
+        }
         let mut config: Self = from_toml(text).map_err(invalid)?;
         let nodes = config
             .nodes
@@ -152,6 +155,11 @@ impl Config {
         self.nodes.keys().find(|known| same_name(known, name))
     }
 
+    /// What a record says of a node that the operator names, perhaps with an address.
+    pub fn entry(&self, name: &str, address: Option<&str>) -> NodeEntry {
+        address.map_or_else(|| NodeEntry::named(name), |it| NodeEntry::added(name, it, &self.nodes))
+    }
+
     /// Whether one of etcd's endpoints is on that node's machine.
     pub fn has_etcd_at(&self, node: &str) -> bool {
         self.nodes.get(node).is_some_and(|address| self.ledger.backend.is_at(address))
@@ -185,28 +193,49 @@ impl Config {
     }
 }
 
-/// The configurations in the default folder.
-pub fn installed_configurations() -> Vec<PathBuf> {
-    let entries =
-        fs::read_dir(DEFAULT_DIR).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut found: Vec<_> = entries
-        .filter(|path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")))
-        .collect();
-    found.sort();
-    found
+/// Refuses a setting that follows the header of a table, and so has become one of its keys.
+fn check_placement(
+    text: &str,
+    top: &DeTable,
+    table: &DeTable,
+    header: Option<&str>,
+) -> Result<(), String> {
+    for (key, value) in table {
+        let (name, value) = (key.get_ref().as_ref(), value.get_ref());
+        let (before, written) = text.split_at_checked(key.span().start).unwrap_or_default();
+        let begins_its_line = before.rsplit('\n').next().is_some_and(|it| it.trim().is_empty());
+        // A node can be called `cache`, and then it has an address or a path.
+        let is_a_node = match (header, value.as_str()) {
+            (Some("nodes"), Some(address)) => {
+                parse_address(address).is_ok() && !["listen", "metrics"].contains(&name)
+            }
+            (Some("disks"), Some(_)) => {
+                top.get("nodes").is_some_and(|nodes| nodes.get_ref().get(name).is_some())
+            }
+            _ => false,
+        };
+        let is_bare = begins_its_line && written.starts_with(name);
+        if let Some(header) = header.filter(|_| is_bare && !is_a_node && is_setting(name)) {
+            let escape = match header {
+                "nodes" | "disks" => format!(". If it is a node's name, write it as \"{name}\""),
+                _ => String::new(),
+            };
+            return Err(format!(
+                "line {}: the setting `{name}` comes after [{header}], which makes it part of that table; move it above the first table{escape}",
+                before.matches('\n').count() + 1
+            ));
+        }
+        if let Some(inner) = value.as_table() {
+            check_placement(text, top, inner, header.or(Some(name)))?;
+        }
+    }
+    Ok(())
 }
 
-fn only_configuration() -> anyhow::Result<PathBuf> {
-    let found = installed_configurations();
-    match &found[..] {
-        [only] => Ok(only.clone()),
-        [] => Err(usage(format!(
-            "there is no configuration in {DEFAULT_DIR}; run `rbc init`, or name one with --config"
-        ))),
-        _ => Err(usage(format!(
-            "there are several configurations, {found:?}; choose one with --config"
-        ))),
-    }
+/// The parser is asked, so that there is no second list of the settings.
+fn is_setting(name: &str) -> bool {
+    let alone = toml::Table::from_iter([(name.to_owned(), toml::Value::from(0))]);
+    !Config::deserialize(alone).is_err_and(|error| error.message().starts_with("unknown field"))
 }
 
 /// Reads a string, or a number as if it were one.

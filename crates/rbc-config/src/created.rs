@@ -20,7 +20,7 @@ impl Created {
         let mut file = match OpenOptions::new().write(true).create_new(true).mode(mode).open(path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 return Err(anyhow!(
-                    "{} already exists, and is never overwritten; choose another name or --dir",
+                    "{} already exists, and is never overwritten; choose another name, --dir or --config",
                     path.display()
                 ));
             }

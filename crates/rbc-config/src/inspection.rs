@@ -1,6 +1,5 @@
 //! What a running node keeps looking at on its machine: exposures, and changes that await a restart.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +12,7 @@ use rbc_types::Mutex;
 use crate::config::Config;
 use crate::exposure::{self, LedgerProbe};
 use crate::guest;
-use crate::text::from_toml;
+use crate::text::{from_toml, read_plain};
 
 /// A sound etcd logs each probe as a refused client.
 const PROBE_INTERVAL: Duration = Duration::from_secs(3600);
@@ -90,7 +89,7 @@ fn which_file(path: &Path) -> Option<(u64, u64)> {
 impl Watched {
     fn new(path: &Path) -> Self {
         // A pipe is not read a second time.
-        let text = path.is_file().then(|| fs::read_to_string(path).ok()).flatten();
+        let text = path.is_file().then(|| read_plain(path).ok()).flatten();
         Self { path: path.to_owned(), first: settings(&text), last: Mutex::new((text, false)) }
     }
 
@@ -98,7 +97,7 @@ impl Watched {
         if !self.path.is_file() {
             return false;
         }
-        let (text, mut last) = (fs::read_to_string(&self.path).ok(), self.last.lock());
+        let (text, mut last) = (read_plain(&self.path).ok(), self.last.lock());
         if text != last.0 {
             let differs = settings(&text) != self.first;
             *last = (text, differs);
@@ -114,6 +113,8 @@ fn settings(text: &Option<String>) -> Option<toml::Table> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

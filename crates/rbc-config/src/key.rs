@@ -1,6 +1,5 @@
 //! Finds the volume key on this machine, and accepts only the one that the configuration pins.
 
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -8,12 +7,13 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use rbc_crypto::VolumeKey;
 use rbc_transport::PinnedKey;
 use zeroize::Zeroizing;
 
 use crate::config::Config;
 use crate::error::usage;
-use crate::key_file::{check_file_name, parse, read};
+use crate::key_file::{check_file_name, parse, read, read_output};
 use crate::redact;
 
 /// How long to wait for the end of a key command's messages. An agent that it starts may never end them.
@@ -28,7 +28,7 @@ pub(crate) fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
     }
     for path in files(config) {
         let place = path.display().to_string();
-        match File::open(&path).and_then(read) {
+        match read(&path) {
             Ok(text) => return check(config, &place, &text).map(Some),
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 check_file_name("key_file", &path)?
@@ -54,6 +54,13 @@ pub(crate) fn require(config: &Config) -> anyhow::Result<PinnedKey> {
 /// Under an attestation policy, a node can start without the key.
 pub(crate) fn for_node(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
     if config.attestation.is_some() { find(config) } else { require(config).map(Some) }
+}
+
+/// The key for a new volume, which nothing pins yet.
+pub(crate) fn from_command(command: &str) -> anyhow::Result<VolumeKey> {
+    parse(&output_of(command)?).ok_or_else(|| {
+        usage("the key from the key command is not 64 hex digits; store one from `openssl rand -hex 32` where the command gets it")
+    })
 }
 
 /// Where a key is looked for, in order.
@@ -86,11 +93,15 @@ fn output_of(command: &str) -> anyhow::Result<Zeroizing<Vec<u8>>> {
         ended.send(()).ok();
     };
     std::thread::Builder::new().spawn(relay).context("cannot run the key command")?;
-    let text = read(child.stdout.take().expect("its output is piped"));
+    let text = read_output(child.stdout.take().expect("its output is piped"));
+    if text.is_err() {
+        child.kill().ok();
+    }
     let status = child.wait()?;
     end.recv_timeout(LAST_WORDS).ok();
+    let text = text.context("the key command failed, by its output")?;
     if !status.success() {
         bail!("the key command failed ({status}); run it by hand to see why");
     }
-    text.context("cannot read the key command's output")
+    Ok(text)
 }

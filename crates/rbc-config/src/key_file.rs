@@ -1,18 +1,21 @@
 //! The file of a key, be it a volume's or the operator's of a Nimble ledger.
 
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::anyhow;
+use rbc_attest::{read_at_most, read_small_file};
 use rbc_crypto::VolumeKey;
 use zeroize::Zeroizing;
 
 use crate::error::usage;
 
-/// No more is read of a key's file or of a command's output.
+/// The most that a key's file or a command's output may have.
 const MAX_TEXT_BYTES: usize = 4096;
+/// A private key in PEM can share its file with certificates.
+const MAX_PEM_BYTES: usize = 1 << 20;
 
 /// A new key, and the text of its file.
 pub(crate) fn generate() -> anyhow::Result<(VolumeKey, Zeroizing<String>)> {
@@ -47,7 +50,7 @@ pub(crate) fn tighten(path: &Path) {
     };
     let is_key =
         |text: &[u8]| parse(text).is_some() || text.windows(11).any(|it| it == b"PRIVATE KEY");
-    if !File::open(path).and_then(read).is_ok_and(|text| is_key(&text)) {
+    if !read_small_file(path, MAX_PEM_BYTES).map(Zeroizing::new).is_ok_and(|text| is_key(&text)) {
         return;
     }
     let place = path.display();
@@ -61,8 +64,10 @@ pub(crate) fn tighten(path: &Path) {
     }
 }
 
-pub(crate) fn read(source: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
-    let mut text = Zeroizing::new(Vec::with_capacity(MAX_TEXT_BYTES));
-    source.take(MAX_TEXT_BYTES as u64).read_to_end(&mut text)?;
-    Ok(text)
+pub(crate) fn read(path: &Path) -> io::Result<Zeroizing<Vec<u8>>> {
+    read_small_file(path, MAX_TEXT_BYTES).map(Zeroizing::new)
+}
+
+pub(crate) fn read_output(output: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
+    read_at_most(output, MAX_TEXT_BYTES).map(Zeroizing::new)
 }

@@ -60,7 +60,7 @@ impl AttestationConfig {
 
 /// An endorser has no setting that could weaken it, so its report states none.
 pub(crate) fn for_endorsers(file: &Path) -> anyhow::Result<Attester> {
-    let PolicyFile { attestation } = from_toml(&read_text(file)?)
+    let PolicyFile { attestation } = from_toml(&read_text("policy", file)?)
         .map_err(|error| usage(format!("the policy {} is invalid: {error}", file.display())))?;
     Ok(Attester {
         policy: attestation.policy(file)?,

@@ -11,6 +11,7 @@ use rbc_daemon::{DaemonStatus, RunDir};
 use crate::config::Config;
 use crate::error::{CommandError, usage};
 use crate::names::parse_name;
+use crate::places;
 
 /// A running node answers a status within about two seconds, whatever its peers do.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,12 +26,18 @@ pub struct Target {
 
 impl Target {
     /// Without a `node`, it is the one with this machine's name.
-    pub fn new(config: Config, run_root: &Path, node: Option<String>) -> anyhow::Result<Self> {
+    pub fn new(
+        config: Config,
+        run_root: Option<&Path>,
+        node: Option<String>,
+    ) -> anyhow::Result<Self> {
         let given = node
             .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         // A node that was added later is known only to the ledger.
         let listed = config.spelling(&given).cloned();
         let node = listed.map_or_else(|| parse_name(&given).map_err(usage), Ok)?;
+        let default = || places::run_root(&config.path, &config.name, &node);
+        let run_root = run_root.map_or_else(default, Path::to_owned);
         let run_root = std::path::absolute(run_root).map_err(usage)?;
         let run_dir = RunDir::new(&run_root, &config.name, &node);
         Ok(Self { config, node, run_root, run_dir, is_identified: false.into() })

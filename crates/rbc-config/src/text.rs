@@ -1,8 +1,9 @@
 //! Reading a file of settings, whose errors must not quote a secret.
 
-use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
+use rbc_attest::read_small_file;
 use serde::de::DeserializeOwned;
 
 use crate::error::usage;
@@ -10,19 +11,26 @@ use crate::{key_file, redact};
 
 /// Anything longer before a `=` may be a secret in Base64.
 const MAX_SETTING_BYTES: usize = 32;
+const MAX_FILE_BYTES: usize = 1 << 20;
 
 /// A path in a file is relative to the file's folder.
 pub(crate) fn beside(file: &Path, path: &Path) -> PathBuf {
     file.with_file_name("").join(path)
 }
 
-pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
-    let text = fs::read_to_string(path).map_err(|error| {
-        usage(format!("cannot read the configuration {}: {error}", path.display()))
-    })?;
+pub(crate) fn read_plain(path: &Path) -> io::Result<String> {
+    let text = String::from_utf8(read_small_file(path, MAX_FILE_BYTES)?).ok();
+    text.filter(|text| !text.contains('\0'))
+        .ok_or_else(|| io::Error::other("it is not text in UTF-8"))
+}
+
+/// `what` is the kind of file that it should be.
+pub(crate) fn read_text(what: &str, path: &Path) -> anyhow::Result<String> {
+    let text = read_plain(path)
+        .map_err(|error| usage(format!("cannot read the {what} {}: {error}", path.display())))?;
     redact::note(text.as_bytes());
     if key_file::parse(text.as_bytes()).is_some() {
-        return Err(usage(format!("{} is a key, not a configuration", path.display())));
+        return Err(usage(format!("{} is a key, not a {what}", path.display())));
     }
     Ok(text)
 }

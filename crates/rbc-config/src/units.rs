@@ -6,6 +6,14 @@ use rbc_types::{BLOCK_BYTES, MAX_BLOCKS};
 
 /// Bytes. Every unit is a power of 1024, as it is for cloud disks.
 pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+    // Whoever writes 200 has some larger unit in mind.
+    if let Some(bare) =
+        text.trim().parse().ok().filter(|it: &f64| 0.0 < *it && *it < BLOCK_BYTES as f64)
+    {
+        return Err(format!(
+            "{bare} has no unit, and would mean {bare} bytes; write one, as in \"{bare}M\" or \"{bare}G\""
+        ));
+    }
     let size = parse_size::Config::new().with_binary().parse_size(text.trim());
     size.map_err(|_| format!("{text:?} is not a size; write one such as 100G, 1.5 TiB or 4096"))
 }

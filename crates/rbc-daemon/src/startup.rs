@@ -92,6 +92,9 @@ pub(crate) async fn start_node(
     waiting(Wait::default());
     let record = register.record();
     let address = own_address(options, &record, held.unwrap_or_default())?;
+    for overruled in record.nodes.iter().filter_map(|node| node.overrules(&options.addresses)) {
+        tracing::warn!("{overruled}");
+    }
     check_size(&*disk, layout, record.blocks).map_err(refuse)?;
     check_contents(&*disk, &keys, options.overwrite).await.map_err(refuse)?;
     if record.primary_name() == name {
@@ -172,7 +175,7 @@ async fn open_register(
 /// A record that is older than the ballot `held` on the disk may be from before this node was added.
 fn own_address(options: &Options, record: &Record, held: Ballot) -> Result<String, StartError> {
     let name = &options.settings.name;
-    let unlisted = NodeEntry { name: name.clone(), address: None };
+    let unlisted = NodeEntry::named(name);
     let is_outdated = held > record.highest_ballot();
     let entry = record.nodes.iter().find(|node| node.name == *name);
     let Some(entry) = entry.or(is_outdated.then_some(&unlisted)) else {

@@ -1,6 +1,7 @@
 //! The volume's record in the ledger, and the changes that ballots make to it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use rbc_types::{Ballot, Digest, FinalMark, Identity, MAX_BLOCKS, Position, VolumeId, WriteIndex};
@@ -10,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub const MAX_NODES: usize = 9;
 /// The most accepted rollbacks that a record lists.
 const MAX_ROLLBACKS: usize = 1024;
+/// The most addresses that are remembered of one node.
+const MAX_KNOWN_ADDRESSES: usize = 32;
 /// The most policies that a record allows at once.
 const MAX_POLICIES: usize = 64;
 
@@ -22,8 +25,10 @@ pub const RECORD_VERSION: u64 = 2;
 
 /// The feature of a record whose [`Record::leaving`] is not empty.
 const LEAVING: &str = "leaving";
+/// The feature of a record in which more than `2f + 1` nodes stay.
+const SPARES: &str = "spares";
 /// The features that this release knows.
-pub const FEATURES: [&str; 1] = [LEAVING];
+pub const FEATURES: [&str; 2] = [LEAVING, SPARES];
 
 /// All that decides a volume's identity, size and rules. Nothing on a disk does (R13).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -79,20 +84,61 @@ pub enum Commit {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NodeEntry {
     pub name: String,
-    /// Set for a node added after `init`, which the configuration file does not know.
+    /// Set for a node that was added or moved after `init`.
     pub address: Option<String>,
+    /// That address, and every other that the name is known to have had. It tells a configuration
+    /// file that is older than this entry from a newer one. If it is empty, all count as older.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub known_addresses: Vec<String>,
 }
 
 impl NodeEntry {
+    /// One whose address is in the configuration file alone.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.to_owned(), address: None, known_addresses: Vec::new() }
+    }
+
+    /// One that the record does not have yet.
+    pub fn added(name: &str, address: &str, configured: &BTreeMap<String, String>) -> Self {
+        Self { known_addresses: vec![address.to_owned()], ..Self::named(name) }
+            .at(address, configured)
+    }
+
+    /// This node at `address`, whatever the file has `configured` for it so far.
+    pub fn at(&self, address: &str, configured: &BTreeMap<String, String>) -> Self {
+        let recorded = self.known_addresses.iter().chain(&self.address).map(String::as_str);
+        let mut known = BTreeSet::from_iter(recorded.chain([address]));
+        // A file that has been brought up to date no longer shows what its older copies say.
+        let is_older = configured.get(&self.name).is_some_and(|filed| known.insert(filed));
+        let are_all_known =
+            (is_older || !self.known_addresses.is_empty()) && known.len() <= MAX_KNOWN_ADDRESSES;
+        Self {
+            name: self.name.clone(),
+            address: Some(address.to_owned()),
+            known_addresses: known.into_iter().filter(|_| are_all_known).map(Into::into).collect(),
+        }
+    }
+
     /// The one of `nodes` that is called `name`, or else one without an address.
     pub fn among(nodes: &[Self], name: &str) -> Self {
         let listed = nodes.iter().find(|node| node.name == name).cloned();
-        listed.unwrap_or_else(|| Self { name: name.to_owned(), address: None })
+        listed.unwrap_or_else(|| Self::named(name))
     }
 
-    /// Where it listens. The ledger's address comes before the `configured` one, which is older.
+    /// Where it listens. The newer of the ledger's address and the `configured` one counts.
     pub fn locate<'a>(&'a self, configured: &'a BTreeMap<String, String>) -> Option<&'a String> {
-        self.address.as_ref().or(configured.get(&self.name))
+        let (filed, known) = (configured.get(&self.name), &self.known_addresses);
+        let newer = filed.filter(|address| !known.is_empty() && !known.contains(address));
+        newer.or(self.address.as_ref()).or(filed)
+    }
+
+    /// What to tell the operator if the `configured` address is not the one that counts.
+    pub fn overrules(&self, configured: &BTreeMap<String, String>) -> Option<String> {
+        let (name, filed, used) =
+            (&self.name, configured.get(&self.name)?, self.locate(configured)?);
+        (filed != used).then(|| format!(
+            "node {name:?} is at {used} by the ledger's record, and not at {filed} as the configuration says; correct the configuration, or run `rbc reconfigure --move {name}={filed}`"
+        ))
     }
 }
 
@@ -172,15 +218,14 @@ impl Record {
         commit: Commit,
         names: Vec<String>,
     ) -> Self {
-        let nodes = names.into_iter().map(|name| NodeEntry { name, address: None }).collect();
-        Self {
+        let mut record = Self {
             version: RECORD_VERSION,
             features: BTreeSet::new(),
             volume,
             blocks,
             f,
             commit,
-            nodes,
+            nodes: Vec::new(),
             leaving: BTreeSet::new(),
             is_verifying: false,
             proposed: None,
@@ -189,7 +234,16 @@ impl Record {
             rollbacks: Vec::new(),
             policies: BTreeSet::new(),
             ledger: None,
-        }
+        };
+        record
+            .set_nodes(names.iter().map(|name| NodeEntry::named(name)).collect(), BTreeSet::new());
+        record
+    }
+
+    /// The values of `f` that go with `count` nodes. A fence hears `N - f` members, so it meets the
+    /// `f` backups of any flush or lease however large `N` is. With `f = 0` no flush would wait for one.
+    pub fn choices_of_f(count: usize) -> Range<usize> {
+        usize::from(count > 1)..count
     }
 
     /// Checks the limits that every record keeps.
@@ -206,8 +260,11 @@ impl Record {
             format!("at most {MAX_NODES} nodes can be on their way out at once")
         } else if let Some((_, node)) = repeated {
             format!("node {:?} is named twice", node.name)
-        } else if f >= count || count > 2 * f + 1 {
-            format!("with {count} node(s), f must be from {} to {}, not {f}", count / 2, count - 1)
+        } else if !Self::choices_of_f(count).contains(&f) {
+            let least = Self::choices_of_f(count).start;
+            format!("with {count} node(s), f must be from {least} to {}, not {f}", count - 1)
+        } else if self.has_spares() && !self.features.contains(SPARES) {
+            format!("with {count} nodes and f = {f}, the record needs the feature {SPARES:?}")
         } else if self.blocks.is_some_and(|blocks| !(1..=MAX_BLOCKS).contains(&blocks)) {
             "a volume's size must be from 4 KiB to 128 TiB".to_owned()
         } else if !self.has_node(self.primary_name()) {
@@ -255,6 +312,10 @@ impl Record {
         self.nodes.iter().filter(|node| !self.leaving.contains(&node.name))
     }
 
+    fn has_spares(&self) -> bool {
+        self.staying().count() > self.f.saturating_mul(2).saturating_add(1)
+    }
+
     /// The `f` of the next configuration. A lower one waits until the leaving nodes have gone, since
     /// that may yet be called off.
     pub fn next_f(&self) -> usize {
@@ -271,13 +332,16 @@ impl Record {
         })
     }
 
+    /// Set `f` first, because the features follow from both.
     pub fn set_nodes(&mut self, nodes: Vec<NodeEntry>, mut leaving: BTreeSet<String>) {
         leaving.retain(|name| nodes.iter().any(|node| node.name == *name));
         self.is_verifying &= (&self.nodes, &self.leaving) == (&nodes, &leaving);
         self.nodes = nodes;
-        self.features.remove(LEAVING);
-        self.features.extend((!leaving.is_empty()).then(|| LEAVING.to_owned()));
         self.leaving = leaving;
+        for (name, is_used) in [(LEAVING, !self.leaving.is_empty()), (SPARES, self.has_spares())] {
+            self.features.remove(name);
+            self.features.extend(is_used.then(|| name.to_owned()));
+        }
     }
 
     pub fn allows(&self, policy: Digest) -> bool {

@@ -50,7 +50,7 @@ impl World {
         if count == 0 {
             return Vec::new();
         }
-        let (added, f) = (add.then(|| self.new_name()), rng.usize(count / 2..count));
+        let (added, f) = (add.then(|| self.new_name()), rng.usize(Record::choices_of_f(count)));
         self.reconfigure(remove.map(|name| (name, rng.bool())), added, f).await
     }
 
@@ -73,9 +73,9 @@ impl World {
                 unforced => leaving.extend(unforced.map(|(name, _)| name)),
             }
             nodes.retain(|node| Some(&node.name) != added.as_ref());
-            nodes.extend(added.clone().map(|name| NodeEntry { address: Some(name.clone()), name }));
-            record.set_nodes(nodes, leaving);
+            nodes.extend(added.clone().map(|name| NodeEntry::added(&name, &name, &[].into())));
             record.f = f;
+            record.set_nodes(nodes, leaving);
             Ok(())
         };
         let (ledger, keys) = (self.reach_ledger(None), self.keys.clone());
@@ -151,7 +151,7 @@ impl World {
             !it.is_gone
                 && find(&|status| says(status, &format!("removed node {:?}", it.name))).is_some()
         }) {
-            let f = record.f.max(record.staying().count().div_ceil(2));
+            let f = record.f.max(1);
             self.reconfigure(None, Some(removed.name.clone()), f).await;
         } else if find(&|status| !asks(status)).is_none()
             || find(&|it| asks(it) && serves(it)).is_some()

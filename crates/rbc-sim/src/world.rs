@@ -75,8 +75,8 @@ pub(crate) struct Process {
 
 impl Shape {
     pub(crate) fn pick(rng: &mut Rng) -> Self {
-        let (nodes, f) =
-            [(1, 0), (2, 1), (2, 1), (2, 1), (3, 1), (3, 1), (3, 2), (4, 2)][rng.usize(..8)];
+        let shapes = [(1, 0), (2, 1), (2, 1), (2, 1), (3, 1), (3, 1), (3, 2), (4, 1), (4, 2)];
+        let (nodes, f) = shapes[rng.usize(..shapes.len())];
         let commit = [Commit::Disk, Commit::Disk, Commit::Memory, Commit::Ledger][rng.usize(..4)];
         Self { nodes, f, commit, block_on_backup_loss: rng.u8(..6) == 0, on_nimble: false }
     }

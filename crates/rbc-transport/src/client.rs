@@ -50,6 +50,8 @@ impl GrpcNetwork {
 impl Network for GrpcNetwork {
     fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer> {
         let address = node.locate(&self.addresses).cloned();
+        // The record keeps nothing of a removed node, so a file from its time can pass for a newer one.
+        let recorded = node.address.clone().filter(|it| Some(it) != address.as_ref());
         let (tls, name, limit) = (
             self.credentials.client.clone(),
             server_name(&node.name),
@@ -57,7 +59,14 @@ impl Network for GrpcNetwork {
         );
         let connector = tower::service_fn(move |_| {
             let (address, tls, name) = (address.clone(), tls.clone(), name.clone());
+            let recorded = recorded.clone();
             async move {
+                if let Some(recorded) = recorded
+                    && let Ok(stream) =
+                        connect(tls.clone(), name.clone(), &recorded, limit / 2).await
+                {
+                    return Ok(TokioIo::new(stream));
+                }
                 let address = address
                     .ok_or_else(|| io::Error::other("the configuration has no address for it"))?;
                 let connected = connect(tls, name, &address, limit).await;

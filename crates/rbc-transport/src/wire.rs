@@ -95,7 +95,7 @@ messages! {
     Offer => Offer { held; standing }
     FinalMark => FinalMark { identity; standing }
     Member => Member { name, identity }
-    NodeEntry => NodeEntry { name, address }
+    NodeEntry => NodeEntry { name, address, known_addresses }
     Configuration => Configuration { backups, f; primary, anchor }
     Report => Report { live, marks, offer, is_flawed, consent, capacity; node }
     Rollback => Rollback { held; anchor, position }

@@ -30,6 +30,12 @@ pub(crate) fn version(cluster: &Cluster) -> u64 {
     u64::from_le_bytes(*latest(cluster).1.first_chunk().unwrap())
 }
 
+pub(crate) fn features(cluster: &Cluster) -> Vec<String> {
+    let entry = latest(cluster).1;
+    let record: Value = serde_json::from_slice(&entry[8..entry.len() - 32]).unwrap();
+    serde_json::from_value(record["features"].clone()).unwrap_or_default()
+}
+
 pub(crate) fn remove(cluster: &Cluster) {
     // At once, so that no node finds half of it.
     let gone = tempfile::tempdir_in(cluster.path("")).unwrap();

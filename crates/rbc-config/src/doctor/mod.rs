@@ -1,5 +1,6 @@
 //! Checks of this machine and of a volume. They change no disk, key or record.
 
+mod atomic_writes;
 mod exposure;
 pub(crate) mod finding;
 mod machine;

@@ -12,17 +12,17 @@ use rbc_node::Network;
 use rbc_recovery::{NodeEntry, Record};
 use rbc_transport::{Credentials, GrpcNetwork, ProcessKey};
 
-use super::exposure;
 use super::finding::{Finding, Verdict};
+use super::{atomic_writes, exposure};
 use crate::access::Access;
 use crate::attester::attester;
-use crate::config::{Config, DEFAULT_DIR};
+use crate::config::Config;
 use crate::error::CommandError;
 use crate::exposure::{ETCD_KEY_REMEDY, KEY_REMEDY, LedgerProbe, etcd_key};
-use crate::key;
 use crate::nimble::ledger::NimbleLedger;
 use crate::nimble::survey::Health;
 use crate::target::Target;
+use crate::{key, places};
 
 const NO_KEY: &str = "this needs the key, or a running node that has it";
 
@@ -31,8 +31,12 @@ pub(super) async fn examine_without(disk: Option<&Path>) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Some(disk) = disk {
         findings.push(check_disk(disk, Engine::Auto, None, None).await);
+        findings.extend(atomic_writes::check(disk));
     }
-    let none = format!("there is none in {DEFAULT_DIR}; run `rbc init`, or use --config");
+    let none = format!(
+        "there is none in {}; run `rbc init`, or use --config",
+        places::searched_in_words()
+    );
     findings.push(Verdict::Skipped.on("volume", none));
     findings
 }
@@ -69,16 +73,21 @@ pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding
 
     let in_use = running.as_ref().map(|status| status.disk.as_path());
     let is_in_use = |disk: &Path| running.as_ref().is_some_and(|status| status.runs_on(disk));
-    findings.push(match target.disk(disk.or(in_use)) {
-        Ok(disk) if is_in_use(&disk) => {
+    let disk = target.disk(disk.or(in_use));
+    findings.push(match &disk {
+        Ok(disk) if is_in_use(disk) => {
             Verdict::Ok.on("disk", format!("this node runs on {}", disk.display()))
         }
         Ok(disk) => {
             let blocks = record.as_ref().and_then(|record| record.blocks);
-            check_disk(&disk, config.io, blocks, keys.as_deref()).await
+            check_disk(disk, config.io, blocks, keys.as_deref()).await
         }
         Err(error) => Verdict::Skipped.on("disk", error),
     });
+    findings.extend(disk.ok().and_then(|disk| atomic_writes::check(&disk)));
+    let nodes = record.iter().flat_map(|record| &record.nodes);
+    let overruled = nodes.filter_map(|node| node.overrules(&config.nodes));
+    findings.extend(overruled.map(|why| Verdict::Warning.on("address", why)));
 
     match (running.filter(|status| !status.node.nodes.is_empty()), keys.zip(process)) {
         (Some(status), _) => findings.extend(reported_nodes(&status)),
@@ -216,8 +225,7 @@ async fn probe_peers(
     credentials: Credentials,
     record: Option<Arc<Record>>,
 ) -> Vec<Finding> {
-    let configured =
-        config.nodes.keys().map(|name| NodeEntry { name: name.clone(), address: None });
+    let configured = config.nodes.keys().map(|name| NodeEntry::named(name));
     let nodes = record.map_or_else(|| configured.collect(), |record| record.nodes.clone());
     let network = &GrpcNetwork::new(credentials, config.nodes.clone(), config.timeout());
     let probes = nodes.iter().filter(|other| other.name != *node).map(|other| async move {

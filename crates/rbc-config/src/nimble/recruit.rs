@@ -1,7 +1,6 @@
 //! Deciding that keys are those of true endorsers, and the operator's key that then says so.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
@@ -129,7 +128,7 @@ impl Recruiting {
                 path.display()
             ))
         };
-        let text = File::open(path).and_then(key_file::read);
+        let text = key_file::read(path);
         let text = text.map_err(|error| refuse(format!("cannot be read ({error})")))?;
         let seed = key_file::parse(&text).ok_or_else(|| refuse("is not 64 hex digits".into()))?;
         key_file::tighten(path);

@@ -1,7 +1,7 @@
 //! Bringing a node to serve its device.
 
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
-use std::process::Child;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
@@ -9,7 +9,7 @@ use rbc_daemon::request::{Attach, Takeover};
 use rbc_daemon::{DaemonStatus, Via};
 use rbc_node::{Role, State, Status};
 
-use super::background::{last_words, spawn};
+use super::background::Background;
 use crate::access::register;
 use crate::blocking::block_on;
 use crate::error::CommandError;
@@ -21,8 +21,8 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
 pub struct Attachment {
-    /// Its whole path.
-    pub disk: PathBuf,
+    /// The default is the disk of the node if that runs, and otherwise the configured one.
+    pub disk: Option<PathBuf>,
     pub via: Option<Via>,
     pub takeover: bool,
     pub wait: Option<Duration>,
@@ -36,9 +36,11 @@ pub fn attach(
     args: &Attachment,
     show: impl FnMut(&Status),
 ) -> anyhow::Result<PathBuf> {
+    let started = Instant::now();
     let child = if target.run_dir.is_locked() {
         None
     } else {
+        let disk = target.disk(args.disk.as_deref())?;
         if args.takeover {
             args.via.clone().unwrap_or_default().resolve().map_err(anyhow::Error::msg)?;
         } else if target.config.key_command.is_none() {
@@ -47,11 +49,12 @@ pub fn attach(
         }
         let via = args.via.iter().map(|via| format!("--via={via}"));
         let options = Vec::from_iter(via.chain(args.options.clone()));
-        Some(spawn(target, &args.disk, &options).with_context(|| {
+        let patience = args.wait.unwrap_or(DEFAULT_PATIENCE);
+        Background::start(target, &disk, &options, patience).with_context(|| {
             format!("cannot start the node in {}", target.run_dir.path().display())
-        })?)
+        })?
     };
-    let device = wait_for_device(target, args, child, show);
+    let device = wait_for_device(target, args, started, child, show);
     if device.is_err() && args.takeover {
         target.ask(Takeover { wanted: false }, Some(Duration::from_secs(2))).ok();
     }
@@ -74,19 +77,20 @@ fn check_primary(target: &Target) -> anyhow::Result<()> {
 fn wait_for_device(
     target: &Target,
     args: &Attachment,
-    mut child: Option<Child>,
+    started: Instant,
+    mut child: Option<Background>,
     mut show: impl FnMut(&Status),
 ) -> anyhow::Result<PathBuf> {
-    let (started, mut progress) = (Instant::now(), (0, Instant::now()));
+    let mut progress = (0, started);
     let takeover_wait = if args.takeover { target.config.timeout() } else { Duration::ZERO };
     let mut has_asked = false;
     loop {
-        if let Some(status) = child.as_mut().map(Child::try_wait).transpose()?.flatten() {
-            // Another `attach` may have started the node at the same moment.
-            if !target.run_dir.is_locked() {
-                return Err(last_words(target, status));
-            }
-            child = None;
+        let ended = child.as_mut().map(Background::has_ended).transpose()?;
+        // Another command may have started the node at the same moment.
+        if let Some(child) =
+            child.as_mut().filter(|_| ended == Some(true) && !target.run_dir.is_locked())
+        {
+            return Err(child.last_words(target));
         }
         let status = match target.status() {
             Err(error) if child.is_none() && !target.run_dir.is_locked() => {
@@ -96,9 +100,10 @@ fn wait_for_device(
             status => status,
         };
         if let Ok(status) = &status {
-            check_disk(status, &args.disk)?;
+            args.disk.iter().try_for_each(|disk| check_disk(status, disk))?;
             show(&status.node);
             if let Some(device) = &status.device {
+                args.via.iter().try_for_each(|via| check_via(status, device, via))?;
                 return Ok(device.clone());
             }
             if let Some(primary) = status
@@ -143,12 +148,37 @@ fn wait_for_device(
 fn check_disk(status: &DaemonStatus, disk: &Path) -> anyhow::Result<()> {
     if !status.runs_on(disk) {
         bail!(
-            "node {:?} is already running on {}; run `rbc detach` before giving it another disk",
+            "node {:?} is already running on {}; before giving it another disk, {}",
             status.node.node,
-            status.disk.display()
+            status.disk.display(),
+            how_to_stop(status)
         );
     }
     Ok(())
+}
+
+fn check_via(status: &DaemonStatus, device: &Path, via: &Via) -> anyhow::Result<()> {
+    let is_socket = device.metadata().is_ok_and(|found| found.file_type().is_socket());
+    let is_a = |kind: &str| device.to_str().is_some_and(|path| path.starts_with(kind));
+    let is_other = match via {
+        Via::Nbd(path) => path != device && path.canonicalize().ok() != device.canonicalize().ok(),
+        Via::Auto => is_socket,
+        Via::Ublk => is_socket || is_a("/dev/loop"),
+        Via::Loop => is_socket || is_a("/dev/ublk"),
+    };
+    if is_other {
+        bail!(
+            "node {:?} already serves {}, which is not what --via {via} asks for; leave that out or, to change it, {}",
+            status.node.node,
+            device.display(),
+            how_to_stop(status)
+        );
+    }
+    Ok(())
+}
+
+fn how_to_stop(status: &DaemonStatus) -> String {
+    format!("run `rbc detach`, or under systemd change and restart rbc@{}", status.volume)
 }
 
 fn give_up(status: &DaemonStatus) -> anyhow::Error {

@@ -9,6 +9,7 @@ use rbc_crypto::Keys;
 use rbc_daemon::{Exposed, SystemRuntime, word};
 use rbc_node::{Register, RegisterError};
 use rbc_recovery::{Commit, Record};
+use rbc_store::{Layout, Options};
 use rbc_types::VolumeId;
 
 use crate::access::{Access, EtcdFiles};
@@ -17,9 +18,9 @@ use crate::config::Config;
 use crate::created::Created;
 use crate::error::usage;
 use crate::exposure::{self, LedgerProbe};
-use crate::key_file;
 use crate::names::{check_distinct, is_loopback};
 use crate::url::LedgerUrl;
+use crate::{key, key_file, places};
 
 const SETTINGS: &str = r#"
 # The rest are the defaults. Change one by uncommenting it.
@@ -64,13 +65,39 @@ pub struct NewVolume {
     pub commit: Commit,
     /// The disk of every node.
     pub disk: Option<PathBuf>,
-    pub dir: PathBuf,
+    /// The folder for the files. The default is that of `config`, or else the usual one.
+    pub dir: Option<PathBuf>,
+    /// The configuration's path, if it is not to be `NAME.toml` in that folder.
+    pub config: Option<PathBuf>,
+    /// It prints the key, which is then written nowhere.
+    pub key_command: Option<String>,
     /// What the operator accepts to be in the host's reach.
     pub trusted: Vec<Exposed>,
 }
 
-/// Returns the paths of the configuration and of the key.
-pub fn create(volume: &NewVolume) -> anyhow::Result<[PathBuf; 2]> {
+pub struct NewFiles {
+    pub config: PathBuf,
+    pub key: Option<PathBuf>,
+}
+
+impl NewVolume {
+    fn files(&self) -> NewFiles {
+        let beside = || self.config.as_ref().map(|file| file.with_file_name(""));
+        let dir = self.dir.clone().or_else(beside).unwrap_or_else(places::new_configuration_dir);
+        let named = |ending: &str| dir.join(format!("{}.{ending}", self.name));
+        NewFiles {
+            config: self.config.clone().unwrap_or_else(|| named("toml")),
+            key: self.key_command.is_none().then(|| named("key")),
+        }
+    }
+}
+
+/// The size of the smallest disk that holds a volume of `blocks`.
+pub fn disk_blocks(blocks: u64) -> u64 {
+    Layout { journal_blocks: Options::DEFAULT.journal_blocks }.disk_blocks(blocks)
+}
+
+pub fn create(volume: &NewVolume) -> anyhow::Result<NewFiles> {
     check_distinct(&volume.nodes).map_err(usage)?;
     let mut id = VolumeId::default();
     getrandom::fill(&mut id.0).map_err(|error| anyhow!("no random bytes: {error}"))?;
@@ -78,23 +105,28 @@ pub fn create(volume: &NewVolume) -> anyhow::Result<[PathBuf; 2]> {
     let record = Record::new(id, volume.blocks, volume.f, volume.commit, names);
     record.validate().map_err(usage)?;
 
-    let (key, key_text) = key_file::generate()?;
-    let keys = key.derive(id);
-    let [config_path, key_path] =
-        ["toml", "key"].map(|ending| volume.dir.join(format!("{}.{ending}", volume.name)));
-    let text = render(volume, &keys)?;
-    let config = Config::parse(absolute(&config_path)?, &text)?;
+    let (key, key_text) = match &volume.key_command {
+        Some(command) => (key::from_command(command)?, None),
+        None => key_file::generate().map(|(key, text)| (key, Some(text)))?,
+    };
+    let (keys, files) = (key.derive(id), volume.files());
+    let text = render(volume, &files, &keys)?;
+    let config = Config::parse(absolute(&files.config)?, &text)?;
 
     if !volume.nodes.iter().all(|(_, address)| is_loopback(address)) {
-        block_on(refuse_exposures(&config, &keys, &absolute(&key_path)?, &volume.trusted))?;
+        let key_file = files.key.as_ref().map(absolute).transpose()?;
+        block_on(refuse_exposures(&config, &keys, key_file.as_deref(), &volume.trusted))?;
     }
 
     // The files come first: a record whose key was lost would take the name for good.
-    fs::create_dir_all(&volume.dir)
-        .with_context(|| format!("cannot create {}", volume.dir.display()))?;
+    for dir in files.key.iter().chain([&files.config]).filter_map(|file| file.parent()) {
+        fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    }
     let mut created = Created::default();
-    created.add(&config_path, 0o644, &text)?;
-    created.add(&key_path, 0o600, &key_text)?;
+    created.add(&files.config, 0o644, &text)?;
+    if let Some((path, text)) = files.key.as_ref().zip(key_text) {
+        created.add(path, 0o600, &text)?;
+    }
     let outcome = block_on(async {
         let (ledger, runtime) = (Access::read(&config)?.open(&keys)?, SystemRuntime::current());
         Ok(Register::create(&*ledger, &volume.name, &keys, &*runtime, &record).await)
@@ -102,21 +134,21 @@ pub fn create(volume: &NewVolume) -> anyhow::Result<[PathBuf; 2]> {
     if let Err(error @ RegisterError::Undecided(_)) = outcome {
         created.keep();
         bail!(
-            "{error}. {} and its key are kept; if `rbc serve` finds no record, remove them and run this again",
-            config_path.display()
+            "{error}. {} is kept, with any key file; if `rbc serve` finds no record, remove them and run this again",
+            files.config.display()
         );
     }
     outcome
         .with_context(|| format!("cannot create volume {:?} in {}", volume.name, config.ledger))?;
     created.keep();
-    Ok([config_path, key_path])
+    Ok(files)
 }
 
 /// Fails if the host can reach something that the operator has not `trusted` it with.
 async fn refuse_exposures(
     config: &Config,
     keys: &Keys,
-    key_file: &Path,
+    key_file: Option<&Path>,
     trusted: &[Exposed],
 ) -> anyhow::Result<()> {
     let mut found = Vec::new();
@@ -129,7 +161,7 @@ async fn refuse_exposures(
         };
         found.extend(danger.map(|danger| (Exposed::Ledger, danger)));
     }
-    if !trusted.contains(&Exposed::Key) {
+    if let Some(key_file) = key_file.filter(|_| !trusted.contains(&Exposed::Key)) {
         let remedy = "choose a --dir on dm-crypt, and keep the key off the nodes' plain disks";
         found.extend(exposure::of_secret(key_file, remedy).map(|danger| (Exposed::Key, danger)));
     }
@@ -152,7 +184,7 @@ async fn refuse_exposures(
     )))
 }
 
-fn render(volume: &NewVolume, keys: &Keys) -> anyhow::Result<String> {
+fn render(volume: &NewVolume, files: &NewFiles, keys: &Keys) -> anyhow::Result<String> {
     let quote = |text: &str| toml::Value::from(text).to_string();
     let whole_path = |path: &Path| {
         let path = absolute(path).map_err(usage)?;
@@ -161,6 +193,13 @@ fn render(volume: &NewVolume, keys: &Keys) -> anyhow::Result<String> {
             .map_err(|path| usage(format!("the path {path:?} is not UTF-8")))
     };
     let ledger = volume.ledger.resolved(Path::new(&whole_path(Path::new("."))?)).to_string();
+    let key_file = match &files.key {
+        None => "# key_file is not set, because the key comes from --key-command.".to_owned(),
+        Some(key) if absolute(key)?.parent() == absolute(&files.config)?.parent() => {
+            format!("key_file = {}", quote(&format!("{}.key", volume.name)))
+        }
+        Some(key) => format!("key_file = {}", quote(&whole_path(key)?)),
+    };
     let mut text = format!(
         "# An rbc volume. This file is the same on every node.\n\
          name = {name}\n\n\
@@ -168,13 +207,12 @@ fn render(volume: &NewVolume, keys: &Keys) -> anyhow::Result<String> {
          id = \"{id}\"\n\
          authority = \"{authority}\"\n\n\
          # Paths are relative to this file. The host must not be able to read the key.\n\
-         key_file = {key_file}\n\n\
+         {key_file}\n\n\
          # The ledger keeps the size, f and the commit mode. The host must not be able to roll it back.\n\
          ledger = {ledger}\n",
         name = quote(&volume.name),
         id = keys.volume,
         authority = rbc_transport::KeyPin::of(keys)?.authority,
-        key_file = quote(&format!("{}.key", volume.name)),
         ledger = quote(&ledger),
     );
     for (key, path) in [
@@ -186,7 +224,7 @@ fn render(volume: &NewVolume, keys: &Keys) -> anyhow::Result<String> {
             text += &format!("{key} = {}\n", quote(&whole_path(path)?));
         }
     }
-    text += "\n# Where each node listens. `rbc reconfigure` adds and removes nodes.\n";
+    text += "\n# Where each node listens. `rbc reconfigure` adds, moves and removes nodes.\n";
     for (name, address) in &volume.nodes {
         text += &format!("nodes.{} = {}\n", quote(name), quote(address));
     }

@@ -1,4 +1,4 @@
-//! Adding and removing nodes. This changes the ledger's record, and the primary does the rest.
+//! Adding, moving and removing nodes. This changes the ledger's record, and the primary does the rest.
 //!
 //! A node to be removed is only marked as leaving. The primary takes it out once the others have
 //! complete copies, so that holds wherever the command runs.
@@ -38,6 +38,8 @@ struct Membership {
 pub struct Reconfiguration {
     /// Names and addresses.
     pub add: Vec<(String, String)>,
+    /// Nodes that keep their disks, with their new addresses.
+    pub moves: Vec<(String, String)>,
     pub remove: Vec<String>,
     pub f: Option<usize>,
     /// Remove nodes at once.
@@ -72,7 +74,7 @@ async fn carry_out(
     let record = register.record();
     let before = Membership::of(&record);
     let removed = named_for_removal(&record, args).map_err(usage)?;
-    let mut after = before.changed(config, &removed, args);
+    let mut after = before.changed(config, &removed, args).map_err(usage)?;
     let at_once = after.without(&removed);
     at_once.check(config).map_err(usage)?;
     at_once.check_limits(&record).map_err(usage)?;
@@ -186,24 +188,42 @@ impl Membership {
     }
 
     fn put_into(&self, record: &mut Record) {
-        record.set_nodes(self.nodes.clone(), self.leaving.clone());
         record.f = self.f;
+        record.set_nodes(self.nodes.clone(), self.leaving.clone());
     }
 
     /// With the new nodes and `f`, and still with the `removed` nodes. Adding a node that is on its
     /// way out keeps it.
-    fn changed(&self, config: &Config, removed: &BTreeSet<String>, args: &Reconfiguration) -> Self {
+    fn changed(
+        &self,
+        config: &Config,
+        removed: &BTreeSet<String>,
+        args: &Reconfiguration,
+    ) -> Result<Self, String> {
         let mut new = Self { f: args.f.unwrap_or(self.f), ..self.clone() };
+        for (name, address) in &args.moves {
+            let node = new.nodes.iter_mut().find(|node| same_name(&node.name, name));
+            let node = node.ok_or_else(|| format!("the volume has no node {name:?}; use --add"))?;
+            *node = node.at(address, &config.nodes);
+        }
         for (name, address) in &args.add {
             let is_it = |node: &NodeEntry| {
                 node.name == *name && node.locate(&config.nodes) == Some(address)
             };
             if removed.contains(name) || !self.nodes.iter().any(is_it) || !new.leaving.remove(name)
             {
-                new.nodes.push(NodeEntry { name: name.clone(), address: Some(address.clone()) });
+                new.nodes.push(match self.nodes.iter().find(|node| node.name == *name) {
+                    None => NodeEntry::added(name, address, &config.nodes),
+                    Some(old) if removed.contains(name) => old.at(address, &config.nodes),
+                    Some(_) => {
+                        return Err(format!(
+                            "the volume already has a node {name:?}; give it a new address with --move, or replace it with --remove and --add"
+                        ));
+                    }
+                });
             }
         }
-        new
+        Ok(new)
     }
 
     /// Without the first node of each of these names. A second is its successor.

@@ -47,7 +47,7 @@ pub(super) async fn offer(
     let mut leaving = known.leaving.clone();
     leaving.retain(|name| terms.nodes.is_none() && *name != cx.me.name);
     let staying = nodes.iter().filter(|node| !leaving.contains(&node.name)).count();
-    let is_valid = |f: &usize| (staying / 2..staying).contains(f);
+    let is_valid = |f: &usize| Record::choices_of_f(staying).contains(f);
     let mut record = Record {
         version: RECORD_VERSION,
         blocks: Some(size_to_found(cx, survey, terms, &chosen, &nodes).await?),

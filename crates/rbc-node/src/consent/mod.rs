@@ -104,11 +104,12 @@ impl<'a> Consents<'a> {
     /// Every node that has been heard of. Even one that was removed may have the last copy.
     fn known_nodes(&self, terms: &Terms) -> Vec<NodeEntry> {
         let configured = self.cx.settings.nodes.iter().chain([&self.cx.me.name]);
-        let configured = configured.map(|name| NodeEntry { name: name.clone(), address: None });
+        let configured = configured.map(|name| NodeEntry::named(name));
         let mut known: Vec<NodeEntry> = self.cx.register.record().nodes.clone();
         for node in terms.nodes.iter().flatten().cloned().chain(configured) {
             match known.iter_mut().find(|other| other.name == node.name) {
-                Some(other) => other.address = node.address.or(other.address.take()),
+                Some(other) if node.address.is_some() => *other = node,
+                Some(_) => {}
                 None => known.push(node),
             }
         }
