@@ -28,7 +28,6 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
 use rbc_config::{block_on, client_certificate, endorse, redact, serve};
 
 use crate::cli::{AttestCommand, Cli, Command, DiskArgs};
@@ -45,7 +44,7 @@ fn main() -> ExitCode {
         std::process::abort();
     }));
     redact::note_arguments_and_variables();
-    let code = match Cli::try_parse().map(run) {
+    let code = match Cli::read().map(run) {
         Ok(Ok(())) => ExitCode::SUCCESS,
         Ok(Err(error)) => exit::report(&error),
         Err(error) => exit::report_usage(&error),
@@ -60,7 +59,7 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
     let locked = memory::lock();
     let target = |node| common.target(node);
     match command {
-        Command::Init(args) => init::run(args),
+        Command::Init(args) => init::run(&common, args),
         Command::Serve { disk: DiskArgs { disk, via, overwrite, log }, node } => {
             backlog::start()?;
             logging::start(&log);
