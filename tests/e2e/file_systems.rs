@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::harness::{
-    Cluster, LoopDisk, Mount, Need, PATIENCE, Signal, Spec, Suite, block_on, check_file_system,
-    eventually, sh,
+    Cluster, LoopDisk, Mount, Need, PATIENCE, Ran, Signal, Spec, Suite, block_on,
+    check_file_system, eventually, sh,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -120,6 +121,15 @@ fn behaves(via: &str) {
     own.signal("a", Signal::STOP);
     eventually("it has stopped", || (own.process_field("a", "State") == "T").then_some(()));
     own.signal("a", Signal::CONT);
+    // Each write is a flush too, and none may be left waiting for another.
+    std::thread::scope(|scope| {
+        for nth in 0..8 {
+            let file = &file;
+            scope.spawn(move || {
+                (0..4).for_each(|_| file.write_all_at(&[3; 4096], nth * 4096).unwrap())
+            });
+        }
+    });
     file.write_all_at(&[1; 4 << 20], 0).unwrap();
     sh(&format!("blkdiscard --force --offset 1M --length 1M {device}"));
     sh(&format!("blkdiscard --force --zeroout --offset 2M --length 1M {device}"));
@@ -147,6 +157,8 @@ fn behaves(via: &str) {
     assert!(data == [[1; 1 << 20], [0; 1 << 20], [0; 1 << 20], [1; 1 << 20]].concat());
     if via == "ublk" {
         a_creation_that_hangs_leaves_nothing();
+        own.detach("a");
+        without_ublks_folder_the_error_is_true_and_auto_takes_loop(&own);
     }
 }
 
@@ -158,6 +170,20 @@ fn a_creation_that_hangs_leaves_nothing() {
     assert_eq!(block_on(trial).unwrap_err().kind(), std::io::ErrorKind::TimedOut);
     assert!(began.elapsed() < PATIENCE);
     eventually("the device is gone", || (devices() <= before).then_some(()));
+}
+
+fn without_ublks_folder_the_error_is_true_and_auto_takes_loop(cluster: &Cluster) {
+    let attach = |via: &str| {
+        let (rbc, mut command) = (cluster.command("a"), Command::new("unshare"));
+        let script = r#"mount -t tmpfs -o ro,mode=755 tmpfs /run/ublksrvd && exec "$@""#;
+        command.args(["--mount", "sh", "-c", script, "sh"]).arg(rbc.get_program());
+        command.envs(rbc.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Ran::of(command.args(["attach", "--via", via]).arg(cluster.disk("a")))
+    };
+    attach("ublk").fails(1, "cannot write in /run/ublksrvd: Read-only file system");
+    cluster.rbc("a", &["detach"]).ok();
+    assert!(attach("auto").ok().starts_with("/dev/loop"));
+    cluster.await_log("a", "because ublk has failed: cannot write in /run/ublksrvd", 1);
 }
 
 fn a_block_device_can_be_the_disk_unless_it_is_mounted() {

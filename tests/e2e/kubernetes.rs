@@ -57,6 +57,9 @@ fn the_chart_passes_lint_and_refuses_bad_values() {
         rendered.contains(r#"min_tcb = \"any\""#) && !rendered.contains("type: RollingUpdate"),
         "{rendered}"
     );
+    assert!(rendered.contains("mountPath: /run/ublksrvd") && !rendered.contains("hostPID"));
+    good["volumes"][&cluster.volume]["via"] = "ublk".into();
+    assert!(run("template", &good).ok().contains("hostPID: true"));
     run("lint --strict", &good).ok();
     run("lint --strict", &json!({})).ok();
     for (key, value, message) in [

@@ -46,6 +46,7 @@ fn a_backup_is_ready_when_it_runs_and_a_primary_with_its_device() {
 }
 
 fn the_package_serves_a_database_through_stops_and_crashes(is_timed: bool) {
+    assert!(source("target/tools/lvm").exists(), "LVM is missing; run scripts/setup test");
     let folder = tempfile::tempdir().unwrap();
     let mut build = Command::new(source("scripts/package"));
     let package = succeed(build.arg(env!("CARGO_BIN_EXE_rbc")).arg(folder.path()));

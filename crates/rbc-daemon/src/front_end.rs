@@ -18,7 +18,8 @@ use tokio::time::timeout;
 
 use crate::disk::leave_thread;
 use crate::holders;
-use crate::link::Link;
+use crate::link::{Link, announce};
+use crate::mappings;
 use crate::nbd_clients::Clients;
 use crate::run_dir::RunDir;
 use crate::socket::listen;
@@ -68,12 +69,13 @@ impl Site {
 
     /// Removes the devices that an earlier process of this node left behind, and no others.
     pub(crate) fn remove_leftovers(&self) {
-        let loops =
-            rbc_loop::remove_leftovers(&self.mount_point, self.owner).unwrap_or_else(|error| {
+        let release = |device: &Path| mappings::remove_over(device, self.owner);
+        let loops = rbc_loop::remove_leftovers(&self.mount_point, self.owner, release)
+            .unwrap_or_else(|error| {
                 tracing::warn!("cannot remove a leftover loop device: {error}");
                 Vec::new()
             });
-        for device in loops.into_iter().chain(rbc_ublk::remove_leftovers(self.owner)) {
+        for device in loops.into_iter().chain(rbc_ublk::remove_leftovers(self.owner, release)) {
             tracing::info!("removed the leftover device {}", device.display());
             self.unlink(&device);
         }
@@ -110,19 +112,36 @@ impl Site {
     }
 
     fn create(&self, via: &Via, device: Arc<dyn BlockDevice>) -> io::Result<FrontEnd> {
-        match via.resolve().map_err(io::Error::other)? {
-            Via::Ublk => UblkDevice::start(device, self.owner, || Box::pin(leave_thread()))
-                .map(FrontEnd::Ublk),
-            _ => LoopDevice::start(device, &self.mount_point, self.owner, self.workers.clone())
-                .map(FrontEnd::Loop),
+        mappings::check_none_is_left(self.owner)?;
+        let over_loop = || {
+            Via::Loop.resolve().map_err(io::Error::other)?;
+            LoopDevice::start(device.clone(), &self.mount_point, self.owner, self.workers.clone())
+                .map(FrontEnd::Loop)
+        };
+        if via.resolve().map_err(io::Error::other)? != Via::Ublk {
+            return over_loop();
+        }
+        match UblkDevice::start(device.clone(), self.owner, || Box::pin(leave_thread())) {
+            Err(why) if *via == Via::Auto => over_loop()
+                .inspect(|_| tracing::warn!("using a loop device, because ublk has failed: {why}"))
+                .map_err(|error| {
+                    io::Error::new(error.kind(), format!("ublk: {why}. loop: {error}"))
+                }),
+            started => started.map(FrontEnd::Ublk),
         }
     }
 
     pub(crate) async fn stop(self: &Arc<Self>, front_end: FrontEnd) -> io::Result<()> {
         let site = self.clone();
         spawn_blocking(move || {
-            site.unlink(front_end.path());
-            front_end.stop()
+            let device = front_end.path().to_owned();
+            site.unlink(&device);
+            if matches!(front_end, FrontEnd::Nbd(..)) {
+                return front_end.stop();
+            }
+            mappings::remove_over(&device, site.owner);
+            // A loop device stays for as long as it is mounted, and udev must see that it is dead.
+            front_end.stop().inspect(|()| announce(&device))
         })
         .await?
     }
@@ -170,7 +189,7 @@ impl FrontEnd {
     /// The size that it keeps, if it cannot grow with the volume.
     pub(crate) fn fixed_size(&self) -> Option<u64> {
         match self {
-            Self::Ublk(device) => Some(device.size()),
+            Self::Ublk(device) => device.fixed_size(),
             _ => None,
         }
     }
@@ -178,7 +197,7 @@ impl FrontEnd {
     /// Shows the volume's new size, and returns whether that was possible online. It blocks.
     pub(crate) fn resize(&self) -> io::Result<bool> {
         match self {
-            Self::Ublk(_) => Ok(false),
+            Self::Ublk(device) => device.resize(),
             Self::Loop(device) => device.resize().map(|()| true),
             // Each new connection learns the size.
             Self::Nbd(..) => Ok(true),

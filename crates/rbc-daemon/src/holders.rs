@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use crate::mappings::{is_part_of, name_over};
+
 /// The kernel can keep the claims of a process that has just ended, while it takes down its rings.
 const LINGERING: Duration = Duration::from_secs(2);
 
@@ -40,6 +42,12 @@ pub(crate) fn loop_devices_over(file: &Path) -> Vec<fs::DirEntry> {
 
 /// Says how a block device is in use, if it is.
 pub(crate) fn user_of(device: &Path) -> Option<String> {
+    if let Some(name) = name_over(device) {
+        return Some(format!(
+            "{} is claimed by the mapped device {name}; unmount that, and deactivate it first, as with `vgchange -an`",
+            device.display()
+        ));
+    }
     let claim = OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(device).map(drop);
     if claim.is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
         return Some(format!("{} is mounted or claimed; unmount it first", device.display()));
@@ -47,9 +55,12 @@ pub(crate) fn user_of(device: &Path) -> Option<String> {
     // By name: asking a file for its attributes could hang on someone else's dead mount.
     let has_it_open = |process: &fs::DirEntry| {
         let descriptors = fs::read_dir(process.path().join("fd")).into_iter().flatten().flatten();
-        descriptors
-            .filter_map(|descriptor| descriptor.path().read_link().ok())
-            .any(|target| target == device)
+        descriptors.filter_map(|descriptor| descriptor.path().read_link().ok()).any(|target| {
+            target
+                .to_str()
+                .and_then(|it| it.strip_prefix("/dev/"))
+                .is_some_and(|name| is_part_of(name, device))
+        })
     };
     let process = fs::read_dir("/proc").ok()?.flatten().find(has_it_open)?;
     let name = fs::read_to_string(process.path().join("comm")).unwrap_or_default();

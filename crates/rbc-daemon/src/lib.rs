@@ -10,6 +10,7 @@ mod instance;
 mod keys;
 mod lent;
 mod link;
+mod mappings;
 mod metrics;
 mod nbd_clients;
 mod options;

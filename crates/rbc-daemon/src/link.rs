@@ -72,8 +72,12 @@ impl Link {
 }
 
 /// Has udev look at the links again. Its rule tells systemd, which mounts no device unannounced.
-fn announce(device: &Path) {
-    let name = device.file_name().unwrap_or_default();
-    // The device may be gone, and a container may not write there.
-    fs::write(Path::new("/sys/block").join(name).join("uevent"), "change").ok();
+pub(crate) fn announce(device: &Path) {
+    let disk = Path::new("/sys/block").join(device.file_name().unwrap_or_default());
+    let inside = fs::read_dir(&disk).into_iter().flatten().flatten().map(|entry| entry.path());
+    let partitions = inside.filter(|folder| folder.join("partition").exists());
+    for folder in std::iter::once(disk).chain(partitions) {
+        // The device may be gone, and a container may not write there.
+        fs::write(folder.join("uevent"), "change").ok();
+    }
 }

@@ -10,7 +10,7 @@ use crate::socket::check_socket_path;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Via {
-    /// ublk if the kernel has it, and otherwise loop.
+    /// ublk if it can make a device, and otherwise loop.
     #[default]
     Auto,
     Ublk,

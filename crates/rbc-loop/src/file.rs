@@ -3,18 +3,20 @@
 use std::ffi::OsStr;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
     KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyWrite, Request, WriteFlags,
+    ReplyStatfs, ReplyWrite, Request, WriteFlags,
 };
 use futures::FutureExt;
-use rbc_types::{BLOCK, BlockDevice, DeviceError, Plaintext};
+use rbc_types::{BLOCK, DeviceError};
 use rustix::fs::FallocateFlags;
 use tokio::runtime::Handle;
+
+use crate::bytes::ByteDevice;
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// Requests that the kernel may have in progress. The loop device's own queue holds 128.
@@ -26,14 +28,16 @@ const NAME_LIFETIME: Duration = Duration::from_secs(u32::MAX as u64);
 
 pub(crate) struct VolumeFile {
     pub(crate) name: String,
-    pub(crate) device: Arc<dyn BlockDevice>,
+    pub(crate) device: Arc<ByteDevice>,
+    /// Until this is set, the file is empty.
+    pub(crate) has_size: Arc<AtomicBool>,
     pub(crate) workers: Vec<Handle>,
     pub(crate) next_worker: AtomicUsize,
 }
 
 impl VolumeFile {
     fn attributes(&self, ino: INodeNo) -> FileAttr {
-        let size = self.device.size();
+        let size = if self.has_size.load(Ordering::Relaxed) { self.device.size() } else { 0 };
         FileAttr {
             ino,
             size,
@@ -58,7 +62,8 @@ impl VolumeFile {
     }
 
     /// Begins work on this thread, where a write usually ends too. What has to wait goes on at the
-    /// first worker, which also drives this thread's requests to the disk.
+    /// first worker, which also drives this thread's requests to the disk. It is handed over at once,
+    /// because a flush that has begun and is not polled holds up all others.
     fn begin(&self, work: impl Future<Output = ()> + Send + 'static) {
         let (mut work, worker) = (Box::pin(work), &self.workers[0]);
         let _entered = worker.enter();
@@ -102,6 +107,11 @@ impl Filesystem for VolumeFile {
         reply.attr(&Duration::ZERO, &self.attributes(ino));
     }
 
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        // The loop driver cuts discards at multiples of this block size.
+        reply.statfs(0, 0, 0, 0, 0, BLOCK as u32, 255, BLOCK as u32);
+    }
+
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         let flags = FopenFlags::FOPEN_DIRECT_IO
             | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
@@ -123,7 +133,7 @@ impl Filesystem for VolumeFile {
         let device = self.device.clone();
         self.worker().spawn(async move {
             match device.read(offset, size as usize).await {
-                Ok(data) => reply.data(data.expose()),
+                Ok((blocks, wanted)) => reply.data(&blocks.expose()[wanted]),
                 Err(error) => reply.error(errno(error)),
             }
         });
@@ -141,14 +151,9 @@ impl Filesystem for VolumeFile {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        if !data.len().is_multiple_of(BLOCK) {
-            return reply.error(errno(DeviceError::Malformed));
-        }
-        let (device, length, data) =
-            (self.device.clone(), data.len() as u32, Plaintext::copy_of(data));
-        // The loop driver turns FUA into a write and a flush.
+        let (length, written) = (data.len() as u32, self.device.write(offset, data));
         self.begin(async move {
-            match device.write(offset, data, false).await {
+            match written.await {
                 Ok(()) => reply.written(length),
                 Err(error) => reply.error(errno(error)),
             }
@@ -176,6 +181,6 @@ impl Filesystem for VolumeFile {
             return reply.error(Errno::EOPNOTSUPP);
         }
         let device = self.device.clone();
-        self.begin(async move { finish(reply, device.zero(offset, length, false).await) });
+        self.begin(async move { finish(reply, device.zero(offset, length).await) });
     }
 }

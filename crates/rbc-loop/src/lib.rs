@@ -1,5 +1,6 @@
 //! Serves a block device as a FUSE file under a loop device, for kernels without ublk.
 
+mod bytes;
 mod device;
 mod file;
 mod program;

@@ -1,4 +1,7 @@
 //! One queue's thread. It seals, opens and reads the disk itself, so more cores do more work.
+//!
+//! Every wait here polls all running requests, because a flush that has begun and is not polled
+//! holds up all others.
 
 use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
@@ -12,6 +15,7 @@ use libublk::io::{BufDesc, BufDescList, UblkDev, UblkIOCtx, UblkQueue, with_task
 use libublk::{UblkError, UblkIORes, sys};
 use rbc_types::{BLOCK, BlockDevice, DeviceError, Plaintext};
 use tokio::io::{Interest, unix::AsyncFd};
+use tokio::runtime::Runtime;
 use tokio::time::timeout_at;
 
 /// Requests in progress on one queue, and the largest read or write. Each has a buffer, first
@@ -20,18 +24,23 @@ pub(crate) const DEPTH: u16 = 64;
 pub(crate) const MAX_IO_BYTES: u32 = 128 << 10;
 const SECTOR_BYTES: u64 = 512;
 
+/// Takes what a queue needs of the system.
+pub(crate) fn open_queue(id: u16, target: &UblkDev) -> Result<(UblkQueue<'_>, Runtime), UblkError> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    Ok((UblkQueue::new(id, target)?, runtime))
+}
+
 /// Runs until the device is stopped. A request that arrives while there is a `deadline` fails at it.
 pub(crate) fn serve_queue(
-    id: u16,
+    (queue, runtime): (UblkQueue<'_>, Runtime),
     target: &UblkDev,
     device: &dyn BlockDevice,
     deadline: impl Fn() -> Option<Instant>,
     farewell: fn() -> BoxFuture<'static, ()>,
 ) -> Result<(), UblkError> {
     let mut buffers = target.alloc_queue_io_bufs();
-    let queue = UblkQueue::new(id, target)?
-        .submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    let queue = queue.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))?;
+    runtime.block_on(async {
         // SAFETY: libublk keeps this thread's ring in a thread-local cell that is set once, so its
         // descriptor stays open until the thread ends, after this future has.
         #[allow(unsafe_code)]

@@ -11,6 +11,21 @@ use libublk::ctrl::UblkCtrl;
 
 const MODE: u32 = 0o755;
 
+/// libublk writes its note only when the queues are running, and cannot always undo that.
+pub(crate) fn check_run_dir() -> io::Result<()> {
+    secure_run_dir()?;
+    let folder = UblkCtrl::run_dir();
+    let probe = format!("{folder}/rbc-{}", std::process::id());
+    let written = fs::write(&probe, "\n");
+    fs::remove_file(probe).ok();
+    written.map_err(|error| refusal(&format!("cannot write in {folder}"), &error))
+}
+
+fn refusal(what: &str, error: &io::Error) -> io::Error {
+    let advice = "ublk needs that folder, so make it writable, as with a tmpfs, or use --via loop";
+    io::Error::new(error.kind(), format!("{what}: {error}; {advice}"))
+}
+
 /// Makes it root's alone, and removes whatever another user may have put there.
 pub(crate) fn secure_run_dir() -> io::Result<()> {
     let folder = UblkCtrl::run_dir();
@@ -33,7 +48,5 @@ pub(crate) fn secure_run_dir() -> io::Result<()> {
         }
         Ok(())
     };
-    secure().map_err(|error: io::Error| {
-        io::Error::new(error.kind(), format!("cannot make {folder} private to root: {error}"))
-    })
+    secure().map_err(|error| refusal(&format!("cannot make {folder} private to root"), &error))
 }

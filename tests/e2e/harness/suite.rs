@@ -16,6 +16,8 @@ pub(crate) enum Need {
     Loop,
     /// This kernel has ublk, or the test runs in a VM whose kernel has.
     Ublk,
+    /// This kernel's ublk devices can grow. The VM's cannot, so no run requires it.
+    GrowingUblk,
     /// It runs in a VM with [`small_vm_mebibytes`] of memory and two blank disks.
     SmallVm,
     /// It starts a VM itself.
@@ -83,7 +85,7 @@ pub(crate) fn in_vm() -> bool {
 }
 
 impl Need {
-    fn is_met(self) -> bool {
+    pub(crate) fn is_met(self) -> bool {
         match self {
             Self::Root => rustix::process::geteuid().is_root(),
             Self::Loop => {
@@ -93,6 +95,12 @@ impl Need {
                         .all(|device| Path::new(device).exists())
             }
             Self::Ublk => has_ublk() || *HAS_VM,
+            Self::GrowingUblk => {
+                let system = rustix::system::uname();
+                let release = system.release().to_string_lossy();
+                let numbers = release.split(['.', '-']).map(|it| it.parse().unwrap_or(0));
+                numbers.ge([6, 16]) && has_ublk()
+            }
             Self::SmallVm => in_vm() || *HAS_VM,
             Self::Vm => *HAS_VM,
             Self::Program(name) => has_program(name),
@@ -145,7 +153,7 @@ impl Suite {
             })?)
         });
         let skipped = unmet.filter(|need| {
-            matches!(need, Need::GenuineReports | Need::Released | Need::Timed)
+            matches!(need, Need::GenuineReports | Need::GrowingUblk | Need::Released | Need::Timed)
                 || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));

@@ -42,6 +42,10 @@ spec:
         prometheus.io/port: {{ quote $port }}
     spec:
       {{- include "rbc.placement" (dict "root" $ "nodes" (keys $volume.nodes | sortAlpha)) | nindent 6 }}
+      {{- if eq ($volume.via | default "auto") "ublk" }}
+      # Some kernels refuse ublk in a pid namespace. There, `auto` takes loop instead.
+      hostPID: true
+      {{- end }}
       # rbc stops itself within 70 s.
       terminationGracePeriodSeconds: 80
       containers:
