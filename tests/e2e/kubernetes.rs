@@ -60,6 +60,12 @@ fn the_chart_passes_lint_and_refuses_bad_values() {
     assert!(rendered.contains("mountPath: /run/ublksrvd") && !rendered.contains("hostPID"));
     good["volumes"][&cluster.volume]["via"] = "ublk".into();
     assert!(run("template", &good).ok().contains("hostPID: true"));
+    let mut with_user = good.clone();
+    for (key, value) in [("etcdCA", "PEM"), ("etcdUser", "pg"), ("etcdPasswordSecret", "login")] {
+        with_user["volumes"][&cluster.volume][key] = value.into();
+    }
+    let rendered = run("template", &with_user).ok();
+    assert!(rendered.contains(r#"etcd_user = \"pg\""#) && rendered.contains("path: etcd-password"));
     run("lint --strict", &good).ok();
     run("lint --strict", &json!({})).ok();
     for (key, value, message) in [
@@ -67,6 +73,7 @@ fn the_chart_passes_lint_and_refuses_bad_values() {
         ("ledger", json!("file:x"), "ledger"),
         ("settings", json!({"timeuot": 5}), "timeuot"),
         ("etcdClientSecret", json!("client"), "etcdCA"),
+        ("etcdUser", json!("pg"), "etcdPasswordSecret"),
         ("sise", json!("1Gi"), "sise"),
     ] {
         let mut bad = good.clone();

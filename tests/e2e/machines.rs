@@ -8,7 +8,8 @@ use rbc_types::BLOCK;
 use serde_json::Value;
 
 use crate::harness::{
-    Cluster, Fault, FaultyDisk, Model, Need, Spec, Suite, Writer, eventually, own_address, succeed,
+    Cluster, Fault, FaultyDisk, LoopDisk, Model, Need, Spec, Suite, Writer, eventually,
+    own_address, succeed,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -19,6 +20,7 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop];
         a_restarted_primary_does_without_a_backup_whose_disk_hangs,
         disks_that_were_full_cost_no_consent,
+        a_discard_reaches_a_thin_block_device,
     );
     crate::tests!(suite, &[Need::Program("nbdinfo"), Need::Program("qemu-img")];
         a_discard_frees_space_on_every_node_and_shows_as_a_hole,
@@ -144,4 +146,20 @@ fn a_discard_frees_space_on_every_node_and_shows_as_a_hole() {
     );
     let runs = json("qemu-img", &["map", "-f", "raw", "--output=json"]);
     assert_eq!(data(runs, "start", |run| run["data"] == true), expected);
+}
+
+fn a_discard_reaches_a_thin_block_device() {
+    let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
+    let image = cluster.path("image");
+    std::fs::rename(cluster.disk("a"), &image).unwrap();
+    let disk = LoopDisk::over(&image);
+    std::os::unix::fs::symlink(&disk.0, cluster.disk("a")).unwrap();
+    cluster.serve("a");
+    let (mut client, used) = (cluster.client("a"), || image.metadata().unwrap().blocks() >> 11);
+    let empty = used();
+    Model::new().fill(&mut client);
+    eventually("the data is in place", || (used() >= empty + 16).then_some(()));
+    client.trim(0, 16 << 20).unwrap();
+    eventually("the space is free", || (used() <= empty + 2).then_some(()));
+    cluster.stop("a");
 }

@@ -1,7 +1,5 @@
 //! Opening the ledger that a URL names.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,12 +15,9 @@ use rbc_transport::ledger_identity;
 
 use crate::config::Config;
 use crate::error::usage;
+use crate::text::read_plain;
 use crate::url::{BackendUrl, LedgerUrl};
 use crate::{key, redact};
-
-/// Several times a system's whole bundle of authorities.
-const MAX_PEM_BYTES: u64 = 1 << 20;
-const MAX_PASSWORD_BYTES: u64 = 4096;
 
 /// PEM files for TLS to etcd, and a user there.
 pub struct EtcdFiles {
@@ -169,7 +164,8 @@ pub fn client_certificate(config: &Config) -> anyhow::Result<String> {
 
 /// PEM text, without a BOM, blank lines, or space around its lines.
 fn read_pem(path: &Path) -> anyhow::Result<String> {
-    let text = read(path, "a PEM file", MAX_PEM_BYTES)?;
+    let text = read_plain(path)
+        .map_err(|error| usage(format!("cannot read {}: {error}", path.display())))?;
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
     Ok(lines.filter(|line| !line.is_empty()).flat_map(|line| [line, "\n"]).collect())
 }
@@ -177,24 +173,11 @@ fn read_pem(path: &Path) -> anyhow::Result<String> {
 /// Without a BOM or the end of its line.
 fn read_password(path: &Path) -> anyhow::Result<String> {
     // The password itself may have been given, so no error shows a path.
-    let text = read(path, "a password", MAX_PASSWORD_BYTES).map_err(|error| {
-        usage(error.to_string().replacen(&path.display().to_string(), "etcd_password_file", 1))
-    })?;
+    let text = read_plain(path)
+        .map_err(|error| usage(format!("cannot read etcd_password_file: {error}")))?;
     redact::note(text.as_bytes());
     match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
         "" => Err(usage("etcd_password_file is empty; put the password into it")),
         password => Ok(password.to_owned()),
     }
-}
-
-fn read(path: &Path, what: &str, most: u64) -> anyhow::Result<String> {
-    let (place, mut bytes) = (path.display(), Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(most + 1).read_to_end(&mut bytes))
-        .map_err(|error| usage(format!("cannot read {place}: {error}")))?;
-    let refuse = |why: &str| usage(format!("{place} is not {what}: it {why}; name another file"));
-    if bytes.len() as u64 > most {
-        return Err(refuse(&format!("has over {} KiB", most >> 10)));
-    }
-    String::from_utf8(bytes).map_err(|_| refuse("is not text"))
 }

@@ -149,7 +149,7 @@ fn a_disk_image_in_place_of_a_file_for_etcd_gets_a_short_refusal() {
         let [small, image] = ["small", "a.img"].map(|file| format!("{name} = '{file}'"));
         cluster.replace_in_config(&small, &image);
         let ran = cluster.rbc("a", &["authority"]);
-        ran.fails(2, "it has over");
+        ran.fails(2, "it is over the limit");
         assert!(ran.stderr.len() < 300, "{ran:?}");
         cluster.replace_in_config(&image, &small);
     }

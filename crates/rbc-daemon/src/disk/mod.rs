@@ -170,26 +170,13 @@ mod tests {
     #[tokio::test]
     async fn a_discard_frees_its_blocks_and_no_others() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let check = async |path: &Path| {
-            let disk = FileDisk::open(path, Engine::Auto).await.unwrap();
-            let ones = Buffer::copy_of(&vec![1; 1024 * BLOCK]).freeze();
-            disk.write(0, ones, Durability::Synchronous).await.unwrap();
-            disk.discard(1, 1022).await.unwrap();
-            assert!(file.as_file().metadata().unwrap().blocks() * 512 < 64 * BLOCK_BYTES);
-            for block in [0, 1023] {
-                assert_eq!(*disk.read(block, 1).await.unwrap(), [1; BLOCK]);
-            }
-        };
-        check(file.path()).await;
-        // Only root gets a block device.
-        if let Ok(device) =
-            rbc_loop::run_program("losetup", &["--find", "--show"], file.path(), None)
-        {
-            let device = Path::new(device.trim());
-            // It is detached when its last user has closed it, even after a failure.
-            let _user = File::open(device).unwrap();
-            rbc_loop::run_program("losetup", &["--detach"], device, None).unwrap();
-            check(device).await;
+        let disk = FileDisk::open(file.path(), Engine::Auto).await.unwrap();
+        let ones = Buffer::copy_of(&vec![1; 1024 * BLOCK]).freeze();
+        disk.write(0, ones, Durability::Synchronous).await.unwrap();
+        disk.discard(1, 1022).await.unwrap();
+        assert!(file.as_file().metadata().unwrap().blocks() * 512 < 64 * BLOCK_BYTES);
+        for block in [0, 1023] {
+            assert_eq!(*disk.read(block, 1).await.unwrap(), [1; BLOCK]);
         }
     }
 

@@ -34,6 +34,10 @@ etcd_ca = "etcd-ca.pem"
 etcd_cert = "tls.crt"
 etcd_key = "tls.key"
 {{- end }}
+{{- with .etcdUser }}
+etcd_user = {{ toJson . }}
+etcd_password_file = "etcd-password"
+{{- end }}
 {{- range $name, $node := .nodes }}
 nodes.{{ toJson $name }} = {{ toJson $node.address }}
 disks.{{ toJson $name }} = {{ toJson $node.disk }}

@@ -97,6 +97,9 @@ spec:
               {{- with $volume.etcdClientSecret }}
               - secret: {name: {{ quote . }}}
               {{- end }}
+              {{- with $volume.etcdPasswordSecret }}
+              - secret: {name: {{ quote . }}, items: [{key: password, path: etcd-password}]}
+              {{- end }}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: run, hostPath: {path: /run/rbc, type: DirectoryOrCreate}}
         - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
