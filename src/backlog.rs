@@ -66,6 +66,8 @@ pub(crate) fn flush() {
 }
 
 fn write_for_ever() {
+    // Later threads inherit this, and the node warns if it cannot be set.
+    rustix::process::configure_io_flusher_behavior(true).ok();
     loop {
         let lines = {
             let filled = CHANGED.wait_while(lock(), |backlog| backlog.waiting.is_empty());

@@ -113,7 +113,10 @@ mod tests {
             fingerprint(&text)
         };
         assert_eq!(with("one\nline\n"), with("\u{feff}one \r\n\r\nline"));
-        assert_ne!(with("one"), with(&format!("one{}two", "\n".repeat(2 << 20))));
+        assert_ne!(with("one"), with(&format!("one{}two", "\n".repeat((1 << 20) - 6))));
+        std::fs::write(file.path(), "\n".repeat(2 << 20)).unwrap();
+        let config = Config::parse("/v.toml".into(), &text).unwrap();
+        assert!(Access::read(&config).err().unwrap().to_string().contains("over the limit"));
     }
 
     #[test]

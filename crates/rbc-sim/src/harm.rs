@@ -194,7 +194,17 @@ impl Harm {
 
     /// Whether one of them has all of its data too, so that a consent need lose nothing.
     pub(crate) fn has_whole_witness(&self, world: &World) -> bool {
-        self.witnesses(world).iter().any(|(name, _)| !self.changed.contains_key(name))
+        let is_in_memory = world.ledger.record().commit == Commit::Memory;
+        let witnesses = self.witnesses(world);
+        let processes = &world.seen.lock().copies.processes;
+        // The node's next process may have been the last to have a flush that no disk had.
+        let has_crashed = |name: &String| {
+            let mut own = processes.values().filter(|it| it.name == *name);
+            own.any(|it| it.has_crashed() && it.runtime.died() >= self.began)
+        };
+        let is_whole =
+            |name| !(self.changed.contains_key(name) || is_in_memory && has_crashed(name));
+        witnesses.iter().any(|(name, _)| is_whole(name))
     }
 
     pub(crate) fn is_witness(&self, world: &World, node: &str) -> bool {

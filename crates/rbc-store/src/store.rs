@@ -309,11 +309,10 @@ impl Store {
         spot_check::spot_check(&self.core, size).await
     }
 
-    /// Makes one request, which shows in [`Store::health`] if it hangs.
+    /// Makes one request, which shows in [`Store::health`] if it hangs. Even a failed disk is
+    /// tried, because a stop writes to it.
     pub async fn try_disk(&self) {
-        if self.core.lock().check().is_ok() {
-            self.core.disk().read(0, 1).await.ok();
-        }
+        self.core.disk().read(0, 1).await.ok();
     }
 
     /// Writes the superblocks again, which shows a disk that still reads but takes no writes.

@@ -33,7 +33,7 @@ pub(super) async fn ledger_place(config: &Config, probe: Option<LedgerProbe>) ->
     let probed = match (exposure::of_ledger(config), probe) {
         (Some(danger), _) => Ok(Some(danger)),
         (None, Some(probe)) => probe.run().await,
-        (None, None) => return Verdict::Skipped.on("ledger place", "this needs the key"),
+        (None, None) => Ok(None),
     };
     match probed {
         Ok(Some(danger)) => Verdict::Warning.on("ledger place", danger),
