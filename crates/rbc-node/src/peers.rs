@@ -17,8 +17,11 @@ pub(crate) struct Peers {
     own: Weak<dyn Peer>,
     network: Arc<dyn Network>,
     register: Arc<Register>,
-    others: Mutex<BTreeMap<String, (NodeEntry, Arc<dyn Peer>)>>,
+    others: Mutex<BTreeMap<String, Link>>,
 }
+
+/// A peer, and the entry that it was made for.
+type Link = (NodeEntry, Arc<dyn Peer>);
 
 pub(crate) struct PeerSource {
     peer: Arc<dyn Peer>,

@@ -178,8 +178,9 @@ fn nothing_takes_an_index_while_paused() {
 #[test]
 fn what_a_flow_sends_of_writes_2_to_4() {
     let cost = batch_cost();
-    // Its ballot, and the acknowledgements as index and credit.
-    let table: [(_, &[(u64, u64)], &[u64]); 7] = [
+    /// An index, and the credit.
+    type Ack = (u64, u64);
+    let table: [(_, &[Ack], &[u64]); 7] = [
         (BALLOT, &[], &[]),
         (BALLOT, &[(1, 0)], &[]),
         (BALLOT, &[(1, 1)], &[2]),

@@ -96,3 +96,19 @@ fn a_primary_comes_back_once_the_namesake_that_replaced_it_has_gone() {
         assert_eq!(cast.read('a').await, 2);
     });
 }
+
+#[test]
+fn a_disk_that_hangs_after_it_has_failed_makes_a_stop_unsafe() {
+    simulate(async {
+        let cast = flushed("ab").await;
+        cast.disks[&'b'].fail_one_in(1);
+        cast.write('a', 2, true).await.await.unwrap().unwrap();
+        sleep(TIMEOUT).await;
+        cast.disks[&'b'].fail_one_in(0);
+        sleep(TIMEOUT).await;
+        assert!(cast.node('b').status().await.safe_to_stop);
+        cast.disks[&'b'].hang(true);
+        sleep(TIMEOUT * 2).await;
+        assert!(!cast.node('b').status().await.safe_to_stop);
+    });
+}
