@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use rbc_config::{Attachment, Target};
 use rbc_node::Status;
+use tracing::Level;
 
 use crate::cli::{AttachArgs, LogFormat};
 use crate::progress::Progress;
@@ -16,6 +17,10 @@ pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {
     let mut options =
         vec![format!("--log-level={}", log.log_level), format!("--log-format={format}")];
     options.extend(args.disk.overwrite.then(|| "--overwrite".into()));
+    let has_log_options = log.log_format == LogFormat::Json || log.log_level != Level::INFO;
+    if has_log_options && target.run_dir.is_locked() {
+        warn!("the node already runs, and keeps the log's level and format that it started with");
+    }
     let wanted = Attachment { disk, via, takeover: args.takeover, wait: args.wait, options };
     let mut bar = Progress::start();
     let show = move |status: &Status| match status.is_copying() {

@@ -9,8 +9,19 @@ use rbc_node::RegisterError;
 
 use crate::output::Stderr;
 
+/// An error may quote its input.
+const MAX_MESSAGE_BYTES: usize = 8192;
+
 pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
-    writeln!(Stderr, "{ERROR_PREFIX}{error:#}").ok();
+    // Secrets go first, because half of one would not be known for what it is.
+    let mut message = redact::text(&format!("{error:#}")).to_string();
+    if message.len() > MAX_MESSAGE_BYTES {
+        let kept = MAX_MESSAGE_BYTES / 2;
+        let cut =
+            message.floor_char_boundary(kept)..message.ceil_char_boundary(message.len() - kept);
+        message.replace_range(cut.clone(), &format!(" [{} bytes are left out] ", cut.len()));
+    }
+    writeln!(Stderr, "{ERROR_PREFIX}{message}").ok();
     ExitCode::from(match error.downcast_ref() {
         Some(CommandError::Relayed(_, status)) => *status,
         Some(CommandError::Usage(_) | CommandError::OtherVolume(_)) => 2,

@@ -58,7 +58,7 @@ pub(crate) fn run(common: &Common, args: InitArgs) -> anyhow::Result<()> {
             key.display()
         ),
         None => say!(
-            "Copy {} to every node. The key is in no file, so give each node --key-command or RBC_KEY_COMMAND. Without the key, the data is lost.",
+            "Copy {} to every node. The key is in no file, so give each node --key-command or RBC_KEY_COMMAND; under systemd, set that with `Environment=` in `systemctl edit rbc@{name}`. Without the key, the data is lost.",
             config.display()
         ),
     }

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use rbc_daemon::Via;
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::counter::{Counter, Medium};
 use self::machines::{Cluster, Machine, PlainDisk};
@@ -16,10 +17,11 @@ use self::machines::{Cluster, Machine, PlainDisk};
 const MAX_GUESSES: u64 = 10;
 
 pub(crate) fn run(via: &Via, keep: bool) -> anyhow::Result<()> {
-    // Ctrl-C ends the nodes, and so the demo, which then still cleans up.
-    rbc_config::block_on(async {
-        Ok(tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt()).map(drop)?)
-    })?;
+    // Ctrl-C ends the nodes, and so the demo, which then still cleans up. Without its terminal it
+    // runs to its end, as the nodes do.
+    for kind in [SignalKind::interrupt(), SignalKind::hangup()] {
+        rbc_config::block_on(async { Ok(signal(kind).map(drop)?) })?;
+    }
     let folder = tempfile::Builder::new()
         .prefix("rbc-demo-")
         .disable_cleanup(keep)

@@ -1,8 +1,11 @@
 //! `init`, `status`, `demo` and the configuration file.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Cluster, Model, Need, Ran, Spec, Suite};
 
@@ -14,6 +17,7 @@ pub(crate) fn add(suite: &mut Suite) {
         files_saved_on_windows_and_odd_paths_work,
         a_bad_configuration_is_refused_by_name,
         the_demo_over_nbd_keeps_its_folder_on_request,
+        the_demo_cleans_up_after_its_terminal_has_closed,
     );
     crate::tests!(suite, &[Need::Loop]; the_demo_on_ext4_cleans_up);
 }
@@ -166,6 +170,19 @@ fn demo(options: &[&str], medium: &str) -> usize {
 
 fn the_demo_over_nbd_keeps_its_folder_on_request() {
     assert_eq!(demo(&["--via", "nbd:socket", "--keep"], "over NBD"), 1);
+}
+
+fn the_demo_cleans_up_after_its_terminal_has_closed() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut demo = Command::new(env!("CARGO_BIN_EXE_rbc"));
+    demo.args(["demo", "--via", "nbd:socket"]).current_dir(folder.path());
+    let mut demo = demo.env("TMPDIR", folder.path()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with("On rbc")));
+    drop(lines);
+    kill_process(Pid::from_child(&demo), Signal::HUP).unwrap();
+    assert!(demo.wait().unwrap().success());
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
 fn the_demo_on_ext4_cleans_up() {

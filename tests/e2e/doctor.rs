@@ -116,11 +116,11 @@ fn it_warns_of_a_ledger_in_the_hosts_reach() {
     for (ledger, verdict, text) in [
         ("'etcd://localhost:1'\netcd_ca = 'ca.pem'", "warning", "one of the volume's nodes"),
         ("'etcd://ledger.invalid:1'", "warning", "without TLS"),
-        ("'etcd://ledger.invalid:1'\netcd_ca = 'ca.pem'", "ok", "elsewhere"),
+        ("'etcd://ledger.invalid:1'\netcd_ca = 'ca.pem'", "skipped", "elsewhere"),
         (
             "'etcd://ledger.invalid:1'\netcd_ca = 'ca.pem'\netcd_cert = 'ca.pem'\netcd_key = 'ca.pem'",
-            "ok",
-            "",
+            "skipped",
+            "needs the key",
         ),
     ] {
         cluster.configure_node("a", |text| {

@@ -3,20 +3,26 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use rbc_types::BLOCK;
 use serde_json::Value;
 
 use crate::harness::{
-    Cluster, Fault, FaultyDisk, LoopDisk, Model, Need, Spec, Suite, Writer, eventually,
-    own_address, succeed,
+    Cluster, Fault, FaultyDisk, LoopDisk, Model, Mount, Need, Relay, Spec, Suite, Writer,
+    eventually, own_address, sh, succeed,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
         a_second_vm_under_the_primarys_name_neither_fences_it_nor_strands_it,
-        a_backup_of_a_huge_volume_rejoins_under_writes_to_the_last_block,
+        a_primary_that_a_namesake_has_fenced_says_so_before_a_consent,
     );
+    crate::timed_tests!(suite, &[];
+        a_backup_of_a_huge_volume_rejoins_under_writes_to_the_last_block,
+        scattered_blocks_reach_a_distant_backup,
+    );
+    crate::tests!(suite, &[Need::Root]; a_write_that_a_full_file_system_refuses_spoils_nothing);
     crate::tests!(suite, &[Need::Loop];
         a_restarted_primary_does_without_a_backup_whose_disk_hangs,
         disks_that_were_full_cost_no_consent,
@@ -69,17 +75,21 @@ fn disks_that_were_full_cost_no_consent() {
     assert_eq!(cluster.protected("a")["rollbacks_accepted"], 0);
 }
 
-fn a_second_vm_under_the_primarys_name_neither_fences_it_nor_strands_it() {
-    let mut cluster = Cluster::start(Spec { settings: "timeout = 2", ..Spec::default() });
-    let writer = Writer::start(cluster.socket("a"), Model::new());
+fn start_twin(cluster: &mut Cluster) {
     std::fs::copy(cluster.snapshot("a", "clone"), cluster.disk("twin")).unwrap();
-    // The primary's address leads there to the twin itself, so only the backup can tell.
+    // The primary's address leads there to the twin itself, so only a backup can tell.
     let (first, own) = (cluster.addresses["a"].clone(), format!("{}:7400", own_address()));
     cluster.configure_node("twin", |text| text.replace(&first, &own));
     cluster.addresses.insert("twin".into(), own);
     cluster.environment.insert(("twin", "RBC_NODE"), "a".into());
     cluster.environment.insert(("twin", "RBC_RUN_DIR"), cluster.path("twin-run").into());
     cluster.serve("twin");
+}
+
+fn a_second_vm_under_the_primarys_name_neither_fences_it_nor_strands_it() {
+    let mut cluster = Cluster::start(Spec { settings: "timeout = 2", ..Spec::default() });
+    let writer = Writer::start(cluster.socket("a"), Model::new());
+    start_twin(&mut cluster);
     cluster.reason("twin", "another process under this node's name");
     writer.advances();
     assert_eq!(writer.rounds().errors, 0);
@@ -92,10 +102,51 @@ fn a_second_vm_under_the_primarys_name_neither_fences_it_nor_strands_it() {
     model.check(&mut cluster.client("a"));
 }
 
-fn a_backup_of_a_huge_volume_rejoins_under_writes_to_the_last_block() {
+/// With no backup and an address that leads to itself, the twin cannot tell itself from a restart.
+fn a_primary_that_a_namesake_has_fenced_says_so_before_a_consent() {
+    let mut cluster =
+        Cluster::start(Spec { nodes: &["a"], settings: "timeout = 1", ..Spec::default() });
+    cluster.device("a");
+    start_twin(&mut cluster);
+    cluster.device("twin");
+    cluster.state("a", "needs-consent");
+    let warnings = cluster.outage("a", "")["warnings"].to_string();
+    assert!(warnings.contains("a second VM of this name"), "{warnings}");
+}
+
+/// Two nodes, with the links that delay their round trips.
+fn apart(mebibytes: u64, delay: Duration) -> (Cluster, [Relay; 2]) {
     // Deleting so large a file from a disk can stall that for minutes.
-    let spec = Spec { mebibytes: 15 << 20, parent: Some(Path::new("/dev/shm")), ..Spec::default() };
-    let mut cluster = Cluster::start(spec);
+    let spec = Spec { mebibytes, parent: Some(Path::new("/dev/shm")), ..Spec::default() };
+    let mut cluster = Cluster::create(spec);
+    let links = [("a", "b"), ("b", "a")].map(|(from, to)| {
+        let address = cluster.addresses[to].clone();
+        let link = Relay::delayed(&address, delay);
+        cluster.configure_node(from, |text| text.replace(&address, &link.address));
+        link
+    });
+    ["b", "a"].iter().for_each(|node| cluster.serve(node));
+    cluster.protected("a");
+    (cluster, links)
+}
+
+/// Starts b, and waits until it is a member. If the test `is_timed`, that must take under `limit`.
+fn rejoin(cluster: &mut Cluster, is_timed: bool, limit: Duration, mut meanwhile: impl FnMut()) {
+    let began = Instant::now();
+    cluster.serve("b");
+    eventually("b has rejoined", || {
+        meanwhile();
+        (cluster.status("a")["anchored"] == false).then_some(())
+    });
+    println!("it rejoined in {:?}", began.elapsed());
+    assert!(!is_timed || began.elapsed() < limit);
+    cluster.protected("a");
+    cluster.kill(&["a"]);
+    cluster.attach("b", &["--takeover"]).ok();
+}
+
+fn a_backup_of_a_huge_volume_rejoins_under_writes_to_the_last_block(is_timed: bool) {
+    let (mut cluster, _links) = apart(15 << 20, Duration::from_millis(1));
     let mut client = cluster.client("a");
     let (last, mut version) = (client.size() - BLOCK as u64, 0u8);
     let mut write = || {
@@ -104,14 +155,61 @@ fn a_backup_of_a_huge_volume_rejoins_under_writes_to_the_last_block() {
     };
     cluster.stop("b");
     write();
-    cluster.serve("b");
-    eventually("b has rejoined", || {
-        write();
-        (cluster.status("a")["state"] == "protected").then_some(())
-    });
-    cluster.kill(&["a"]);
-    cluster.attach("b", &["--takeover"]).ok();
+    rejoin(&mut cluster, is_timed, Duration::from_secs(2), write);
     assert_eq!(cluster.client("b").read(last, BLOCK as u32).unwrap(), [version; BLOCK]);
+}
+
+fn scattered_blocks_reach_a_distant_backup(is_timed: bool) {
+    let (mut cluster, _links) = apart(100 << 10, Duration::from_millis(20));
+    let mut client = cluster.client("a");
+    let places = (0..2000).map(|nth| nth * (50 << 20));
+    cluster.stop("b");
+    places.clone().for_each(|at| client.write(at, &[1; BLOCK], false).unwrap());
+    client.flush().unwrap();
+    rejoin(&mut cluster, is_timed, Duration::from_secs(6), || ());
+    let mut client = cluster.client("b");
+    places.for_each(|at| assert!(client.read(at, BLOCK as u32).unwrap() == [1; BLOCK]));
+}
+
+/// Its journal record finds room, and its data does not.
+fn a_write_that_a_full_file_system_refuses_spoils_nothing() {
+    for (nodes, crashes) in [(&["a"][..], false), (&["a", "b"], false), (&["a", "b"], true)] {
+        let mut cluster = Cluster::create(Spec { nodes, ..Spec::default() });
+        let small = cluster.path("small");
+        std::fs::create_dir(&small).unwrap();
+        sh(&format!("mount -t tmpfs -o size=120M tmpfs {}", small.display()));
+        let _mount = Mount(small.clone());
+        for node in nodes.iter().rev() {
+            let file = small.join(node).display().to_string();
+            sh(&format!("truncate -s {} {file} && fallocate -l 49M {file}", cluster.disk_bytes));
+            std::fs::remove_file(cluster.disk(node)).unwrap();
+            std::os::unix::fs::symlink(file, cluster.disk(node)).unwrap();
+            cluster.serve(node);
+        }
+        cluster.protected("a");
+        let (mut client, mut model) = (cluster.client("a"), Model::new());
+        model.write(&mut client, 257..512).and_then(|()| model.flush(&mut client)).unwrap();
+        std::fs::write(small.join("filler"), vec![1; 64 << 20]).unwrap_err();
+        model.write(&mut client, 256..512).and_then(|()| model.flush(&mut client)).unwrap_err();
+        if crashes {
+            cluster.kill(&["a"]);
+        }
+        std::fs::remove_file(small.join("filler")).unwrap();
+        for node in nodes.iter().rev() {
+            if !crashes || *node == "b" {
+                cluster.state(node, "failed");
+                cluster.stop(node);
+            }
+            cluster.serve(node);
+        }
+        // Unless it had left its mark by then.
+        let is_settled = |it: &Value| it["state"] == "needs-consent" || it["device"].is_string();
+        if crashes && cluster.wait("a", "it has decided", is_settled)["device"].is_null() {
+            cluster.accept("a", "");
+        }
+        model.check(&mut cluster.client("a"));
+        assert_eq!(cluster.protected("a")["damaged_blocks"], 0);
+    }
 }
 
 fn a_discard_frees_space_on_every_node_and_shows_as_a_hole() {

@@ -44,7 +44,8 @@ fn a_backup_whose_data_is_destroyed_notices_and_mends_it() {
 }
 
 fn a_routine_scrub_keeps_the_node_ready_and_finds_a_single_block() {
-    let mut cluster = Cluster::create(Spec { settings: "scrub_interval = 1", ..Spec::default() });
+    let mut cluster =
+        Cluster::create(Spec { settings: "scrub_interval = '1s'", ..Spec::default() });
     let address = monitor(&mut cluster, "b");
     ["b", "a"].iter().for_each(|node| cluster.serve(node));
     cluster.protected("a");

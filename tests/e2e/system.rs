@@ -18,7 +18,7 @@ const MIB: usize = 1 << 20;
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop];
         loop_takes_direct_requests_from_memory_aligned_to_512_bytes,
-        parts_of_one_block_that_arrive_together_are_all_kept,
+        a_block_that_arrives_in_two_parts_is_written_at_once,
         loop_discards_and_zeroes_over_4_gib,
     );
     crate::tests!(suite, &[Need::GrowingUblk]; ublk_grows_while_it_is_open);
@@ -85,31 +85,30 @@ fn loop_takes_direct_requests_from_memory_aligned_to_512_bytes() {
     }
 }
 
-fn parts_of_one_block_that_arrive_together_are_all_kept() {
-    const BLOCKS: usize = 200;
+fn a_block_that_arrives_in_two_parts_is_written_at_once() {
     let cluster = over_loop(32);
     let device = cluster.device("a");
-    let file = file_beneath(&device);
-    file.write_all_at(&vec![0xFF; BLOCKS * 4096], 0).unwrap();
-    // Each thread has one sector of every block. The first zeroes its own.
-    let together = std::sync::Barrier::new(8);
-    let change = |sector: u8| {
-        let results = (0..BLOCKS as u64).map(|block| {
-            let at = block * 4096 + u64::from(sector) * 512;
-            together.wait();
-            match sector {
-                0 => fallocate(&file, FallocateFlags::ZERO_RANGE, at, 512).map_err(Into::into),
-                _ => file.write_all_at(&[sector; 512], at),
-            }
-        });
-        Vec::from_iter(results).into_iter().for_each(Result::unwrap);
+    let (file, above) = (file_beneath(&device), open_direct(&device));
+    let read = || {
+        let mut found = Buffer::zeroed(1);
+        above.read_exact_at(&mut found, 0).unwrap();
+        found.to_vec()
     };
-    std::thread::scope(|scope| (0..8).for_each(|sector| drop(scope.spawn(move || change(sector)))));
-    let mut found = Buffer::zeroed(BLOCKS);
-    open_direct(&device).read_exact_at(&mut found, 0).unwrap();
-    for (nth, sector) in found.chunks(512).enumerate() {
-        assert!(sector == [nth as u8 % 8; 512], "sector {nth} has {}", sector[0]);
+    let (head, tail) = (0..512, 512..4096);
+    for (old, new, parts) in
+        [(0, 1, [&head, &tail]), (1, 2, [&tail, &head]), (2, 0, [&head, &tail])]
+    {
+        for part in parts {
+            assert!(read() == [old; 4096]);
+            let (at, length) = (part.start, part.end - part.start);
+            match new {
+                0 => fallocate(&file, FallocateFlags::ZERO_RANGE, at, length).unwrap(),
+                _ => file.write_all_at(&vec![new; length as usize], at).unwrap(),
+            }
+        }
+        assert!(read() == [new; 4096]);
     }
+    assert!(file.write_all_at(&[1; 512], 512).is_err());
 }
 
 fn loop_discards_and_zeroes_over_4_gib() {

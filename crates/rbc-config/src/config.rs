@@ -1,6 +1,6 @@
 //! A volume's configuration file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use rbc_attest::Source;
 use rbc_daemon::Engine;
 use rbc_node::Settings;
-use rbc_recovery::NodeEntry;
+use rbc_recovery::{NodeEntry, Record};
 use rbc_store::Options;
 use rbc_transport::KeyPin;
 use rbc_types::{Digest, VolumeId};
@@ -22,7 +22,7 @@ use crate::places::only_configuration;
 use crate::policy::AttestationConfig;
 use crate::text::{beside, from_toml, read_text};
 use crate::units::{parse_seconds, parse_size};
-use crate::url::LedgerUrl;
+use crate::url::{BackendUrl, LedgerUrl};
 
 /// `docs/configuration.md` describes each key.
 #[derive(Deserialize)]
@@ -165,6 +165,23 @@ impl Config {
         self.nodes.get(node).is_some_and(|address| self.ledger.backend.is_at(address))
     }
 
+    /// The lines that have no effect, each with what to do.
+    pub(crate) fn ignored(&self, record: Option<&Record>) -> Vec<String> {
+        let is_unknown = |name: &&String| {
+            record.is_some_and(|it| it.nodes.iter().all(|node| !same_name(&node.name, name)))
+        };
+        let names = BTreeSet::from_iter(self.nodes.keys().chain(self.disks.keys()));
+        let unknown = names.into_iter().filter(is_unknown).map(|name| {
+            format!("the volume has no node {name:?}, so its lines have no effect; remove them, or run `rbc reconfigure --add`")
+        });
+        let is_for_etcd = self.etcd_ca.is_some() || self.etcd_compact.is_some();
+        let needless =
+            (is_for_etcd && matches!(self.ledger.backend, BackendUrl::File(_))).then(|| {
+                "the ledger is a file, so the etcd_ settings have no effect; remove them".into()
+            });
+        unknown.chain(needless).collect()
+    }
+
     pub(crate) fn store_options(&self) -> Options {
         let default = Options::DEFAULT;
         Options {
@@ -274,6 +291,10 @@ fn timeout<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::E
 
 fn scrub_interval<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
     parsed(input, |text| match parse_seconds(text)? {
+        // Whoever writes 7 has days or hours in mind.
+        short if short.as_secs() < 3600 && !text.trim().ends_with('s') => Err(format!(
+            "{text} would mean seconds; write \"{text}s\" if you mean it, or 604800 for a week"
+        )),
         interval if interval >= Duration::from_secs(1) => Ok(Some(interval)),
         _ => Err("it must be at least 1 second".into()),
     })

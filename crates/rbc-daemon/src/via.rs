@@ -2,11 +2,15 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::str::FromStr;
+use std::time::Duration;
+
+use rbc_loop::run_program;
 
 use crate::disk::check_io_uring;
 use crate::socket::check_socket_path;
+
+const LOAD_PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Via {
@@ -50,8 +54,7 @@ impl Via {
     /// Settles `Auto`, and checks what can be checked without making a device.
     pub fn resolve(&self) -> Result<Self, String> {
         let has_ublk = || {
-            let load =
-                || Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status().is_ok();
+            let load = || run_program("modprobe", &[], "ublk_drv".as_ref(), LOAD_PATIENCE).is_ok();
             let has_driver = rbc_ublk::is_available() || (load() && rbc_ublk::is_available());
             has_driver && check_io_uring().is_ok()
         };

@@ -20,6 +20,7 @@ use api::compare::{CompareTarget, TargetUnion};
 const COMPACT_EVERY: u64 = 1000;
 /// Keys in one answer to a listing.
 const PAGE_KEYS: i64 = 5000;
+const NOT_ALONE: &str = "etcd may have other users, or hides some keys from this one, so rbc does not compact it; run it with --auto-compaction-retention and set etcd_compact = false, or it will fill up";
 
 /// A ledger in etcd, under the keys `rbc/LABEL`.
 pub struct EtcdLedger {
@@ -121,8 +122,13 @@ impl Backend for EtcdLedger {
 
     /// No history has this revision, but etcd checks the permission first.
     async fn try_compaction(&self) -> Option<String> {
-        may_compact(&self.cluster, self.compaction).await.then_some(())?;
-        compact(&self.cluster, -1).await.err()
+        match self.compaction {
+            Compaction::Never => None,
+            allowed if may_compact(&self.cluster, allowed).await => {
+                compact(&self.cluster, -1).await.err()
+            }
+            _ => Some(NOT_ALONE.into()),
+        }
     }
 }
 
@@ -169,9 +175,7 @@ impl EtcdLedger {
         let has_warned = self.has_warned.clone();
         tokio::spawn(async move {
             if !may_compact(&cluster, compaction).await {
-                return has_warned.call_once(|| tracing::warn!(
-                    "etcd may have other users, so rbc does not compact it; run it with --auto-compaction-retention, or it will fill up"
-                ));
+                return has_warned.call_once(|| tracing::warn!("{NOT_ALONE}"));
             }
             let revision = newest.saturating_sub(COMPACT_EVERY.cast_signed());
             if let Err(problem) = compact(&cluster, revision).await {

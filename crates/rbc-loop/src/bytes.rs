@@ -2,24 +2,26 @@
 //!
 //! The loop device's sectors are whole blocks, but the kernel can cut a request anywhere between
 //! 512 bytes: FUSE does after 256 pages of memory, and Linux 6.1 after 4 GiB of zeros. The two parts
-//! of that block may then arrive together.
+//! of that block come in any order. The first waits here, so that the block is written at once. No
+//! caller can tell, because its request ends only when both have been answered.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use rbc_types::{BLOCK, BLOCK_BYTES, BlockDevice, DeviceError, Plaintext};
-use tokio::sync::RwLock;
+use rbc_types::{BLOCK, BLOCK_BYTES, BlockDevice, Buffer, DeviceError, Mutex, Plaintext};
+
+/// Far more than the cuts in the 128 requests of a loop device's queue. Further parts are refused.
+const MAX_WAITING: usize = 2048;
 
 pub(crate) struct ByteDevice {
     device: Arc<dyn BlockDevice>,
-    /// Exclusive from the read of a block that changes in part until its write, so that no other
-    /// change is undone. Changes of whole blocks share it.
-    changes: RwLock<()>,
+    /// Blocks that have one of their parts, each with the range that it lacks.
+    waiting: Mutex<Vec<(Range<u64>, Plaintext)>>,
 }
 
 impl ByteDevice {
     pub(crate) fn new(device: Arc<dyn BlockDevice>) -> Self {
-        Self { device, changes: RwLock::new(()) }
+        Self { device, waiting: Mutex::default() }
     }
 
     pub(crate) fn size(&self) -> u64 {
@@ -53,7 +55,6 @@ impl ByteDevice {
         async move {
             for (part, data) in parts? {
                 if is_whole(&part) {
-                    let _shared = this.changes.read().await;
                     // The loop driver turns FUA into a write and a flush.
                     this.device.write(part.start, data, false).await?;
                 } else {
@@ -69,7 +70,6 @@ impl ByteDevice {
     pub(crate) async fn zero(&self, offset: u64, length: u64) -> Result<(), DeviceError> {
         for part in self.split(offset, length)? {
             if is_whole(&part) {
-                let _shared = self.changes.read().await;
                 self.device.zero(part.start, part.end - part.start, false).await?;
             } else {
                 self.patch(part, |bytes| bytes.fill(0)).await?;
@@ -82,16 +82,36 @@ impl ByteDevice {
         self.device.flush().await
     }
 
-    /// Changes a `part` of one block.
+    /// Fills in a `part` of one block, and writes that if it is the second.
     async fn patch(
         &self,
         part: Range<u64>,
-        change: impl FnOnce(&mut [u8]),
+        fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), DeviceError> {
-        let _alone = self.changes.write().await;
-        let (mut block, inside) = self.read(part.start, (part.end - part.start) as usize).await?;
-        change(&mut block.expose_mut()[inside.clone()]);
-        self.device.write(part.start - inside.start as u64, block, false).await
+        let start = part.start - part.start % BLOCK_BYTES;
+        let rest = match (part.start - start, part.end - start) {
+            (0, _) => part.end..start + BLOCK_BYTES,
+            (_, BLOCK_BYTES) => start..part.start,
+            _ => return Err(DeviceError::Malformed),
+        };
+        let whole = {
+            let mut waiting = self.waiting.lock();
+            let first = waiting.iter().position(|(lacking, _)| *lacking == part);
+            let mut block =
+                first.map_or_else(|| Buffer::zeroed(1).into(), |it| waiting.remove(it).1);
+            fill(
+                &mut block.expose_mut()[(part.start - start) as usize..(part.end - start) as usize],
+            );
+            match first {
+                Some(_) => block,
+                None if waiting.len() >= MAX_WAITING => return Err(DeviceError::Malformed),
+                None => {
+                    waiting.push((rest, block));
+                    return Ok(());
+                }
+            }
+        };
+        self.device.write(start, whole, false).await
     }
 
     /// The part before the range's whole blocks, those blocks and the part after, where there are any.

@@ -22,7 +22,7 @@ use crate::program::run_program;
 /// How long a program gets before it is killed.
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(10));
 /// A request of this size spans at most the 256 pages that FUSE passes on in one piece, even if each
-/// of its blocks lies across two. So each block is written at once.
+/// of its blocks lies across two. So no block comes in two parts.
 const MAX_REQUEST_KIBIBYTES: &str = "512";
 
 /// A working `/dev/loopN`. Every call blocks, and needs `workers` to keep running meanwhile.

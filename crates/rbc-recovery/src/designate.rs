@@ -132,11 +132,10 @@ pub fn designate(
     let would_do = |report: &&Report| report.supply(position.ballot).is_some();
     let passed_over = reports.iter().filter(would_do).map(|report| report.node.clone());
     let passed_over: Vec<_> = passed_over.filter(|node| !takes_part(node)).collect();
-    let whole = source.supply(position.ballot).map_or(floor, |(reach, _)| reach.whole);
     Ok(Plan {
         source: source.node.clone(),
         position,
-        floor: if source.is_protected(active) { whole } else { floor },
+        floor,
         leaves_a_state: !passed_over.is_empty() || !are_all_here(record, reports),
         backups,
         passed_over,
@@ -170,7 +169,9 @@ fn proved_sources<'a>(record: &Record, reports: &'a [Report]) -> Result<Sources<
     let floor = proved_floor(record, reports).ok_or(Blocked::Unproved)?;
     // A backup that crashed can have a flushed write's record without its data. A member that is
     // away may have that write, or a later one in its place, which the new ballot would destroy.
-    let are_all_here = are_all_here(record, reports);
+    // One whose disk has failed may also answer with a write that no disk took and no flush covers.
+    let has_failed = |it: &Report| it.is_live_member(record.active.as_ref()) && it.capacity == 0;
+    let are_all_here = are_all_here(record, reports) && !reports.iter().any(has_failed);
     let has_data = |report: &Report| {
         report.supply(record.anchor().ballot).is_some_and(|(_, held)| held >= floor)
     };

@@ -107,6 +107,23 @@ fn a_state_that_lacks_flushed_data_waits_for_every_member() {
 }
 
 #[test]
+fn a_write_that_no_disk_took_never_replaces_a_flushed_one() {
+    let record = record(2, 2, Commit::Disk);
+    let lacking = |mut report: Report| {
+        report.offer = crashed(0, 9).offer.map(|it| Offer { held: WriteIndex(7), ..it });
+        report
+    };
+    for reports in [[stopped(0, 7), stopped(1, 9)], [stopped(1, 9), stopped(0, 7)]] {
+        let reports = reports.map(lacking);
+        let plan = designate(&record, &reports[0], &reports, &Laggards::new()).unwrap();
+        assert_eq!(plan.floor, WriteIndex(7));
+    }
+    let failed = Report { offer: None, capacity: 0, ..live(1, 9) };
+    let reports = [lacking(crashed(0, 9)), failed];
+    assert_eq!(opens(&record, &reports), Err(Blocked::Behind(WriteIndex(9))));
+}
+
+#[test]
 fn a_disk_whose_mark_counts_is_not_overwritten_to_open() {
     let reports = [stopped(1, 7), stopped(2, 9)];
     assert_eq!(

@@ -178,9 +178,9 @@ fn nothing_takes_an_index_while_paused() {
 #[test]
 fn what_a_flow_sends_of_writes_2_to_4() {
     let cost = batch_cost();
-    /// An index, and the credit.
-    type Ack = (u64, u64);
-    let table: [(_, &[Ack], &[u64]); 7] = [
+    /// An acknowledgement, as its index and credit.
+    type Heard = (u64, u64);
+    let table: [(_, &[Heard], &[u64]); 7] = [
         (BALLOT, &[], &[]),
         (BALLOT, &[(1, 0)], &[]),
         (BALLOT, &[(1, 1)], &[2]),

@@ -21,11 +21,16 @@ const MAPPED_PAGES: usize = 1024;
 pub(crate) async fn give_back(core: Arc<Core>) -> Result<(), StoreError> {
     loop {
         core.runtime().sleep(FREE_INTERVAL).await;
-        core.lock().check()?;
-        while core.lock().queue_discards() {
-            drain(&core).await?;
-        }
+        give_back_now(&core).await?;
     }
+}
+
+pub(crate) async fn give_back_now(core: &Core) -> Result<(), StoreError> {
+    core.lock().check()?;
+    while core.lock().queue_discards() {
+        drain(core).await?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn map(core: &Core, blocks: Blocks) -> Vec<(Blocks, bool)> {

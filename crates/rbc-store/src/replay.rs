@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use rbc_crypto::{Cipher, Extent, Keys, LEAF_BYTES};
+use rbc_crypto::{Cipher, Extent, Keys, LEAF_BYTES, Leaf};
 use rbc_types::{BLOCK, Blocks, Buffer, Disk, MAX_BLOCKS, RangeMap, Standing, WriteIndex};
 
 use crate::Layout;
@@ -21,8 +21,8 @@ const PARALLEL_READS: usize = 32;
 pub(crate) struct Replay {
     standing: Standing,
     end: Cursor,
-    /// Journaled data that is not in place yet, by first block.
-    copies: Vec<(u64, Bytes)>,
+    /// Blocks that may not be in place yet, each with its leaf.
+    copies: Vec<(u64, Leaf, Bytes)>,
     /// A read failed, so the disk may hold more than this says.
     is_partial: bool,
     /// Oldest first.
@@ -100,8 +100,9 @@ impl Replay {
             for &block in absent.iter().filter(|&&block| !decided.touches(block..block + 1)) {
                 let nth = (block - write.extent.blocks.start) as usize;
                 let copy = write.journaled.as_ref().map(|data| &data[nth * BLOCK..][..BLOCK]);
-                match copy.filter(|copy| cipher.verifies(block, write.extent.leaves()[nth], copy)) {
-                    Some(copy) => self.copies.push((block, Buffer::copy_of(copy).freeze())),
+                let leaf = write.extent.leaves()[nth];
+                match copy.filter(|copy| cipher.verifies(block, leaf, copy)) {
+                    Some(copy) => self.copies.push((block, leaf, Buffer::copy_of(copy).freeze())),
                     None => {
                         self.is_partial |= unread.binary_search(&block).is_ok();
                         write.missing.push(block);
@@ -129,8 +130,9 @@ impl Replay {
                 else {
                     break;
                 };
-                if cipher.verifies(block, extent.leaves()[nth], copy) {
-                    self.copies.push((block, Buffer::copy_of(copy).freeze()));
+                let leaf = extent.leaves()[nth];
+                if cipher.verifies(block, leaf, copy) {
+                    self.copies.push((block, leaf, Buffer::copy_of(copy).freeze()));
                 }
             }
             open.remove(&extent.blocks);
@@ -146,19 +148,14 @@ impl Replay {
 
     /// Takes `sealed` as the data of a write that lacks `block`, if it is that.
     pub(crate) fn adopt(&mut self, cipher: &Cipher, block: u64, sealed: &[u8]) -> bool {
-        let is_its_data = |Write { extent, missing, .. }: &Write| {
-            missing.binary_search(&block).is_ok()
-                && cipher.verifies(
-                    block,
-                    extent.leaves()[(block - extent.blocks.start) as usize],
-                    sealed,
-                )
+        let leaf = |it: &Write| it.extent.leaves()[(block - it.extent.blocks.start) as usize];
+        let is_its_data = |it: &Write| {
+            it.missing.binary_search(&block).is_ok() && cipher.verifies(block, leaf(it), sealed)
         };
         let Some(found) = self.writes.iter().rposition(is_its_data) else { return false };
         tracing::trace!(mark = "torn-block-is-rescued");
         self.writes[..=found].iter_mut().for_each(|write| write.missing.retain(|it| *it != block));
-        self.copies.retain(|(other, _)| *other != block);
-        self.copies.push((block, Buffer::copy_of(sealed).freeze()));
+        self.copies.push((block, leaf(&self.writes[found]), Buffer::copy_of(sealed).freeze()));
         true
     }
 
@@ -179,9 +176,15 @@ impl Replay {
         self.held() > other.held() || (other.is_partial && !self.is_partial)
     }
 
-    /// Where the journal ends, and the data that is still to be put in place.
-    pub(crate) fn into_rest(self) -> (Cursor, Vec<(u64, Bytes)>) {
-        (self.end, self.copies)
+    /// Where the journal ends, and the data that is still to be put in place for the `resolved`
+    /// state. Any other version would overwrite a block that may only have been misread.
+    pub(crate) fn into_rest(self, resolved: &Overlay) -> (Cursor, Vec<(u64, Bytes)>) {
+        let current = self.copies.into_iter().filter_map(|(block, leaf, data)| {
+            let mut is_current = false;
+            resolved.each_leaf(&(block..block + 1), |_, it| is_current = it == leaf);
+            is_current.then_some((block, data))
+        });
+        (self.end, current.collect())
     }
 
     /// The last index up to which no data is missing.

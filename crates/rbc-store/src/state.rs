@@ -291,7 +291,7 @@ impl State {
         }
         if let Some(replay) = self.replay.take() {
             let (overlay, standing) = replay.resolve(floor);
-            let (end, copies) = replay.into_rest();
+            let (end, copies) = replay.into_rest(&overlay);
             self.standing = standing;
             // A new chain. Otherwise the old superblock would lead through the dropped writes
             // to the journal records that follow, and bring those writes back.

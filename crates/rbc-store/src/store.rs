@@ -223,6 +223,11 @@ impl Store {
         checkpoint::finish(&self.core).await
     }
 
+    /// Passes down the discards that are still waiting, which a restart would forget.
+    pub async fn give_back(&self) {
+        holes::give_back_now(&self.core).await.ok();
+    }
+
     /// Sets the nodes that repairs ask, in order.
     pub fn set_sources(&self, sources: Vec<Arc<dyn Source>>) {
         self.core.tree().sources().set(sources);

@@ -18,6 +18,8 @@ pub(crate) enum Need {
     Ublk,
     /// This kernel's ublk devices can grow. The VM's cannot, so no run requires it.
     GrowingUblk,
+    /// They cannot, so no run requires that either.
+    FixedUblk,
     /// It runs in a VM with [`small_vm_mebibytes`] of memory and two blank disks.
     SmallVm,
     /// It starts a VM itself.
@@ -85,7 +87,7 @@ pub(crate) fn in_vm() -> bool {
 }
 
 impl Need {
-    pub(crate) fn is_met(self) -> bool {
+    fn is_met(self) -> bool {
         match self {
             Self::Root => rustix::process::geteuid().is_root(),
             Self::Loop => {
@@ -101,6 +103,7 @@ impl Need {
                 let numbers = release.split(['.', '-']).map(|it| it.parse().unwrap_or(0));
                 numbers.ge([6, 16]) && has_ublk()
             }
+            Self::FixedUblk => !Self::GrowingUblk.is_met(),
             Self::SmallVm => in_vm() || *HAS_VM,
             Self::Vm => *HAS_VM,
             Self::Program(name) => has_program(name),
@@ -153,7 +156,8 @@ impl Suite {
             })?)
         });
         let skipped = unmet.filter(|need| {
-            matches!(need, Need::GenuineReports | Need::GrowingUblk | Need::Released | Need::Timed)
+            matches!(need, Need::GenuineReports | Need::Released | Need::Timed)
+                || matches!(need, Need::GrowingUblk | Need::FixedUblk)
                 || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));

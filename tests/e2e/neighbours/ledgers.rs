@@ -90,6 +90,7 @@ fn a_user_logs_in_to_etcd_and_again_when_its_token_is_void() {
     assert_eq!(cluster.times_logged("a", "ledger_lost"), 0);
     let findings = cluster.rbc("a", &["doctor"]).stdout;
     assert!(findings.contains(file.to_str().unwrap()), "{findings}");
+    assert!(findings.contains("rbc does not compact it"), "{findings}");
     cluster.stop("a");
 
     fs::write(&file, format!("in{PASSWORD}")).unwrap();

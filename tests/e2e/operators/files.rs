@@ -13,6 +13,8 @@ pub(crate) fn add(suite: &mut Suite) {
         a_setting_after_a_table_is_not_taken_for_a_node,
         a_disk_in_the_place_of_a_small_file_is_refused_briefly,
         a_pipe_is_read_only_if_something_writes_to_it,
+        an_error_quotes_only_the_ends_of_a_long_value,
+        doctor_names_the_settings_that_have_no_effect,
     );
     crate::tests!(suite, &[Need::Loop]; doctor_says_whether_a_power_cut_may_tear_a_block);
 }
@@ -36,6 +38,7 @@ fn a_small_number_needs_a_unit() {
     for value in ["0", "'200B'", "'200M'", "209715200"] {
         with(format!("catch_up_rate = {value}")).fails(1, VALID);
     }
+    with("scrub_interval = 7".into()).fails(2, "would mean seconds");
     for command in ["init", "grow", "recover"] {
         cluster.rbc("a", &[command, "--size=100"]).fails(2, "as in \"100M\"");
     }
@@ -152,4 +155,22 @@ fn doctor_says_whether_a_power_cut_may_tear_a_block() {
         finding(&over("--sector-size 4096", &cluster.disk("b").display().to_string()).0)[0],
         finding("b.img")[0]
     );
+}
+
+fn an_error_quotes_only_the_ends_of_a_long_value() {
+    let cluster = Cluster::create(Spec::default());
+    cluster.configure(&format!("cache = '{}'", "ü ".repeat(200_000)));
+    let ran = cluster.rbc("a", &["status"]);
+    ran.fails(2, "bytes are left out");
+    assert!(ran.stderr.len() < 9000 && ran.stderr.contains("is not a size"));
+}
+
+fn doctor_names_the_settings_that_have_no_effect() {
+    let cluster = Cluster::create(Spec::default());
+    let findings = || cluster.rbc("a", &["doctor"]).stdout;
+    assert!(!findings().contains("no effect"));
+    cluster.configure("nodes.c = '127.0.0.1:1'\ndisks.d = 'd'\ndisks.B = 'b'\netcd_compact = true");
+    let found = findings();
+    assert_eq!(found.matches("no effect").count(), 3, "{found}");
+    assert!(["no node \"c\"", "no node \"d\"", "etcd_"].iter().all(|it| found.contains(it)));
 }

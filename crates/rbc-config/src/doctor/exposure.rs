@@ -33,7 +33,10 @@ pub(super) async fn ledger_place(config: &Config, probe: Option<LedgerProbe>) ->
     let probed = match (exposure::of_ledger(config), probe) {
         (Some(danger), _) => Ok(Some(danger)),
         (None, Some(probe)) => probe.run().await,
-        (None, None) => Ok(None),
+        (None, None) => {
+            let why = "etcd is elsewhere, behind TLS; to see whether it takes changes from anyone, this needs the key";
+            return Verdict::Skipped.on("ledger place", why);
+        }
     };
     match probed {
         Ok(Some(danger)) => Verdict::Warning.on("ledger place", danger),

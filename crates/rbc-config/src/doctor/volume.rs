@@ -88,6 +88,8 @@ pub(super) async fn examine(target: &Target, disk: Option<&Path>) -> Vec<Finding
     let nodes = record.iter().flat_map(|record| &record.nodes);
     let overruled = nodes.filter_map(|node| node.overrules(&config.nodes));
     findings.extend(overruled.map(|why| Verdict::Warning.on("address", why)));
+    let ignored = config.ignored(record.as_deref());
+    findings.extend(ignored.into_iter().map(|why| Verdict::Warning.on("settings", why)));
 
     match (running.filter(|status| !status.node.nodes.is_empty()), keys.zip(process)) {
         (Some(status), _) => findings.extend(reported_nodes(&status)),

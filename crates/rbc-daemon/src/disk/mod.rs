@@ -168,11 +168,14 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_discard_frees_its_blocks_and_no_others() {
+    async fn a_discard_frees_its_blocks_of_a_sparse_file_and_no_others() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let disk = FileDisk::open(file.path(), Engine::Auto).await.unwrap();
         let ones = Buffer::copy_of(&vec![1; 1024 * BLOCK]).freeze();
         disk.write(0, ones, Durability::Synchronous).await.unwrap();
+        disk.discard(1, 1022).await.unwrap();
+        assert_eq!(*disk.read(1, 1).await.unwrap(), [1; BLOCK], "the file is not sparse");
+        file.as_file().set_len(2048 * BLOCK_BYTES).unwrap();
         disk.discard(1, 1022).await.unwrap();
         assert!(file.as_file().metadata().unwrap().blocks() * 512 < 64 * BLOCK_BYTES);
         for block in [0, 1023] {

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -64,7 +64,12 @@ pub(super) async fn run(
 
 pub(super) async fn discard(file: Arc<File>, offset: u64, length: u64) -> io::Result<()> {
     let blocking = move || {
-        let is_device = file.metadata()?.file_type().is_block_device();
+        let found = file.metadata()?;
+        let is_device = found.file_type().is_block_device();
+        // Whoever has allocated all of a file relies on it never running out of space.
+        if !is_device && found.blocks() * 512 >= found.len() {
+            return Ok(());
+        }
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         match while_busy(|| match is_device {
             // A hole would have a device write zeros.

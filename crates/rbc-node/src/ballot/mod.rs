@@ -151,6 +151,10 @@ impl Supervisor {
         if serves { Err(BallotError::Namesake.to_string()) } else { Ok(()) }
     }
 
+    pub(crate) fn was_replaced_by_a_namesake(&self, record: &Record) -> bool {
+        self.state.lock().primary.is_some() && self.possible_namesake(record).is_some()
+    }
+
     /// The recorded primary, if that is a process of this name and is not known to have ended.
     fn possible_namesake<'a>(&self, record: &'a Record) -> Option<&'a Member> {
         let (cx, primary) = (&self.cx, &record.active.as_ref()?.primary);

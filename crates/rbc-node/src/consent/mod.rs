@@ -99,6 +99,9 @@ impl<'a> Consents<'a> {
         };
         if outage.reason.is_some() {
             self.supervisor.check_namesake(&survey.record, &survey.probed).await?;
+            if self.supervisor.was_replaced_by_a_namesake(&survey.record) {
+                outage.warnings.push("another process under this node's name has taken the volume from this one, and may still serve it; look for a second VM of this name before you consent".into());
+            }
         }
         outage.token = remedy.as_ref().map(|remedy| survey.token(remedy, &outage));
         Ok((survey, outage, remedy))

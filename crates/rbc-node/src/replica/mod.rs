@@ -28,6 +28,8 @@ const POLICY_DROPPED: &str = "the ledger's record does not allow this node's att
 const MAX_REPLAY_BYTES: u64 = 1 << 20;
 /// How often a failed disk is offered the final mark.
 const MARK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a stop goes on passing discards down, after its final mark. The rest keep their space.
+const LAST_DISCARDS: Duration = Duration::from_secs(5);
 
 pub(crate) struct Replica {
     cx: Arc<Context>,
@@ -119,14 +121,21 @@ impl Replica {
     /// so need not answer with writes that no disk may have.
     fn answer(&self, state: &State) -> Standing {
         let mut standing = self.cx.store.standing();
-        let has_disk = !matches!(self.cx.store.can_follow(), Err(StoreError::Disk(_)));
-        let flushed = state.volume.as_ref().filter(|_| !has_disk).and_then(|it| it.last_flush());
+        let flushed = self.last_flush(state);
         for reach in std::iter::once(&mut standing.head).chain(&mut standing.parent) {
             if let Some(flushed) = flushed.filter(|it| it.ballot == reach.position.ballot) {
                 *reach = Reach::exactly(flushed);
             }
         }
         standing
+    }
+
+    /// Only of a primary whose disk has failed.
+    fn last_flush(&self, state: &State) -> Option<Position> {
+        let store = &self.cx.store;
+        let has_failed = matches!(store.can_follow(), Err(StoreError::Disk(_)));
+        let flushed = state.volume.as_ref().filter(|_| has_failed)?.last_flush();
+        flushed.filter(|it| store.standing().within(it.ballot).is_some())
     }
 
     pub(crate) fn carry(&self, consent: Rollback) {
@@ -412,22 +421,22 @@ impl Replica {
             record.commit != Commit::Memory && volume.is_some_and(|it| it.ballot() == end.ballot)
         };
         let on_disk = short.filter(has_led).map(|end| Standing::at(Reach::exactly(end)));
-        let marked = self.leave_mark(on_disk).await;
+        let may_mark = finished.is_ok() || self.last_flush(&self.state.lock()).is_some();
+        let marked = if may_mark { self.leave_mark(on_disk).await } else { Ok(()) };
+        cx.limit(LAST_DISCARDS, store.give_back()).await;
         finished.and(marked).and(short.map_or(Ok(()), |_| Err(StoreError::PageMissing)))
     }
 
-    /// A node whose disk has failed acknowledges nothing more, so its answer is final already. The
-    /// disk may yet take that, as a full one does.
+    /// The answer of a primary whose disk has failed is final already, and the disk may yet take
+    /// that, as a full one often does. A backup's may be a write that no disk has, so it leaves none.
     pub(crate) async fn outlive_disk(self: Arc<Self>) {
         loop {
             self.cx.runtime.sleep(MARK_INTERVAL).await;
             let Err(error @ StoreError::Disk(_)) = self.cx.store.can_follow() else { continue };
             self.volume().inspect(|volume| volume.fail(&error.to_string()));
             let _job = self.job().await;
-            if !self.acceptor().has_opened()
-                || self.is_stopped()
-                || self.leave_mark(None).await.is_ok()
-            {
+            let has_led = self.last_flush(&self.state.lock()).is_some();
+            if !has_led || self.is_stopped() || self.leave_mark(None).await.is_ok() {
                 return;
             }
         }

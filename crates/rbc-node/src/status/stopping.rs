@@ -55,8 +55,11 @@ pub(super) fn would_need_consent(Findings { record, probed, own, health, .. }: &
     };
     let afterwards = Vec::from_iter(probed.iter().cloned().map(restart));
     // Its answer may be what the disk of a node that is down will need.
+    let is_primarys = |mark: &FinalMark| {
+        record.active.as_ref().is_some_and(|it| it.primary.identity == mark.identity)
+    };
     let loses_its_answer = !has_disk
-        && own.report.marks.iter().all(|mark| mark.identity != own.report.node.identity)
+        && !probed.iter().flat_map(|node| &node.report.marks).any(is_primarys)
         && own.report.is_live_member(record.active.as_ref())
         && record.active.as_ref().is_some_and(|it| !it.anchors_flushes(record.commit));
     needs_consent(record, &afterwards).is_some()

@@ -60,6 +60,19 @@ fn a_torn_block_is_lost_only_if_neither_the_journal_nor_any_node_has_a_version()
 }
 
 #[test]
+fn an_older_version_is_not_put_over_a_flushed_block_that_was_misread() {
+    simulate(async {
+        let [disk, _, intact] = torn_block(true).await;
+        let (driver, address) = (Driver::open(&disk, 2).await, LAYOUT.data(0));
+        let mut image = disk.image();
+        image.insert(address, intact.image()[&address].clone());
+        disk.restore(image);
+        driver.store.settle(driver.store.standing().head.position.index).await.unwrap();
+        assert_eq!(driver.read(0).await, Ok(2));
+    });
+}
+
+#[test]
 fn a_superblock_is_rewritten_only_while_the_other_is_current() {
     let last = LAYOUT.disk_blocks(SIZE) - 1;
     for (spoilt, current) in [(0, last), (last, 0)] {
