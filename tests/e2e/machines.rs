@@ -26,7 +26,7 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop];
         a_restarted_primary_does_without_a_backup_whose_disk_hangs,
         disks_that_were_full_cost_no_consent,
-        a_discard_reaches_a_thin_block_device,
+        a_discard_reaches_a_thin_block_device_even_just_before_a_stop,
     );
     crate::tests!(suite, &[Need::Program("nbdinfo"), Need::Program("qemu-img")];
         a_discard_frees_space_on_every_node_and_shows_as_a_hole,
@@ -181,7 +181,8 @@ fn a_write_that_a_full_file_system_refuses_spoils_nothing() {
         let _mount = Mount(small.clone());
         for node in nodes.iter().rev() {
             let file = small.join(node).display().to_string();
-            sh(&format!("truncate -s {} {file} && fallocate -l 49M {file}", cluster.disk_bytes));
+            sh(&format!("fallocate -l 49M {file}"));
+            sh(&format!("truncate -s {} {file}", cluster.disk_bytes));
             std::fs::remove_file(cluster.disk(node)).unwrap();
             std::os::unix::fs::symlink(file, cluster.disk(node)).unwrap();
             cluster.serve(node);
@@ -189,7 +190,7 @@ fn a_write_that_a_full_file_system_refuses_spoils_nothing() {
         cluster.protected("a");
         let (mut client, mut model) = (cluster.client("a"), Model::new());
         model.write(&mut client, 257..512).and_then(|()| model.flush(&mut client)).unwrap();
-        std::fs::write(small.join("filler"), vec![1; 64 << 20]).unwrap_err();
+        std::fs::write(small.join("filler"), vec![1; 120 << 20]).unwrap_err();
         model.write(&mut client, 256..512).and_then(|()| model.flush(&mut client)).unwrap_err();
         if crashes {
             cluster.kill(&["a"]);
@@ -246,7 +247,7 @@ fn a_discard_frees_space_on_every_node_and_shows_as_a_hole() {
     assert_eq!(data(runs, "start", |run| run["data"] == true), expected);
 }
 
-fn a_discard_reaches_a_thin_block_device() {
+fn a_discard_reaches_a_thin_block_device_even_just_before_a_stop() {
     let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
     let image = cluster.path("image");
     std::fs::rename(cluster.disk("a"), &image).unwrap();
@@ -258,6 +259,6 @@ fn a_discard_reaches_a_thin_block_device() {
     Model::new().fill(&mut client);
     eventually("the data is in place", || (used() >= empty + 16).then_some(()));
     client.trim(0, 16 << 20).unwrap();
-    eventually("the space is free", || (used() <= empty + 2).then_some(()));
     cluster.stop("a");
+    assert!(used() <= empty + 2);
 }
