@@ -9,7 +9,7 @@ use rbc_types::BLOCK;
 use serde_json::Value;
 
 use crate::harness::{
-    Cluster, Fault, FaultyDisk, LoopDisk, Model, Mount, Need, Relay, Spec, Suite, Writer,
+    Cluster, Fault, FaultyDisk, LoopDisk, Model, Mount, Need, Relay, Signal, Spec, Suite, Writer,
     eventually, own_address, sh, succeed,
 };
 
@@ -192,17 +192,13 @@ fn a_write_that_a_full_file_system_refuses_spoils_nothing() {
         model.write(&mut client, 257..512).and_then(|()| model.flush(&mut client)).unwrap();
         std::fs::write(small.join("filler"), vec![1; 120 << 20]).unwrap_err();
         model.write(&mut client, 256..512).and_then(|()| model.flush(&mut client)).unwrap_err();
-        if crashes {
-            cluster.kill(&["a"]);
+        for node in nodes {
+            let is_killed = crashes && *node == "a";
+            cluster.signal(node, if is_killed { Signal::KILL } else { Signal::TERM });
+            cluster.exit_code(node);
         }
         std::fs::remove_file(small.join("filler")).unwrap();
-        for node in nodes.iter().rev() {
-            if !crashes || *node == "b" {
-                cluster.state(node, "failed");
-                cluster.stop(node);
-            }
-            cluster.serve(node);
-        }
+        nodes.iter().rev().for_each(|node| cluster.serve(node));
         // Unless it had left its mark by then.
         let is_settled = |it: &Value| it["state"] == "needs-consent" || it["device"].is_string();
         if crashes && cluster.wait("a", "it has decided", is_settled)["device"].is_null() {
