@@ -23,6 +23,8 @@ pub(crate) fn add(suite: &mut Suite) {
     );
     crate::timed_tests!(suite, &[Need::Quiet, Need::Loop];
         a_slow_backup_slows_the_writer_within_bounded_memory,
+    );
+    crate::timed_tests!(suite, &[Need::LongRun, Need::Quiet, Need::Loop];
         of_three_nodes_one_slow_frozen_or_dead_backup_stalls_nothing,
     );
 }

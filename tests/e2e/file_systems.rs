@@ -16,9 +16,11 @@ pub(crate) fn add(suite: &mut Suite) {
     for (via, need) in [("loop", Need::Loop), ("ublk", Need::Ublk)] {
         for (kind, mkfs) in [("ext4", "mkfs.ext4"), ("xfs", "mkfs.xfs")] {
             let name = format!("{via}::{kind}_survives_kill_9_and_rollback");
-            suite.add(module_path!(), &name, &[need, Need::Program(mkfs)], move || {
-                survives(via, kind)
-            });
+            let mut needs = vec![need, Need::Program(mkfs)];
+            if (via, kind) == ("ublk", "xfs") {
+                needs.insert(0, Need::LongRun);
+            }
+            suite.add(module_path!(), &name, &needs, move || survives(via, kind));
         }
         suite.add(
             module_path!(),

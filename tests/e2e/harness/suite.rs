@@ -38,6 +38,8 @@ pub(crate) enum Need {
     Released,
     /// `RBC_TIMED` says that this machine is idle and fast enough for a test to demand a speed.
     Timed,
+    /// `RBC_SOAK` or `RBC_TIMED` is set. It runs alone for a minute, and a quicker test covers most of it.
+    LongRun,
 }
 
 /// The full campaign has a backup in the VM too.
@@ -119,6 +121,7 @@ impl Need {
                 .is_some_and(|folder| Path::new(&folder).exists()),
             Self::Released => super::released().is_some(),
             Self::Timed => std::env::var_os("RBC_TIMED").is_some(),
+            Self::LongRun => super::scale(0, 1) == 1 || Self::Timed.is_met(),
         }
     }
 }
@@ -157,7 +160,7 @@ impl Suite {
         });
         let skipped = unmet.filter(|need| {
             matches!(need, Need::GenuineReports | Need::Released | Need::Timed)
-                || matches!(need, Need::GrowingUblk | Need::FixedUblk)
+                || matches!(need, Need::GrowingUblk | Need::FixedUblk | Need::LongRun)
                 || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));
