@@ -95,7 +95,24 @@ fn metrics_follow_the_volume_and_feed_every_alert() {
     assert!(matches!(lines[..], [line] if line["level"] == "ERROR" && line["repaired"] == true));
     assert!(lines[0]["message"].as_str().unwrap().contains("block 0 is corrupt or rolled back"));
 
+    // A flush waits for whichever of them is slow.
+    let waited = |on| value(&get(&address, "/metrics").1, "flush_wait_seconds_total", on).unwrap();
+    let before = waited("on=\"backup\"");
+    assert!(waited("on=\"disk\"") > 0.0 && waited("on=\"ledger\"") == 0.0);
+    cluster.signal("b", Signal::STOP);
+    std::thread::scope(|scope| {
+        scope.spawn(|| client.flush().unwrap());
+        shows("pending_flushes", "", |flushes| flushes == 1.0);
+        shows("live_copies", "", |copies| copies == 1.0);
+        let meanwhile = waited("on=\"backup\"");
+        cluster.signal("b", Signal::CONT);
+        assert!(meanwhile > before + 0.1);
+    });
+
     cluster.stop("b");
+    shows("anchored", "", |is| is == 1.0);
+    client.write(20 << 20, &[2; BLOCK], true).unwrap();
+    assert!(waited("on=\"ledger\"") > 0.0);
     cluster.blank("b");
     cluster.serve_until("b", Some("syncing"));
     shows("catch_up_idle_seconds", "peer=\"b\"", |seconds| seconds > 0.0);

@@ -17,6 +17,7 @@ use serde::{Deserialize, Deserializer};
 use toml::de::DeTable;
 
 use crate::error::usage;
+use crate::memory::auto_cache_bytes;
 use crate::names::{check_distinct, parse_address, parse_name, same_name};
 use crate::places::only_configuration;
 use crate::policy::AttestationConfig;
@@ -54,7 +55,8 @@ pub struct Config {
     on_backup_loss: OnBackupLoss,
     #[serde(default, deserialize_with = "timeout")]
     timeout: Option<Duration>,
-    #[serde(default, deserialize_with = "size::<{ 64 << 10 }, _>")]
+    /// `None` is "auto".
+    #[serde(default, deserialize_with = "cache")]
     cache: Option<u64>,
     #[serde(default, deserialize_with = "size::<{ 4 << 20 }, _>")]
     buffer: Option<u64>,
@@ -82,6 +84,7 @@ const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(500)..=Duration
 const DEFAULT_SCRUB_INTERVAL: Duration = Duration::from_secs(7 * 24 * 3600);
 const DEFAULT_RATE: u64 = 200 << 20;
 const MAX_SIZE_SETTING: u64 = 1 << 40;
+const MIN_CACHE_BYTES: u64 = 64 << 10;
 
 impl Config {
     /// Reads the one that was named, or else the only one in the default folder.
@@ -185,7 +188,7 @@ impl Config {
     pub(crate) fn store_options(&self) -> Options {
         let default = Options::DEFAULT;
         Options {
-            cache_bytes: self.cache.unwrap_or(default.cache_bytes),
+            cache_bytes: self.cache.unwrap_or_else(auto_cache_bytes),
             buffer_bytes: self.buffer.unwrap_or(default.buffer_bytes),
             ..default
         }
@@ -300,9 +303,20 @@ fn scrub_interval<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration
     })
 }
 
-fn size<'de, const MIN: u64, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
-    parsed(input, |text| match parse_size(text.trim().trim_end_matches("/s"))? {
-        size if (MIN..=MAX_SIZE_SETTING).contains(&size) => Ok(Some(size)),
-        _ => Err(format!("it must be from {} to 1 TiB", indicatif::BinaryBytes(MIN))),
+fn cache<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    parsed(input, |text| match text.trim().eq_ignore_ascii_case("auto") {
+        true => Ok(None),
+        false => size_from(MIN_CACHE_BYTES, text).map_err(|error| format!("{error}, or \"auto\"")),
     })
+}
+
+fn size<'de, const MIN: u64, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    parsed(input, |text| size_from(MIN, text))
+}
+
+fn size_from(least: u64, text: &str) -> Result<Option<u64>, String> {
+    match parse_size(text.trim().trim_end_matches("/s"))? {
+        size if (least..=MAX_SIZE_SETTING).contains(&size) => Ok(Some(size)),
+        _ => Err(format!("it must be from {} to 1 TiB", indicatif::BinaryBytes(least))),
+    }
 }

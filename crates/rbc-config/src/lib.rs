@@ -15,6 +15,7 @@ mod guest;
 mod inspection;
 mod key;
 mod key_file;
+mod memory;
 mod names;
 mod nimble;
 mod operations;

@@ -3,13 +3,15 @@
 //! A block's key comes from a random salt and its nonce from a counter. Both live only in this
 //! process's memory until they are used, so no rollback can make a pair repeat (R1).
 
+use std::cell::RefCell;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use lru::LruCache;
-use rbc_types::{BLOCK, Buffer, Mutex, Plaintext, Runtime, random};
+use rbc_types::{BLOCK, Buffer, Plaintext, Runtime, random};
 use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
+use thread_local::ThreadLocal;
 
 use crate::Keys;
 
@@ -17,8 +19,8 @@ pub const LEAF_BYTES: usize = size_of::<Leaf>();
 
 /// A salt seals at most this many blocks (64 GiB), far below the limits of GCM and the counter.
 const BLOCKS_PER_SALT: u32 = 1 << 24;
-/// Each lane remembers the keys of this many salts.
-const CACHED_KEYS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+/// Each lane remembers the keys of this many salts, in 2.5 MiB. A start adds one for each thread.
+const CACHED_KEYS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// All that is needed to open and authenticate one block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -29,22 +31,23 @@ pub struct Leaf {
     tag: [u8; 16],
 }
 
-/// Seals and opens blocks. Threads work in parallel, each in a lane that it borrows.
+/// Seals and opens blocks. Threads work in parallel, each in a lane of its own.
 pub struct Cipher {
     keys: Arc<Keys>,
     runtime: Arc<dyn Runtime>,
-    /// As many as have ever been in use at once, which is at most one for each thread.
-    idle: Mutex<Vec<Lane>>,
+    /// A thread that ends leaves its lane to the next.
+    lanes: ThreadLocal<RefCell<Lane>>,
 }
 
 struct Lane {
     salt: [u8; 12],
     counter: u32,
-    keys: LruCache<[u8; 12], LessSafeKey>,
+    /// By salt, as numbers, which are quicker to hash.
+    keys: LruCache<(u32, u32, u32), LessSafeKey>,
 }
 
 impl Leaf {
-    /// Reads as zeros, without touching the disk.
+    /// Reads as zeros, whatever the disk has.
     pub const ZERO: Self = Self { salt: [0; 12], counter: [0; 4], tag: [0; 16] };
 
     /// Stands for a leaf that no node has any more. No block verifies against it.
@@ -59,7 +62,7 @@ impl Leaf {
 
 impl Cipher {
     pub fn new(keys: Arc<Keys>, runtime: Arc<dyn Runtime>) -> Self {
-        Self { keys, runtime, idle: Mutex::default() }
+        Self { keys, runtime, lanes: ThreadLocal::new() }
     }
 
     /// Encrypts the blocks from number `start` in place, and returns them after their leaves.
@@ -125,21 +128,19 @@ impl Cipher {
     }
 
     fn with_lane<T>(&self, work: impl FnOnce(&mut Lane) -> T) -> T {
-        let idle = self.idle.lock().pop();
-        let mut lane = idle.unwrap_or_else(|| Lane {
-            salt: random(&*self.runtime),
-            counter: 0,
-            keys: LruCache::new(CACHED_KEYS),
+        let lane = self.lanes.get_or(|| {
+            let salt = random(&*self.runtime);
+            RefCell::new(Lane { salt, counter: 0, keys: LruCache::sparse(CACHED_KEYS) })
         });
-        let output = work(&mut lane);
-        self.idle.lock().push(lane);
-        output
+        work(&mut lane.borrow_mut())
     }
 }
 
 impl Lane {
     fn key(&mut self, keys: &Keys, leaf: &Leaf) -> &LessSafeKey {
-        self.keys.get_or_insert(leaf.salt, || keys.block_key(&leaf.salt))
+        self.keys.get_or_insert(bytemuck::cast::<_, [u32; 3]>(leaf.salt).into(), || {
+            keys.block_key(&leaf.salt)
+        })
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use prometheus::{Gauge, GaugeVec, IntCounter, Opts, Registry, Result, TextEncoder};
-use rbc_node::{Role, State};
+use prometheus::{CounterVec, Gauge, GaugeVec, IntCounter, Opts, Registry, Result, TextEncoder};
+use rbc_node::{FlushWaitSeconds, Role, State};
 
 use crate::status::{DaemonStatus, Exposed, word};
 use crate::timed::Timings;
@@ -66,6 +66,7 @@ pub(crate) fn render(
     let is_short = status.ledger_warning.is_some();
     page.gauge("ledger_degraded", "Whether an endorser is missing.", is_short)?;
 
+    page.flush_waits(status.flush_wait_seconds)?;
     let failures = status.integrity_failures;
     page.counter("integrity_failures_total", "Failed verifications.", failures)?;
     page.counter("repaired_blocks_total", "Blocks mended from a peer.", status.repaired_blocks)?;
@@ -106,6 +107,18 @@ impl Page {
         let copies = status.catch_up.iter();
         let idle = copies.map(|copy| (copy.node.clone(), copy.seconds_since_progress));
         self.gauges("catch_up_idle_seconds", "Time since a node's copy moved.", "peer", idle)
+    }
+
+    fn flush_waits(
+        &self,
+        FlushWaitSeconds { disk, backup, ledger }: FlushWaitSeconds,
+    ) -> Result<()> {
+        let options = Opts::new("flush_wait_seconds_total", "What flushes have waited for.");
+        let waits = CounterVec::new(options, &["on"])?;
+        for (on, seconds) in [("disk", disk), ("backup", backup), ("ledger", ledger)] {
+            waits.with_label_values(&[on]).inc_by(seconds);
+        }
+        self.0.register(Box::new(waits))
     }
 
     fn gauge(&self, name: &str, help: &str, value: impl Into<f64>) -> Result<()> {

@@ -9,6 +9,7 @@ use rbc_recovery::{Member, NodeEntry};
 use rbc_store::Store;
 use rbc_types::{Digest, Identity, Runtime, Signal, random, timeout};
 
+use crate::flush_waits::FlushWaits;
 use crate::peers::Peers;
 use crate::{PeerError, Probed, Register, Timeouts};
 
@@ -23,6 +24,7 @@ pub(crate) struct Context {
     pub(crate) peers: Peers,
     /// Notified when a promise, the role or a request from the operator changes.
     pub(crate) changed: Signal,
+    pub(crate) flush_waits: FlushWaits,
 }
 
 #[derive(Clone, Debug)]

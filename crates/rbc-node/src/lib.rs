@@ -10,6 +10,7 @@ mod ballot;
 mod consent;
 mod context;
 mod entry;
+mod flush_waits;
 mod growth;
 mod ledger;
 mod node;
@@ -25,6 +26,7 @@ mod timeouts;
 
 pub use consent::outage::{DiskState, Founding, Outage, Terms};
 pub use context::Settings;
+pub use flush_waits::FlushWaitSeconds;
 pub use node::Node;
 pub use peer::{CatchUp, Condition, Consent, Frame, Network, Peer, PeerError, Probed, WireBatch};
 pub use primary::volume::Volume;

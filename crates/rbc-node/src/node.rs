@@ -53,6 +53,7 @@ impl Node {
                     register.clone(),
                 ),
                 changed: Signal::default(),
+                flush_waits: Default::default(),
                 settings,
                 keys,
                 runtime,
@@ -119,7 +120,7 @@ impl Node {
         self.supervisor.intend(Intent::Takeover, wanted && self.volume().is_none());
     }
 
-    /// Scrubs now, at full speed, and returns the number of blocks that remain damaged.
+    /// Scrubs now, without `scrub_rate`, and returns the number of blocks that remain damaged.
     pub async fn scrub(&self) -> Result<u64, StoreError> {
         self.scrubber.scrub_now().await
     }

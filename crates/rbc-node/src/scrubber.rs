@@ -79,7 +79,7 @@ impl Scrubber {
         Some(self.cx.now().saturating_sub(self.scrubs.lock().ended?))
     }
 
-    /// Scrubs at full speed, and returns the number of blocks that remain damaged.
+    /// Scrubs without `scrub_rate`, and returns the number of blocks that remain damaged.
     pub(crate) async fn scrub_now(&self) -> Result<u64, StoreError> {
         let reason = self.scrubs.lock().add(|it| &mut it.request);
         self.pace.set(None);

@@ -1,21 +1,19 @@
 //! Orders overlapping operations by arrival, and lets all others run in parallel.
 
-use std::collections::BTreeMap;
-
 use rbc_types::{Blocks, RangeMap};
+use slab::Slab;
 
 /// Operations that have arrived and not finished. Each step takes logarithmic time for each
 /// operation that it directly overlaps.
 pub struct ConflictTree<T> {
     /// The last arrival on each block. Waiting for it implies waiting for all before it.
     newest: RangeMap<Ticket>,
-    operations: BTreeMap<Ticket, Operation<T>>,
-    next: u64,
+    operations: Slab<Operation<T>>,
 }
 
 /// Names an operation until it finishes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(usize);
 
 struct Operation<T> {
     blocks: Blocks,
@@ -27,7 +25,7 @@ struct Operation<T> {
 
 impl<T> Default for ConflictTree<T> {
     fn default() -> Self {
-        Self { newest: RangeMap::default(), operations: BTreeMap::new(), next: 0 }
+        Self { newest: RangeMap::default(), operations: Slab::new() }
     }
 }
 
@@ -38,30 +36,25 @@ impl<T> ConflictTree<T> {
 
     /// Returns `work` if it may run now. Otherwise a later [`ConflictTree::finish`] does.
     pub fn admit(&mut self, blocks: Blocks, work: T) -> Option<(Ticket, T)> {
-        let ticket = Ticket(self.next);
-        self.next += 1;
+        let ticket = Ticket(self.operations.vacant_key());
         let mut waiting_for = 0;
-        for piece in self.newest.within(blocks.clone()) {
-            let earlier =
-                self.operations.get_mut(piece.value).expect("only live tickets own blocks");
-            earlier.successors.push(ticket);
+        self.newest.displace(blocks.clone(), ticket, |earlier| {
+            self.operations[earlier.0].successors.push(ticket);
             waiting_for += 1;
-        }
-        self.newest.insert(blocks.clone(), ticket);
+        });
         let mut operation =
             Operation { blocks, work: Some(work), waiting_for, successors: Vec::new() };
         let ready = operation.work.take_if(|_| waiting_for == 0);
-        self.operations.insert(ticket, operation);
+        self.operations.insert(operation);
         ready.map(|work| (ticket, work))
     }
 
     /// Ends a running operation, and adds those that may now run to `ready`.
     pub fn finish(&mut self, ticket: Ticket, ready: &mut impl Extend<(Ticket, T)>) {
-        let done = self.operations.remove(&ticket).expect("a ticket finishes once");
+        let done = self.operations.remove(ticket.0);
         self.newest.remove_if(&done.blocks, |owner| *owner == ticket);
         for successor in done.successors {
-            let operation =
-                self.operations.get_mut(&successor).expect("a successor is still waiting");
+            let operation = &mut self.operations[successor.0];
             operation.waiting_for -= 1;
             if operation.waiting_for == 0 {
                 ready.extend(operation.work.take().map(|work| (successor, work)));

@@ -255,7 +255,12 @@ impl World {
             Fault::Snapshot => machine.snapshots.push(disk.image()),
             Fault::SlowDisk | Fault::HangDisk | Fault::FailReads => {
                 match fault {
-                    Fault::SlowDisk => disk.slow_by(Duration::from_millis(rng.u64(2..50))),
+                    Fault::SlowDisk => {
+                        // The quicker ones are slow because requests queue.
+                        let millis = rng.u64(2..50);
+                        disk.slow_by(Duration::from_millis(millis));
+                        disk.limit_to(if millis < 15 { 1 } else { 1024 });
+                    }
                     Fault::HangDisk => disk.hang(true),
                     _ => disk.fail_one_read_in(1 << rng.u8(..3)),
                 }

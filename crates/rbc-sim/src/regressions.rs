@@ -219,6 +219,14 @@ fn a_record_from_the_middle_of_a_ballot_does_not_undo_what_reads_have_shown() {
 }
 
 #[test]
+fn reads_that_go_to_a_backup_are_fresh_although_it_lags_or_is_rolled_back() {
+    let round: Round = &[(300, SlowDisk, A), (700, RollBackRegions, B), (1500, Resume, A)];
+    for mark in ["read-spills", "spill-comes-back", "background-work-waits"] {
+        holds(mark, Shape { commit: Commit::Memory, nodes: 3, ..PAIR }, 10, &[[round; 2]]);
+    }
+}
+
+#[test]
 fn a_lost_page_whose_blocks_were_all_written_again_needs_no_consent() {
     holds("lost-page-is-written-over", ALONE, 200, &[[&[(300, RotTree, A)], &[(0, Crash, A)]]]);
 }

@@ -72,7 +72,7 @@ async fn write_checkpoint(core: &Core) -> Result<(), StoreError> {
     };
     let merged = match frozen.overlay.runs() {
         0 => Ok(root.hash),
-        _ => writer.merge(root, (PageId::ROOT, root.hash), &frozen.overlay, stake).await,
+        _ => writer.merge(root, (PageId::ROOT, root.hash), None, &frozen.overlay, stake).await,
     };
     let hash = match merged {
         Ok(hash) => hash,

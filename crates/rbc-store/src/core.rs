@@ -2,16 +2,17 @@
 
 use std::io;
 use std::ops::Deref;
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
 use rbc_crypto::{Cipher, Keys};
-use rbc_types::{BLOCK, Blocks, Disk, Durability, FinalMark, Mutex, Runtime, timeout};
+use rbc_types::{BLOCK, Blocks, Disk, Durability, FinalMark, Runtime, RwLock, timeout};
 
 use crate::contents::format;
 use crate::integrity::Integrity;
 use crate::replay::Replay;
+use crate::scheduler::{Class, Scheduler};
 use crate::signals::{Signals, Wake};
 use crate::sources::Sources;
 use crate::state::State;
@@ -21,14 +22,14 @@ use crate::watched::WatchedDisk;
 use crate::{Layout, Options, StoreError};
 
 pub(crate) struct Core {
-    disk: Arc<WatchedDisk>,
+    scheduler: Arc<Scheduler>,
     runtime: Arc<dyn Runtime>,
     keys: Arc<Keys>,
     cipher: Arc<Cipher>,
     layout: Layout,
     tree: Tree,
     integrity: Arc<Integrity>,
-    state: Mutex<State>,
+    state: Arc<RwLock<State>>,
     signals: Arc<Signals>,
     /// What the disk's superblocks say, and the address of a copy that does. Held while they are rewritten.
     superblock: tokio::sync::Mutex<(Superblock, u64)>,
@@ -43,41 +44,50 @@ impl Core {
         runtime: Arc<dyn Runtime>,
         options: Options,
     ) -> io::Result<Self> {
-        let disk = Arc::new(WatchedDisk::new(disk, runtime.clone()));
+        let disk = WatchedDisk::new(disk, runtime.clone());
         let blocks = disk.blocks()?;
-        let (superblock, newest) = match Superblock::read(&*disk, &keys).await? {
+        let (superblock, newest) = match Superblock::read(&disk, &keys).await? {
             Some(superblock) => superblock,
-            None => (format(&*disk, &keys, &*runtime, options.journal_blocks).await?, blocks - 1),
+            None => (format(&disk, &keys, &*runtime, options.journal_blocks).await?, blocks - 1),
         };
         let cipher = Arc::new(Cipher::new(keys.clone(), runtime.clone()));
-        let replay = Replay::read(&*disk, &keys, &cipher, &superblock).await;
+        let replay = Replay::read(&disk, &keys, &cipher, &superblock).await;
         let (layout, signals) = (superblock.layout(), Arc::<Signals>::default());
         let integrity = Arc::new(Integrity::new(runtime.clone()));
+        let state = State::new(&superblock, replay, blocks, options.buffer_bytes, signals.clone());
+        let state = Arc::new(RwLock::new(state));
+        let shared = state.clone();
+        let is_pressed = Box::new(move || shared.read().is_pressed());
+        let scheduler = Arc::new(Scheduler::new(disk, runtime.clone(), is_pressed));
         let tree = Tree::new(
-            disk.clone(),
+            scheduler.clone(),
             integrity.clone(),
             layout,
             options.cache_bytes,
             Sources::new(runtime.clone()),
         );
-        let state = State::new(&superblock, replay, blocks, options.buffer_bytes, signals.clone());
         Ok(Self {
-            disk,
+            scheduler,
             runtime,
             keys,
             cipher,
             layout,
             tree,
             integrity,
-            state: Mutex::new(state),
+            state,
             signals,
             superblock: (superblock, newest).into(),
             syncer: ().into(),
         })
     }
 
+    /// For the rare requests that need no turn, and for what the disk has shown of its health.
     pub(crate) fn disk(&self) -> &WatchedDisk {
-        &self.disk
+        self.scheduler.unscheduled()
+    }
+
+    pub(crate) fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
     }
 
     pub(crate) fn runtime(&self) -> &dyn Runtime {
@@ -104,8 +114,13 @@ impl Core {
         &self.integrity
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+    pub(crate) fn lock(&self) -> RwLockWriteGuard<'_, State> {
+        self.state.write()
+    }
+
+    /// The same lock, shared with others who only look.
+    pub(crate) fn look(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read()
     }
 
     /// The top of the last completed checkpoint.
@@ -128,7 +143,7 @@ impl Core {
         ready: impl Fn(&State) -> bool,
     ) -> Result<(), StoreError> {
         let check = || {
-            let state = self.lock();
+            let state = self.look();
             state.check().map(|()| ready(&state).then_some(())).transpose()
         };
         self.signals.get(wake).wait_for(check).await
@@ -147,13 +162,15 @@ impl Core {
     /// Writes `data` to one run of `addresses` after another.
     pub(crate) async fn write(
         &self,
+        class: Class,
         addresses: impl Iterator<Item = Blocks>,
         mut data: Bytes,
         durability: Durability,
     ) -> Result<(), StoreError> {
         for run in addresses {
             let part = data.split_to((run.end - run.start) as usize * BLOCK);
-            self.disk.write(run.start, part, durability).await.map_err(|error| self.fail(error))?;
+            let written = self.scheduler.write(class, run.start, part, durability).await;
+            written.map_err(|error| self.fail(error))?;
         }
         Ok(())
     }
@@ -162,7 +179,7 @@ impl Core {
     pub(crate) async fn sync(&self) -> Result<(), StoreError> {
         let _turn = self.syncer.lock().await;
         let placed = self.lock().write_back().placed();
-        self.disk.sync().await.map_err(|error| self.fail(error))?;
+        self.disk().sync().await.map_err(|error| self.fail(error))?;
         let mut state = self.lock();
         state.check()?;
         state.write_back_mut().end_sync(placed);

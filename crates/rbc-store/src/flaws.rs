@@ -15,6 +15,7 @@ use crate::core::Core;
 use crate::overlay::Overlay;
 use crate::read::read;
 use crate::replay::Replay;
+use crate::scheduler::Class;
 use crate::tree::is_stored;
 use crate::{PageId, StoreError};
 
@@ -105,7 +106,7 @@ async fn retry_pages(core: &Core) {
 async fn retry_blocks(core: &Core) {
     while let Some(run) = { core.lock().damage().first_contested() } {
         let run = overlap(&run, &(0..run.start + MAX_BATCH_BLOCKS));
-        if read(core, run.clone()).await.is_err() {
+        if read(core, Class::Background, run.clone()).await.is_err() {
             return;
         }
         core.lock().damage_mut().uncontest(&run);

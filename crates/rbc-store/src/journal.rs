@@ -100,6 +100,11 @@ impl Journal {
         self.head.offset > self.lap_end()
     }
 
+    /// Whether a checkpoint has only a third of the ring left to end in.
+    pub(crate) fn is_short_of_space(&self) -> bool {
+        self.head.offset + self.layout.journal_blocks / 3 > self.lap_end()
+    }
+
     fn lap_end(&self) -> u64 {
         self.tail + self.layout.journal_blocks
     }

@@ -7,6 +7,7 @@
 //!
 //! [`Store`] delegates to tasks and jobs, which are functions over a shared `Core`. That has the
 //! one lock around the `State`, whose parts are `Leaves`, `Journal`, `WriteBack` and `Damage`.
+//! Their reads and writes reach the disk through the `Scheduler`.
 
 mod absent;
 mod audit;
@@ -20,23 +21,30 @@ mod flaws;
 mod hold;
 mod holes;
 mod integrity;
+mod joint_reads;
 mod journal;
 mod journal_record;
 mod journal_writer;
 mod lanes;
+mod latencies;
 mod layout;
 mod leaves;
 mod overlay;
 mod page_cache;
+mod placement;
 mod placer;
 mod read;
 mod replay;
 mod salvage;
+mod scheduler;
 mod scrub;
 mod serve;
+mod shared;
 mod signals;
+mod slot_hints;
 mod source;
 mod sources;
+mod spill;
 mod spot_check;
 mod state;
 mod store;
@@ -52,7 +60,7 @@ pub use error::StoreError;
 pub use journal_record::Sequence;
 pub use layout::{Layout, PageId};
 pub use source::{PageRequest, Source, Unreachable};
-pub use state::Health;
+pub use state::{Duty, Health};
 pub use store::{Options, Store};
 pub use superblock::{MAX_MARKS, checkpointed_ballot};
 pub use urgent::Urgent;

@@ -6,18 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::StreamExt;
 use futures::stream::{self, FuturesUnordered};
+use futures::{FutureExt, StreamExt};
 use rbc_replication::ConflictTree;
 use rbc_types::{Blocks, Disk, Durability};
 
+use crate::StoreError;
 use crate::core::Core;
 use crate::layout::{GROUP_DATA, span, split};
+use crate::placement::Placement;
+use crate::scheduler::Class;
 use crate::signals::Wake;
-use crate::write_back::Placement;
-use crate::{Sequence, StoreError};
 
-/// Data that is safe in the journal gathers for this long, and stays out of the next flushes' way.
+/// Data that is safe in the journal gathers for this long, so that neighbours share a write.
 const PLACE_LINGER: Duration = Duration::from_millis(20);
 /// The most writes in place that are under way, or waiting for one that they overlap.
 const MAX_PLACING: usize = 128;
@@ -25,8 +26,7 @@ const MAX_PLACING: usize = 128;
 const MAX_PLACING_BEHIND_MERGES: usize = 8;
 
 struct Pending {
-    sequence: Sequence,
-    cost: u64,
+    placement: Placement,
     unfinished: usize,
 }
 
@@ -39,48 +39,57 @@ async fn next_placements(core: &Core) -> Result<Vec<Placement>, StoreError> {
 pub(crate) async fn run(core: Arc<Core>) {
     let core = &*core;
     let mut arrivals = pin!(stream::repeat(()).then(|()| next_placements(core)));
+    // Placements are joined as late as can be, so the slower the disk, the fewer the writes.
+    let mut arrived = VecDeque::new();
     // A write goes from `waiting` into `conflicts`, and from there through `ready` to the disk.
-    let mut waiting: VecDeque<(usize, Blocks, Bytes)> = VecDeque::new();
+    let mut waiting = Vec::new().into_iter();
     let (mut conflicts, mut ready) = (ConflictTree::default(), Vec::new());
     let mut in_flight = FuturesUnordered::new();
-    // Placements in order of arrival. The first is number `retired`.
+    // Placements in order of arrival. The first is number `retired`, and `waiting` is of the last.
     let mut pending: VecDeque<Pending> = VecDeque::new();
     let mut retired = 0;
     let mut unsynced_bytes = 0;
     loop {
-        let lag = !waiting.is_empty() && core.lock().leaves().merges_lag(core.layout());
+        let has_more = waiting.len() > 0 || !arrived.is_empty();
+        let lag = has_more && core.look().leaves().merges_lag(core.layout());
         let most = if lag { MAX_PLACING_BEHIND_MERGES } else { MAX_PLACING };
-        while conflicts.unfinished() < most
-            && let Some((number, blocks, data)) = waiting.pop_front()
-        {
-            ready.extend(conflicts.admit(blocks.clone(), (number, blocks, data)));
+        while conflicts.unfinished() < most {
+            if let Some((blocks, data)) = waiting.next() {
+                let number = retired + pending.len() - 1;
+                ready.extend(conflicts.admit(Blocks::clone(&blocks), (number, blocks, data)));
+            } else if let Some(placement) = Placement::join(&mut arrived) {
+                waiting = placement.requests().into_iter();
+                pending.push_back(Pending { placement, unfinished: waiting.len() });
+            } else {
+                break;
+            }
         }
         for (ticket, (number, blocks, data)) in ready.drain(..) {
             in_flight.push(async move { (ticket, number, place(core, blocks, data).await) });
         }
-        tokio::select! {
-            biased;
-            Some((ticket, number, placed)) = in_flight.next() => {
-                let Ok(()) = placed else { return };
-                conflicts.finish(ticket, &mut ready);
-                pending[number - retired].unfinished -= 1;
-            }
-            arrived = arrivals.next() => {
-                let Some(Ok(placements)) = arrived else { return };
-                for Placement { sequence, cost, writes } in placements {
-                    let number = retired + pending.len();
-                    pending.push_back(Pending { sequence, cost, unfinished: writes.len() });
-                    waiting.extend(writes.into_iter().map(|(blocks, data)| (number, blocks, data)));
-                }
-            }
-        }
-        while let Some(done) = pending.pop_front_if(|first| first.unfinished == 0) {
+        while let Some(Pending { placement, .. }) = pending.pop_front_if(|it| it.unfinished == 0) {
             retired += 1;
-            core.lock().write_back_mut().retire(done.sequence, done.cost);
-            unsynced_bytes += done.cost;
+            core.lock().write_back_mut().retire(&placement);
+            unsynced_bytes += placement.cost;
             if unsynced_bytes >= core.layout().bytes_per_sync() {
                 unsynced_bytes = 0;
-                core.lock().write_back_mut().want_synced(done.sequence);
+                core.lock().write_back_mut().want_synced(placement.sequence);
+            }
+        }
+        tokio::select! {
+            biased;
+            Some(first) = in_flight.next() => {
+                let mut ended = Some(first);
+                while let Some((ticket, number, placed)) = ended {
+                    let Ok(()) = placed else { return };
+                    conflicts.finish(ticket, &mut ready);
+                    pending[number - retired].unfinished -= 1;
+                    ended = in_flight.next().now_or_never().flatten();
+                }
+            }
+            placements = arrivals.next() => {
+                let Some(Ok(placements)) = placements else { return };
+                arrived.extend(placements);
             }
         }
     }
@@ -93,13 +102,11 @@ async fn place(core: &Core, blocks: Blocks, data: Bytes) -> Result<(), StoreErro
         core.disk().discard(core.layout().data(start), blocks.end - start).await.ok();
         return Ok(());
     }
-    write_blocks(core, start, data.clone()).await?;
-    core.lock().write_back_mut().evict(start, &data);
-    Ok(())
+    write_blocks(core, start, data).await
 }
 
 /// Writes ciphertext at its home.
 pub(crate) async fn write_blocks(core: &Core, start: u64, data: Bytes) -> Result<(), StoreError> {
     let homes = split(span(start, &data), GROUP_DATA).map(|piece| core.layout().home(&piece));
-    core.write(homes, data, Durability::Cached).await
+    core.write(Class::Background, homes, data, Durability::Cached).await
 }

@@ -1,18 +1,22 @@
 //! Verified reads, with repair from other nodes.
 
 use std::pin::pin;
-use std::sync::MutexGuard;
+use std::sync::RwLockWriteGuard;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
+use futures::future::{Either, select};
 use rbc_crypto::{Leaf, MAX_BATCH_BLOCKS};
 use rbc_types::{BLOCK, Blocks, Buffer, Plaintext};
 
 use crate::core::Core;
+use crate::latencies::SMALL_BLOCKS;
 use crate::layout::{FANOUT, runs, split};
 use crate::salvage::read_in_place;
+use crate::scheduler::Class;
 use crate::signals::Wake;
+use crate::spill::Spill;
 use crate::state::State;
 use crate::tree::{Root, Stake};
 use crate::{PageId, StoreError};
@@ -31,6 +35,12 @@ pub(crate) struct View {
     partial: bool,
 }
 
+impl View {
+    fn is_zero(&self) -> bool {
+        self.leaves.iter().all(|leaf| *leaf == Leaf::ZERO)
+    }
+}
+
 /// Blocks that no node has supplied.
 pub(crate) struct Unreadable {
     pub(crate) blocks: Vec<u64>,
@@ -44,35 +54,103 @@ fn at(first: u64, number: u64) -> std::ops::Range<usize> {
     start..start + BLOCK
 }
 
-pub(crate) async fn read(core: &Core, blocks: Blocks) -> Result<Plaintext, StoreError> {
+/// What a read has got, before it is verified.
+enum Fetched {
+    Here(Buffer),
+    Elsewhere(Spill, Option<(Buffer, Duration)>),
+}
+
+pub(crate) async fn read(
+    core: &Core,
+    class: Class,
+    blocks: Blocks,
+) -> Result<Plaintext, StoreError> {
     assert!(!blocks.is_empty(), "a read has blocks");
-    let (data, damage) = read_around_damage(core, blocks).await;
+    let (data, damage) = read_around_damage(core, class, blocks).await;
     let first = damage.into_iter().next();
     first.map_or(Ok(data), |first| Err(StoreError::Damaged(first.blocks[0], first.cause)))
 }
 
 pub(crate) async fn read_around_damage(
     core: &Core,
+    class: Class,
     blocks: Blocks,
 ) -> (Plaintext, Vec<Unreadable>) {
-    let view = view(core, &blocks).await;
-    if view.leaves.iter().all(|leaf| *leaf == Leaf::ZERO) {
-        return (Buffer::zeroed(view.leaves.len()).into(), Vec::new());
-    }
-    let (sealed, _) = ciphertext(core, blocks.clone(), &view.buffered).await;
+    let (view, fetched) = look_and_fetch(core, class, &blocks).await;
+    let mut sealed = match fetched {
+        None if view.is_zero() => return (Buffer::zeroed(view.leaves.len()).into(), Vec::new()),
+        None => Buffer::dirty(view.leaves.len()),
+        Some(Fetched::Here(sealed)) => sealed,
+        Some(Fetched::Elsewhere(spill, mut answer)) => {
+            answer.iter_mut().for_each(|(sealed, _)| lay_over(sealed, &view.buffered));
+            if let Some(data) = spill.open(core, blocks.start, &view.leaves, answer) {
+                return (data, Vec::new());
+            }
+            Box::pin(ciphertext(core, class, blocks.clone(), &view.buffered)).await.0
+        }
+    };
+    lay_over(&mut sealed, &view.buffered);
     let (mut data, failed) = core.cipher().open(blocks.start, &view.leaves, sealed);
     let mut damage = Vec::new();
     for chunk in failed.chunk_by(|a, b| a / MAX_BATCH_BLOCKS == b / MAX_BATCH_BLOCKS) {
-        damage.extend(Box::pin(recover(core, chunk.to_vec(), blocks.start, &mut data)).await);
+        damage
+            .extend(Box::pin(recover(core, class, chunk.to_vec(), blocks.start, &mut data)).await);
     }
     (data, damage)
 }
 
+/// The leaves of `blocks`, and their ciphertext unless the view makes that needless.
+async fn look_and_fetch(core: &Core, class: Class, blocks: &Blocks) -> (View, Option<Fetched>) {
+    let (mut looking, mut fetching) =
+        (pin!(view_for(core, class, blocks)), pin!(fetch(core, class, blocks)));
+    // A page that is not in the cache is read beside the data, unless that could waste much.
+    let view = if blocks.end - blocks.start > SMALL_BLOCKS {
+        looking.await
+    } else {
+        match select(&mut looking, &mut fetching).await {
+            Either::Left((view, _)) => view,
+            Either::Right((fetched, _)) => return (looking.await, Some(fetched)),
+        }
+    };
+    if view.is_zero() || covers(&view.buffered, blocks) {
+        (view, None)
+    } else {
+        (view, Some(fetching.await))
+    }
+}
+
+async fn fetch(core: &Core, class: Class, blocks: &Blocks) -> Fetched {
+    if class == Class::Client
+        && let Some(spill) = Spill::of(core, blocks)
+    {
+        let answer = Box::pin(spill.fetch(core, blocks)).await;
+        return Fetched::Elsewhere(spill, answer);
+    }
+    Fetched::Here(
+        read_in_place(&core.scheduler().queue(class), core.layout(), blocks.clone()).await.0,
+    )
+}
+
+fn covers(buffered: &[(usize, Bytes)], blocks: &Blocks) -> bool {
+    let bytes: usize = buffered.iter().map(|(_, piece)| piece.len()).sum();
+    bytes == (blocks.end - blocks.start) as usize * BLOCK
+}
+
+fn lay_over(data: &mut [u8], buffered: &[(usize, Bytes)]) {
+    for (offset, piece) in buffered {
+        data[offset * BLOCK..][..piece.len()].copy_from_slice(piece);
+    }
+}
+
 pub(crate) async fn view(core: &Core, blocks: &Blocks) -> View {
+    view_for(core, Class::Background, blocks).await
+}
+
+async fn view_for(core: &Core, class: Class, blocks: &Blocks) -> View {
     'again: loop {
         let mut known = vec![None; (blocks.end - blocks.start) as usize];
         let (root, buffered) = {
-            let state = core.lock();
+            let state = core.look();
             state.leaves().each_recent(blocks, |offset, leaf| known[offset] = Some(leaf));
             (state.leaves().root(), state.write_back().buffered(blocks))
         };
@@ -83,7 +161,7 @@ pub(crate) async fn view(core: &Core, blocks: &Blocks) -> View {
             if wanted.iter().all(Option::is_some) {
                 continue;
             }
-            match core.tree().find(root, PageId::over(0, piece.start)).await {
+            match core.tree().find_for(class, root, PageId::over(0, piece.start)).await {
                 Ok(page) => {
                     for (leaf, stored) in
                         wanted.iter_mut().zip(&page.leaves()[(piece.start % FANOUT) as usize..])
@@ -108,7 +186,7 @@ pub(crate) async fn view(core: &Core, blocks: &Blocks) -> View {
 pub(crate) async fn locked_view<'a>(
     core: &'a Core,
     blocks: &Blocks,
-) -> (View, MutexGuard<'a, State>) {
+) -> (View, RwLockWriteGuard<'a, State>) {
     loop {
         let mut view = view(core, blocks).await;
         let state = core.lock();
@@ -122,19 +200,16 @@ pub(crate) async fn locked_view<'a>(
 /// With the blocks that could not be read.
 pub(crate) async fn ciphertext(
     core: &Core,
+    class: Class,
     blocks: Blocks,
     buffered: &[(usize, Bytes)],
 ) -> (Buffer, Vec<u64>) {
-    let count = (blocks.end - blocks.start) as usize;
-    let (mut data, unread) =
-        if buffered.iter().map(|(_, piece)| piece.len()).sum::<usize>() == count * BLOCK {
-            (Buffer::dirty(count), Vec::new())
-        } else {
-            read_in_place(core.disk(), core.layout(), blocks).await
-        };
-    for (offset, piece) in buffered {
-        data[offset * BLOCK..][..piece.len()].copy_from_slice(piece);
-    }
+    let (mut data, unread) = if covers(buffered, &blocks) {
+        (Buffer::dirty((blocks.end - blocks.start) as usize), Vec::new())
+    } else {
+        read_in_place(&core.scheduler().queue(class), core.layout(), blocks).await
+    };
+    lay_over(&mut data, buffered);
     (data, unread)
 }
 
@@ -142,6 +217,7 @@ pub(crate) async fn ciphertext(
 /// also fails if a write overtook its read, so only one whose leaf held still is suspect.
 async fn recover(
     core: &Core,
+    class: Class,
     mut wanted: Vec<u64>,
     first: u64,
     plaintext: &mut Plaintext,
@@ -151,14 +227,14 @@ async fn recover(
     let mut retries = REPAIR_RETRIES.iter();
     let cause = loop {
         let repairs = core.lock().damage().repairs();
-        let before = view(core, &span).await;
+        let before = view_for(core, class, &span).await;
         let mut open = |block: u64, sealed: &[u8]| {
             let sealed = Buffer::copy_of(&sealed[at(span.start, block)]);
             let (opened, forged) = core.cipher().open(block, &[leaf(&before, block)], sealed);
             plaintext.expose_mut()[at(first, block)].copy_from_slice(opened.expose());
             forged.is_empty()
         };
-        let (local, unread) = ciphertext(core, span.clone(), &before.buffered).await;
+        let (local, unread) = ciphertext(core, class, span.clone(), &before.buffered).await;
         wanted.retain(|&block| !open(block, &local));
 
         let sources = core.tree().sources();

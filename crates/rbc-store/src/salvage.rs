@@ -9,12 +9,16 @@ use crate::layout::{GROUP_DATA, split};
 /// in the buffer. Zeros never verify.
 pub(crate) async fn salvage(disk: &dyn Disk, addresses: Blocks) -> (Buffer, Vec<u64>) {
     let count = (addresses.end - addresses.start) as usize;
-    if let Ok(buffer) = disk.read(addresses.start, count).await {
-        return (buffer, Vec::new());
+    match disk.read(addresses.start, count).await {
+        Ok(buffer) => (buffer, Vec::new()),
+        Err(_) => Box::pin(read_singly(disk, addresses.start, count)).await,
     }
+}
+
+async fn read_singly(disk: &dyn Disk, start: u64, count: usize) -> (Buffer, Vec<u64>) {
     let (mut buffer, mut gaps) = (Buffer::zeroed(count), Vec::new());
     for (nth, block) in (0..).zip(buffer.chunks_exact_mut(BLOCK)) {
-        match disk.read(addresses.start + nth, 1).await {
+        match disk.read(start + nth, 1).await {
             Ok(read) => block.copy_from_slice(&read),
             Err(_) => gaps.push(nth),
         }
@@ -28,20 +32,22 @@ pub(crate) async fn read_in_place(
     layout: Layout,
     blocks: Blocks,
 ) -> (Buffer, Vec<u64>) {
-    let read = async |piece: &Blocks| {
-        let (buffer, gaps) = salvage(disk, layout.home(piece)).await;
-        (buffer, Vec::from_iter(gaps.into_iter().map(|nth| piece.start + nth)))
-    };
-    if blocks.start / GROUP_DATA == (blocks.end - 1) / GROUP_DATA {
-        return read(&blocks).await;
+    if blocks.start / GROUP_DATA != (blocks.end - 1) / GROUP_DATA {
+        return Box::pin(read_across_groups(disk, layout, blocks)).await;
     }
+    let (buffer, mut gaps) = salvage(disk, layout.home(&blocks)).await;
+    gaps.iter_mut().for_each(|nth| *nth += blocks.start);
+    (buffer, gaps)
+}
+
+async fn read_across_groups(disk: &dyn Disk, layout: Layout, blocks: Blocks) -> (Buffer, Vec<u64>) {
     let (mut buffer, mut unread) =
         (Buffer::dirty((blocks.end - blocks.start) as usize), Vec::new());
     for piece in split(blocks.clone(), GROUP_DATA) {
-        let (part, gaps) = read(&piece).await;
+        let (part, gaps) = salvage(disk, layout.home(&piece)).await;
         buffer[(piece.start - blocks.start) as usize * BLOCK..][..part.len()]
             .copy_from_slice(&part);
-        unread.extend(gaps);
+        unread.extend(gaps.into_iter().map(|nth| piece.start + nth));
     }
     (buffer, unread)
 }

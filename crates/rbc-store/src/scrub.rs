@@ -9,6 +9,7 @@ use crate::hold::drain;
 use crate::journal_record::Reader;
 use crate::layout::{FANOUT, GROUP_DATA, runs, split};
 use crate::read::{locked_view, read};
+use crate::scheduler::Class;
 use crate::tree::{LOST, Page, ZERO, is_data};
 use crate::{PageId, StoreError};
 
@@ -18,6 +19,10 @@ const PARALLEL_PAGES: usize = 8;
 pub(crate) async fn scrub(core: &Core, size: u64, throttle: &Throttle) -> Result<(), StoreError> {
     let (mut upper_pages, failed_reads) = (Vec::new(), core.disk().failed_reads());
     core.lock().set_progress(0.0);
+    core.scheduler().expect_scrub(size * BLOCK_BYTES);
+    if core.lock().take_cold() {
+        warm(core, size, throttle).await;
+    }
     let mut start = 0;
     while start < size {
         let pages;
@@ -33,11 +38,22 @@ pub(crate) async fn scrub(core: &Core, size: u64, throttle: &Throttle) -> Result
     core.update_superblock(|_| {}).await
 }
 
+/// Fills the cache. Clients would otherwise miss each page until the scrub has read all the data before it.
+async fn warm(core: &Core, size: u64, throttle: &Throttle) {
+    let mut start = 0;
+    while start < size && core.tree().may_warm() {
+        let (bytes, next) = core.tree().warm(core.root(), start).await;
+        throttle.admit(core.runtime(), bytes).await;
+        start = next;
+    }
+}
+
 pub(crate) async fn journal_is_intact(core: &Core) -> bool {
     let _writer = core.tree().writer().await;
     let mut cursor = core.superblock().await.cursor;
     let journaled = core.lock().journal().journaled();
-    let mut reader = Reader::new(core.disk(), core.keys(), core.layout(), cursor);
+    let queue = core.scheduler().queue(Class::Background);
+    let mut reader = Reader::new(&queue, core.keys(), core.layout(), cursor);
     while cursor.sequence < journaled {
         let Some(found) = reader.next().await else { return false };
         cursor = found.end;
@@ -111,7 +127,7 @@ async fn scrub_blocks(core: &Core, blocks: Blocks, throttle: &Throttle) {
     };
     for run in written {
         throttle.admit(core.runtime(), (run.end - run.start) * BLOCK_BYTES).await;
-        if read(core, run.clone()).await.is_ok() {
+        if read(core, Class::Scrub, run.clone()).await.is_ok() {
             core.lock().damage_mut().clear(&run);
         }
     }

@@ -6,13 +6,16 @@ use rbc_types::Blocks;
 
 use crate::core::Core;
 use crate::read::{ciphertext, read_around_damage};
+use crate::scheduler::Class;
 use crate::{PageRequest, StoreError};
 
 pub(crate) async fn blocks(core: &Core, runs: &[Blocks]) -> Result<Bytes, StoreError> {
     check_runs(core, runs)?;
+    // A primary is asked by nodes that catch up or repair, and a backup for the primary's clients.
+    let class = if core.look().is_leading() { Class::Peer } else { Class::Client };
     let reads = runs.iter().map(|run| async {
-        let buffered = core.lock().write_back().buffered(run);
-        ciphertext(core, run.clone(), &buffered).await.0.freeze()
+        let buffered = core.look().write_back().buffered(run);
+        ciphertext(core, class, run.clone(), &buffered).await.0.freeze()
     });
     let pieces = futures::future::join_all(reads).await;
     Ok(if let [only] = &pieces[..] { only.clone() } else { pieces.concat().into() })
@@ -20,7 +23,7 @@ pub(crate) async fn blocks(core: &Core, runs: &[Blocks]) -> Result<Bytes, StoreE
 
 pub(crate) async fn verify(core: &Core, runs: &[Blocks]) -> Result<bool, StoreError> {
     check_runs(core, runs)?;
-    let reads = runs.iter().map(|run| read_around_damage(core, run.clone()));
+    let reads = runs.iter().map(|run| read_around_damage(core, Class::Peer, run.clone()));
     let damaged = futures::future::join_all(reads).await.into_iter().flat_map(|read| read.1);
     Ok(core.lock().damage_mut().contest(damaged.flat_map(|damage| damage.blocks)))
 }
@@ -29,7 +32,7 @@ pub(crate) async fn page(core: &Core, request: PageRequest) -> Result<Option<Byt
     if request.page.span().start >= core.capacity() {
         return Err(StoreError::OutOfRange);
     }
-    match core.tree().load_here(request.page, request.hash).await {
+    match core.tree().read_here(Class::Peer, request.page, request.hash).await {
         Ok(page) => return Ok(Some(page.bytes)),
         Err(missing) if request.checkpoint.is_some() && !missing.is_everywhere => {
             return Err(StoreError::PageMissing);

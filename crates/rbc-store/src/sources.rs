@@ -1,33 +1,38 @@
 //! The other nodes, asked in turn so that a slow one holds up none of the rest.
 
-use std::sync::Arc;
+use std::sync::{Arc, RwLockReadGuard};
 use std::time::Duration;
 
 use futures::stream::{self, FuturesUnordered};
 use futures::{Stream, StreamExt};
-use rbc_types::{Mutex, Runtime, timeout};
+use rbc_types::{Runtime, RwLock, timeout};
 
 use crate::Source;
+use crate::spill::Other;
 
 /// The next node is asked too once the last has taken this long.
 const HEAD_START: Duration = Duration::from_millis(100);
 
 pub(crate) struct Sources {
     runtime: Arc<dyn Runtime>,
-    nodes: Mutex<Vec<Arc<dyn Source>>>,
+    nodes: RwLock<Vec<Arc<Other>>>,
 }
 
 impl Sources {
     pub(crate) fn new(runtime: Arc<dyn Runtime>) -> Self {
-        Self { runtime, nodes: Mutex::default() }
+        Self { runtime, nodes: RwLock::default() }
     }
 
     pub(crate) fn set(&self, nodes: Vec<Arc<dyn Source>>) {
-        *self.nodes.lock() = nodes;
+        *self.nodes.write() = nodes.into_iter().map(Other::new).collect();
+    }
+
+    pub(crate) fn others(&self) -> RwLockReadGuard<'_, Vec<Arc<Other>>> {
+        self.nodes.read()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.nodes.lock().is_empty()
+        self.others().is_empty()
     }
 
     /// Every node's answer, as they come. A caller that has had enough stops, and spares the rest.
@@ -35,7 +40,8 @@ impl Sources {
         &self,
         ask: impl Fn(Arc<dyn Source>) -> F,
     ) -> impl Stream<Item = F::Output> {
-        let unasked = Vec::from_iter(self.nodes.lock().iter().cloned().map(ask)).into_iter();
+        let unasked =
+            Vec::from_iter(self.others().iter().map(|it| ask(it.source.clone()))).into_iter();
         stream::unfold((unasked, FuturesUnordered::new()), async |(mut unasked, mut asked)| {
             let answer = loop {
                 asked.extend(unasked.next());

@@ -5,6 +5,7 @@ use rbc_types::{Digest, Disk, overlap, random};
 use crate::core::Core;
 use crate::layout::FANOUT;
 use crate::read::{ciphertext, locked_view, read, view};
+use crate::scheduler::Class;
 use crate::superblock::Superblock;
 use crate::tree::{Page, TreeWriter, ZERO, is_data, is_stored};
 use crate::{PageId, StoreError};
@@ -20,7 +21,7 @@ pub(crate) async fn spot_check(core: &Core, size: u64) -> Result<bool, StoreErro
     };
     // A write may have overtaken it. A repair can wait for a checkpoint, and so for that lock.
     if let Some(block) = doubtful {
-        read(core, block..block + 1).await.ok();
+        read(core, Class::Background, block..block + 1).await.ok();
     }
     let is_sound = core.integrity().failures() == failures;
     core.lock().damage_mut().suspect_if(!is_sound);
@@ -29,7 +30,7 @@ pub(crate) async fn spot_check(core: &Core, size: u64) -> Result<bool, StoreErro
 
 async fn verifies_here(core: &Core, block: u64) -> bool {
     let view = view(core, &(block..block + 1)).await;
-    let (sealed, _) = ciphertext(core, block..block + 1, &view.buffered).await;
+    let (sealed, _) = ciphertext(core, Class::Background, block..block + 1, &view.buffered).await;
     core.cipher().verifies(block, view.leaves[0], &sealed)
 }
 

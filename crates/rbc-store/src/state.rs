@@ -43,10 +43,22 @@ pub(crate) struct State {
     linked: bool,
     syncing: bool,
     stake: Stake,
+    duty: Duty,
+    /// No scrub has filled the cache yet.
+    is_cold: bool,
     failure: Option<Arc<str>>,
     /// Only [`Health`] reads these.
     copied_blocks: u64,
     progress: f64,
+}
+
+/// What the node is doing. It decides only which requests to the disk go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    Following,
+    Serving,
+    /// It serves reads, and writes wait for a ballot.
+    Paused,
 }
 
 /// Counts for operators, since the process started.
@@ -94,6 +106,8 @@ impl State {
             linked: false,
             syncing: superblock.syncing,
             stake: Stake::Alone,
+            duty: Duty::Following,
+            is_cold: true,
             failure: None,
             copied_blocks: 0,
             progress: 0.0,
@@ -172,6 +186,27 @@ impl State {
 
     pub(crate) fn set_followed(&mut self, is_followed: bool) {
         self.stake = if is_followed { Stake::Followed } else { Stake::Alone };
+    }
+
+    pub(crate) fn set_duty(&mut self, duty: Duty) {
+        self.duty = duty;
+    }
+
+    pub(crate) fn take_cold(&mut self) -> bool {
+        std::mem::take(&mut self.is_cold)
+    }
+
+    pub(crate) fn is_leading(&self) -> bool {
+        self.duty != Duty::Following
+    }
+
+    /// Whether clients wait for background work, or soon will.
+    pub(crate) fn is_pressed(&self) -> bool {
+        self.duty == Duty::Paused
+            || self.write_back.is_awaited()
+            || self.write_back.is_crowded()
+            || self.journal.is_short_of_space()
+            || self.leaves.merges_lag(self.layout)
     }
 
     pub(crate) fn check(&self) -> Result<(), StoreError> {

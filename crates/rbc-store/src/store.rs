@@ -12,11 +12,12 @@ use rbc_types::{
 };
 
 use crate::core::Core;
+use crate::scheduler::Class;
 use crate::signals::Wake;
 use crate::state::confirm;
 use crate::{
-    Health, PageRequest, Sequence, Source, StoreError, Urgent, audit, checkpoint, copy, flaws,
-    hold, holes, journal_writer, placer, read, scrub, serve, spot_check,
+    Duty, Health, PageRequest, Sequence, Source, StoreError, Urgent, audit, checkpoint, copy,
+    flaws, hold, holes, journal_writer, placer, read, scrub, serve, spot_check,
 };
 
 /// One node's copy of a volume.
@@ -160,7 +161,7 @@ impl Store {
     /// The plaintext of `blocks`, which count as damaged beyond the capacity. Panics if it is
     /// empty.
     pub async fn read(&self, blocks: Blocks) -> Result<Plaintext, StoreError> {
-        read::read(&self.core, blocks).await
+        read::read(&self.core, Class::Client, blocks).await
     }
 
     /// Runs from the start of `blocks` on, each with whether it is a hole. It may stop early.
@@ -236,6 +237,10 @@ impl Store {
     /// Says whether backups follow this copy, and so must have the same tree.
     pub fn set_followed(&self, is_followed: bool) {
         self.core.lock().set_followed(is_followed);
+    }
+
+    pub fn set_duty(&self, duty: Duty) {
+        self.core.lock().set_duty(duty);
     }
 
     /// The ciphertext of `runs` for another node, which verifies it.

@@ -13,6 +13,7 @@ use crate::core::Core;
 use crate::layout::{FANOUT, split};
 use crate::overlay::Overlay;
 use crate::read::{ciphertext, view};
+use crate::scheduler::Class;
 use crate::tree::is_data;
 
 /// Gives a replay that has not been carried out the other nodes' versions of its torn blocks.
@@ -54,7 +55,7 @@ pub(crate) async fn rescue(core: &Core) {
 async fn torn_in(core: &Core, run: &Blocks, fallback: &Overlay) -> Vec<u64> {
     let mut leaves = view(core, run).await.leaves;
     fallback.each_leaf(run, |offset, leaf| leaves[offset] = leaf);
-    let (local, _) = ciphertext(core, run.clone(), &[]).await;
+    let (local, _) = ciphertext(core, Class::Background, run.clone(), &[]).await;
     let blocks = run.clone().zip(leaves).zip(local.chunks_exact(BLOCK));
     let torn = blocks.filter(|((block, leaf), sealed)| {
         is_data(leaf) && !core.cipher().verifies(*block, *leaf, sealed)

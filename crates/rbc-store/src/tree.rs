@@ -5,26 +5,28 @@
 //! - A page has two slots. The checkpoint's version is in the one that matches that entry, and a
 //!   new version goes into the other, so nothing needs to note which is which.
 //! - The cache holds only pages that a checkpoint has written or will write, so evicting is free.
-//! - The leaves of a page that cannot be had are replaced only with the operator's consent, or
-//!   on a copy that is being overwritten anyway.
 
-use std::io;
+mod writer;
+
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, stream};
+use futures::{StreamExt, stream};
 use rbc_crypto::{Leaf, sha256};
-use rbc_types::{BLOCK, Buffer, Digest, Disk, Durability, Mutex, Position};
+use rbc_types::{BLOCK, Digest, Disk, Position, RwLock};
 
+pub(crate) use self::writer::{MergeError, Stake, TreeWriter};
 use crate::absent::AbsentPages;
 use crate::integrity::Integrity;
-use crate::overlay::Overlay;
+use crate::layout::FANOUT;
 use crate::page_cache::PageCache;
 use crate::salvage::salvage;
+use crate::scheduler::{Class, Scheduler};
+use crate::shared::Shared;
+use crate::slot_hints::SlotHints;
 use crate::sources::Sources;
-use crate::watched::WatchedDisk;
 use crate::{Layout, PageId, PageRequest};
 
 /// The hash of a subtree in which nothing is written.
@@ -32,19 +34,20 @@ pub(crate) const ZERO: Digest = Digest([0; 32]);
 /// The hash of a subtree in which every leaf is [`Leaf::LOST`].
 pub(crate) const LOST: Digest = Digest([0xFF; 32]);
 
+/// A merge reads leaf pages together if they are at most this far apart (64 KiB), among this many (512 KiB).
+const NEIGHBOURS_GAP: u64 = 8;
+const NEIGHBOURS: u64 = 64;
+
 pub(crate) struct Tree {
-    disk: Arc<WatchedDisk>,
+    scheduler: Arc<Scheduler>,
     integrity: Arc<Integrity>,
     layout: Layout,
-    cache: Mutex<Cache>,
+    cache: RwLock<Cache>,
+    /// The pages that are being read for clients.
+    misses: Shared<(PageId, Digest), Option<Page>>,
+    hints: SlotHints,
     writer: tokio::sync::Mutex<()>,
     sources: Sources,
-}
-
-/// The sole right to write pages. It is held until the root above them is the checkpoint.
-pub(crate) struct TreeWriter<'a> {
-    tree: &'a Tree,
-    _turn: tokio::sync::MutexGuard<'a, ()>,
 }
 
 struct Cache {
@@ -82,21 +85,6 @@ pub(crate) struct Missing {
     pub(crate) is_everywhere: bool,
 }
 
-/// Who depends on the tree that a merge makes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stake {
-    /// Nobody: a tree comparison is about to fetch any page that is not here.
-    Overwritten,
-    Alone,
-    /// Backups make the same tree, so a page that one of them may have is not given up.
-    Followed,
-}
-
-pub(crate) enum MergeError {
-    Missing(Missing),
-    Disk(io::Error),
-}
-
 impl Page {
     /// The page for [`ZERO`] or [`LOST`], which are never stored.
     pub(crate) fn uniform(hash: Digest) -> Option<Self> {
@@ -104,6 +92,12 @@ impl Page {
             LazyLock::new(|| [0, 0xFF].map(|byte| vec![byte; BLOCK].into()));
         let nth = [ZERO, LOST].iter().position(|uniform| *uniform == hash)?;
         Some(Self { bytes: BYTES[nth].clone(), hash, slot: None })
+    }
+
+    /// The child on the way to page `goal`, if this is page `id`.
+    fn towards(&self, id: PageId, goal: PageId) -> (PageId, Digest) {
+        let child = PageId::over(id.level() - 1, goal.span().start);
+        (child, self.hashes()[child.entry()])
     }
 
     pub(crate) fn lost() -> Self {
@@ -142,31 +136,27 @@ pub(crate) fn hash_of(page: &[u8]) -> Digest {
     uniform.unwrap_or_else(|| sha256(page))
 }
 
-/// How many children of a page at `level` are merged at once: 128 leaf pages in all.
-fn parallelism(level: u8) -> usize {
-    match level {
-        1 => 8,
-        2 => 16,
-        _ => 1,
-    }
-}
-
 impl Tree {
     pub(crate) fn new(
-        disk: Arc<WatchedDisk>,
+        scheduler: Arc<Scheduler>,
         integrity: Arc<Integrity>,
         layout: Layout,
         cache_bytes: u64,
         sources: Sources,
     ) -> Self {
         let pages = PageCache::new(cache_bytes as usize / BLOCK);
-        let (replaced, absent, writer) = Default::default();
-        let cache = Mutex::new(Cache { pages, replaced, epoch: 0, missed: false, absent });
-        Self { disk, integrity, layout, cache, writer, sources }
-    }
-
-    pub(crate) async fn writer(&self) -> TreeWriter<'_> {
-        TreeWriter { tree: self, _turn: self.writer.lock().await }
+        let (replaced, absent, misses, writer) = Default::default();
+        let cache = RwLock::new(Cache { pages, replaced, epoch: 0, missed: false, absent });
+        Self {
+            scheduler,
+            integrity,
+            layout,
+            cache,
+            misses,
+            hints: SlotHints::new(),
+            writer,
+            sources,
+        }
     }
 
     pub(crate) fn sources(&self) -> &Sources {
@@ -174,11 +164,11 @@ impl Tree {
     }
 
     pub(crate) fn take_missed(&self) -> bool {
-        std::mem::take(&mut self.cache.lock().missed)
+        std::mem::take(&mut self.cache.write().missed)
     }
 
     pub(crate) fn absent<T>(&self, work: impl FnOnce(&mut AbsentPages) -> T) -> T {
-        work(&mut self.cache.lock().absent)
+        work(&mut self.cache.write().absent)
     }
 
     /// The same page, or lost leaves in its place if the operator has given it up. Otherwise this
@@ -192,61 +182,185 @@ impl Tree {
 
     /// The hash of page `id` under `root`.
     pub(crate) async fn hash(&self, root: Root, id: PageId) -> Result<Digest, Missing> {
-        let mut hash = root.hash;
-        for level in (id.level()..PageId::ROOT.level()).rev() {
-            let parent = self.load(root, PageId::over(level + 1, id.span().start), hash).await?;
-            hash = parent.hashes()[PageId::over(level, id.span().start).entry()];
+        if id == PageId::ROOT {
+            return Ok(root.hash);
         }
-        Ok(hash)
+        let parent = PageId::over(id.level() + 1, id.span().start);
+        Ok(self.find(root, parent).await?.hashes()[id.entry()])
     }
 
     /// Page `id` under `root`.
     pub(crate) async fn find(&self, root: Root, id: PageId) -> Result<Page, Missing> {
-        self.load(root, id, self.hash(root, id).await?).await
+        self.find_for(Class::Background, root, id).await
+    }
+
+    pub(crate) async fn find_for(
+        &self,
+        class: Class,
+        root: Root,
+        id: PageId,
+    ) -> Result<Page, Missing> {
+        let mut next = (PageId::ROOT, root.hash);
+        loop {
+            let (missed, hash) = match self.descend(next, id) {
+                Ok(page) => return Ok(page),
+                Err(missed) => missed,
+            };
+            let page = Box::pin(self.load_for(class, root, missed, hash)).await?;
+            if missed == id {
+                return Ok(page);
+            }
+            next = page.towards(missed, id);
+        }
+    }
+
+    /// Goes down from the page `next` through the cache to page `id`. The error is the
+    /// first page on the way that is not there.
+    fn descend(&self, mut next: (PageId, Digest), id: PageId) -> Result<Page, (PageId, Digest)> {
+        let cache = self.cache.read();
+        loop {
+            if let Some(page) = Page::uniform(next.1) {
+                return Ok(page);
+            }
+            let page = cache.pages.get(&next).ok_or(next)?;
+            if next.0 == id {
+                return Ok(page.clone());
+            }
+            next = page.towards(next.0, id);
+        }
     }
 
     /// The page with this hash, from the cache, the disk or another node.
     pub(crate) async fn load(&self, root: Root, id: PageId, hash: Digest) -> Result<Page, Missing> {
-        match self.load_here(id, hash).await {
+        self.load_for(Class::Background, root, id, hash).await
+    }
+
+    async fn load_for(
+        &self,
+        class: Class,
+        root: Root,
+        id: PageId,
+        hash: Digest,
+    ) -> Result<Page, Missing> {
+        let mut own = None;
+        if class == Class::Client {
+            let read = async { own.insert(self.read_here(class, id, hash).await).clone().ok() };
+            if let Some(page) = self.misses.get((id, hash), read).await {
+                return Ok(page);
+            }
+        }
+        // A failure is not shared: it may be older than this request.
+        let here = match own {
+            Some(own) => own,
+            None => self.read_here(class, id, hash).await,
+        };
+        match here {
             Err(missing) => Box::pin(self.load_elsewhere(root, missing)).await,
             found => found,
         }
     }
 
     pub(crate) async fn load_here(&self, id: PageId, hash: Digest) -> Result<Page, Missing> {
+        self.read_here(Class::Background, id, hash).await
+    }
+
+    pub(crate) async fn read_here(
+        &self,
+        class: Class,
+        id: PageId,
+        hash: Digest,
+    ) -> Result<Page, Missing> {
         if let Some(page) = Page::uniform(hash) {
             return Ok(page);
         }
         let epoch = {
-            let mut cache = self.cache.lock();
+            let cache = self.cache.read();
             if let Some(page) = cache.pages.get(&(id, hash)) {
                 return Ok(page.clone());
             }
             cache.epoch
         };
-        let failed_reads = self.disk.failed_reads();
-        let page = self.read_slots(id, hash).await;
-        let is_everywhere = self.disk.failed_reads() == failed_reads;
+        let failed_reads = self.scheduler.unscheduled().failed_reads();
+        let page = self.read_slots(class, id, hash).await;
+        let is_everywhere = self.scheduler.unscheduled().failed_reads() == failed_reads;
         page.inspect(|page| self.remember(id, page, epoch))
             .ok_or(Missing { page: (id, hash), is_everywhere })
     }
 
     pub(crate) fn cached(&self, id: PageId, hash: Digest) -> Option<Page> {
-        self.cache.lock().pages.peek(&(id, hash)).cloned()
+        self.cache.read().pages.peek(&(id, hash)).cloned()
     }
 
-    async fn read_slots(&self, id: PageId, hash: Digest) -> Option<Page> {
+    /// The one of a page's two `slots` that has this hash.
+    fn among(&self, id: PageId, slots: &[u8], hash: Digest) -> Option<Page> {
+        let (likely, bytes) =
+            (self.hints.guess(id), |slot| &slots[slot as usize * BLOCK..][..BLOCK]);
+        let slot = [likely, 1 - likely].into_iter().find(|slot| hash_of(bytes(*slot)) == hash)?;
+        // Everyone must agree on which of two equal slots is the old one.
+        let slot = if slot == 1 && bytes(0) == bytes(1) { 0 } else { slot };
+        self.hints.note(id, slot);
+        Some(Page { bytes: Bytes::copy_from_slice(bytes(slot)), hash, slot: Some(slot) })
+    }
+
+    async fn read_slots(&self, class: Class, id: PageId, hash: Digest) -> Option<Page> {
         let first = self.layout.slots(id);
-        let (both, _) = salvage(&*self.disk, first..first + 2).await;
-        let (slot, bytes) =
-            (0..).zip(both.chunks_exact(BLOCK)).find(|(_, bytes)| hash_of(bytes) == hash)?;
-        Some(Page { bytes: Bytes::copy_from_slice(bytes), hash, slot: Some(slot) })
+        self.among(id, &salvage(&self.scheduler.queue(class), first..first + 2).await.0, hash)
+    }
+
+    /// Reads those of some leaf pages of one group that lie close together, with one request for
+    /// several. It leaves out what it does not find. The pages are in ascending order.
+    async fn read_neighbours(
+        &self,
+        class: Class,
+        pages: &[(PageId, Digest)],
+    ) -> BTreeMap<PageId, Page> {
+        let (queue, epoch) = (&self.scheduler.queue(class), self.cache.read().epoch);
+        let are_close = |(a, _): &(PageId, _), (b, _): &(PageId, _)| {
+            b.index() - a.index() <= NEIGHBOURS_GAP
+                && a.index() / NEIGHBOURS == b.index() / NEIGHBOURS
+        };
+        let reads = pages.chunk_by(are_close).filter(|run| run.len() > 1).map(|run| async move {
+            let [first, last] = [run[0], run[run.len() - 1]].map(|(id, _)| self.layout.slots(id));
+            let Ok(read) = queue.read(first, (last + 2 - first) as usize).await else {
+                return Vec::new();
+            };
+            Vec::from_iter(run.iter().filter_map(|&(id, hash)| {
+                let slots = &read[(self.layout.slots(id) - first) as usize * BLOCK..][..2 * BLOCK];
+                self.among(id, slots, hash)
+                    .inspect(|page| self.remember(id, page, epoch))
+                    .map(|page| (id, page))
+            }))
+        });
+        stream::iter(Vec::from_iter(reads)).buffered(2).concat().await.into_iter().collect()
+    }
+
+    /// Whether the cache has room for a group's pages.
+    pub(crate) fn may_warm(&self) -> bool {
+        self.cache.read().pages.has_room(FANOUT as usize)
+    }
+
+    /// Caches those leaf pages of the group at block `start` that are quick to read here. Returns
+    /// about how many bytes that took, and the next block that may have pages.
+    pub(crate) async fn warm(&self, root: Root, start: u64) -> (u64, u64) {
+        let (group, (mut id, mut hash)) = (PageId::over(1, start), (PageId::ROOT, root.hash));
+        while is_stored(hash)
+            && let Ok(page) = self.load_here(id, hash).await
+        {
+            if id == group {
+                let wanted = |&(id, hash): &_| is_stored(hash) && self.cached(id, hash).is_none();
+                let pages = Vec::from_iter(page.children(id).filter(wanted));
+                let read = self.read_neighbours(Class::Scrub, &pages).await.len();
+                return ((2 * read * BLOCK) as u64, id.span().end);
+            }
+            (id, hash) = page.towards(id, group);
+        }
+        (0, id.span().end)
     }
 
     async fn load_elsewhere(&self, root: Root, here: Missing) -> Result<Page, Missing> {
         let Missing { page: (id, hash), mut is_everywhere } = here;
         let epoch = {
-            let mut cache = self.cache.lock();
+            let mut cache = self.cache.write();
             cache.missed = true;
             cache.epoch
         };
@@ -271,140 +385,10 @@ impl Tree {
 
     /// Caches a page that a reader found, unless a writer may know its slot better.
     fn remember(&self, id: PageId, page: &Page, epoch: u64) {
-        let mut cache = self.cache.lock();
+        let mut cache = self.cache.write();
         cache.absent.forget(&(id, page.hash));
         if cache.epoch == epoch && cache.pages.get(&(id, page.hash)).is_none() {
             cache.pages.put((id, page.hash), page.clone());
         }
-    }
-}
-
-impl TreeWriter<'_> {
-    /// Writes `new` beside `old`, and returns its hash.
-    pub(crate) async fn save(&self, id: PageId, old: &Page, new: &[u8]) -> io::Result<Digest> {
-        let hash = hash_of(new);
-        if hash == old.hash {
-            return Ok(hash);
-        }
-        if is_stored(hash) {
-            // A read that failed hides which slot has the old version, and a crash would need it.
-            if old.slot.is_none() && is_stored(old.hash) {
-                let aligned = Buffer::copy_of(&old.bytes).freeze();
-                self.tree
-                    .disk
-                    .write(self.tree.layout.slots(id) + 1, aligned, Durability::Synchronous)
-                    .await?;
-                let moved = Page { slot: Some(1), ..old.clone() };
-                self.tree.cache.lock().pages.put((id, old.hash), moved);
-            }
-            self.write(id, hash, new, old.slot.map_or(0, |slot| 1 - slot)).await?;
-        }
-        self.tree.cache.lock().replaced.push((id, old.hash));
-        Ok(hash)
-    }
-
-    async fn write(&self, id: PageId, hash: Digest, bytes: &[u8], slot: u64) -> io::Result<()> {
-        let aligned = Buffer::copy_of(bytes).freeze();
-        self.tree
-            .disk
-            .write(self.tree.layout.slots(id) + slot, aligned, Durability::Cached)
-            .await?;
-        let page = Page { bytes: Bytes::copy_from_slice(bytes), hash, slot: Some(slot) };
-        self.tree.cache.lock().pages.put((id, hash), page);
-        Ok(())
-    }
-
-    /// Notes that the saved pages are now the checkpoint, or with `completed` false, never will be.
-    pub(crate) fn conclude(&self, completed: bool) {
-        let mut cache = self.tree.cache.lock();
-        cache.epoch += 1;
-        for key in std::mem::take(&mut cache.replaced).into_iter().filter(|_| completed) {
-            cache.pages.remove(&key);
-            cache.absent.forget(&key);
-        }
-    }
-
-    /// Checks a page on the disk itself, and rewrites it if it is not there.
-    pub(crate) async fn restore(
-        &self,
-        root: Root,
-        id: PageId,
-        hash: Digest,
-    ) -> io::Result<Result<Page, Missing>> {
-        if let Some(page) = Page::uniform(hash) {
-            return Ok(Ok(page));
-        }
-        if let Some(page) = self.tree.read_slots(id, hash).await {
-            let mut cache = self.tree.cache.lock();
-            cache.absent.forget(&(id, hash));
-            cache.pages.put((id, hash), page.clone());
-            return Ok(Ok(page));
-        }
-        let page = self.tree.load(root, id, hash).await;
-        let first = id.span().start;
-        self.tree.integrity.note(1, format_args!("a tree page over block {first}"), page.is_ok());
-        if let Ok(page) = &page {
-            self.write(id, hash, &page.bytes, page.slot.unwrap_or(0)).await?;
-        }
-        Ok(page)
-    }
-
-    /// Saves the pages that `overlay` changes beneath page `id`, and returns that page's new hash.
-    pub(crate) fn merge<'a>(
-        &'a self,
-        root: Root,
-        (id, hash): (PageId, Digest),
-        overlay: &'a Overlay,
-        stake: Stake,
-    ) -> BoxFuture<'a, Result<Digest, MergeError>> {
-        async move {
-            let span = id.span();
-            if overlay.erases(span.clone()) || (hash == ZERO && !overlay.has_data_in(span.clone()))
-            {
-                return Ok(ZERO);
-            }
-            let old = if stake == Stake::Overwritten {
-                self.tree.load_here(id, hash).await.unwrap_or_else(|_| Page::lost())
-            } else {
-                let loaded = match self.tree.load(root, id, hash).await {
-                    Err(missing) if missing.is_everywhere && overlay.covers(span.clone()) => {
-                        tracing::trace!(mark = "lost-page-is-written-over");
-                        self.tree.absent(|absent| absent.forget(&missing.page));
-                        Ok(Page::lost())
-                    }
-                    loaded => loaded,
-                };
-                let required = self.tree.require(loaded.clone());
-                let may_be_had = loaded.as_ref().is_err_and(|missing| !missing.is_everywhere);
-                if stake == Stake::Followed && may_be_had { loaded } else { required }
-                    .map_err(MergeError::Missing)?
-            };
-            let mut new = old.bytes.to_vec();
-            if id.level() == 0 {
-                let leaves: &mut [Leaf] = bytemuck::cast_slice_mut(&mut new);
-                overlay.each_leaf(&span, |offset, leaf| leaves[offset] = leaf);
-            } else {
-                let next_from =
-                    |block| Some(PageId::over(id.level() - 1, overlay.first_in(block..span.end)?));
-                let changed = std::iter::successors(next_from(span.start), |child| {
-                    next_from(child.span().end)
-                });
-                let merges: Vec<_> = changed
-                    .map(|child| {
-                        let merge =
-                            self.merge(root, (child, old.hashes()[child.entry()]), overlay, stake);
-                        merge.map(move |hash| (child, hash))
-                    })
-                    .collect();
-                // Every child runs to its end, so that no write outlives a failed merge.
-                let merged: Vec<_> =
-                    stream::iter(merges).buffer_unordered(parallelism(id.level())).collect().await;
-                for (child, hash) in merged {
-                    bytemuck::cast_slice_mut(&mut new)[child.entry()] = hash?;
-                }
-            }
-            self.save(id, &old, &new).await.map_err(MergeError::Disk)
-        }
-        .boxed()
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use rbc_types::{Buffer, Disk, Durability, Mutex, Runtime};
+use thread_local::ThreadLocal;
 
 /// Requests that begin within this time share an entry, so that there are few.
 const GRAIN: Duration = Duration::from_millis(50);
@@ -20,12 +21,15 @@ pub(crate) struct WatchedDisk {
     failed_reads: AtomicU64,
     /// Why the last read failed, unless that has been forgiven.
     error: Mutex<Option<Arc<str>>>,
-    /// How many requests are under way, by when they began.
-    pending: Mutex<BTreeMap<Duration, usize>>,
+    /// By the thread that began them.
+    pending: ThreadLocal<Requests>,
 }
 
-/// A request's share of an entry in [`WatchedDisk::pending`].
-struct Pending<'a>(&'a WatchedDisk, Duration);
+/// How many requests are under way, by when they began.
+type Requests = Mutex<BTreeMap<Duration, usize>>;
+
+/// A request's share of an entry.
+struct Pending<'a>(&'a Requests, Duration);
 
 impl WatchedDisk {
     pub(crate) fn new(disk: Arc<dyn Disk>, runtime: Arc<dyn Runtime>) -> Self {
@@ -48,23 +52,49 @@ impl WatchedDisk {
 
     /// How long the oldest request has waited.
     pub(crate) fn request_age(&self) -> Duration {
-        let oldest = self.pending.lock().first_key_value().map(|(began, _)| *began);
+        let oldest = self.pending.iter().filter_map(|it| it.lock().keys().next().copied()).min();
         oldest.map_or(Duration::ZERO, |began| self.runtime.now().saturating_sub(began))
     }
 
-    fn begin(&self) -> Pending<'_> {
-        let now = self.runtime.now();
-        let mut pending = self.pending.lock();
+    /// [`Disk::read`] for a caller that knows the time.
+    pub(crate) async fn read_at(
+        &self,
+        now: Duration,
+        start: u64,
+        count: usize,
+    ) -> io::Result<Buffer> {
+        let _pending = self.begin(now);
+        self.disk.read(start, count).await.inspect_err(|error| {
+            let mut last = self.error.lock();
+            *last = Some(error.to_string().into());
+            self.failed_reads.fetch_add(1, Ordering::Relaxed);
+        })
+    }
+
+    pub(crate) async fn write_at(
+        &self,
+        now: Duration,
+        start: u64,
+        data: Bytes,
+        durability: Durability,
+    ) -> io::Result<()> {
+        let _pending = self.begin(now);
+        self.disk.write(start, data, durability).await
+    }
+
+    fn begin(&self, now: Duration) -> Pending<'_> {
+        let requests = self.pending.get_or_default();
+        let mut pending = requests.lock();
         let newest = pending.last_key_value().map(|(began, _)| *began);
         let began = newest.filter(|began| now < *began + GRAIN).unwrap_or(now);
         *pending.entry(began).or_default() += 1;
-        Pending(self, began)
+        Pending(requests, began)
     }
 }
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        let mut pending = self.0.pending.lock();
+        let mut pending = self.0.lock();
         match pending.get_mut(&self.1) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(pending.remove(&self.1)),
@@ -79,26 +109,20 @@ impl Disk for WatchedDisk {
     }
 
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
-        let _pending = self.begin();
-        self.disk.read(start, count).await.inspect_err(|error| {
-            let mut last = self.error.lock();
-            *last = Some(error.to_string().into());
-            self.failed_reads.fetch_add(1, Ordering::Relaxed);
-        })
+        self.read_at(self.runtime.now(), start, count).await
     }
 
     async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()> {
-        let _pending = self.begin();
-        self.disk.write(start, data, durability).await
+        self.write_at(self.runtime.now(), start, data, durability).await
     }
 
     async fn discard(&self, start: u64, count: u64) -> io::Result<()> {
-        let _pending = self.begin();
+        let _pending = self.begin(self.runtime.now());
         self.disk.discard(start, count).await
     }
 
     async fn sync(&self) -> io::Result<()> {
-        let _pending = self.begin();
+        let _pending = self.begin(self.runtime.now());
         self.disk.sync().await
     }
 }

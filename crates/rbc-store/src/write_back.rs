@@ -9,17 +9,20 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rbc_types::{BLOCK, BLOCK_BYTES, Blocks, MAX_BLOCKS, RangeMap};
+use rbc_types::{BLOCK_BYTES, Blocks, MAX_BLOCKS, RangeMap};
 
 use crate::Sequence;
 use crate::journal_record::JournalRecord;
 use crate::layout::{GROUP_DATA, span, split};
+use crate::placement::Placement;
 use crate::signals::{Signals, Wake};
 
 /// At most this many runs wait to be discarded. Further ones keep their space.
 const MAX_FREED_RUNS: usize = 1 << 18;
 /// One placement discards at most this many runs, and ends with the one that makes it a group's worth.
 const DISCARDS_AT_ONCE: usize = 64;
+/// Less than this (4 MiB) may not keep the disk busy.
+const MIN_BACKLOG: u64 = 4 << 20;
 
 #[derive(Default)]
 pub(crate) struct WriteBack {
@@ -27,8 +30,9 @@ pub(crate) struct WriteBack {
     limit: u64,
     /// The newest ciphertext of each block that is not yet in place.
     buffer: RangeMap<Bytes>,
-    /// The bytes that have ever entered the buffer, and those of them that have left it.
+    /// The bytes that have ever entered the buffer, been handed to the placer, and left the buffer.
     entered: u64,
+    handed: u64,
     retired: u64,
     unplaced: Vec<Placement>,
     /// Blocks whose leaves are zero but that the disk has not been told of, each with the batch before the one that made them so.
@@ -37,18 +41,10 @@ pub(crate) struct WriteBack {
     bulk: VecDeque<Sequence>,
     placed: Sequence,
     durable: Sequence,
+    /// Batches that should not linger, and those of them that somebody waits for.
     place_wanted: Sequence,
+    place_awaited: Sequence,
     sync_wanted: Sequence,
-}
-
-/// Ciphertext that may now be written in place.
-pub(crate) struct Placement {
-    /// Every batch up to this one is placed when this and all earlier placements are.
-    pub(crate) sequence: Sequence,
-    /// What it counts for in the write-back buffer.
-    pub(crate) cost: u64,
-    /// Without data, it is a discard.
-    pub(crate) writes: Vec<(Blocks, Bytes)>,
 }
 
 impl WriteBack {
@@ -82,6 +78,11 @@ impl WriteBack {
         self.entered - self.retired >= self.limit / 4
     }
 
+    /// Whether the placer has so much to do that more would only wait.
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.handed - self.retired >= (self.limit / 4).max(MIN_BACKLOG)
+    }
+
     /// A test of whether all that is in the buffer now has left it.
     pub(crate) fn drained(&self) -> impl Fn(&Self) -> bool + use<> {
         let entered = self.entered;
@@ -91,9 +92,7 @@ impl WriteBack {
     /// What it has of `blocks`, by offset from their start.
     pub(crate) fn buffered(&self, blocks: &Blocks) -> Vec<(usize, Bytes)> {
         let pieces = self.buffer.within(blocks.clone()).map(|piece| {
-            let end = piece.skipped + (piece.blocks.end - piece.blocks.start) as usize;
-            let data = piece.value.slice(piece.skipped * BLOCK..end * BLOCK);
-            ((piece.blocks.start - blocks.start) as usize, data)
+            ((piece.blocks.start - blocks.start) as usize, piece.value.slice(piece.bytes()))
         });
         pieces.collect()
     }
@@ -158,6 +157,7 @@ impl WriteBack {
                 sealed.map(|extent| (extent.blocks.clone(), extent.data.clone())).collect();
             Placement { sequence: end.sequence, cost: batch.cost(), writes }
         }));
+        self.handed += records.iter().map(|record| record.batch.cost()).sum::<u64>();
         if let Some(bare) = records.iter().rfind(|record| !record.inline) {
             self.place_wanted = self.place_wanted.max(bare.end.sequence);
         }
@@ -177,13 +177,19 @@ impl WriteBack {
 
     fn queue(&mut self, placement: Placement) {
         self.entered += placement.cost;
+        self.handed += placement.cost;
         self.unplaced.push(placement);
         self.signals.notify(Wake::Place);
     }
 
     pub(crate) fn want_placed(&mut self, sequence: Sequence) {
         self.place_wanted = self.place_wanted.max(sequence);
+        self.place_awaited = self.place_awaited.max(sequence);
         self.signals.notify(Wake::Place);
+    }
+
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.place_awaited > self.placed
     }
 
     pub(crate) fn has_unplaced(&self) -> bool {
@@ -198,15 +204,17 @@ impl WriteBack {
         std::mem::take(&mut self.unplaced)
     }
 
-    /// Forgets `data`, which is now in place. A later write that has replaced it stays.
-    pub(crate) fn evict(&mut self, start: u64, data: &Bytes) {
-        self.buffer.remove_if(&span(start, data), |buffered| buffered.as_ptr() == data.as_ptr());
-    }
-
-    /// Ends the oldest placement.
-    pub(crate) fn retire(&mut self, sequence: Sequence, cost: u64) {
-        assert!(self.placed <= sequence, "placements end in their order");
-        (self.placed, self.retired) = (sequence, self.retired + cost);
+    /// Ends the oldest placement, and forgets its data. A later write that has replaced that stays.
+    pub(crate) fn retire(&mut self, Placement { sequence, cost, writes }: &Placement) {
+        assert!(self.placed <= *sequence, "placements end in their order");
+        for (blocks, data) in writes.iter().filter(|(_, data)| !data.is_empty()) {
+            self.buffer.remove_if(blocks, |buffered| buffered.as_ptr() == data.as_ptr());
+        }
+        let had_backlog = self.has_backlog();
+        (self.placed, self.retired) = (*sequence, self.retired + cost);
+        if had_backlog && !self.has_backlog() {
+            self.signals.notify(Wake::Journal);
+        }
         self.signals.notify(Wake::Progress);
         self.signals.notify(Wake::Room);
     }
@@ -230,6 +238,8 @@ impl WriteBack {
 
 #[cfg(test)]
 mod tests {
+    use rbc_types::BLOCK;
+
     use super::*;
 
     const BYTES: u64 = BLOCK as u64;
@@ -261,9 +271,10 @@ mod tests {
     #[test]
     fn placing_a_write_leaves_a_later_one_in_the_buffer() {
         let (mut write_back, first, second) = (eight_blocks(), blocks(3), blocks(1));
-        write_back.stage(0, &first);
+        write_back.rewrite(Sequence::default(), vec![(0, first)]);
         write_back.stage(1, &second);
-        write_back.evict(0, &first);
+        let placements = write_back.take_unplaced();
+        write_back.retire(&placements[0]);
         assert_eq!(write_back.buffered(&(0..3)), [(1, second)]);
     }
 
@@ -274,7 +285,8 @@ mod tests {
         let is_drained = write_back.drained();
         write_back.rewrite(sequence, vec![(1, blocks(1))]);
         assert!(!is_drained(&write_back));
-        write_back.retire(sequence, BYTES);
+        let placements = write_back.take_unplaced();
+        write_back.retire(&placements[0]);
         assert!(is_drained(&write_back));
     }
 }

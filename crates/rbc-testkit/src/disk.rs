@@ -8,7 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use fastrand::Rng;
+use futures::future::OptionFuture;
 use rbc_types::{BLOCK, Buffer, Disk, Durability, Mutex};
+use tokio::sync::Semaphore;
 
 use crate::{SimRuntime, assert_no_plaintext};
 
@@ -34,6 +36,10 @@ struct Platter {
     hangs: bool,
     /// Added to the time of each request.
     delay: Duration,
+    /// Requests take turns for that time, if the disk has only so many slots.
+    slots: Option<Arc<Semaphore>>,
+    reads: u64,
+    synchronous_writes: u64,
 }
 
 struct Attached {
@@ -108,6 +114,16 @@ impl SimDisk {
         self.0.lock().delay = delay;
     }
 
+    /// Lets only `slots` requests spend the time of [`SimDisk::slow_by`] at once.
+    pub fn limit_to(&self, slots: usize) {
+        self.0.lock().slots = Some(Arc::new(Semaphore::new(slots)));
+    }
+
+    /// Requests to read so far.
+    pub fn reads(&self) -> u64 {
+        self.0.lock().reads
+    }
+
     /// Whether no request ends, or no read succeeds.
     pub fn is_out_of_order(&self) -> [bool; 2] {
         let platter = self.0.lock();
@@ -117,6 +133,10 @@ impl SimDisk {
     pub fn is_blank(&self) -> bool {
         let platter = self.0.lock();
         platter.durable.is_empty() && platter.cache.is_empty()
+    }
+
+    pub fn synchronous_writes(&self) -> u64 {
+        self.0.lock().synchronous_writes
     }
 
     /// Blocks written so far.
@@ -137,8 +157,12 @@ impl Platter {
 
 impl Attached {
     async fn request(&self, start: u64, count: usize) -> io::Result<()> {
-        let delay = self.disk.0.lock().delay;
+        let (delay, slots) = {
+            let platter = self.disk.0.lock();
+            (platter.delay, platter.slots.clone())
+        };
         if !delay.is_zero() {
+            let _slot = OptionFuture::from(slots.map(Semaphore::acquire_owned)).await;
             tokio::time::sleep(delay).await;
         }
         while self.disk.0.lock().hangs {
@@ -164,6 +188,7 @@ impl Disk for Attached {
     }
 
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
+        self.disk.0.lock().reads += 1;
         self.request(start, count).await?;
         let mut buffer = Buffer::dirty(count);
         // A confidential VM would copy this to the host.
@@ -205,7 +230,9 @@ impl Disk for Attached {
         // It can still fail, or be cut off, with the data already in the cache.
         self.request(start, count).await?;
         if durability == Durability::Synchronous {
-            self.disk.0.lock().persist(start..start + count as u64, last);
+            let mut platter = self.disk.0.lock();
+            platter.synchronous_writes += 1;
+            platter.persist(start..start + count as u64, last);
         }
         Ok(())
     }

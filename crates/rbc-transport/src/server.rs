@@ -35,6 +35,8 @@ pub async fn serve(
         .initial_connection_window_size(4 * WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
         .max_concurrent_streams(MAX_CALLS)
+        // A primary takes back the reads that this node is late for, and may do so for all at once.
+        .http2_max_pending_accept_reset_streams(Some(MAX_CALLS as usize))
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(timeout))
         .serve_with_incoming(

@@ -3,6 +3,7 @@
 //! A confidential VM copies all of a buffer to the host, for a read too. So a [`Buffer`] never
 //! holds a secret, not even as stale contents, and a [`Plaintext`] is wiped before it is pooled.
 
+use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
@@ -10,7 +11,7 @@ use memmap2::MmapMut;
 
 use crate::{BLOCK, Mutex};
 
-/// Whole blocks of aligned memory that the host may see. They return to a process-wide pool on drop.
+/// Whole blocks of aligned memory that the host may see. They return to a pool on drop.
 pub struct Buffer {
     storage: Storage,
     blocks: usize,
@@ -35,16 +36,37 @@ enum Storage {
 const MAX_HEAP_BLOCKS: usize = 256;
 /// Class `n` holds buffers of `2^n` blocks, so the largest pooled buffer is 4 MiB.
 const CLASSES: usize = 11;
-/// The pool keeps at most this many idle blocks (64 MiB); the rest are freed.
+/// The process's pool keeps at most this many idle blocks (64 MiB); the rest are freed.
 const MAX_IDLE_BLOCKS: usize = 16_384;
+/// Before that, each thread keeps this many (512 KiB) in each class up to 64 KiB, and needs no lock for them.
+const THREADS_IDLE_BLOCKS: usize = 128;
+const THREADS_CLASSES: usize = 5;
 
 struct Pool {
     classes: [Vec<Storage>; CLASSES],
-    idle_blocks: usize,
+    /// How many more idle blocks it takes.
+    room: usize,
 }
 
-static POOL: Mutex<Pool> =
-    Mutex::new(Pool { classes: [const { Vec::new() }; CLASSES], idle_blocks: 0 });
+static POOL: Mutex<Pool> = Mutex::new(Pool::new(MAX_IDLE_BLOCKS));
+
+thread_local! {
+    static THREADS_POOLS: RefCell<[Pool; THREADS_CLASSES]> =
+        const { RefCell::new([const { Pool::new(THREADS_IDLE_BLOCKS) }; THREADS_CLASSES]) };
+}
+
+impl Pool {
+    const fn new(room: usize) -> Self {
+        Self { classes: [const { Vec::new() }; CLASSES], room }
+    }
+
+    /// Tries `work` on each pool that has buffers of `class`, the nearest first.
+    fn each<T>(class: usize, mut work: impl FnMut(&mut Self) -> Option<T>) -> Option<T> {
+        let own = (class < THREADS_CLASSES)
+            .then(|| THREADS_POOLS.try_with(|pools| work(&mut pools.borrow_mut()[class])));
+        own.and_then(Result::ok).flatten().or_else(|| work(&mut POOL.lock()))
+    }
+}
 
 impl Storage {
     const NONE: Self = Self::Heap(Vec::new());
@@ -70,12 +92,8 @@ impl Buffer {
         if class >= CLASSES {
             return Self { storage: Storage::new(blocks), blocks };
         }
-        let reused = {
-            let mut pool = POOL.lock();
-            let reused = pool.classes[class].pop();
-            pool.idle_blocks -= reused.as_ref().map_or(0, Storage::blocks);
-            reused
-        };
+        let reused =
+            Pool::each(class, |pool| pool.classes[class].pop().inspect(|_| pool.room += capacity));
         let storage = reused.unwrap_or_else(|| Storage::new(capacity));
         Self { storage, blocks }
     }
@@ -143,12 +161,12 @@ impl Drop for Buffer {
         if !capacity.is_power_of_two() || capacity.ilog2() as usize >= CLASSES {
             return;
         }
-        let mut pool = POOL.lock();
-        if pool.idle_blocks + capacity <= MAX_IDLE_BLOCKS {
-            pool.idle_blocks += capacity;
-            let storage = std::mem::replace(&mut self.storage, Storage::NONE);
-            pool.classes[capacity.ilog2() as usize].push(storage);
-        }
+        let class = capacity.ilog2() as usize;
+        Pool::each(class, |pool| {
+            pool.room = pool.room.checked_sub(capacity)?;
+            pool.classes[class].push(std::mem::replace(&mut self.storage, Storage::NONE));
+            Some(())
+        });
     }
 }
 

@@ -9,7 +9,7 @@ use crate::Buffer;
 
 /// An untrusted disk, addressed in blocks. An honest one writes each block atomically.
 #[async_trait]
-pub trait Disk: Send + Sync + 'static {
+pub trait Disk: Send + Sync {
     /// The present size in blocks.
     fn blocks(&self) -> io::Result<u64>;
 

@@ -16,9 +16,9 @@ pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};
 pub use identity::{Digest, Identity, VolumeId};
 pub use listener::{serve_connections, share_of_descriptors};
-pub use mutex::Mutex;
 #[cfg(feature = "yields")]
-pub use mutex::yields::inject_yields;
+pub use mutex::yields::{inject_yields, locks_of};
+pub use mutex::{Mutex, RwLock};
 pub use range_map::{Piece, RangeMap};
 pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, run_there, timeout};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use crate::{Blocks, overlap};
+use crate::{BLOCK, Blocks, overlap};
 
 pub struct RangeMap<V> {
     /// By first block. Runs never overlap.
@@ -25,6 +25,14 @@ pub struct Piece<'a, V> {
     pub value: &'a V,
 }
 
+impl<V> Piece<'_, V> {
+    /// Its place in a value that has the inserted blocks' bytes.
+    pub fn bytes(&self) -> std::ops::Range<usize> {
+        let count = (self.blocks.end - self.blocks.start) as usize;
+        self.skipped * BLOCK..(self.skipped + count) * BLOCK
+    }
+}
+
 impl<V> Default for RangeMap<V> {
     fn default() -> Self {
         Self { runs: BTreeMap::new() }
@@ -37,14 +45,27 @@ impl<V: Clone> RangeMap<V> {
     }
 
     pub fn insert(&mut self, blocks: Blocks, value: V) {
-        self.remove(&blocks);
+        self.displace(blocks, value, |_| {});
+    }
+
+    /// The same, and calls `visit` with the value of each piece that it covers.
+    pub fn displace(&mut self, blocks: Blocks, value: V, visit: impl FnMut(&V)) {
+        // An append needs no search.
+        if self.runs.last_key_value().is_some_and(|(_, last)| last.end > blocks.start) {
+            self.take(&blocks, visit);
+        }
         self.runs.insert(blocks.start, Run { end: blocks.end, origin: blocks.start, value });
     }
 
     pub fn remove(&mut self, blocks: &Blocks) {
+        self.take(blocks, |_| {});
+    }
+
+    fn take(&mut self, blocks: &Blocks, mut visit: impl FnMut(&V)) {
         while let Some((&start, run)) = self.runs.range_mut(..blocks.end).next_back()
             && run.end > blocks.start
         {
+            visit(&run.value);
             let rest = (run.end > blocks.end).then(|| Run { value: run.value.clone(), ..*run });
             if start < blocks.start {
                 run.end = blocks.start;
@@ -52,6 +73,9 @@ impl<V: Clone> RangeMap<V> {
                 self.runs.remove(&start);
             }
             self.runs.extend(rest.map(|rest| (blocks.end, rest)));
+            if start <= blocks.start {
+                return;
+            }
         }
     }
 

@@ -86,6 +86,8 @@ impl UblkDevice {
             Err(mpsc::RecvTimeoutError::Timeout) => return Err(hung()),
             answer => answer.map_err(io::Error::other)??,
         };
+        // With one queue the kernel would sort requests, which the store does itself.
+        std::fs::write(format!("/sys/block/ublkb{}/queue/scheduler", info.dev_id), "none").ok();
         let fixed_size = (info.flags & UPDATE_SIZE == 0).then_some(size);
         let device = Self { id: info.dev_id, path: path.into(), device, fixed_size, thread };
         if Instant::now() < deadline {

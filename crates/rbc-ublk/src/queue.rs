@@ -53,12 +53,15 @@ pub(crate) fn serve_queue(
         .map_err(std::io::Error::from)?;
         let mut running = FuturesUnordered::new();
         loop {
+            let mut has_flush = false;
             // Commits what has finished and takes what has arrived, without waiting.
             let arrived = queue.flush_and_wake_io_tasks(
                 |user_data, completion, _| {
                     if completion.result() == sys::UBLK_IO_RES_OK.cast_signed() {
                         let tag = UblkIOCtx::user_data_to_tag(user_data) as u16;
-                        let work = execute(device, *queue.get_iod(tag), &buffers[usize::from(tag)]);
+                        let request = *queue.get_iod(tag);
+                        let work = execute(device, request, &buffers[usize::from(tag)], has_flush);
+                        has_flush |= request.op_flags & 0xFF == sys::UBLK_IO_OP_FLUSH;
                         running.push(until(deadline(), work).map(move |result| (tag, result)));
                     }
                 },
@@ -128,6 +131,7 @@ fn execute<'a>(
     device: &'a dyn BlockDevice,
     request: sys::ublksrv_io_desc,
     buffer: &IoBuf<u8>,
+    follows_flush: bool,
 ) -> impl Future<Output = Result<Outcome, DeviceError>> + use<'a> {
     let operation = request.op_flags & 0xFF;
     let fua = request.op_flags & sys::UBLK_IO_F_FUA != 0;
@@ -139,6 +143,10 @@ fn execute<'a>(
     let fits = in_buffer.is_some();
     let payload = in_buffer.filter(|_| operation == sys::UBLK_IO_OP_WRITE).map(Plaintext::copy_of);
     async move {
+        // The flush's journal write reaches the disk only once this thread has given way.
+        if follows_flush {
+            tokio::task::yield_now().await;
+        }
         match (operation, payload) {
             (sys::UBLK_IO_OP_READ, _) if fits => {
                 device.read(offset, length as usize).await.map(Outcome::Read)

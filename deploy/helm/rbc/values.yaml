@@ -14,6 +14,7 @@ tolerations: []
 priorityClassName: system-node-critical
 
 # Set no memory limit: the pod writes other pods' memory back, so it must not be killed for it.
+# The cache takes 8Mi for each Gi that a volume holds, up to a sixteenth of the machine. Request that too, or set `cache`.
 resources:
   requests:
     cpu: 250m

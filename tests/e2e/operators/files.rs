@@ -38,6 +38,8 @@ fn a_small_number_needs_a_unit() {
     for value in ["0", "'200B'", "'200M'", "209715200"] {
         with(format!("catch_up_rate = {value}")).fails(1, VALID);
     }
+    with("cache = ' Auto'".into()).fails(1, VALID);
+    with("cache = 'automatic'".into()).fails(2, "or \"auto\"");
     with("scrub_interval = 7".into()).fails(2, "would mean seconds");
     for command in ["init", "grow", "recover"] {
         cluster.rbc("a", &[command, "--size=100"]).fails(2, "as in \"100M\"");

@@ -32,8 +32,9 @@ const SETTINGS: &str = r#"
 # The longest that a silent backup holds up flushes, in seconds.
 # timeout = 5
 
-# Memory for the Merkle tree's pages. 128M covers 16 GiB of data.
-# cache = "128M"
+# Memory for the Merkle tree's pages. 128M covers 16 GiB of data. "auto" takes what the tree needs,
+# up to a sixteenth of the machine's or the cgroup's memory.
+# cache = "auto"
 
 # Memory for writes that have not reached the disk or a backup.
 # buffer = "32M"

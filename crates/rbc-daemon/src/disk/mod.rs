@@ -93,11 +93,10 @@ impl FileDisk {
             Operation::Write { .. } => "write",
             Operation::Sync => "sync",
         };
-        let file = self.file.clone();
         let done = if self.use_uring {
-            uring::run(file, operation).await
+            uring::run(&self.file, operation).await
         } else {
-            pool::run(file, operation, None).await
+            Box::pin(pool::run(self.file.clone(), operation, None)).await
         };
         done.map_err(|error| self.cannot(verb, &error))
     }

@@ -1,7 +1,6 @@
 //! An io_uring for each thread, so that a request begins and ends on the thread that made it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -10,7 +9,9 @@ use std::sync::Arc;
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, opcode, squeue};
 use rbc_types::Durability;
+use slab::Slab;
 use tokio::io::{Interest, unix::AsyncFd};
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
@@ -28,8 +29,7 @@ struct Request {
 
 struct Ring {
     ring: IoUring,
-    in_flight: HashMap<u64, Request>,
-    next_id: u64,
+    in_flight: Slab<Request>,
 }
 
 thread_local! {
@@ -49,31 +49,17 @@ pub fn check_io_uring() -> io::Result<()> {
 }
 
 /// What the ring cannot begin or does not finish goes to the pool, and is no fault of the disk's.
-pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<Operation> {
-    let queue = QUEUE.with_borrow_mut(|queue| {
-        match queue.as_ref().filter(|(queue, _)| !queue.is_closed()) {
-            Some((queue, _)) => Ok::<_, io::Error>(queue.clone()),
-            None => {
-                let (sender, requests) = mpsc::channel(DEPTH);
-                let ring = Ring {
-                    ring: IoUring::new(DEPTH as u32)?,
-                    in_flight: HashMap::new(),
-                    next_id: 0,
-                };
-                let driver = tokio::spawn(async move {
-                    if let Err(error) = ring.drive(requests).await {
-                        tracing::error!("io_uring has failed: {error}");
-                    }
-                });
-                Ok(queue.insert((sender, driver)).0.clone())
-            }
-        }
-    });
-    // Descriptors or memory are short.
-    let Ok(queue) = queue else { return pool::run(file, operation, None).await };
+pub(super) async fn run(file: &Arc<File>, operation: Operation) -> io::Result<Operation> {
+    // It fails if descriptors or memory are short.
+    let Ok(queue) = this_threads_queue() else {
+        return Box::pin(pool::run(file.clone(), operation, None)).await;
+    };
     let (done, result) = oneshot::channel();
     // `queue` lives until the result has come, and keeps the ring going meanwhile.
-    queue.send(Request { file: file.clone(), operation, done }).await.ok();
+    let request = Request { file: file.clone(), operation, done };
+    if let Err(TrySendError::Full(request)) = queue.try_send(request) {
+        Box::pin(queue.send(request)).await.ok();
+    }
     let (moved, operation) =
         result.await.map_err(|_| io::Error::other("this thread's io_uring has closed"))?;
     let short_count = match moved {
@@ -85,7 +71,23 @@ pub(super) async fn run(file: Arc<File>, operation: Operation) -> io::Result<Ope
             _ => return Err(error),
         },
     };
-    pool::run(file, operation, short_count).await
+    Box::pin(pool::run(file.clone(), operation, short_count)).await
+}
+
+fn this_threads_queue() -> io::Result<mpsc::Sender<Request>> {
+    QUEUE.with_borrow_mut(|queue| {
+        if let Some((queue, _)) = queue.as_ref().filter(|(queue, _)| !queue.is_closed()) {
+            return Ok(queue.clone());
+        }
+        let (sender, requests) = mpsc::channel(DEPTH);
+        let ring = Ring { ring: IoUring::new(DEPTH as u32)?, in_flight: Slab::new() };
+        let driver = tokio::spawn(async move {
+            if let Err(error) = ring.drive(requests).await {
+                tracing::error!("io_uring has failed: {error}");
+            }
+        });
+        Ok(queue.insert((sender, driver)).0.clone())
+    })
 }
 
 /// Waits for the requests that began on this thread and are now awaited on another. A thread must
@@ -137,9 +139,8 @@ impl Ring {
 
     #[allow(unsafe_code)]
     fn push(&mut self, mut request: Request) {
-        let entry = entry(&mut request).flags(FLAGS.get()).user_data(self.next_id);
-        self.in_flight.insert(self.next_id, request);
-        self.next_id += 1;
+        let entry = entry(&mut request).flags(FLAGS.get());
+        let entry = entry.user_data(self.in_flight.insert(request) as u64);
         // SAFETY: the entry points at the request's descriptor and at its heap buffer, which does
         // not move with it. `in_flight` owns both until `reap` has seen the completion, and `drop`
         // leaks them if that never happens.
@@ -149,7 +150,8 @@ impl Ring {
 
     fn reap(&mut self) {
         for completion in self.ring.completion() {
-            let Some(request) = self.in_flight.remove(&completion.user_data()) else { continue };
+            let key = completion.user_data() as usize;
+            let Some(request) = self.in_flight.try_remove(key) else { continue };
             let moved = usize::try_from(completion.result())
                 .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
             request.done.send((moved, request.operation)).ok();
@@ -159,7 +161,7 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        for (_, Request { file, operation, .. }) in self.in_flight.drain() {
+        for Request { file, operation, .. } in self.in_flight.drain() {
             std::mem::forget((file, operation));
         }
     }

@@ -16,7 +16,7 @@ use rbc_recovery::{Configuration, Lease, Origin, Record, Written};
 use rbc_replication::{
     Ack, Barrier, Flow, Flush, FlushRule, Leader, MAX_EXTENT_BLOCKS, Review, Window,
 };
-use rbc_store::{StoreError, Urgent};
+use rbc_store::{Duty, StoreError, Urgent};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
     Plaintext, Position, Reach, Signal, Stretch, Throttle, WriteIndex,
@@ -24,18 +24,23 @@ use rbc_types::{
 
 use super::error_log::ErrorLog;
 use crate::context::Context;
+use crate::flush_waits::Waiting;
 use crate::{Frame, WireBatch};
 
 /// Writes that no flush has followed gather for this long before they are sent.
 const LINGER: Duration = Duration::from_millis(3);
 /// A checkpoint follows a write within this time, however few the writes.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
+/// One look at the lease serves the reads of this long, so that they need no lock.
+const VOUCH_AHEAD: Duration = Duration::from_millis(10);
 
 pub struct Volume {
     cx: Arc<Context>,
     rule: FlushRule,
     origin: Origin,
     blocks: AtomicU64,
+    /// Until this nanosecond, `state` would let a read complete. It changes only under that lock.
+    vouched_until: AtomicU64,
     window: Arc<Mutex<Window>>,
     state: Mutex<State>,
     /// Slows writers so that a catch-up can overtake them.
@@ -92,6 +97,7 @@ impl Volume {
             rule,
             origin: Origin::new(record, parent, configuration.ballot()),
             blocks: record.size().into(),
+            vouched_until: 0.into(),
             state: Mutex::new(State {
                 flushed: configuration.anchor,
                 leader: lead(cx, &window, configuration, rule),
@@ -110,6 +116,7 @@ impl Volume {
             opened_batch: Signal::default(),
             errors: ErrorLog::new(cx.runtime.clone()),
         });
+        cx.store.set_duty(Duty::Serving);
         cx.spawn(volume.clone().send_lingering_writes());
         volume.confirm_lease();
         volume
@@ -186,7 +193,12 @@ impl Volume {
     /// Extends the lease by the ledger's last answer.
     pub(crate) fn confirm_lease(&self) {
         let (cx, (record, asked)) = (&self.cx, self.cx.register.confirmed());
-        if self.state.lock().lease.confirm(&record, cx.me.identity, asked + cx.timeouts.lease) {
+        let is_longer = self.with(|state| {
+            // The record may have gained a node, and a lone primary's lease has no end.
+            self.vouched_until.store(0, Ordering::SeqCst);
+            state.lease.confirm(&record, cx.me.identity, asked + cx.timeouts.lease)
+        });
+        if is_longer {
             self.progress.notify();
         }
     }
@@ -260,6 +272,9 @@ impl Volume {
     pub(crate) fn pause(&self) -> Position {
         self.with(|state| {
             self.close_batch(state);
+            if state.failure.is_none() {
+                self.cx.store.set_duty(Duty::Paused);
+            }
             state.leader.pause()
         })
     }
@@ -267,8 +282,12 @@ impl Volume {
     pub(crate) fn resume(&self, configuration: Configuration, blocks: u64) {
         self.with(|state| {
             state.flushed = configuration.anchor;
+            self.vouched_until.store(0, Ordering::SeqCst);
             state.leader = lead(&self.cx, &self.window, configuration, self.rule);
             state.recorded_blocks = blocks;
+            if state.failure.is_none() {
+                self.cx.store.set_duty(Duty::Serving);
+            }
             if state.winding_down {
                 state.leader.pause();
             }
@@ -292,6 +311,10 @@ impl Volume {
             self.close_batch(state);
             let is_first = state.failure.is_none();
             state.failure.get_or_insert_with(|| reason.to_owned());
+            self.vouched_until.store(0, Ordering::SeqCst);
+            if is_first {
+                self.cx.store.set_duty(Duty::Following);
+            }
             is_first
         });
         if is_first {
@@ -378,9 +401,16 @@ impl Volume {
     }
 
     async fn sequence(&self, mut extent: Option<Extent>, flush: bool) -> Result<(), DeviceError> {
+        let mut waiting = self.cx.flush_waits.begin(&*self.cx.runtime);
+        if flush {
+            waiting.turn_to(Barrier::Disk);
+        }
         self.on_store(self.cx.store.room(1)).await?;
         let take_index = |state: &mut State| {
-            state.leader.admits(&self.window.lock()).then_some(())?;
+            if !state.leader.admits(&self.window.lock()) {
+                waiting.turn_to(if flush { Barrier::Backups } else { Barrier::Passed });
+                return None;
+            }
             if let Some(extent) = extent.take() {
                 self.add(state, extent);
             }
@@ -390,7 +420,7 @@ impl Volume {
             Some(flush.then(|| self.cut(state, Reason::Flush)))
         };
         match self.wait(&self.progress, take_index).await? {
-            Some((position, urgent)) => self.complete_flush(position, urgent).await,
+            Some((position, urgent)) => self.complete_flush(position, urgent, waiting).await,
             None => Ok(()),
         }
     }
@@ -431,21 +461,22 @@ impl Volume {
         &self,
         position: Position,
         urgent: Option<Urgent<'_>>,
+        mut waiting: Waiting<'_>,
     ) -> Result<(), DeviceError> {
         let flush = Flush { position, is_held: urgent.is_some() };
         if let Some(urgent) = urgent {
+            waiting.turn_to(Barrier::Disk);
             self.on_store(urgent.hold()).await?;
         }
-        let has_passed = |State { leader, flushed, .. }: &mut State| match leader.barrier(flush) {
-            Barrier::Passed => {
-                *flushed = position.max(*flushed);
-                Some(())
+        let has_passed = |State { leader, flushed, .. }: &mut State| {
+            let barrier = leader.barrier(flush);
+            waiting.turn_to(barrier);
+            match barrier {
+                Barrier::Passed => *flushed = position.max(*flushed),
+                Barrier::Disk | Barrier::Blocked | Barrier::Backups => {}
+                Barrier::Anchor => self.want_anchor(leader, position),
             }
-            Barrier::Disk | Barrier::Blocked | Barrier::Backups => None,
-            Barrier::Anchor => {
-                self.want_anchor(leader, position);
-                None
-            }
+            (barrier == Barrier::Passed).then_some(())
         };
         self.wait(&self.progress, has_passed).await
     }
@@ -483,7 +514,16 @@ impl Volume {
 
     /// Follows a look at the store: once the device has failed, that may be someone else's backup.
     async fn vouch(&self) -> Result<(), DeviceError> {
-        let is_current = |state: &mut State| state.may_read_at(self.cx.now()).then_some(());
+        if (self.cx.now().as_nanos() as u64) < self.vouched_until.load(Ordering::SeqCst) {
+            return Ok(());
+        }
+        let is_current = |state: &mut State| {
+            let now = self.cx.now();
+            if state.may_read_at(now + VOUCH_AHEAD) {
+                self.vouched_until.store((now + VOUCH_AHEAD).as_nanos() as u64, Ordering::SeqCst);
+            }
+            state.may_read_at(now).then_some(())
+        };
         self.wait(&self.progress, is_current).await.map_err(|_| self.closed())
     }
 

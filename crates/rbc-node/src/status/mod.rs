@@ -131,6 +131,7 @@ impl Monitor {
             record_lost: is_lost,
             scrub_age_seconds: self.scrubber.age().map(|age| age.as_secs_f64()),
             disk_request_age_seconds: health.request_age.as_secs_f64(),
+            flush_wait_seconds: cx.flush_waits.seconds(cx.now()),
             progress: health.progress,
             ledger_error: findings.ledger_error,
             record_version: has_record.then_some(record.version),

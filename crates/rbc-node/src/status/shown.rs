@@ -6,6 +6,8 @@ use rbc_recovery::Commit;
 use rbc_types::WriteIndex;
 use serde::{Deserialize, Serialize};
 
+use crate::FlushWaitSeconds;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
@@ -45,6 +47,7 @@ pub struct Status {
     pub scrub_age_seconds: Option<f64>,
     /// How long the oldest request to the disk has waited.
     pub disk_request_age_seconds: f64,
+    pub flush_wait_seconds: FlushWaitSeconds,
     /// How far this node's scrub or tree comparison is, from 0 to 1.
     pub progress: f64,
     pub ledger_error: Option<String>,

@@ -143,3 +143,28 @@ fn no_peer_can_change_a_primarys_copy_in_its_own_ballot() {
         assert_eq!(cast.read('a').await, 1);
     });
 }
+
+#[test]
+fn a_cached_read_takes_no_lock_that_excludes_another_threads() {
+    simulate(async {
+        let cast = Cast::new("ab", Commit::Disk).await;
+        assert_eq!(outcome(&mut cast.write('a', 1, true).await), Some(Ok(())));
+        // A checkpoint moves the leaf into the tree.
+        tokio::time::sleep(std::time::Duration::from_secs(40)).await;
+        let volume = cast.node('a').volume().unwrap();
+        volume.read(0, BLOCK).await.unwrap();
+        let mut locks = rbc_types::locks_of(volume.read(0, BLOCK)).await;
+        locks.retain(|(guarded, _)| {
+            !guarded.contains("rbc_testkit") && !guarded.contains("fastrand")
+        });
+        // The last is this thread's own list of requests to the disk.
+        let own = (
+            std::any::type_name::<std::collections::BTreeMap<std::time::Duration, usize>>(),
+            false,
+        );
+        assert_eq!(
+            locks,
+            [("rbc_store::state::State", true), ("rbc_store::tree::Cache", true), own, own]
+        );
+    });
+}

@@ -2,6 +2,7 @@
 
 mod distance;
 mod holes;
+mod queues;
 mod tears;
 
 use std::collections::BTreeMap;
@@ -49,22 +50,29 @@ struct Driver {
 
 impl Driver {
     async fn open(disk: &SimDisk, seed: u64) -> Self {
+        Self::open_with(disk, seed, OPTIONS).await
+    }
+
+    async fn open_with(disk: &SimDisk, seed: u64, options: Options) -> Self {
         let process = SimRuntime::new(seed);
         let store =
-            Store::open(disk.attach(&process), keys(1), process.clone(), OPTIONS).await.unwrap();
+            Store::open(disk.attach(&process), keys(1), process.clone(), options).await.unwrap();
         let cipher = Cipher::new(keys(1), SimRuntime::new(seed));
         Self { sequencer: Sequencer::new(store.standing().head.position), cipher, process, store }
     }
 
-    /// Opens, replays with `floor`, and begins a new ballot.
     async fn start(disk: &SimDisk, seed: u64, floor: WriteIndex) -> Self {
-        let mut driver = Self::open(disk, seed).await;
-        driver.store.settle(floor).await.unwrap();
-        let head = driver.store.standing().head;
+        Self::open(disk, seed).await.begin(floor).await
+    }
+
+    /// Replays with `floor`, and begins a new ballot.
+    async fn begin(mut self, floor: WriteIndex) -> Self {
+        self.store.settle(floor).await.unwrap();
+        let head = self.store.standing().head;
         let opening = Arc::new(Batch::opening(&keys(1), Ballot(head.position.ballot.0 + 1), head));
-        driver.sequencer = Sequencer::new(opening.position());
-        driver.store.hold(driver.store.apply(opening).unwrap()).await.unwrap();
-        driver
+        self.sequencer = Sequencer::new(opening.position());
+        self.store.hold(self.store.apply(opening).unwrap()).await.unwrap();
+        self
     }
 
     /// Fills `blocks` with `byte`. Zero is a discard.
