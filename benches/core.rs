@@ -35,6 +35,29 @@ fn sealing(criterion: &mut Criterion) {
     }
 }
 
+/// Each start of a node adds a salt for each thread that writes, and each salt has its own key.
+fn ageing(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("ageing");
+    for salts in [1, 4000, 16_000] {
+        let seal =
+            |seed| Cipher::new(keys(), SimRuntime::new(seed)).seal(0, Buffer::zeroed(1).into());
+        let sealed = Vec::from_iter((0..salts).map(seal).map(|(leaves, data)| Extent {
+            blocks: 0..1,
+            leaves,
+            data,
+        }));
+        let (cipher, mut rng) = (Cipher::new(keys(), SimRuntime::new(1)), Rng::with_seed(1));
+        group.bench_function(format!("copy and open 4k among {salts} salts"), |bencher| {
+            bencher.iter(|| {
+                let extent = &sealed[rng.usize(..sealed.len())];
+                assert!(
+                    cipher.open(0, extent.leaves(), Buffer::copy_of(&extent.data)).1.is_empty()
+                );
+            });
+        });
+    }
+}
+
 fn conflict_tree(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("conflict tree");
     for (name, span) in [("disjoint", 1 << 30), ("overlapping", 64)] {
@@ -116,5 +139,5 @@ fn merkle_tree(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, sealing, conflict_tree, merkle_tree);
+criterion_group!(benches, sealing, ageing, conflict_tree, merkle_tree);
 criterion_main!(benches);

@@ -9,11 +9,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import applications, blocks, curves, device_mapper, lcm, nimble, recovery, settings
+from . import applications, blocks, curves, device_mapper, emulated, lcm, nimble, recovery, settings
 from .report import publish, published
 from .rig import MIB, ROOT, BenchError, Options, Rig, Skipped, run
 
 SECTIONS: dict[str, Callable[[Rig], str]] = {
+    "rented-disk": emulated.rented_disk,
+    "other-disks": emulated.other_disks,
+    "beside-flushes": emulated.beside_flushes,
+    "instructions": emulated.instructions,
     "throughput": blocks.throughput,
     "curves": curves.curves,
     "latency": blocks.latency,
@@ -60,6 +64,7 @@ def parse() -> tuple[list[str], Options]:
     add("--backup-dir", type=Path, default="/dev/shm", help="the same for backups (/dev/shm)")
     add("--disk", type=blank_disk, help="a blank disk for primaries and peers; it is overwritten")
     add("--backup-disk", type=blank_disk, help="the same for backups")
+    add("--baseline", type=Path, help="another rbc binary, for `throughput` to compare with")
     add("--output", type=Path, default=ROOT / "docs/performance.md", help="the page to update")
     given = parser.parse_args()
     if unknown := set(given.sections) - set(SECTIONS):
@@ -68,7 +73,7 @@ def parse() -> tuple[list[str], Options]:
         parser.error("--disk and --backup-disk must differ")
     return given.sections or list(SECTIONS), Options(
         given.rounds, given.seconds, given.mib * MIB, given.via, given.dir.resolve(),
-        given.backup_dir.resolve(), given.disk, given.backup_disk, given.output,
+        given.backup_dir.resolve(), given.disk, given.backup_disk, given.output, given.baseline,
     )  # fmt: skip
 
 
@@ -92,8 +97,9 @@ def main() -> None:
     page, these = options.output, conditions(options)
     if sections == list(SECTIONS) or not published(page, "conditions"):
         publish(page, "conditions", these)
-    note = "" if published(page, "conditions") == these else f"\n\nMeasured with {these}"
+    other = "" if published(page, "conditions") == these else f"\n\nMeasured with {these}"
     for name in sections:
+        note = "" if SECTIONS[name].__module__ == emulated.__name__ else other
         print(f"\n{name}", file=sys.stderr)
         with Rig(options) as rig:
             try:

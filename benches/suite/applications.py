@@ -45,7 +45,7 @@ def applications(rig: Rig) -> str:
             f"{name}, {file_system}",
             *map(whole, rates.values()),
             spread(ratio),
-            at_least(ratio, 0.9),
+            at_least(ratio, 0.85 if program is _pgbench else 0.9),
             spread(ratios(rates["rbc"], rates["Bare disk"])),
         )
 

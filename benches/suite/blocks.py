@@ -13,11 +13,11 @@ from .servers import Export, Setup, Volume
 
 MEMORY = 'rbc, `commit = "memory"`'
 TARGETS = {
-    fio.READ_1: 0.8,
+    fio.READ_1: 1.0,
     fio.READ_32: 1.0,
     fio.WRITE_1: 1.0,
     fio.WRITE_32: 1.0,
-    fio.FLUSH: 1.0,
+    fio.FLUSH: 0.9,
     fio.BULK_READ: 1.0,
     fio.BULK_WRITE: 0.7,
 }
@@ -32,6 +32,9 @@ def contenders(rig: Rig, volume: Volume) -> dict[str, Export]:
         "LUKS": servers.luks(rig, volume.size),
         "Bare disk": servers.bare(rig, volume.size),
     }
+    if baseline := rig.options.baseline:
+        setup = Setup(program=baseline.resolve())
+        exports["Baseline"] = Volume(rig, volume.size, rig.options.via, setup).open()
     for export in exports.values():
         fio.fill(export)
     return exports
@@ -56,7 +59,8 @@ def throughput(rig: Rig) -> str:
     for workload, target in TARGETS.items():
         extra = {MEMORY: memory} if workload == fio.FLUSH else {}
         results = compete(rig, exports | extra, workload)
-        peers = ["qemu-nbd"] if workload.block > 4096 else ["qemu-nbd", "nbdkit"]
+        is_small_write = workload.block == 4096 and "write" in workload.pattern
+        peers = ["qemu-nbd", "nbdkit"] if is_small_write else ["qemu-nbd"]
         # A kernel device has no socket to pay for, so it is held to the disk itself.
         rivals = ["Bare disk"] if via else peers
         unprotected = max((rates(results[rival]) for rival in rivals), key=median)

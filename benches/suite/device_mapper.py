@@ -5,8 +5,9 @@ It counts and does not time, so it runs in the emulated VM, whose kernel has bot
 
 import json
 
+from .emulated import require_vm
 from .report import Table
-from .rig import MIB, ROOT, Rig, Skipped, run
+from .rig import MIB, ROOT, Rig, run
 from .servers import RBC
 
 GUEST = ROOT / "benches/count-disk-operations"
@@ -15,8 +16,7 @@ READS, WRITES, SECTORS_WRITTEN, FLUSHES = 0, 4, 6, 15
 
 
 def device_mapper(rig: Rig) -> str:
-    if not run("apt-cache", "pkgnames", "linux-image-6.12-amd64"):
-        raise Skipped("its VM needs Debian 12 on x86-64")
+    require_vm()
     disks = [word for _ in range(2) for word in ("--disk", str(rig.file(rig.folder, 400 * MIB)))]
     run(ROOT / "tests/vm/run-in-vm", *disks, "--", GUEST, RBC, cwd=rig.folder)
     table = Table("Per request", "On", "Reads", "Writes", "Flushes", "Bytes written per byte")

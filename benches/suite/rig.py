@@ -40,6 +40,7 @@ class Options:
     disk: Path | None
     backup_disk: Path | None
     output: Path
+    baseline: Path | None
 
 
 def run(*command: Word, cwd: Path | None = None) -> str:

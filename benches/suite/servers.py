@@ -34,6 +34,7 @@ class Setup:
     settings: Mapping[str, str] = field(default_factory=dict)
     # Sparse files, even where real disks were given.
     sparse: bool = False
+    program: Path = RBC
 
 
 DEFAULT = Setup()
@@ -44,6 +45,7 @@ class Volume:
 
     def __init__(self, rig: Rig, size: int, via: str | None, setup: Setup = DEFAULT) -> None:
         self.rig, self.size, self.name = rig, size, rig.name("bench")
+        self.program = setup.program
         self.socket = rig.folder / f"{self.name}.sock"
         self.via = via or f"nbd:{self.socket}"
         self.hosts = [rig.address() for _ in range(setup.f + 1)]
@@ -55,8 +57,8 @@ class Volume:
             self.disks = [rig.disk(self.disk_size)]
             self.disks += [rig.backup_disk(self.disk_size) for _ in range(setup.f)]
         run(
-            RBC, "init", self.name, "--dir", rig.folder, "--size", size, "--commit", setup.commit,
-            "--ledger", f"file:{rig.folder}/ledger",
+            self.program, "init", self.name, "--dir", rig.folder, "--size", size,
+            "--commit", setup.commit, "--ledger", f"file:{rig.folder}/ledger",
             *(f"--node=n{node}={host}:{PORT}" for node, host in enumerate(self.hosts)),
         )  # fmt: skip
         self.config = rig.folder / f"{self.name}.toml"
@@ -84,7 +86,7 @@ class Volume:
 
     def command(self, node: int, verb: str, config: Path | None = None) -> list[Word]:
         where: list[Word] = ["--config", config or self.config, "--run-dir", self.rig.folder]
-        return [RBC, verb, *where, f"--node=n{node}"]
+        return [self.program, verb, *where, f"--node=n{node}"]
 
     def status(self, node: int = 0) -> dict[str, object]:
         """Empty while the node is starting."""

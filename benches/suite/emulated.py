@@ -1,0 +1,110 @@
+"""rbc over ublk beside dm-crypt, in a VM whose clock counts instructions, so that runs repeat."""
+
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from os import cpu_count
+
+from .report import Table
+from .rig import ROOT, Rig, Skipped, Word, run
+from .servers import RBC
+
+# A figure for each stack and workload.
+Figures = dict[tuple[str, str], int]
+ROW = re.compile(r"^(\w+) (\S+) (\d+)$", re.MULTILINE)
+
+RATIOS = {
+    "read-d1": 0.97,
+    "read-d32": 1.5,
+    "read-1M": 1.0,
+    "write-d32": 0.97,
+    "write-1M": 0.85,
+    "write-flush": 0.9,
+    "append-d32": 3.5,
+    "logs-flush": 1.25,
+    "read-d1-after-restart": 0.9,
+    "cold-read-d1": 0.9,
+    "cold-read-d32": 0.75,
+    "cold-write": 0.5,
+    "pgbench": 1.0,
+}
+INSTRUCTIONS = {
+    "read-4k": 30_000,
+    "write-4k": 70_000,
+    "write-flush": 200_000,
+    "write-1M": 10_000_000,
+}
+MODELS = {
+    "A disk of 0.1 ms with 32 slots": {"DISK_MICROS": 100, "DISK_SLOTS": 32, "DISK_MIB": 0},
+    "A disk of 5 ms": {"DISK_MICROS": 5000},
+    "A link of 2 ms": {"LINK_MICROS": 2000},
+}
+
+
+def require_vm() -> None:
+    if not run("apt-cache", "pkgnames", "linux-image-6.12-amd64"):
+        raise Skipped("its VM needs Debian 12 on x86-64")
+
+
+def measure(
+    rig: Rig, script: str, runs: Sequence[Sequence[str]], model: Mapping[str, int] | None = None
+) -> Figures:
+    """Starts a VM for each list of arguments. The host's load changes no count, so they overlap."""
+    require_vm()
+    vm: list[Word] = [ROOT / "tests/vm/run-in-vm", "--count", "--mem", "5120", "--", "env"]
+    vm += [f"{name}={value}" for name, value in (model or {}).items()]
+
+    def once(arguments: Sequence[str]) -> str:
+        return run(*vm, ROOT / "benches" / script, RBC, *arguments, cwd=rig.folder)
+
+    with ThreadPoolExecutor(min(cpu_count() or 1, 2)) as pool:
+        rows = [row for output in pool.map(once, runs) for row in ROW.findall(output)]
+    return {(stack, workload): int(figure) for stack, workload, figure in rows}
+
+
+def verdict(target: str, is_met: bool) -> str:
+    return f"{target}: {'met' if is_met else '**missed**'}"
+
+
+def rented_disk(rig: Rig) -> str:
+    stacks = ("rbc", "integrity", "crypt")
+    runs = [(part, stack) for part in ("cold", "hot") for stack in stacks]
+    # dm-integrity cannot read what was never written, so it takes no file system here.
+    rates = measure(rig, "cloud-disk", [*runs, ("pgbench", "rbc"), ("pgbench", "crypt")])
+    table = Table("Workload", "dm-crypt, per second", "With dm-integrity", "rbc", "Target")
+    for name, target in RATIOS.items():
+        crypt, theirs = rates["crypt", name], rates.get(("integrity", name))
+        ours = round(rates["rbc", name] / crypt, 2)
+        cells = f"{crypt:,}", f"× {theirs / crypt:.2f}" if theirs else "", f"× {ours:.2f}"
+        table.add(name, *cells, verdict(f"{target:g}", ours >= target))
+    return str(table)
+
+
+def other_disks(rig: Rig) -> str:
+    names = ("read-d1", "read-d8", "read-d32", "write-flush")
+    table = Table("rbc ÷ dm-crypt", *names)
+    for title, model in MODELS.items():
+        rates = measure(rig, "cloud-disk", [("reads", "rbc"), ("reads", "crypt")], model)
+        table.add(title, *(f"{rates['rbc', it] / rates['crypt', it]:.2f}" for it in names))
+    return str(table)
+
+
+def beside_flushes(rig: Rig) -> str:
+    stacks = {"crypt": "dm-crypt", "rbc": "rbc, ublk", "loop": "rbc, loop"}
+    rates = measure(rig, "cloud-disk", [("mixed", stack) for stack in stacks])
+    table = Table("Per second, at depth 1", *stacks.values())
+    for name in ("read-alone", "read-beside-flushes", "write-alone", "write-beside-flushes"):
+        table.add(name, *(f"{rates[stack, name]:,}" for stack in stacks))
+    return str(table)
+
+
+def instructions(rig: Rig) -> str:
+    stacks = ("crypt", "integrity", "loop1", "ublk1")
+    counts = measure(rig, "count-instructions", [(stack,) for stack in reversed(stacks)])
+    table = Table(
+        "Instructions", "dm-crypt", "With dm-integrity", "rbc, loop", "rbc, ublk", "Target"
+    )
+    for name, target in INSTRUCTIONS.items():
+        cells = (f"{round(counts[stack, name], -2):,}" for stack in stacks)
+        table.add(name, *cells, verdict(f"{target:,}", counts["ublk1", name] <= target))
+    return str(table)
