@@ -51,17 +51,17 @@ fn metrics_follow_the_volume_and_feed_every_alert() {
     cluster.environment.insert(("a", "RBC_LOG_FORMAT"), "JSON".into());
     ["b", "a"].iter().for_each(|node| cluster.serve(node));
     let pages = std::cell::RefCell::new(String::new());
-    let shows = |name: &str, label: &str, holds: fn(f64) -> bool| {
+    let shows = |name: &str, label: &str, holds: &dyn Fn(f64) -> bool| {
         eventually(&format!("{name} {label} is right"), || {
             let page = get(&address, "/metrics").1;
             pages.borrow_mut().push_str(&page);
             value(&page, name, label).is_some_and(holds).then_some(page)
         })
     };
-    shows("state", "protected", |is| is == 1.0);
+    shows("state", "protected", &|is| is == 1.0);
     let (mut model, mut client) = (Model::new(), cluster.client("a"));
     model.fill(&mut client);
-    let page = shows("request_duration_seconds_count", "flush", |count| count == 1.0);
+    let page = shows("request_duration_seconds_count", "flush", &|count| count == 1.0);
     for (name, label, expected) in [
         ("request_duration_seconds_count", "write", 16.0),
         ("live_copies", "node=\"a\"", 2.0),
@@ -78,17 +78,17 @@ fn metrics_follow_the_volume_and_feed_every_alert() {
 
     cluster.signal("b", Signal::STOP);
     client.write(20 << 20, &[1; 1 << 20], false).unwrap();
-    shows("lag_bytes", "peer=\"b\"", |bytes| bytes >= f64::from(1 << 20));
-    shows("live_copies", "", |copies| copies == 1.0);
+    shows("lag_bytes", "peer=\"b\"", &|bytes| bytes >= f64::from(1 << 20));
+    shows("live_copies", "", &|copies| copies == 1.0);
     cluster.signal("b", Signal::CONT);
-    shows("lag_bytes", "peer=\"b\"", |bytes| bytes == 0.0);
+    shows("lag_bytes", "peer=\"b\"", &|bytes| bytes == 0.0);
 
     // A scrub first, so that nothing is still on its way to the place that is then spoilt.
     cluster.rbc("a", &["scrub"]).ok();
     (0..30).for_each(|nth| scribble(&cluster, "a", home(100 * nth), BLOCK));
     model.check(&mut client);
-    shows("repaired_blocks_total", "", |blocks| blocks == 30.0);
-    shows("integrity_failures_total", "", |failures| failures == 30.0);
+    shows("repaired_blocks_total", "", &|blocks| blocks == 30.0);
+    shows("integrity_failures_total", "", &|failures| failures == 30.0);
     let log: Vec<Value> =
         cluster.log("a").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let lines: Vec<_> = log.iter().filter(|line| line["event"] == "integrity_failure").collect();
@@ -96,26 +96,26 @@ fn metrics_follow_the_volume_and_feed_every_alert() {
     assert!(lines[0]["message"].as_str().unwrap().contains("block 0 is corrupt or rolled back"));
 
     // A flush waits for whichever of them is slow.
-    let waited = |on| value(&get(&address, "/metrics").1, "flush_wait_seconds_total", on).unwrap();
-    let before = waited("on=\"backup\"");
-    assert!(waited("on=\"disk\"") > 0.0 && waited("on=\"ledger\"") == 0.0);
+    const WAITS: &str = "flush_wait_seconds_total";
+    let page = shows(WAITS, "on=\"disk\"", &|seconds| seconds > 0.0);
+    assert_eq!(value(&page, WAITS, "on=\"ledger\""), Some(0.0));
+    let before = value(&page, WAITS, "on=\"backup\"").unwrap();
     cluster.signal("b", Signal::STOP);
     std::thread::scope(|scope| {
         scope.spawn(|| client.flush().unwrap());
-        shows("pending_flushes", "", |flushes| flushes == 1.0);
-        shows("live_copies", "", |copies| copies == 1.0);
-        let meanwhile = waited("on=\"backup\"");
+        shows("pending_flushes", "", &|flushes| flushes == 1.0);
+        shows("live_copies", "", &|copies| copies == 1.0);
+        shows(WAITS, "on=\"backup\"", &|seconds| seconds > before + 0.1);
         cluster.signal("b", Signal::CONT);
-        assert!(meanwhile > before + 0.1);
     });
 
     cluster.stop("b");
-    shows("anchored", "", |is| is == 1.0);
+    shows("anchored", "", &|is| is == 1.0);
     client.write(20 << 20, &[2; BLOCK], true).unwrap();
-    assert!(waited("on=\"ledger\"") > 0.0);
+    shows(WAITS, "on=\"ledger\"", &|seconds| seconds > 0.0);
     cluster.blank("b");
     cluster.serve_until("b", Some("syncing"));
-    shows("catch_up_idle_seconds", "peer=\"b\"", |seconds| seconds > 0.0);
+    shows("catch_up_idle_seconds", "peer=\"b\"", &|seconds| seconds > 0.0);
     let rules = std::fs::read_to_string(source("deploy/prometheus/alerts.yml")).unwrap();
     let words = rules.split(|c: char| !c.is_alphanumeric() && c != '_');
     for name in words.filter(|word| word.starts_with("rbc_")) {
