@@ -16,7 +16,7 @@ const BRIEF: Duration = TIMEOUT.checked_div(2).unwrap();
 fn pauses(nodes: usize, trouble: fn(&mut Process)) -> impl Iterator<Item = Vec<Duration>> {
     let shape =
         Shape { nodes, f: 1, commit: Commit::Disk, block_on_backup_loss: false, on_nimble: false };
-    (0..10).map(move |seed| {
+    (0..100).map(move |seed| {
         simulate(async {
             let mut world = World::new(shape, Rng::with_seed(seed), Default::default()).await;
             sleep(TIMEOUT).await;

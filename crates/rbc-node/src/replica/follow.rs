@@ -29,12 +29,13 @@ pub(crate) fn follow(
     frames: BoxStream<'static, Frame>,
 ) -> Result<BoxStream<'static, Result<Ack, PeerError>>, PeerError> {
     let (stream, frames) = (replica.begin_stream(ballot)?, frames.ready_chunks(FRAMES_PER_ACK));
+    let answering = replica.answering.clone().try_read_owned();
     let following = Following { cx, replica, stream, frames, grant: Grant::default() };
-    let acks = stream::unfold(Some(following), |following| async move {
+    let acks = stream::unfold((Some(following), answering), |(following, answering)| async move {
         let mut following = following?;
         let ack = following.next_ack().await;
         let next = ack.is_ok().then_some(following);
-        Some((ack, next))
+        Some((ack, (next, answering)))
     });
     Ok(acks.boxed())
 }

@@ -36,6 +36,8 @@ pub(crate) struct Replica {
     state: Mutex<State>,
     window: Arc<Mutex<Window>>,
     job: tokio::sync::Mutex<()>,
+    /// Each stream of acknowledgements shares this until its last word has been sent.
+    answering: Arc<tokio::sync::RwLock<()>>,
 }
 
 #[derive(Default)]
@@ -78,8 +80,8 @@ pub(crate) struct Stream {
 
 impl Replica {
     pub(crate) fn new(cx: &Arc<Context>) -> Arc<Self> {
-        let (state, window) = Default::default();
-        Arc::new(Self { cx: cx.clone(), state, window, job: ().into() })
+        let (state, window, answering) = Default::default();
+        Arc::new(Self { cx: cx.clone(), state, window, job: ().into(), answering })
     }
 
     pub(crate) async fn job(&self) -> Job<'_> {
@@ -424,6 +426,8 @@ impl Replica {
         let may_mark = finished.is_ok() || self.last_flush(&self.state.lock()).is_some();
         let marked = if may_mark { self.leave_mark(on_disk).await } else { Ok(()) };
         cx.limit(LAST_DISCARDS, store.give_back()).await;
+        // A primary that is not told would hold its flushes until this node counts as silent.
+        cx.limit(cx.timeouts.probe, self.answering.write()).await;
         finished.and(marked).and(short.map_or(Ok(()), |_| Err(StoreError::PageMissing)))
     }
 
