@@ -124,7 +124,9 @@ def qemu_nbd(rig: Rig, size: int) -> Export:
 
 def luks(rig: Rig, size: int) -> Export:
     disk, secret = rig.disk(size + 16 * MIB), "--object=secret,id=key,data=bench"
-    run("qemu-img", "create", secret, "-f", "luks", "-o", "key-secret=key,iter-time=50", disk, size)
+    # qemu-img fails if its trial of the hash ends within one clock tick, as SHA-256 can.
+    options = "key-secret=key,iter-time=50,hash-alg=sha512"
+    run("qemu-img", "create", secret, "-f", "luks", "-o", options, disk, size)
     driver = "host_device" if disk.is_block_device() else "file"
     image = f"driver=luks,key-secret=key,file.driver={driver},file.filename={disk}"
     return _qemu_nbd(rig, size, secret, "--image-opts", image)
