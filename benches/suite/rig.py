@@ -96,6 +96,8 @@ class Rig(ExitStack):
         self.options = options
         self.folder = self._temporary_folder(options.folder)
         self.backups = self._temporary_folder(options.backup_folder)
+        # In memory, as /run is.
+        self.run_folder = self._temporary_folder(Path("/dev/shm"))
         self._numbers = itertools.count(1)
         self._used_sectors: dict[Path, int] = {}
 

@@ -85,7 +85,7 @@ class Volume:
         process.wait()
 
     def command(self, node: int, verb: str, config: Path | None = None) -> list[Word]:
-        where: list[Word] = ["--config", config or self.config, "--run-dir", self.rig.folder]
+        where: list[Word] = ["--config", config or self.config, "--run-dir", self.rig.run_folder]
         return [self.program, verb, *where, f"--node=n{node}"]
 
     def status(self, node: int = 0) -> dict[str, object]:

@@ -10,6 +10,8 @@ use std::time::Duration;
 pub(crate) const SMALL_BLOCKS: u64 = 16;
 /// A shorter wait costs less than the wake-ups that avoiding it would take.
 const NEGLIGIBLE: Duration = Duration::from_micros(200);
+/// Where a whole request takes less than that, they go in bursts that share their wake-ups, and last this long.
+const BURST: Duration = Duration::from_millis(1);
 /// A request counts for no more, whatever the clock says.
 const LONGEST: Duration = Duration::from_secs(3600);
 /// Each step of the curve is for the depths up to one of these. The last is for all beyond too.
@@ -51,6 +53,18 @@ impl Latencies {
         self.0[step(depth)].store(nanos(took).max(1), Ordering::Relaxed);
     }
 
+    /// Like `note`, but it counts for little more than twice the mean, so that a stall does not pass for a queue.
+    pub(crate) fn note_gently(&self, depth: usize, took: Duration) {
+        let most = self.mean(step(depth)).map_or(LONGEST, |mean| Duration::from_nanos(2 * mean));
+        self.note(depth, took.min(most + NEGLIGIBLE));
+    }
+
+    /// Has the first depth that queues tried anew. Otherwise noise could only ever take slots away.
+    pub(crate) fn doubt(&self) {
+        let next = self.last_flat().and_then(|last| self.0.get(last + 1));
+        next.inspect(|mean| mean.store(0, Ordering::Relaxed));
+    }
+
     /// What a request would take as one of `depth`. An unknown depth is taken for a lower one.
     pub(crate) fn expected(&self, depth: usize) -> Option<Duration> {
         (0..=step(depth)).rev().find_map(|step| self.mean(step)).map(Duration::from_nanos)
@@ -62,13 +76,20 @@ impl Latencies {
         is_far_above(nanos(expected), self.least()?).then_some(expected)
     }
 
-    /// How many can be under way before they queue. It errs by one step to learn an unknown one.
+    /// How many can be under way before they queue, or make a burst. It errs by one step to learn an unknown one.
     pub(crate) fn slots(&self) -> usize {
-        let Some(least) = self.least() else { return 1 };
-        let is_flat = |step: &usize| self.mean(*step).is_some_and(|it| !is_far_above(it, least));
-        let last = (0..DEPTHS.len()).rfind(is_flat).unwrap_or(0);
+        let Some(last) = self.last_flat() else { return 1 };
         let next = (last + 1).min(DEPTHS.len() - 1);
         DEPTHS[if self.mean(next).is_none() { next } else { last }]
+    }
+
+    fn last_flat(&self) -> Option<usize> {
+        let least = self.least()?;
+        let burst = if least < nanos(NEGLIGIBLE) { nanos(BURST) } else { 0 };
+        let is_flat = |step: &usize| {
+            self.mean(*step).is_some_and(|mean| mean <= burst || !is_far_above(mean, least))
+        };
+        (0..DEPTHS.len()).rfind(is_flat)
     }
 
     /// What a request takes if it does not queue.
@@ -95,6 +116,30 @@ mod tests {
             }
             assert_eq!(latencies.slots() as u64, slots, "{micros} µs");
         }
+    }
+
+    #[test]
+    fn a_fast_disk_takes_bursts_unless_it_limits_requests() {
+        for (micros_apart, slots) in [(15, 48), (330, 3)] {
+            let latencies = Latencies::default();
+            for depth in DEPTHS {
+                latencies
+                    .note(depth, Duration::from_micros(80 + micros_apart * (depth as u64 - 1)));
+            }
+            assert_eq!(latencies.slots(), slots);
+        }
+    }
+
+    #[test]
+    fn a_stall_takes_no_slot_for_good() {
+        let (latencies, usual) = (Latencies::default(), Duration::from_micros(300));
+        (1..=4).for_each(|depth| latencies.note_gently(depth, usual));
+        latencies.note_gently(4, 100 * usual);
+        assert_eq!((latencies.queued(4), latencies.slots()), (None, 6));
+        latencies.note_gently(6, 100 * usual);
+        assert_eq!(latencies.slots(), 4);
+        latencies.doubt();
+        assert_eq!(latencies.slots(), 6);
     }
 
     #[test]

@@ -28,6 +28,8 @@ const PRESSED_DEPTH: usize = 8;
 const PEERS_DEPTH: usize = 32;
 /// A request that waits looks again after this long, even if no other has ended.
 const RECHECK: Duration = Duration::from_millis(10);
+/// Once this many have waited, the disk is tried with a deeper queue.
+const WAITS_PER_DOUBT: u64 = 256;
 /// While clients keep the disk busy, a scrub rests this many times as long as it has read.
 const SCRUB_REST: u32 = 24;
 /// Rests never hold it below this many bytes a second, or what covers the volume in `LONGEST_SCRUB`.
@@ -73,8 +75,8 @@ pub(crate) struct Scheduler {
     last_client: AtomicU64,
     /// The mean time from one such end to the next.
     gap: AtomicU64,
-    /// Whoever holds it is the next to go.
-    line: tokio::sync::Mutex<()>,
+    /// Whoever holds it is the next to go. It counts those.
+    line: tokio::sync::Mutex<u64>,
     in_line: AtomicUsize,
     other_ended: Signal,
     scrub: tokio::sync::Mutex<Rest>,
@@ -118,7 +120,7 @@ impl Scheduler {
             peers: Semaphore::new(PEERS_DEPTH),
             last_client: 0.into(),
             gap: (2 * BRISK).into(),
-            line: ().into(),
+            line: 0.into(),
             in_line: 0.into(),
             other_ended: Signal::default(),
             scrub: Rest::default().into(),
@@ -178,7 +180,8 @@ impl Scheduler {
 
     /// What a small read would take now, if it would queue at the disk.
     pub(crate) fn queued_read(&self) -> Option<Duration> {
-        (self.gap.load(Relaxed) > BRISK).then(|| self.reads.queued(self.depth() + 1))?
+        let ahead = self.depth();
+        (ahead > 0 && self.gap.load(Relaxed) > BRISK).then(|| self.reads.queued(ahead + 1))?
     }
 
     fn depth(&self) -> usize {
@@ -218,9 +221,13 @@ impl Scheduler {
         Slot { scheduler: self, class, depth: self.depth(), began: self.runtime.now() }
     }
 
-    async fn await_room(&self, latencies: &Latencies) -> tokio::sync::MutexGuard<'_, ()> {
+    async fn await_room(&self, latencies: &Latencies) -> tokio::sync::MutexGuard<'_, u64> {
         let _in_line = InLine::join(&self.in_line);
-        let turn = self.line.lock().await;
+        let mut turn = self.line.lock().await;
+        *turn += 1;
+        if turn.is_multiple_of(WAITS_PER_DOUBT) {
+            latencies.doubt();
+        }
         while !self.has_room(latencies) {
             tracing::trace!(mark = "background-work-waits");
             let room = self.other_ended.wait_until(|| self.has_room(latencies));
@@ -298,7 +305,7 @@ impl Slot<'_> {
             gap.store(mean - mean / GAPS + last / GAPS, Relaxed);
         }
         let took = now.saturating_sub(self.began);
-        latencies.inspect(|latencies| latencies.note(self.depth, took));
+        latencies.inspect(|latencies| latencies.note_gently(self.depth, took));
         took
     }
 }

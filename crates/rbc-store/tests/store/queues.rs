@@ -245,6 +245,20 @@ fn reads_go_to_the_backup_only_while_they_would_queue() {
 }
 
 #[test]
+fn a_read_that_is_alone_stays_here_however_the_disk_has_varied() {
+    simulate(async {
+        let image = filled(0..128).await;
+        let ((disk, driver), (_, backup)) = (rent(&image, 2).await, rent(&image, 3).await);
+        let backup = Arc::new(Backup(Other(backup.store), Duration::ZERO, 0.into(), 0.into()));
+        read_many(&driver, 2, 20).await;
+        driver.store.set_sources(vec![backup.clone()]);
+        disk.slow_by(3 * TURN);
+        read_many(&driver, 1, 40).await;
+        assert_eq!(backup.2.load(Ordering::Relaxed), 0);
+    });
+}
+
+#[test]
 fn reads_that_spill_together_share_a_call() {
     simulate(async {
         let disk = filled(0..128).await;
