@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use rbc_crypto::Leaf;
@@ -18,8 +18,9 @@ use crate::latencies::{Latencies, SMALL_BLOCKS, is_clearly_slower};
 
 /// The most reads that one node is asked for at once.
 const MAX_DEPTH: usize = 64;
-/// A node that seems no faster than this disk is tried again after this long.
-const RETRY: Duration = Duration::from_secs(1);
+/// A node that seems no faster than this disk is tried again soon, because one answer says little.
+/// That wait then doubles, up to the second.
+const RETRY: [Duration; 2] = [Duration::from_millis(16), Duration::from_secs(1)];
 /// One read in this many stays here in any case, or this disk could not show that it has recovered.
 const ONE_STAYS_IN: u64 = 16;
 /// A node gets this many times as long as this disk would have taken.
@@ -36,6 +37,8 @@ pub(crate) struct Other {
     chosen: AtomicU64,
     /// In nanoseconds.
     retry_at: AtomicU64,
+    /// Since it was last found to be faster.
+    retries: AtomicU32,
 }
 
 /// One read that goes to another node.
@@ -49,8 +52,8 @@ pub(crate) struct Spill {
 
 impl Other {
     pub(crate) fn new(source: Arc<dyn Source>) -> Arc<Self> {
-        let (reads, latencies, depth, chosen, retry_at) = Default::default();
-        Arc::new(Self { source, reads, latencies, depth, chosen, retry_at })
+        let (reads, latencies, depth, chosen, retry_at, retries) = Default::default();
+        Arc::new(Self { source, reads, latencies, depth, chosen, retry_at, retries })
     }
 
     fn expected(&self) -> Option<Duration> {
@@ -59,9 +62,15 @@ impl Other {
     }
 
     fn take_retry(&self, now: Duration) -> bool {
-        let next = |at| (at <= now.as_nanos() as u64).then(|| (now + RETRY).as_nanos() as u64);
-        self.depth.load(Relaxed) < MAX_DEPTH
-            && self.retry_at.fetch_update(Relaxed, Relaxed, next).is_ok()
+        let retries = self.retries.load(Relaxed);
+        let wait = RETRY[0].saturating_mul(2u32.saturating_pow(retries)).min(RETRY[1]);
+        let next = |at| (at <= now.as_nanos() as u64).then(|| (now + wait).as_nanos() as u64);
+        let is_due = self.depth.load(Relaxed) < MAX_DEPTH
+            && self.retry_at.fetch_update(Relaxed, Relaxed, next).is_ok();
+        if is_due {
+            self.retries.store(retries.saturating_add(1), Relaxed);
+        }
+        is_due
     }
 }
 
@@ -76,6 +85,7 @@ impl Spill {
         let known = others.iter().filter_map(|other| Some((other.expected()?, other)));
         let (other, is_retry) = match known.min_by_key(|(there, _)| *there) {
             Some((there, other)) if is_clearly_slower(here, there) => {
+                other.retries.store(0, Relaxed);
                 let stays = (other.chosen.fetch_add(1, Relaxed) + 1).is_multiple_of(ONE_STAYS_IN);
                 (Some(other).filter(|_| !stays)?, false)
             }
