@@ -39,7 +39,7 @@ def whole(values: Iterable[float]) -> str:
 
 
 def at_least(values: Sequence[float], target: float) -> str:
-    return f"{target:.1f}: {'met' if median(values) >= target else '**missed**'}"
+    return f"{target}: {'met' if median(values) >= target else '**missed**'}"
 
 
 def under(values: Sequence[float], target: float) -> str:
