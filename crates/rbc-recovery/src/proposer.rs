@@ -143,9 +143,13 @@ impl Proposer {
         };
     }
 
-    /// The request for a node that the plan passes over.
+    /// The request for a node that the plan passes over, or that has refused to join.
     pub fn audit(&self, node: &Member) -> Audit {
-        let Stage::Auditing { ref plan, root, .. } = self.stage else { self.out_of_turn() };
+        let (Stage::Auditing { ref plan, root, .. }
+        | Stage::Joining { ref plan, root: Some(root), .. }) = self.stage
+        else {
+            self.out_of_turn()
+        };
         let (size, source) = (self.record.size(), self.record.entry(&plan.source.name));
         Audit { ballot: self.ballot(), to: node.identity, size, source, root }
     }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use rbc_recovery::Commit;
 use rbc_types::{Digest, Reach, WriteIndex};
 
-use crate::campaign::run;
+use crate::campaign::{run, run_seed};
 use crate::host::Fault::{self, *};
 use crate::marks::reaches;
 use crate::workload::SIZE;
@@ -229,4 +229,12 @@ fn reads_that_go_to_a_backup_are_fresh_although_it_lags_or_is_rolled_back() {
 #[test]
 fn a_lost_page_whose_blocks_were_all_written_again_needs_no_consent() {
     holds("lost-page-is-written-over", ALONE, 200, &[[&[(300, RotTree, A)], &[(0, Crash, A)]]]);
+}
+
+/// The source has a torn block, and its members are at the same write with the block intact.
+#[test]
+fn a_member_that_refuses_to_join_audits_the_source() {
+    reaches("late-audit-finds-a-flaw", || {
+        assert_eq!(run_seed(6194).err().map(|it| it.to_string()), None)
+    });
 }

@@ -220,7 +220,8 @@ impl Supervisor {
             has_other.then(|| self.state.lock().slow.insert(source.identity, lag)).is_some()
         };
         round.settle(is_dispensable).await?;
-        round.join(cx.timeouts.join, cx.timeouts.patience).await?;
+        let refused = round.join(cx.timeouts.join, cx.timeouts.patience).await?;
+        round.pass_over(&refused).await?;
         round.outwait_lease(|why| self.state.lock().obstacle = Some(why.into())).await?;
         let configuration = round.activate().await?;
 

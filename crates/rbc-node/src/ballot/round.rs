@@ -97,7 +97,7 @@ impl<'a> Round<'a> {
         let settled = cx.call(cx.timeouts.settle, settled).await;
         self.proposer.settled(Some(settled.map_err(|error| failed(&source, error))?));
         if let Stage::Auditing { .. } = self.proposer.stage() {
-            let is_flawed = self.audit().await.map_err(|error| failed(&source, error))?;
+            let is_flawed = self.audit(&self.proposer.plan().passed_over).await?;
             self.proposer.audited(is_flawed)?;
         }
         let (ballot, index) = (self.proposer.ballot(), self.proposer.parent().position.index);
@@ -111,10 +111,20 @@ impl<'a> Round<'a> {
         self.proposer.settled(settled.ok());
     }
 
+    /// Those who have `refused` to join are passed over after all, so they audit the source too (R16).
+    /// Once the ballot is active, their states no longer count.
+    pub(super) async fn pass_over(&self, refused: &[Member]) -> Result<(), BallotError> {
+        if self.audit(refused).await? {
+            tracing::trace!(mark = "late-audit-finds-a-flaw");
+            return Err(Blocked::Flawed(self.proposer.plan().source.name.clone()).into());
+        }
+        Ok(())
+    }
+
     /// Returns whether the source has turned out flawed. An auditor that cannot tell counts as absent.
-    async fn audit(&self) -> Result<bool, PeerError> {
+    async fn audit(&self, auditors: &[Member]) -> Result<bool, BallotError> {
         let (cx, plan) = (self.cx, self.proposer.plan());
-        let audits = plan.passed_over.iter().map(|node| async move {
+        let audits = auditors.iter().map(|node| async move {
             let peer = cx.peers.named(&node.name);
             let audit = peer.audit(self.proposer.audit(node));
             cx.call(cx.timeouts.join, unless_lagging(cx, &*peer, audit, |lag| lag == Lag::Stalled))
@@ -124,16 +134,17 @@ impl<'a> Round<'a> {
             return Ok(false);
         }
         let source = cx.peers.named(&plan.source.name);
-        Ok(cx.call(cx.timeouts.patience, source.probe()).await?.report.is_flawed)
+        let probed = cx.call(cx.timeouts.patience, source.probe()).await;
+        Ok(probed.map_err(|error| failed(&plan.source, error))?.report.is_flawed)
     }
 
     /// Has this node and the backups take the opening batch. It waits for a backup that a flush
-    /// would need as long as `needed`, and for any other as long as `spare`.
+    /// would need as long as `needed`, and for any other as long as `spare`. Returns those that refuse.
     pub(super) async fn join(
         &mut self,
         needed: Duration,
         spare: Duration,
-    ) -> Result<(), BallotError> {
+    ) -> Result<Vec<Member>, BallotError> {
         let (cx, ballot, proposer) = (self.cx, self.proposer.ballot(), &mut self.proposer);
         let ask = |backup: &Member| {
             let (peer, request) = (cx.peers.named(&backup.name), proposer.join(backup));
@@ -147,6 +158,7 @@ impl<'a> Round<'a> {
         };
         let mut joins: FuturesUnordered<_> = proposer.backups().map(ask).collect();
         let (service, request) = (cx.peers.named(&cx.me.name), proposer.join(&cx.me));
+        let mut refused = Vec::new();
         let others = async {
             while let Some(Some((backup, outcome))) =
                 cx.limit(if proposer.needs_backup() { needed } else { spare }, joins.next()).await
@@ -154,7 +166,8 @@ impl<'a> Round<'a> {
                 match outcome {
                     Ok(()) => proposer.joined(&backup),
                     Err(error) => {
-                        tracing::warn!("node {:?} sits out ballot {ballot}: {error}", backup.name)
+                        tracing::warn!("node {:?} sits out ballot {ballot}: {error}", backup.name);
+                        refused.extend(matches!(error, PeerError::Refused(_)).then_some(backup));
                     }
                 }
             }
@@ -169,7 +182,7 @@ impl<'a> Round<'a> {
             );
         }
         tracing::debug!(step = "reconfigured");
-        Ok(())
+        Ok(refused)
     }
 
     /// Waits until the last primary has stopped serving reads (R17). If it has to, it tells `explain` why.
