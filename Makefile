@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package check test test-install test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
+.PHONY: demo build package image check test test-image test-install test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -19,6 +19,12 @@ build:
 
 package: build
 	scripts/package target/release/rbc target/debian
+
+# docs/image.md lists the variables, such as APP and PACKAGES.
+IMAGE = target/image
+image: build
+	scripts/setup image
+	deploy/image/build "$$(scripts/package target/release/rbc target/debian)" $(IMAGE)
 
 # The quick loop: every test that needs no root, no VM and no other program.
 check:
@@ -33,6 +39,13 @@ test:
 test-timed:
 	scripts/setup test
 	RBC_TIMED=1 cargo test --locked --workspace --test e2e timed:: $(ARGS)
+
+# Boots an image in QEMU.
+test-image:
+	$(MAKE) image APP=tests/image IMAGE=target/test-image/node
+	$(MAKE) image ROLE=endorser IMAGE=target/test-image/endorser
+	scripts/setup test
+	RBC_IMAGE=$(CURDIR)/target/test-image RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e image:: $(ARGS)
 
 # Installs the last commit as a user would, and runs the demo away from the checkout.
 test-install:
@@ -77,7 +90,7 @@ microbench:
 	cargo bench --locked --bench core
 
 # The long campaigns. docs/testing.md describes them.
-soak: simulate simulate-threads model-check adversaries workloads test-timed test-upgrade fuzz mutants
+soak: simulate simulate-threads model-check adversaries workloads test-image test-timed test-upgrade fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000

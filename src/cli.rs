@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use rbc_config::{
-    BackendUrl, Config, EtcdFiles, LedgerUrl, Target, parse_address, parse_hex, parse_name,
-    parse_node, parse_seconds, parse_volume_size,
+    BackendUrl, Config, EtcdFiles, LedgerUrl, Target, parse_address, parse_hex, parse_metadata_url,
+    parse_name, parse_node, parse_seconds, parse_volume_size,
 };
 use rbc_daemon::Via;
 use rbc_recovery::Commit;
@@ -55,7 +55,7 @@ pub(crate) struct Common {
     /// Where running nodes keep their sockets [default: /run/rbc or, for an ordinary user, $XDG_RUNTIME_DIR/rbc]
     #[arg(long, global = true, env = "RBC_RUN_DIR", value_name = "DIR")]
     pub(crate) run_dir: Option<PathBuf>,
-    /// A shell command that prints the volume key in hex, to use instead of the key file
+    /// A shell command that prints the volume key in hex or base64, to use instead of the key file
     #[arg(
         long,
         global = true,
@@ -166,7 +166,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         _node: IgnoredNode,
     },
-    /// Get or verify an SEV-SNP attestation report
+    /// Get or verify attestation evidence, and write a policy from it
     #[command(subcommand)]
     Attest(AttestCommand),
     /// Run one of a Nimble ledger's endorsers. It keeps nothing on disk
@@ -394,42 +394,90 @@ pub(crate) struct ProvisionArgs {
 
 #[derive(Subcommand)]
 pub(crate) enum AttestCommand {
-    /// Check a report against AMD's roots, and show what it says
-    #[command(
-        after_help = "Example:\n  rbc attest verify --report evidence/report.bin --certs evidence"
-    )]
-    Verify(VerifyArgs),
-    /// Save this machine's report, and the certificates at hand
+    /// Save this machine's evidence, with the certificates or collateral at hand
     #[command(after_help = "Example:\n  rbc attest report --out evidence")]
     Report(ReportArgs),
+    /// Check evidence against AMD's or Intel's root, and explain each check
+    #[command(after_help = "Example:\n  rbc attest verify --evidence evidence --policy pg.toml")]
+    Verify(VerifyArgs),
+    /// Print an [attestation] table that admits the image in this evidence
+    #[command(after_help = "Example:\n  rbc attest policy --evidence evidence >> pg.toml")]
+    Policy(PolicyArgs),
+    /// Commit this guest to its configuration until it reboots, on Azure or TDX
+    #[command(
+        after_help = "Example, early in an image's boot:\n  rbc attest measure --config pg.toml"
+    )]
+    Measure {
+        /// Commit it to running an endorser instead
+        #[arg(long)]
+        endorser: bool,
+        #[command(flatten)]
+        _node: IgnoredNode,
+    },
 }
 
 #[derive(Args)]
 pub(crate) struct VerifyArgs {
-    /// The raw report, of 1184 bytes
+    /// A folder from `rbc attest report`
+    #[arg(long, value_name = "DIR", required_unless_present = "report")]
+    pub(crate) evidence: Option<PathBuf>,
+    /// Instead, a raw SEV-SNP report of 1184 bytes
+    #[arg(long, value_name = "FILE", conflicts_with = "evidence", requires = "certs")]
+    pub(crate) report: Option<PathBuf>,
+    /// Judge it by this file's [attestation] table [default: any image, on any firmware that Intel does not fault]
     #[arg(long, value_name = "FILE")]
-    pub(crate) report: PathBuf,
-    /// A folder with the VCEK, or the VLEK and its ASVK, as .pem, .der, .crt or .cer files
-    #[arg(long, value_name = "DIR")]
-    pub(crate) certs: PathBuf,
-    /// A measurement to allow [default: any]
-    #[arg(long, value_name = "HEX", value_parser = parse_hex::<48>)]
+    pub(crate) policy: Option<PathBuf>,
+    /// Instead, allow only raw SEV-SNP with this measurement
+    #[arg(long, value_name = "HEX", value_parser = parse_hex::<48>, conflicts_with = "policy")]
     pub(crate) measurement: Vec<[u8; 48]>,
-    /// Judge the certificates' dates at this time [default: now]
+    /// Demand that it was made with this --challenge
+    #[arg(long, value_name = "HEX", value_parser = parse_hex::<32>)]
+    pub(crate) challenge: Option<[u8; 32]>,
+    #[command(flatten)]
+    pub(crate) judge: JudgeArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct PolicyArgs {
+    /// A folder from `rbc attest report`
+    #[arg(long, value_name = "DIR")]
+    pub(crate) evidence: PathBuf,
+    /// Admit this machine's firmware even if Intel knows of flaws in it
+    #[arg(long)]
+    pub(crate) allow_out_of_date: bool,
+    #[command(flatten)]
+    pub(crate) judge: JudgeArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct JudgeArgs {
+    /// A folder with AMD's certificates (.pem, .der, .crt, .cer) or Intel's collateral (.json)
+    #[arg(long, value_name = "DIR")]
+    pub(crate) certs: Option<PathBuf>,
+    /// Judge the dates at this time [default: now]
     #[arg(long, value_name = "UNIX_TIME")]
     pub(crate) at: Option<u64>,
+    /// Also trust a test signer's root
+    #[arg(long, value_name = "FILE")]
+    pub(crate) test_root: Option<PathBuf>,
     #[command(flatten)]
     _node: IgnoredNode,
 }
 
 #[derive(Args)]
 pub(crate) struct ReportArgs {
-    /// The folder for report.bin and certs.pem
+    /// The folder for the evidence
     #[arg(long, value_name = "DIR", default_value = ".")]
     pub(crate) out: PathBuf,
     /// A verifier's 32 bytes, for the second half of the report's data [default: zeros]
     #[arg(long, value_name = "HEX", value_parser = parse_hex::<32>)]
     pub(crate) challenge: Option<[u8; 32]>,
+    /// On Azure, the instance metadata service [default: the policy's metadata_url, or none]
+    #[arg(long, value_name = "URL", value_parser = parse_metadata_url)]
+    pub(crate) metadata_url: Option<String>,
+    /// A folder with AMD's certificates or Intel's collateral [default: the policy's certs]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) certs: Option<PathBuf>,
     #[command(flatten)]
     _node: IgnoredNode,
 }

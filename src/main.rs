@@ -78,6 +78,10 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         }
         Command::Attest(AttestCommand::Verify(args)) => attest::verify(&args),
         Command::Attest(AttestCommand::Report(args)) => attest::report(&common, &args),
+        Command::Attest(AttestCommand::Policy(args)) => attest::policy(&args),
+        Command::Attest(AttestCommand::Measure { endorser, .. }) => {
+            attest::measure(&common, endorser)
+        }
         Command::Endorser(args) => {
             backlog::start()?;
             logging::start(&args.log);

@@ -5,6 +5,7 @@
 //! That tests more than the host can do.
 
 mod disk;
+mod evidence;
 mod messages;
 mod socket;
 
@@ -14,6 +15,7 @@ use rbc_crypto::{Keys, VolumeKey};
 use rbc_types::VolumeId;
 
 pub use disk::{journal, superblock};
+pub use evidence::{azure, tdx, tpm};
 pub use messages::{batch, record};
 pub use socket::nbd;
 

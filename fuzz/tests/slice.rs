@@ -36,3 +36,18 @@ fn record() {
 fn nbd() {
     survives(rbc_fuzz::nbd);
 }
+
+#[test]
+fn tdx() {
+    survives(rbc_fuzz::tdx);
+}
+
+#[test]
+fn azure() {
+    survives(rbc_fuzz::azure);
+}
+
+#[test]
+fn tpm() {
+    survives(rbc_fuzz::tpm);
+}

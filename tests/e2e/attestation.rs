@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use crate::harness::{Cluster, Etcd, Model, Need, Ran, Spec, Suite, eventually, sh, succeed};
@@ -33,11 +33,15 @@ pub(crate) fn attested(spec: Spec) -> (Cluster, String) {
          test_root = 'signer/ark.pem'\ntest_signer = 'signer'",
         "00".repeat(48)
     ));
+    keep_key_off_the_nodes(&mut cluster);
+    (cluster, measurement)
+}
+
+pub(crate) fn keep_key_off_the_nodes(cluster: &mut Cluster) {
     let (key, kept) = (cluster.config().with_extension("key"), cluster.path("operator"));
     fs::create_dir(&kept).unwrap();
     fs::rename(&key, kept.join(key.file_name().unwrap())).unwrap();
-    hand_key(&mut cluster, "operator");
-    (cluster, measurement)
+    hand_key(cluster, "operator");
 }
 
 pub(crate) fn hand_key(cluster: &mut Cluster, node: &'static str) {
@@ -71,7 +75,7 @@ fn pair_in_service() -> (Cluster, String, Model) {
     (cluster, measurement, model)
 }
 
-fn is_blank(cluster: &Cluster, node: &str) -> bool {
+pub(crate) fn is_blank(cluster: &Cluster, node: &str) -> bool {
     std::os::unix::fs::MetadataExt::blocks(&cluster.disk(node).metadata().unwrap()) == 0
 }
 
@@ -231,7 +235,7 @@ fn a_test_signers_report_is_saved_and_is_not_genuine() {
 }
 
 fn genuine_reports_are_judged_on_the_command_line() {
-    let samples = PathBuf::from(std::env::var_os("RBC_SNP_REPORTS").unwrap());
+    let samples = crate::recordings::folder("snp");
     let verify_with = |report: &Path, certs: &Path, options: &[&str]| {
         let mut rbc = Command::new(env!("CARGO_BIN_EXE_rbc"));
         rbc.args(["attest", "verify", "--report"]).arg(report).arg("--certs").arg(certs);

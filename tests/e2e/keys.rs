@@ -29,6 +29,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 const ALONE: Spec = Spec {
+    name: None,
     nodes: &["a"],
     mebibytes: 8,
     init: &[],

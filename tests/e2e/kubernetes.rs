@@ -91,8 +91,13 @@ fn rendered_settings_and_policy_run_an_attested_node() {
     let volume = &mut values["volumes"][&cluster.volume];
     volume["settings"] =
         json!({"timeout": 2.5, "cache": 134_217_728, "buffer": "8M", "etcd_compact": false});
+    let (short, long) = ("11".repeat(32), "22".repeat(48));
     volume["attestation"] = json!({
-        "measurements": [measurement], "vmpl": 0, "min_tcb": {"milan": {"snp": 24}},
+        "measurements": [measurement], "vmpl": 0,
+        "min_tcb": {"milan": {"snp": 24}, "tdx": {"evaluation": 19, "allow": ["OutOfDate"]}},
+        "paravisors": [long], "mitigations": {"turin": [0, 3]}, "metadata_url": "http://127.0.0.1:1",
+        "azure": [{"pcr2": short, "pcr4": short, "pcr9": short, "pcr11": short, "pcr12": short, "pcr13": short}],
+        "tdx": [{"mrtd": long, "rtmr0": long, "rtmr1": long, "rtmr2": long}],
         "test_root": "signer/ark.pem", "test_signer": "signer",
     });
     let rendered = helm(Command::new("helm"), "template", &values).ok();

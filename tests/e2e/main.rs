@@ -7,6 +7,7 @@
 
 mod attestation;
 mod backups;
+mod clouds;
 mod commands;
 mod consents;
 mod damage;
@@ -18,6 +19,8 @@ mod exposures;
 mod file_systems;
 mod foundings;
 mod harness;
+mod image;
+mod key_services;
 mod keys;
 mod kubernetes;
 mod lcm;
@@ -35,6 +38,7 @@ mod partitions;
 mod patrol;
 mod plaintext;
 mod read_errors;
+mod recordings;
 mod refusals;
 mod released;
 mod replacement;
@@ -60,6 +64,7 @@ fn main() -> std::process::ExitCode {
     for add in [
         attestation::add,
         backups::add,
+        clouds::add,
         commands::add,
         consents::add,
         damage::add,
@@ -71,6 +76,8 @@ fn main() -> std::process::ExitCode {
         file_systems::add,
         foundings::add,
         harness::watchdog::add,
+        image::add,
+        key_services::add,
         keys::add,
         kubernetes::add,
         lcm::add,
@@ -85,6 +92,7 @@ fn main() -> std::process::ExitCode {
         plaintext::add,
         patrol::add,
         read_errors::add,
+        recordings::add,
         refusals::add,
         released::add,
         replacement::add,

@@ -3,6 +3,9 @@
 //! A report's data is two hashes. The first binds the key and what it is for, so the report is
 //! useless to anyone else. The second states the configuration that the measured code has read,
 //! because a host that writes the configuration could otherwise keep the code and drop the policy.
+//!
+//! Where there is a register for it, the configuration is measured too. Otherwise a host could boot
+//! the image on a volume of its own, break in through the application, and state any configuration.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -11,15 +14,13 @@ use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
 use crate::certificates::{extension, public_key};
-use crate::report::REPORT_BYTES;
-use crate::{AttestError, Certificates, Check, Policy, Report, Source, Verified, verify};
+use crate::{AttestError, Check, Evidence, Policy, Source, Trail, Verified, verify};
 
 /// The X.509 extension that carries evidence. It is made from a random GUID, in the arc that
 /// Microsoft leaves open for that.
 pub const EXTENSION_OID: &[u64] = &[
     1, 2, 840, 113_556, 1, 8000, 2554, 27_318, 50_921, 11_047, 19_802, 41_733, 9_417_602, 5_308_391,
 ];
-const VERSION: u8 = 1;
 
 /// One party's means to prove itself, and its demands of the others.
 #[derive(Debug)]
@@ -33,23 +34,33 @@ pub struct Attester {
 }
 
 impl Attester {
-    /// Whether it trusts AMD's roots alone.
+    /// Whether it trusts AMD's and Intel's roots alone.
     pub fn is_hardware(&self) -> bool {
         self.policy.test_roots.is_empty()
     }
 
-    /// Evidence for `public_key`, such as for a certificate's extension. It blocks, and fails unless this
-    /// guest passes its own policy.
-    pub fn prove(&self, public_key: &[u8]) -> Result<Vec<u8>, AttestError> {
-        let data = [self.binding(public_key), self.configuration];
-        let data = data.as_flattened().try_into().expect("two hashes fill a report's data");
-        let (report, certificates) = self.source.report(data, self.policy.vmpl.unwrap_or(0))?;
-        let verified = self.verify(&report, &certificates, public_key)?;
-        Ok([&[VERSION], report.as_bytes(), &verified.chain.to_der()].concat())
+    /// Evidence for `public_key`, such as for a certificate's extension, and a warning if it deserves one.
+    /// It blocks, and fails unless this guest passes its own policy. If that is for want of nothing but
+    /// [`Attester::measure`], the error is [`AttestError::Unmeasured`].
+    pub fn prove(&self, public_key: &[u8]) -> Result<(Vec<u8>, Option<String>), AttestError> {
+        let data = self.data(public_key, self.configuration);
+        let vmpl = self.policy.pins.as_ref().and_then(|pins| pins.vmpl);
+        let evidence = self.source.collect(&data, vmpl.unwrap_or(0))?;
+        if let Some(flaw) = self.source.flaw(evidence.platform()) {
+            return Err(Check::Image.fails(flaw));
+        }
+        let verified = self.verify(&evidence, public_key)?;
+        Ok((verified.evidence.encode()?, verified.warning().map(str::to_owned)))
     }
 
-    /// Checks the evidence in a peer's certificate. The handshake must prove that it has the key.
-    pub fn check(&self, certificate: &[u8]) -> Result<Report, AttestError> {
+    /// Commits this guest to the configuration until it reboots. It blocks.
+    pub fn measure(&self) -> Result<(), AttestError> {
+        self.source.measure(&self.configuration)
+    }
+
+    /// Checks the evidence in a peer's certificate, and returns the configuration that it states. The
+    /// handshake must prove that the peer has the key.
+    pub fn check(&self, certificate: &[u8]) -> Result<[u8; 32], AttestError> {
         let certificate = parse_certificate(certificate)?;
         let evidence = extension(&certificate, EXTENSION_OID).ok_or_else(|| {
             Check::Format.fails("the peer sent none; give it the same attestation policy")
@@ -57,38 +68,35 @@ impl Attester {
         self.check_evidence(evidence, public_key(&certificate))
     }
 
-    /// Checks what [`Attester::prove`] gave the holder of `public_key`.
+    /// The same for what [`Attester::prove`] gave the holder of `public_key`.
     pub fn check_evidence(
         &self,
         evidence: &[u8],
         public_key: &[u8],
-    ) -> Result<Report, AttestError> {
-        let (report, chain) = parse_evidence(evidence)?;
-        self.verify(&report, &chain, public_key)?;
-        Ok(report)
+    ) -> Result<[u8; 32], AttestError> {
+        let evidence = Evidence::decode(evidence)?;
+        self.verify(&evidence, public_key).map(|_| stated(&evidence))
     }
 
     /// The same for a peer that is to get a secret, and so must guard it by the same rules.
     pub fn check_recipient(&self, certificate: &[u8]) -> Result<(), AttestError> {
-        let report = self.check(certificate)?;
-        Check::Configuration.require(report.report_data().ends_with(&self.configuration), || {
+        Check::Configuration.require(self.check(certificate)? == self.configuration, || {
             "the peer's pins, ledger, etcd_ca, on_backup_loss or policy differ from these; run `rbc provision` with its configuration".into()
         })
     }
 
-    fn verify(
-        &self,
-        report: &Report,
-        certificates: &Certificates,
-        public_key: &[u8],
-    ) -> Result<Verified, AttestError> {
+    fn verify(&self, evidence: &Evidence, public_key: &[u8]) -> Result<Verified, AttestError> {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let verified = verify(report, certificates, &self.policy, now.as_secs())?;
-        Check::Binding
-            .require(report.report_data().starts_with(&self.binding(public_key)), || {
-                "it was made for another key or another volume".into()
-            })?;
+        let verified = verify(evidence, &self.policy, now.as_secs(), &mut Trail::default())?;
+        verified.check_reach()?;
+        verified.check_data(&self.data(public_key, stated(evidence)))?;
+        verified.check_measured(&stated(evidence))?;
         Ok(verified)
+    }
+
+    fn data(&self, public_key: &[u8], configuration: [u8; 32]) -> [u8; 64] {
+        let data = [self.binding(public_key), configuration];
+        data.as_flattened().try_into().expect("two hashes fill a report's data")
     }
 
     fn binding(&self, public_key: &[u8]) -> [u8; 32] {
@@ -102,8 +110,8 @@ impl Attester {
 /// verified, so something else must vouch for the certificate.
 pub fn stated_configuration(certificate: &[u8]) -> Result<Option<[u8; 32]>, AttestError> {
     let certificate = parse_certificate(certificate)?;
-    let evidence = extension(&certificate, EXTENSION_OID).map(parse_evidence).transpose()?;
-    Ok(evidence.and_then(|(report, _)| report.report_data().last_chunk().copied()))
+    let evidence = extension(&certificate, EXTENSION_OID).map(Evidence::decode).transpose()?;
+    Ok(evidence.as_ref().map(stated))
 }
 
 fn parse_certificate(der: &[u8]) -> Result<Certificate, AttestError> {
@@ -111,12 +119,6 @@ fn parse_certificate(der: &[u8]) -> Result<Certificate, AttestError> {
         .map_err(|_| Check::Format.fails("the peer's certificate is malformed"))
 }
 
-fn parse_evidence(evidence: &[u8]) -> Result<(Report, Certificates), AttestError> {
-    let malformed = || Check::Format.fails("the peer's evidence is malformed");
-    let (&version, evidence) = evidence.split_first().ok_or_else(malformed)?;
-    Check::Format.require(version == VERSION, || {
-        format!("the peer's evidence has version {version}, which needs a newer rbc")
-    })?;
-    let (report, chain) = evidence.split_at_checked(REPORT_BYTES).ok_or_else(malformed)?;
-    Ok((Report::parse(report)?, Certificates::from_der(chain).ok_or_else(malformed)?))
+fn stated(evidence: &Evidence) -> [u8; 32] {
+    *evidence.data().last_chunk().expect("it is the second half")
 }

@@ -11,7 +11,7 @@ use crate::{AttestError, read_small_file};
 /// Files of certificates, by the ending of their names.
 const ENDINGS: [&str; 4] = ["pem", "der", "crt", "cer"];
 pub(crate) const MAX_FILE_BYTES: usize = 1 << 20;
-const MAX_IN_FOLDER: usize = 4096;
+pub(crate) const MAX_IN_FOLDER: usize = 4096;
 /// Of those that a host or a peer supplies. A chain has three.
 const MAX_SUPPLIED: usize = 8;
 /// An entry of the host's table is a GUID, an offset and a length (GHCB specification, 4.1.8.1).
@@ -40,12 +40,7 @@ impl Certificates {
     pub fn from_file(path: &Path) -> Result<Self, AttestError> {
         let bytes =
             read_small_file(path, MAX_FILE_BYTES).map_err(|error| unreadable(path, error))?;
-        let from_pem = || -> Option<Vec<_>> {
-            let blocks = pem::parse_many(&bytes).ok().filter(|blocks| !blocks.is_empty())?;
-            let certificates = blocks.iter().filter(|block| block.tag() == "CERTIFICATE");
-            certificates.map(|block| Certificate::from_der(block.contents()).ok()).collect()
-        };
-        let parsed = Self::from_der(&bytes).or_else(|| from_pem().map(Self));
+        let parsed = Self::from_der(&bytes).or_else(|| Self::from_pem(&bytes));
         parsed.ok_or_else(|| unreadable(path, "it is neither PEM nor DER; replace or remove it"))
     }
 
@@ -58,6 +53,15 @@ impl Certificates {
         };
         let entries = table.as_chunks().0.iter().take_while(|entry| entry[..16] != [0; 16]);
         Self(entries.take(MAX_SUPPLIED).filter_map(certificate).collect())
+    }
+
+    pub(crate) fn from_pem(text: &[u8]) -> Option<Self> {
+        let blocks = pem::parse_many(text).ok().filter(|blocks| !blocks.is_empty())?;
+        let blocks = blocks.iter().filter(|block| block.tag() == "CERTIFICATE");
+        blocks
+            .map(|block| Certificate::from_der(block.contents()).ok())
+            .collect::<Option<_>>()
+            .map(Self)
     }
 
     /// One or more, end to end.
@@ -83,6 +87,13 @@ impl Certificates {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// When the last of them became valid, in seconds since 1970.
+    pub(crate) fn last_issued(&self) -> u64 {
+        let starts =
+            self.0.iter().map(|it| it.tbs_certificate.validity.not_before.to_unix_duration());
+        starts.max().unwrap_or_default().as_secs()
     }
 
     pub(crate) fn add(&mut self, other: Self) {

@@ -9,6 +9,12 @@ pub enum AttestError {
     /// The report may well be good.
     #[error("a certificate is missing: {0}")]
     MissingCertificate(String),
+    /// The same.
+    #[error("Intel's collateral is missing: {0}")]
+    MissingCollateral(String),
+    /// All else has passed.
+    #[error("the report fails the configuration check: none has been measured since the boot")]
+    Unmeasured,
     #[error("{0}")]
     Unavailable(String),
 }
@@ -21,12 +27,21 @@ pub enum Check {
     Dates,
     Chip,
     Tcb,
+    Quote,
     Debug,
     MigrationAgent,
+    Attributes,
     MinimumTcb,
+    Machine,
+    Protections,
     Vmpl,
     HostData,
     Measurement,
+    Claims,
+    TpmQuote,
+    Pcrs,
+    Paravisor,
+    Image,
     Binding,
     Configuration,
 }
@@ -47,21 +62,36 @@ impl Check {
 
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+        f.pad(match self {
             Self::Format => "format",
             Self::Signature => "signature",
             Self::Chain => "chain",
             Self::Dates => "dates",
             Self::Chip => "chip id",
             Self::Tcb => "TCB",
+            Self::Quote => "quote",
             Self::Debug => "debug",
             Self::MigrationAgent => "migration agent",
+            Self::Attributes => "attributes",
             Self::MinimumTcb => "minimum TCB",
+            Self::Machine => "machine",
+            Self::Protections => "protections",
             Self::Vmpl => "VMPL",
             Self::HostData => "HOST_DATA",
             Self::Measurement => "measurement",
+            Self::Claims => "claims",
+            Self::TpmQuote => "TPM quote",
+            Self::Pcrs => "PCRs",
+            Self::Paravisor => "paravisor",
+            Self::Image => "image",
             Self::Binding => "binding",
             Self::Configuration => "configuration",
         })
     }
+}
+
+/// Something at `place` has failed, on the way to this machine's evidence.
+pub(crate) fn no_report(place: impl AsRef<std::path::Path>, why: impl ToString) -> AttestError {
+    let (place, why) = (place.as_ref().display(), why.to_string());
+    AttestError::Unavailable(format!("cannot get a report from {place}: {why}"))
 }

@@ -1,21 +1,29 @@
-//! AMD SEV-SNP attestation: getting a report, verifying it, and binding it to a TLS key.
+//! Attestation on AMD SEV-SNP and Intel TDX, each by itself or under Azure's paravisor.
 //!
-//! Nothing here uses the network. `docs/attestation.md` lists the checks.
+//! A [`Source`] collects this machine's [`Evidence`], [`verify`] judges any machine's by a [`Policy`],
+//! and an [`Attester`] binds both to a TLS key. Only a source can use the network, and only the
+//! address that it is given. `docs/attestation.md` lists the checks.
 
 mod attester;
+mod azure;
 mod certificates;
 mod error;
+mod evidence;
 mod policy;
-mod report;
 mod small_file;
+mod snp;
 mod source;
+mod tdx;
 mod verify;
 
 pub use attester::{Attester, EXTENSION_OID, stated_configuration};
+pub use azure::{IMAGE_PCRS, Pcrs};
 pub use certificates::Certificates;
 pub use error::{AttestError, Check};
-pub use policy::{Generation, Policy};
-pub use report::{Report, Tcb};
+pub use evidence::{Evidence, Platform};
+pub use policy::{Pins, Policy};
 pub use small_file::{read_at_most, read_small_file};
+pub use snp::{Generation, Protection, Report, SnpRules, Tcb};
 pub use source::Source;
-pub use verify::{Verified, verify};
+pub use tdx::{TdxFloor, TdxImage, TdxStatus};
+pub use verify::{Trail, Verified, verify};

@@ -1,154 +1,165 @@
-//! Follows a report's signature up to a root, and then applies the policy.
+//! Judges evidence from any platform: first the hardware's word, and then what runs on it.
 
-use std::sync::LazyLock;
+use ring::digest::{Algorithm, SHA256, SHA384, digest};
 
-use sev::certs::snp::builtin::{genoa, milan, turin};
-use sev::certs::snp::{self, Verifiable};
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
+use crate::evidence::Hardware;
+use crate::{AttestError, Check, Evidence, Pins, Policy, SnpRules, TdxFloor, snp, tdx};
 
-use crate::certificates::{extension, public_key};
-use crate::{AttestError, Certificates, Check, Generation, Policy, Report, Tcb};
+/// The checks that have passed so far, each with what it has shown.
+#[derive(Debug, Default)]
+pub struct Trail(pub Vec<(Check, String)>);
 
-/// The arc of the extensions in a VCEK's or VLEK's certificate.
-const AMD: [u64; 8] = [1, 3, 6, 1, 4, 1, 3704, 1];
-const HARDWARE_ID: u64 = 4;
-const TCB: u64 = 3;
-
-/// A report that has passed.
-#[derive(Debug)]
+/// Evidence that has passed.
 pub struct Verified {
-    pub generation: Generation,
-    /// The signing key's certificate and its issuer's, which are all that another verifier needs.
-    pub chain: Certificates,
+    /// With only the certificates that another verifier needs.
+    pub(crate) evidence: Evidence,
+    firmware: Firmware,
 }
 
-/// Each generation's root (ARK), and the issuer of its VCEKs (ASK).
-static PINNED: LazyLock<[(Generation, [Certificate; 2]); 3]> = LazyLock::new(|| {
-    Generation::ALL.map(|generation| {
-        let pair = match generation {
-            Generation::Milan => [milan::ark(), milan::ask()],
-            Generation::Genoa => [genoa::ark(), genoa::ask()],
-            Generation::Turin => [turin::ark(), turin::ask()],
-        };
-        (generation, pair.map(|built_in| built_in.expect("AMD's certificates parse").into()))
-    })
-});
+enum Firmware {
+    Snp(snp::Machine),
+    Tdx(tdx::Machine),
+}
 
 /// `now` is in seconds since 1970.
 pub fn verify(
-    report: &Report,
-    certificates: &Certificates,
+    evidence: &Evidence,
     policy: &Policy,
     now: u64,
+    trail: &mut Trail,
 ) -> Result<Verified, AttestError> {
-    let mut refusal = None;
-    // A renewed certificate has the same key as the expired one that may lie beside it.
-    for leaf in signers(report, certificates)? {
-        match chain(leaf, certificates, policy, now) {
-            Ok(verified) => {
-                describes(leaf, report)?;
-                return policy.check(report, verified.generation).map(|()| verified);
-            }
-            Err(error) => refusal = Some(error),
+    let (hardware, firmware) = match &evidence.hardware {
+        Hardware::Snp(report, certificates) => {
+            let (chain, machine) = snp::verify(report, certificates, policy, now, trail)?;
+            (Hardware::Snp(report.clone(), chain), Firmware::Snp(machine))
+        }
+        Hardware::Tdx(quote, collateral) => {
+            let machine = tdx::verify(quote, collateral.as_ref(), policy, now, trail)?;
+            (evidence.hardware.clone(), Firmware::Tdx(machine))
+        }
+    };
+    if let Some(vtpm) = &evidence.vtpm {
+        vtpm.verify(&hardware, trail)?;
+    }
+    match (&policy.pins, &evidence.vtpm, &hardware) {
+        (None, ..) => {}
+        (Some(pins), Some(vtpm), _) => vtpm.check_pins(&hardware, pins, trail)?,
+        (Some(pins), None, Hardware::Snp(report, _)) => snp::check_pins(report, pins, trail)?,
+        (Some(pins), None, Hardware::Tdx(quote, _)) => tdx::check_pins(quote, pins, trail)?,
+    }
+    Ok(Verified { evidence: Evidence { hardware, vtpm: evidence.vtpm.clone() }, firmware })
+}
+
+impl Verified {
+    /// What the operator should know, though it refuses nothing.
+    pub fn warning(&self) -> Option<&str> {
+        match &self.firmware {
+            Firmware::Snp(_) => None,
+            Firmware::Tdx(machine) => machine.warning.as_deref(),
         }
     }
-    Err(refusal.expect("there is at least one signer"))
-}
 
-/// The certificates of the key that signed `report`.
-fn signers<'a>(
-    report: &Report,
-    all: &'a Certificates,
-) -> Result<Vec<&'a Certificate>, AttestError> {
-    let kind = report.signing_key();
-    let is_of_kind = |leaf: &&Certificate| common_name(leaf) == format!("SEV-{kind}");
-    let leaves: Vec<_> = all.0.iter().filter(is_of_kind).collect();
-    let signers: Vec<_> =
-        leaves.iter().copied().filter(|leaf| report.is_signed_by(public_key(leaf))).collect();
-    if !signers.is_empty() {
-        return Ok(signers);
+    /// Fails if it is plain that a stranger's guest could show the same measurements.
+    pub fn check_reach(&self) -> Result<(), AttestError> {
+        let flaw = match (&self.evidence.vtpm, &self.evidence.hardware, &self.firmware) {
+            (Some(vtpm), ..) => vtpm.image().flaw(),
+            (None, Hardware::Tdx(quote, _), _) => quote.image().flaw(),
+            (None, _, Firmware::Snp(machine)) => machine.flaw(),
+            (None, _, Firmware::Tdx(_)) => None,
+        };
+        flaw.map_or(Ok(()), |why| Err(Check::Image.fails(why)))
     }
-    let wanted = format!(
-        "the {kind} of chip {} at TCB {}",
-        hex::encode(report.chip_id()),
-        report.reported_tcb()
-    );
-    Err(if leaves.is_empty() {
-        AttestError::MissingCertificate(format!("put {wanted} into the folder of certificates"))
-    } else if leaves.iter().any(|leaf| describes(leaf, report).is_ok()) {
-        Check::Signature.fails(format!("the {kind} did not sign these bytes"))
-    } else {
-        AttestError::MissingCertificate(format!(
-            "each {kind} at hand is for another chip or TCB; unless the report was changed, it needs {wanted}"
-        ))
-    })
-}
 
-fn chain(
-    leaf: &Certificate,
-    others: &Certificates,
-    policy: &Policy,
-    now: u64,
-) -> Result<Verified, AttestError> {
-    let known = || others.0.iter().chain(PINNED.iter().map(|(_, [_, ask])| ask));
-    if !known().any(|issuer| issuer.tbs_certificate.subject == leaf.tbs_certificate.issuer) {
-        return Err(AttestError::MissingCertificate(format!(
-            "put the ASK or ASVK {:?} into the folder of certificates",
-            leaf.tbs_certificate.issuer.to_string()
-        )));
+    /// Fails unless the guest has asked for this evidence with `data`.
+    pub fn check_data(&self, data: &[u8; 64]) -> Result<(), AttestError> {
+        Check::Binding.require(self.evidence.data() == *data, || {
+            "it was made for another key, volume or challenge".into()
+        })?;
+        let nonce = self.evidence.vtpm.as_ref().map(|vtpm| vtpm.nonce());
+        Check::Binding.require(nonce.is_none_or(|it| it == digest(&SHA256, data).as_ref()), || {
+            "its TPM quote was made for another report".into()
+        })
     }
-    let pinned = PINNED.iter().map(|(generation, [ark, _])| (*generation, ark));
-    let roots = pinned.chain(policy.test_roots.0.iter().map(|root| (Generation::Milan, root)));
-    let (issuer, (generation, root)) = known()
-        .filter(|issuer| signs(issuer, leaf))
-        .find_map(|issuer| Some((issuer, roots.clone().find(|(_, root)| signs(root, issuer))?)))
-        .ok_or_else(|| Check::Chain.fails("its certificate does not lead to one of AMD's roots"))?;
-    [leaf, issuer, root].into_iter().try_for_each(|certificate| is_valid(certificate, now))?;
-    Ok(Verified { generation, chain: Certificates(vec![leaf.clone(), issuer.clone()]) })
+
+    /// Fails unless this is the only `configuration` that the guest has run since it booted. Raw
+    /// SEV-SNP has no register for that, and passes.
+    pub fn check_measured(&self, configuration: &[u8; 32]) -> Result<(), AttestError> {
+        let (name, value, expected) = match (&self.evidence.vtpm, &self.evidence.hardware) {
+            (Some(vtpm), _) => ("PCR 8", vtpm.configuration(), extended(&SHA256, configuration)),
+            (None, Hardware::Tdx(quote, _)) => {
+                ("RTMR3", &quote.body().rt_mr3[..], extended(&SHA384, configuration))
+            }
+            (None, Hardware::Snp(..)) => return Ok(()),
+        };
+        if is_blank(value) {
+            return Err(AttestError::Unmeasured);
+        }
+        Check::Configuration.require(value == expected, || another_configuration(name))
+    }
+
+    /// The narrowest policy that admits this machine's software and firmware, on any chip.
+    pub fn policy(&self) -> Policy {
+        let mut pins = Pins::default();
+        match (&self.evidence.vtpm, &self.evidence.hardware) {
+            (Some(vtpm), hardware) => {
+                pins.paravisors.insert(hardware.launch_measurement());
+                pins.azure.insert(vtpm.image());
+            }
+            (None, Hardware::Tdx(quote, _)) => drop(pins.tdx.insert(quote.image())),
+            (None, Hardware::Snp(report, _)) => {
+                pins.measurements.insert(report.measurement());
+                pins.vmpl = Some(report.vmpl());
+                pins.host_data.extend(Some(report.host_data()).filter(|it| !is_blank(it)));
+            }
+        }
+        let (snp, tdx): (SnpRules, Option<TdxFloor>) = match &self.firmware {
+            Firmware::Snp(machine) => (machine.rules.clone(), None),
+            Firmware::Tdx(machine) => (SnpRules::refusing_all(), Some(machine.floor.clone())),
+        };
+        Policy { pins: Some(pins), snp, tdx, ..Policy::default() }
+    }
 }
 
-fn signs(issuer: &Certificate, subject: &Certificate) -> bool {
-    let wrap = |certificate: &Certificate| snp::Certificate::from(certificate.clone());
-    issuer.tbs_certificate.subject == subject.tbs_certificate.issuer
-        && (&wrap(issuer), &wrap(subject)).verify().is_ok()
+impl Hardware {
+    /// Of what the processor has loaded: on Azure, the paravisor.
+    pub(crate) fn launch_measurement(&self) -> [u8; 48] {
+        match self {
+            Self::Snp(report, _) => report.measurement(),
+            Self::Tdx(quote, _) => quote.body().mr_td,
+        }
+    }
 }
 
-fn is_valid(certificate: &Certificate, now: u64) -> Result<(), AttestError> {
-    let validity = certificate.tbs_certificate.validity;
-    let [from, to] = [validity.not_before, validity.not_after];
-    let name = common_name(certificate);
-    Check::Dates.require(now >= from.to_unix_duration().as_secs(), || {
-        format!("the certificate {name:?} is not valid before {from}; check the clock")
-    })?;
-    Check::Dates.require(now <= to.to_unix_duration().as_secs(), || {
-        format!("the certificate {name:?} expired at {to}; get a new one")
-    })
+impl Trail {
+    pub(crate) fn note(&mut self, check: Check, shown: impl Into<String>) {
+        self.0.push((check, shown.into()));
+    }
+
+    /// Notes what has been `shown` if `holds`, and otherwise fails with `why`.
+    pub(crate) fn require(
+        &mut self,
+        check: Check,
+        holds: bool,
+        shown: &str,
+        why: impl FnOnce() -> String,
+    ) -> Result<(), AttestError> {
+        check.require(holds, why).map(|()| self.note(check, shown))
+    }
 }
 
-/// Whether `leaf` is for the report's TCB and chip. Otherwise a key that leaked from old firmware
-/// could sign reports that claim newer.
-fn describes(leaf: &Certificate, report: &Report) -> Result<(), AttestError> {
-    let amd = |arcs: &[u64]| extension(leaf, &[&AMD[..], arcs].concat());
-    let part = |arc| u8::from_der(amd(&[TCB, arc])?).ok();
-    let tcb = || {
-        let (bootloader, tee, snp, microcode) = (part(1)?, part(2)?, part(3)?, part(8)?);
-        Some(Tcb { fmc: part(9).unwrap_or(0), bootloader, tee, snp, microcode })
-    };
-    Check::Tcb.require(tcb() == Some(report.reported_tcb()), || {
-        format!("it claims {}, which is not its certificate's", report.reported_tcb())
-    })?;
-    let chip = report.chip_id();
-    let is_this_chip =
-        |id: &[u8]| chip.strip_prefix(id).is_some_and(|rest| rest.iter().all(|byte| *byte == 0));
-    // A VLEK serves many chips, and a host may mask the id.
-    let is_unnamed = report.signing_key() == "VLEK" || chip == [0; 64];
-    Check::Chip.require(is_unnamed || amd(&[HARDWARE_ID]).is_some_and(is_this_chip), || {
-        "its certificate is for another chip".into()
-    })
+pub(crate) fn is_blank(register: &[u8]) -> bool {
+    register.iter().all(|byte| *byte == 0)
 }
 
-fn common_name(certificate: &Certificate) -> String {
-    let parts = certificate.tbs_certificate.subject.0.iter().map(ToString::to_string);
-    parts.filter_map(|part| Some(part.strip_prefix("CN=")?.to_owned())).next().unwrap_or_default()
+/// A register that began blank, once `configuration` has been padded with zeros and extended into it.
+pub(crate) fn extended(hash: &'static Algorithm, configuration: &[u8; 32]) -> Vec<u8> {
+    let mut input = vec![0; 2 * hash.output_len()];
+    input[hash.output_len()..][..configuration.len()].copy_from_slice(configuration);
+    digest(hash, &input).as_ref().to_vec()
+}
+
+pub(crate) fn another_configuration(register: &str) -> String {
+    format!(
+        "{register} holds another configuration, or something else; a guest runs one volume or endorser for each boot, so reboot it, and not through GRUB"
+    )
 }

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::UNIX_EPOCH;
 
-use rbc_attest::{AttestError, Certificates, Check, Generation, Policy, Source, Tcb, verify};
+use rbc_attest::{
+    AttestError, Certificates, Check, Generation, Pins, Policy, SnpRules, Source, Tcb, Trail,
+    verify,
+};
 use sev::certs::snp::{Chain, Verifiable};
 use sev::firmware::guest::AttestationReport;
 use sev::parser::ByteParser;
@@ -26,17 +29,24 @@ impl Signer {
         let measurement = hex::decode(made.stdout.trim_ascii()).unwrap().try_into().unwrap();
         let tcb = Tcb { fmc: 0, bootloader: 4, tee: 1, snp: 24, microcode: 219 };
         let policy = Policy {
-            measurements: Some([measurement].into()),
-            minimum_tcb: Some([(Generation::Milan, tcb)].into()),
-            vmpl: Some(0),
-            host_data: Some([[0; 32]].into()),
+            pins: Some(Pins {
+                measurements: [measurement].into(),
+                vmpl: Some(0),
+                host_data: [[0; 32]].into(),
+                ..Pins::default()
+            }),
+            snp: SnpRules {
+                minimum_tcb: Some([(Generation::Milan, tcb)].into()),
+                ..SnpRules::default()
+            },
+            tdx: None,
             test_roots: Certificates::from_file(&folder.join("ark.pem")).unwrap(),
         };
         Self { folder, policy, _parent: parent }
     }
 
     fn source(&self) -> Source {
-        Source { test_signer: Some(self.folder.clone()), certificates: None }
+        Source { test_signer: Some(self.folder.clone()), ..Source::default() }
     }
 
     /// The check that fails once `change` has been made to the report before it is signed.
@@ -47,8 +57,8 @@ impl Signer {
         change(&mut changed);
         fs::write(&path, changed).unwrap();
         let now = UNIX_EPOCH.elapsed().unwrap().as_secs();
-        let outcome = (self.source().report(&[7; 64], 0))
-            .and_then(|(report, certificates)| verify(&report, &certificates, &self.policy, now));
+        let outcome = (self.source().collect(&[7; 64], 0))
+            .and_then(|evidence| verify(&evidence, &self.policy, now, &mut Trail::default()));
         fs::write(&path, original).unwrap();
         match outcome {
             Ok(_) => None,
@@ -61,10 +71,10 @@ impl Signer {
 #[test]
 fn the_sev_crate_verifies_the_test_signers_report() {
     let signer = Signer::new();
-    let (report, _) = signer.source().report(&[7; 64], 0).unwrap();
+    let report = &signer.source().collect(&[7; 64], 0).unwrap().files()["report.bin"];
     let [ark, ask, vcek] =
         ["ark.pem", "ask.pem", "vcek.pem"].map(|name| fs::read(signer.folder.join(name)).unwrap());
-    let parsed = AttestationReport::from_bytes(report.as_bytes()).unwrap();
+    let parsed = AttestationReport::from_bytes(report).unwrap();
     (&Chain::from_pem(&ark, &ask, &vcek).unwrap(), &parsed).verify().unwrap();
     assert_eq!(parsed.report_data, [7; 64]);
 }
@@ -74,7 +84,6 @@ fn a_refusal_names_the_check_that_failed() {
     let signer = Signer::new();
     for (byte, bits, check) in [
         (0x00, 2, Check::Format),
-        (0x00, 5, Check::Format),
         (0x34, 2, Check::Format),
         (0x48, 7 << 2, Check::Format),
         (0x0A, 1 << 3, Check::Debug),
@@ -91,9 +100,9 @@ fn a_refusal_names_the_check_that_failed() {
 }
 
 #[test]
-fn versions_2_to_5_unknown_bits_and_a_masked_chip_id_pass() {
+fn later_versions_unknown_bits_and_a_masked_chip_id_pass() {
     let signer = Signer::new();
-    for version in 2..=5 {
+    for version in [2, 3, 4, 5, 6, 200] {
         assert_eq!(signer.failure(|report| report[0] = version), None);
         let with_news = |report: &mut [u8]| {
             report[0] = version;

@@ -150,7 +150,7 @@ impl Config {
 
     /// Where this machine's reports come from, and their VMPL.
     pub fn report_source(&self) -> Option<(Source, u32)> {
-        self.attestation.as_ref().map(|table| (table.source(&self.path), table.vmpl))
+        self.attestation.as_ref().map(|table| (table.source(&self.path), table.vmpl()))
     }
 
     /// A node's name as `nodes` has it, whatever the letter case of `name`.

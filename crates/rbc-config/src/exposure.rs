@@ -37,7 +37,12 @@ pub(crate) fn of_files(config: &Config) -> Vec<Exposure> {
     let test_root = has_test_root.then(|| {
         "the policy trusts a test root, so whoever has its signer gets the key; remove test_root".into()
     });
-    let keys = keys.chain(test_root).map(|it| (Exposed::Key, it));
+    let has_signers =
+        config.attestation.as_ref().is_some_and(|it| !it.pins.paravisor_signers.is_empty());
+    let signers = has_signers.then(|| {
+        "the policy admits any paravisor that its signers sign, and the host may be one of them; list `paravisors` instead".into()
+    });
+    let keys = keys.chain(test_root).chain(signers).map(|it| (Exposed::Key, it));
     ledger.chain(keys).map(|(what, detail)| Exposure { what, detail }).collect()
 }
 

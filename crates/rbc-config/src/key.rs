@@ -63,7 +63,7 @@ pub(crate) fn for_node(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
 /// The key for a new volume, which nothing pins yet.
 pub(crate) fn from_command(command: &str) -> anyhow::Result<VolumeKey> {
     parse(&output_of(command, PATIENCE)?).ok_or_else(|| {
-        usage("the key from the key command is not 64 hex digits; store one from `openssl rand -hex 32` where the command gets it")
+        usage("the key from the key command is not 64 hex digits, nor 32 bytes in base64; store one from `openssl rand -hex 32` where the command gets it")
     })
 }
 
@@ -80,7 +80,7 @@ fn key_file(config: &Config) -> Option<PathBuf> {
 
 fn check(config: &Config, place: &str, text: &[u8]) -> anyhow::Result<PinnedKey> {
     let refuse = |problem: &str| usage(format!("the key {place} {problem}; {REMEDY}"));
-    let key = parse(text).ok_or_else(|| refuse("is not 64 hex digits"))?;
+    let key = parse(text).ok_or_else(|| refuse("is not 64 hex digits, nor 32 bytes in base64"))?;
     let wrong = || refuse(&format!("is the wrong key for volume {:?}", config.name));
     config.pin().open(key).ok_or_else(wrong)
 }

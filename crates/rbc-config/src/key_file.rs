@@ -6,6 +6,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::anyhow;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use rbc_attest::{read_at_most, read_small_file};
 use rbc_crypto::VolumeKey;
 use zeroize::Zeroizing;
@@ -16,6 +18,7 @@ use crate::error::usage;
 const MAX_TEXT_BYTES: usize = 4096;
 /// A private key in PEM can share its file with certificates.
 const MAX_PEM_BYTES: usize = 1 << 20;
+const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// A new key, and the text of its file.
 pub(crate) fn generate() -> anyhow::Result<(VolumeKey, Zeroizing<String>)> {
@@ -25,16 +28,34 @@ pub(crate) fn generate() -> anyhow::Result<(VolumeKey, Zeroizing<String>)> {
     Ok((key, text))
 }
 
+/// Hex digits, or base64 of those or of the key's bytes, as a key service prints what it holds.
 pub(crate) fn parse(text: &[u8]) -> Option<VolumeKey> {
+    from_hex(text).or_else(|| {
+        let text = text.strip_prefix(BOM).unwrap_or(text).iter();
+        let joined = Vec::from_iter(text.copied().filter(|byte| !byte.is_ascii_whitespace()));
+        let held = Zeroizing::new(BASE64.decode(Zeroizing::new(joined)).ok()?);
+        let mut key = VolumeKey::blank();
+        if held.len() != key.expose().len() {
+            return from_hex(&held);
+        }
+        key.expose_mut().copy_from_slice(&held);
+        Some(key)
+    })
+}
+
+fn from_hex(text: &[u8]) -> Option<VolumeKey> {
     let mut key = VolumeKey::blank();
-    let digits = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+    let digits = text.strip_prefix(BOM).unwrap_or(text).trim_ascii();
     hex::decode_to_slice(digits, key.expose_mut()).ok().map(|()| key)
 }
 
 /// Refuses a key in place of its file's name, which would pass for a file that is yet to be made.
 pub(crate) fn check_file_name(setting: &str, path: &Path) -> anyhow::Result<()> {
     let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-    if parse(name.strip_prefix(b"0x").unwrap_or(name)).is_some() && !path.exists() {
+    // Base64 can have a slash.
+    let tail = path.as_os_str().as_encoded_bytes().last_chunk::<44>().map(|digits| &digits[..]);
+    let mut texts = tail.into_iter().chain([name.strip_prefix(b"0x").unwrap_or(name)]);
+    if texts.any(|text| parse(text).is_some()) && !path.exists() {
         return Err(usage(format!(
             "{setting} seems to be a key, not the name of a file; put the key into a file with mode 600, and name that. Whoever has seen this setting has the key"
         )));
@@ -70,4 +91,26 @@ pub(crate) fn read(path: &Path) -> io::Result<Zeroizing<Vec<u8>>> {
 
 pub(crate) fn read_output(output: impl Read) -> io::Result<Zeroizing<Vec<u8>>> {
     read_at_most(output, MAX_TEXT_BYTES).map(Zeroizing::new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_read_as_key_services_print_it() {
+        let bytes: [u8; 32] = std::array::from_fn(|nth| 255 - 7 * nth as u8);
+        let (digits, raw) = (hex::encode(bytes), BASE64.encode(bytes));
+        let of_file = BASE64.encode(format!("{digits}\n"));
+        let wrapped = format!("{}\r\n{}\r\n", &of_file[..76], &of_file[76..]);
+        for text in [&digits, &raw, &format!("\u{feff}{raw}\n"), &BASE64.encode(&digits), &wrapped]
+        {
+            assert_eq!(parse(text.as_bytes()).unwrap().expose()[..], bytes, "{text}");
+        }
+        let slashed = Path::new("/etc/rbc").join(format!("A/{}", &raw[2..]));
+        assert!(check_file_name("key_file", &slashed).is_err());
+        for text in [&digits[2..], &raw[4..], &BASE64.encode([0; 33]), &BASE64.encode(&raw), ""] {
+            assert!(parse(text.as_bytes()).is_none(), "{text}");
+        }
+    }
 }

@@ -28,6 +28,7 @@ mod units;
 mod url;
 
 pub use access::{EtcdFiles, client_certificate};
+pub use attester::read_policy;
 pub use blocking::block_on;
 pub use config::Config;
 pub use doctor::examine;
@@ -46,6 +47,7 @@ pub use operations::reconfigure::{Reconfiguration, reconfigure};
 pub use operations::running::{detach, grow, recover};
 pub use operations::serve::serve;
 pub use places::{SYSTEM_DIR, installed_configurations};
+pub use policy::{ENDORSER_CONFIGURATION, floor_lines, parse_metadata_url, policy_table};
 pub use target::Target;
 pub use units::{parse_hex, parse_seconds, parse_volume_size};
 pub use url::{BackendUrl, LedgerUrl};

@@ -8,8 +8,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// More than a volume's id, and so a key that has lost some digits too.
 const MIN_DIGITS: usize = 33;
-/// A measurement, which a refusal has to show.
-const MEASUREMENT_DIGITS: usize = 96;
+/// A measurement and a chip's id, which a refusal has to show.
+const PUBLIC_DIGITS: [usize; 2] = [96, 128];
+/// A key in base64 has this many before its padding, or more.
+const MIN_BASE64_DIGITS: usize = 43;
+/// The rest of a longer word is left out of a program's messages.
+const MAX_WORD_BYTES: usize = 4096;
 const HIDDEN: &str = "<hidden: it could be a key>";
 
 static SUSPECTS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
@@ -24,7 +28,10 @@ pub fn note_arguments_and_variables() {
 
 /// Call it on what a person wrote, before anything can quote that.
 pub(crate) fn note(input: &[u8]) {
-    let found = runs(input).filter(|run| is_long(run) && run.len() != MEASUREMENT_DIGITS);
+    // Registers that are blank show as zeros.
+    let is_public =
+        |run: &[u8]| PUBLIC_DIGITS.contains(&run.len()) || run.iter().all(|it| *it == b'0');
+    let found = runs(input).filter(|run| is_long(run) && !is_public(run));
     suspects().extend(found.map(<[u8]>::to_ascii_lowercase));
 }
 
@@ -38,17 +45,48 @@ pub(crate) fn relay(mut from: impl Read, mut to: impl Write) {
     let (mut chunk, mut held) = ([0; 4096], Vec::<u8>::new());
     while let Ok(count @ 1..) = from.read(&mut chunk) {
         held.extend(&chunk[..count]);
-        let digits = held.iter().rev().take_while(|byte| byte.is_ascii_hexdigit()).count();
+        let digits = held.iter().rev().take_while(|byte| is_base64(byte)).count();
         let mut unfinished = held.split_off(held.len() - digits);
-        unfinished.truncate(MIN_DIGITS);
-        to.write_all(&hide(&std::mem::replace(&mut held, unfinished), |_| true)).ok();
+        unfinished.truncate(MAX_WORD_BYTES);
+        to.write_all(&hide_any(&std::mem::replace(&mut held, unfinished))).ok();
     }
-    to.write_all(&hide(&held, |_| true)).ok();
+    to.write_all(&hide_any(&held)).ok();
+}
+
+/// Base64 that is wrapped or cut short has no padding to know it by.
+fn hide_any(text: &[u8]) -> Vec<u8> {
+    let is_encoded = |word: &[u8]| {
+        let kinds = [u8::is_ascii_uppercase, u8::is_ascii_lowercase];
+        word.len() >= MIN_BASE64_DIGITS && kinds.iter().all(|kind| word.iter().any(kind))
+    };
+    let text = hide(text, |_| true);
+    let words = text.chunk_by(|a, b| is_base64(a) == is_base64(b));
+    words
+        .flat_map(|word| if is_encoded(word) { HIDDEN.as_bytes() } else { word })
+        .copied()
+        .collect()
 }
 
 fn hide(text: &[u8], is_secret: impl Fn(&[u8]) -> bool) -> Vec<u8> {
     let shown = |run| if is_long(run) && is_secret(run) { HIDDEN.as_bytes() } else { run };
-    runs(text).flat_map(shown).copied().collect()
+    hide_base64(&Vec::from_iter(runs(text).flat_map(shown).copied()))
+}
+
+/// Nothing that rbc has to say looks like it.
+fn hide_base64(text: &[u8]) -> Vec<u8> {
+    let shown = |part: &[u8]| {
+        let digits = part.iter().rev().skip(1).take_while(|byte| is_base64(byte)).count();
+        if part.ends_with(b"=") && digits >= MIN_BASE64_DIGITS {
+            [&part[..part.len() - 1 - digits], HIDDEN.as_bytes()].concat()
+        } else {
+            part.to_vec()
+        }
+    };
+    text.split_inclusive(|byte| *byte == b'=').flat_map(shown).collect()
+}
+
+fn is_base64(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"+/".contains(byte)
 }
 
 /// A message may have shortened the input, or put digits beside it.
@@ -81,6 +119,16 @@ mod tests {
         note(format!("a = '0x{}' # {measurement}", key.to_uppercase()).as_bytes());
         assert_eq!(text(&format!("é/{}.key", &key[3..])), format!("é/{HIDDEN}.key"));
         let public = format!("{other} {measurement}");
+        assert_eq!(text(&public), public);
+    }
+
+    #[test]
+    fn a_key_in_base64_is_hidden_and_public_values_are_not() {
+        let (half, mut said) = (&b"Zm9v+/Zm9v+/Zm9v+/Zm9v"[..], Vec::new());
+        relay(b"a=b: ".chain(half).chain(&half[1..]).chain(&b"=: bad"[..]), &mut said);
+        assert_eq!(String::from_utf8(said).unwrap(), format!("a=b: {HIDDEN}: bad"));
+        let public = format!("{} {}", "00".repeat(32), "7f".repeat(64));
+        note(public.as_bytes());
         assert_eq!(text(&public), public);
     }
 

@@ -27,9 +27,16 @@ pub(crate) async fn attest(
 ) -> Result<ProcessKey, StartError> {
     loop {
         let attester = options.attester.clone();
-        match spawn_blocking(|| ProcessKey::new(attester)).await.map_err(std::io::Error::from)? {
+        match spawn_blocking(|| ProcessKey::measuring(attester))
+            .await
+            .map_err(std::io::Error::from)?
+        {
             Err(error @ TlsError::Attest(_)) => waiting(error.to_string()),
-            made => return Ok(made?),
+            made => {
+                let made = made?;
+                made.warning.iter().for_each(|warning| tracing::warn!("{warning}"));
+                return Ok(made);
+            }
         }
         sleep(REPORT_INTERVAL).await;
     }

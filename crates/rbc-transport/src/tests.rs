@@ -43,7 +43,7 @@ impl Hardware {
         let test_roots = Certificates::from_file(&signer.join("ark.pem")).unwrap();
         Arc::new(Attester {
             policy: Policy { test_roots, ..Policy::default() },
-            source: Source { test_signer: Some(signer), certificates: None },
+            source: Source { test_signer: Some(signer), ..Source::default() },
             subject: volume.0,
             configuration: [configuration; 32],
         })

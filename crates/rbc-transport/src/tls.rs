@@ -29,6 +29,8 @@ pub struct ProcessKey {
     pub(crate) key: KeyPair,
     pub(crate) attester: Option<Arc<Attester>>,
     pub(crate) evidence: Option<Vec<u8>>,
+    /// What the operator should know of the evidence.
+    pub warning: Option<String>,
 }
 
 /// A process's certificate from the volume's authority, and what it demands of its peers'.
@@ -66,7 +68,19 @@ impl ProcessKey {
     pub fn new(attester: Option<Arc<Attester>>) -> Result<Self, TlsError> {
         let key = KeyPair::generate_for(&PKCS_ED25519)?;
         let evidence = attester.as_ref().map(|attester| attester.prove(key.public_key_raw()));
-        Ok(Self { key, attester, evidence: evidence.transpose()? })
+        let (evidence, warning) = evidence.transpose()?.unzip();
+        Ok(Self { key, attester, evidence, warning: warning.flatten() })
+    }
+
+    /// The same for a node, which measures its configuration once all else passes.
+    pub fn measuring(attester: Option<Arc<Attester>>) -> Result<Self, TlsError> {
+        match (Self::new(attester.clone()), &attester) {
+            (Err(TlsError::Attest(AttestError::Unmeasured)), Some(own)) => {
+                own.measure()?;
+                Self::new(attester)
+            }
+            (made, _) => made,
+        }
     }
 
     pub(crate) fn self_signed(

@@ -15,6 +15,8 @@ use super::suite::ON_NIMBLE;
 use super::{Endorsers, command_in, eventually, in_vm, own_address, program, sh, succeed};
 
 pub(crate) struct Spec<'a> {
+    /// The default is one that no other test has.
+    pub(crate) name: Option<&'a str>,
     pub(crate) nodes: &'a [&'a str],
     pub(crate) mebibytes: u64,
     /// Further arguments of `rbc init`.
@@ -36,6 +38,7 @@ pub(crate) struct Spec<'a> {
 impl Default for Spec<'_> {
     fn default() -> Self {
         Self {
+            name: None,
             nodes: &["a", "b"],
             mebibytes: 32,
             init: &[],
@@ -106,7 +109,7 @@ impl Cluster {
         };
         let parent = spec.parent.map_or_else(std::env::temp_dir, Path::to_owned);
         Self {
-            volume: format!("test-{:x}", ip.to_bits()),
+            volume: spec.name.map_or_else(|| format!("test-{:x}", ip.to_bits()), str::to_owned),
             addresses: spec
                 .nodes
                 .iter()

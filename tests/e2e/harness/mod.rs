@@ -4,13 +4,16 @@ mod cluster;
 mod endorsers;
 mod etcd;
 mod faulty_disk;
+pub(crate) mod guest;
 pub(crate) mod kubernetes;
 mod mount;
 pub(crate) mod network;
 pub(crate) mod newcomer;
+mod paravisor;
 pub(crate) mod record;
 mod relay;
 mod suite;
+mod swtpm;
 pub(crate) mod tamper;
 pub(crate) mod watchdog;
 mod writer;
@@ -31,6 +34,7 @@ pub(crate) use network::Network;
 pub(crate) use relay::Relay;
 pub(crate) use rustix::process::Signal;
 pub(crate) use suite::{Need, Suite, in_vm, small_vm_mebibytes};
+pub(crate) use swtpm::Swtpm;
 pub(crate) use writer::{Model, Writer};
 
 /// How long anything may take that should simply happen. Emulation is slow.

@@ -32,8 +32,10 @@ pub(crate) enum Need {
     DebugBuild,
     /// The kernel writes core dumps into a process's own folder.
     CoreDumps,
-    /// `RBC_SNP_REPORTS` names a folder of them. They are not ours to ship, so no run requires it.
+    /// `RBC_RECORDINGS` names a folder of them. They are not ours to ship, so no run requires it.
     GenuineReports,
+    /// `RBC_IMAGE` names a folder from `make image`. Only `make test-image` builds that.
+    Image,
     /// `RBC_RELEASED` names the last release's binary. Only `make test-upgrade` builds that.
     Released,
     /// `RBC_TIMED` says that this machine is idle and fast enough for a test to demand a speed.
@@ -117,8 +119,9 @@ impl Need {
                     .is_ok_and(|pattern| pattern.starts_with(b"core"))
                     && getrlimit(Resource::Core).maximum.is_none()
             }
-            Self::GenuineReports => std::env::var_os("RBC_SNP_REPORTS")
-                .is_some_and(|folder| Path::new(&folder).exists()),
+            Self::GenuineReports => std::env::var_os("RBC_RECORDINGS")
+                .is_some_and(|folder| Path::new(&folder).join("snp").exists()),
+            Self::Image => std::env::var_os("RBC_IMAGE").is_some(),
             Self::Released => super::released().is_some(),
             Self::Timed => std::env::var_os("RBC_TIMED").is_some(),
             Self::LongRun => super::scale(0, 1) == 1 || Self::Timed.is_met(),
@@ -159,7 +162,7 @@ impl Suite {
             })?)
         });
         let skipped = unmet.filter(|need| {
-            matches!(need, Need::GenuineReports | Need::Released | Need::Timed)
+            matches!(need, Need::GenuineReports | Need::Image | Need::Released | Need::Timed)
                 || matches!(need, Need::GrowingUblk | Need::FixedUblk | Need::LongRun)
                 || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
 use std::time::Duration;
 
 use rbc_daemon::{Via, check_io_uring, try_device};
@@ -80,11 +79,11 @@ fn aes() -> Finding {
 }
 
 fn sev() -> Finding {
-    if Path::new("/dev/sev-guest").exists() {
-        return Verdict::Ok.on("sev", "this is an SEV-SNP guest, by its own kernel's word");
+    if let Some(platform) = rbc_attest::Source::apparent_platform() {
+        return Verdict::Ok.on("sev", format!("this guest is on {platform}, by its own word"));
     }
     Verdict::Warning.on(
         "sev",
-        "there is no /dev/sev-guest, so the host may be able to read this node's memory; use a confidential VM, and run `modprobe sev-guest`",
+        "there is no sign of SEV-SNP or TDX, so the host may be able to read this node's memory; use a confidential VM, and on SEV-SNP run `modprobe sev-guest`",
     )
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use rbc_attest::AttestError;
 use rbc_crypto::Keys;
 use rbc_daemon::{DaemonStatus, Engine, try_disk};
 use rbc_endorser::Voucher;
 use rbc_node::Network;
 use rbc_recovery::{NodeEntry, Record};
-use rbc_transport::{Credentials, GrpcNetwork, ProcessKey};
+use rbc_transport::{Credentials, GrpcNetwork, ProcessKey, TlsError};
 
 use super::finding::{Finding, Verdict};
 use super::{atomic_writes, exposure};
@@ -136,6 +137,9 @@ fn check_attestation(
         .and_then(|attester| Ok((attester.clone(), ProcessKey::new(attester)?)));
     findings.extend(match &attested {
         Ok((None, _)) => None,
+        Ok((_, ProcessKey { warning: Some(warning), .. })) => {
+            Some(Verdict::Warning.on("attestation", warning))
+        }
         Ok((Some(attester), _)) if attester.is_hardware() => {
             Some(Verdict::Ok.on("attestation", "this machine's report passes the policy"))
         }
@@ -143,6 +147,15 @@ fn check_attestation(
             "attestation",
             "the policy trusts a test root, so no hardware vouches for a node; remove test_root",
         )),
+        // Measuring would commit the guest to this configuration.
+        Err(error)
+            if matches!(error.downcast_ref(), Some(TlsError::Attest(AttestError::Unmeasured))) =>
+        {
+            Some(Verdict::Ok.on(
+                "attestation",
+                "this machine passes the policy, and the node will measure its configuration",
+            ))
+        }
         Err(error) => Some(Verdict::Failed.on("attestation", error)),
     });
     Some(attested.ok()?.1)

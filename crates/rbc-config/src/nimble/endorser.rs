@@ -3,7 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, bail};
+use rbc_attest::AttestError;
 use rbc_nimble::{Evidence, Seat};
 use tokio::net::TcpListener;
 
@@ -22,23 +23,27 @@ pub async fn endorse(
     }
     let attester = policy.map(policy::for_endorsers).transpose()?;
     let evidence = Evidence::new(move |key| {
-        let evidence = attester.as_ref().map(|attester| attester.prove(&key.0)).transpose();
-        evidence.map_err(|error| format!("it cannot attest: {error}"))
+        let Some(attester) = &attester else { return Ok(None) };
+        let proved = match attester.prove(&key.0) {
+            Err(AttestError::Unmeasured) => {
+                attester.measure().and_then(|()| attester.prove(&key.0))
+            }
+            proved => proved,
+        };
+        let (evidence, warning) = proved.map_err(|error| format!("it cannot attest: {error}"))?;
+        warning.inspect(|warning| tracing::warn!("{warning}"));
+        Ok(Some(evidence))
     });
     rbc_daemon::raise_descriptor_limit();
     let signalled = rbc_daemon::stop_signal()?;
     let listener = TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {listen}"))?;
-    let serve = async {
-        let mut seat = Seat::default();
-        // This logs the first key, and shows at once whether attestation works.
-        let first = evidence.fetch(seat.offer()).await;
-        first.map_err(|failure| anyhow!("the endorser cannot start: {failure}"))?;
-        rbc_nimble::serve(listener, seat, evidence).await;
-        anyhow::Ok(())
-    };
+    let mut seat = Seat::default();
+    // This logs the first key, and shows soon whether attestation works. Callers learn that it waits.
+    let first = evidence.fetch(seat.offer());
     tokio::select! {
-        served = serve => served?,
+        Err(failure) = first => bail!("the endorser cannot start: {failure}"),
+        () = rbc_nimble::serve(listener, seat, evidence) => {}
         () = signalled => {}
     }
     tracing::warn!(

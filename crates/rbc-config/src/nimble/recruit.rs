@@ -83,9 +83,13 @@ impl Recruiting {
                 let evidence = evidence.ok_or_else(|| {
                     anyhow!("endorser {address} has no report; start it with --policy")
                 })?;
-                attester
-                    .check_evidence(evidence, &key.0)
-                    .with_context(|| format!("endorser {address} is refused"))?;
+                let stated = attester.check_evidence(evidence, &key.0);
+                let stated = stated.with_context(|| format!("endorser {address} is refused"))?;
+                if stated != attester.configuration {
+                    bail!(
+                        "endorser {address} is refused: its guest has booted to run a volume; give the endorser a guest of its own"
+                    );
+                }
             } else if named.is_none() && !self.vouch {
                 unchecked += &format!("\n  --endorser {shown}@{address}");
             }

@@ -53,8 +53,11 @@ disks.{{ toJson $name }} = {{ toJson $node.disk }}
 {{- define "rbc.attestation" -}}
 {{- with . }}
 [attestation]
-{{- range $key, $value := omit . "min_tcb" }}
+{{- range $key, $value := omit . "min_tcb" "mitigations" "azure" "tdx" }}
 {{ $key }} = {{ toJson $value }}
+{{- end }}
+{{- range $generation, $bits := .mitigations }}
+mitigations.{{ $generation }} = {{ toJson $bits }}
 {{- end }}
 {{- if kindIs "string" .min_tcb }}
 min_tcb = {{ toJson .min_tcb }}
@@ -63,6 +66,14 @@ min_tcb = {{ toJson .min_tcb }}
 [attestation.min_tcb.{{ $generation }}]
 {{- range $part, $version := $parts }}
 {{ $part }} = {{ toJson $version }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $platform, $images := pick . "azure" "tdx" }}
+{{- range $images }}
+[[attestation.{{ $platform }}]]
+{{- range $register, $value := . }}
+{{ $register }} = {{ toJson $value }}
 {{- end }}
 {{- end }}
 {{- end }}

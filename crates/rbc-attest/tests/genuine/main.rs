@@ -1,15 +1,22 @@
-//! Reports that AMD's hardware signed. `docs/testing.md` says where to get them. Without them,
+//! Evidence that real hardware signed. `docs/testing.md` says where to get it. Without it,
 //! these tests are reported as ignored.
+
+mod changes;
 
 use std::fs;
 use std::path::PathBuf;
 
 use libtest_mimic::{Arguments, Trial};
 use rbc_attest::Generation::{self, Genoa, Milan, Turin};
-use rbc_attest::{AttestError, Certificates, Check, Policy, Report, Tcb, verify};
+use rbc_attest::{
+    AttestError, Certificates, Check, Evidence, Pins, Policy, Protection, Report, SnpRules, Tcb,
+    Trail, verify,
+};
 use sev::firmware::guest::AttestationReport;
 use sev::firmware::host::TcbVersion;
 use sev::parser::ByteParser;
+
+use crate::changes::a_change_to_any_signed_part_is_refused;
 
 const IN_2025: u64 = 1_750_000_000;
 const IN_2026: u64 = 1_780_000_000;
@@ -26,8 +33,12 @@ const GOOD: [(&str, Generation, u64); 7] = [
     ("azure-genoa-vtpm", Genoa, IN_2026),
 ];
 
+fn recordings() -> PathBuf {
+    std::env::var_os("RBC_RECORDINGS").unwrap_or_default().into()
+}
+
 fn folder(sample: &str) -> PathBuf {
-    PathBuf::from(std::env::var_os("RBC_SNP_REPORTS").unwrap_or_default()).join(sample)
+    recordings().join("snp").join(sample)
 }
 
 fn load(sample: &str) -> (Vec<u8>, Certificates) {
@@ -41,7 +52,9 @@ fn judge(
     policy: &Policy,
     at: u64,
 ) -> Result<Generation, AttestError> {
-    Ok(verify(&Report::parse(report)?, all, policy, at)?.generation)
+    let evidence = Evidence::from_report(Report::parse(report)?, all.clone());
+    let floors = verify(&evidence, policy, at, &mut Trail::default())?.policy().snp.minimum_tcb;
+    Ok(floors.unwrap().into_keys().next().unwrap())
 }
 
 #[track_caller]
@@ -69,12 +82,13 @@ fn every_generation_and_version_passes_the_policy_that_the_sev_crate_reads_from_
         assert_eq!(ours.reported_tcb(), tcb(theirs.reported_tcb), "{sample}");
         assert_eq!(ours.launch_tcb(), tcb(theirs.launch_tcb), "{sample}");
         assert_eq!((ours.report_data(), ours.chip_id()), (theirs.report_data, theirs.chip_id));
-        let policy = Policy {
-            measurements: Some([[0; 48], theirs.measurement].into()),
+        let pins = Pins {
+            measurements: [[0; 48], theirs.measurement].into(),
             vmpl: Some(theirs.vmpl),
-            host_data: Some([theirs.host_data].into()),
-            ..Policy::default()
+            host_data: [theirs.host_data].into(),
+            ..Pins::default()
         };
+        let policy = Policy { pins: Some(pins), ..Policy::default() };
         assert_eq!(judge(&bytes, &certificates, &policy, at), Ok(generation), "{sample}");
     }
 }
@@ -91,9 +105,8 @@ fn a_certificate_is_refused_before_and_after_its_dates() {
 
 fn each_part_of_turins_tcb_has_its_minimum() {
     let has = Tcb { fmc: 1, bootloader: 1, tee: 1, snp: 4, microcode: 81 };
-    let needing = |generation, tcb| Policy {
-        minimum_tcb: Some([(generation, tcb)].into()),
-        ..Policy::default()
+    let needing = |generation, tcb| {
+        with(SnpRules { minimum_tcb: Some([(generation, tcb)].into()), ..SnpRules::default() })
     };
     let (report, certificates) = load("turin-v5");
     assert_eq!(judge(&report, &certificates, &needing(Turin, has), IN_2026), Ok(Turin));
@@ -107,6 +120,40 @@ fn each_part_of_turins_tcb_has_its_minimum() {
         assert_fails(Check::MinimumTcb, "turin-v5", &needing(Turin, newer), IN_2026);
     }
     assert_fails(Check::MinimumTcb, "turin-v5", &needing(Milan, Tcb::default()), IN_2026);
+}
+
+fn with(snp: SnpRules) -> Policy {
+    Policy { snp, ..Policy::default() }
+}
+
+fn chips_providers_and_protections_are_pinned() {
+    let own = |sample: &str, at| {
+        let evidence = Evidence::from_folder(&folder(sample)).unwrap();
+        verify(&evidence, &Policy::default(), at, &mut Trail::default()).unwrap()
+    };
+    let passes =
+        |sample, policy: &Policy, at| judge(&load(sample).0, &load(sample).1, policy, at).unwrap();
+    let chips = [Report::parse(&load("genoa-v3").0).unwrap().chip_id()].into();
+    let vlek = own("milan-v3-vlek", IN_2025);
+    assert!(vlek.check_reach().unwrap_err().to_string().contains("on AWS"));
+    let providers = vlek.policy().snp.providers;
+    let machines = with(SnpRules { chips, providers, ..SnpRules::default() });
+    passes("genoa-v3", &machines, IN_2026);
+    passes("milan-v3-vlek", &machines, IN_2025);
+    assert_fails(Check::Machine, "milan-v3", &machines, IN_2026);
+    let other = with(SnpRules { providers: ["other".to_owned()].into(), ..SnpRules::default() });
+    assert_fails(Check::Machine, "milan-v3-vlek", &other, IN_2025);
+
+    let unaliased =
+        with(SnpRules { protections: [Protection::AliasCheck].into(), ..SnpRules::default() });
+    passes("turin-v5", &unaliased, IN_2026);
+    assert_fails(Check::Protections, "milan-v2", &unaliased, IN_2026);
+    let theirs = AttestationReport::from_bytes(&load("turin-v5").0).unwrap();
+    let mut rules = own("turin-v5", IN_2026).policy().snp;
+    assert_eq!(Some(rules.mitigations[&Turin]), theirs.launch_mit_vector);
+    passes("turin-v5", &with(rules.clone()), IN_2026);
+    rules.mitigations.insert(Turin, 1 << 40);
+    assert_fails(Check::Protections, "turin-v5", &with(rules), IN_2026);
 }
 
 fn any_flipped_byte_is_refused() {
@@ -152,7 +199,9 @@ fn main() -> std::process::ExitCode {
         a_debug_guest_is_refused,
         a_certificate_is_refused_before_and_after_its_dates,
         each_part_of_turins_tcb_has_its_minimum,
+        chips_providers_and_protections_are_pinned,
         any_flipped_byte_is_refused,
+        a_change_to_any_signed_part_is_refused,
         a_missing_certificate_is_not_a_bad_report,
     ];
     let is_absent = !folder("milan-v3").exists();
@@ -161,7 +210,7 @@ fn main() -> std::process::ExitCode {
             test();
             Ok(())
         });
-        let kind = if is_absent { "skipped: needs RBC_SNP_REPORTS" } else { "" };
+        let kind = if is_absent { "skipped: needs RBC_RECORDINGS" } else { "" };
         trial.with_ignored_flag(is_absent).with_kind(kind)
     });
     libtest_mimic::run(&Arguments::from_args(), trials.into()).exit_code()

@@ -9,7 +9,7 @@ use std::fmt;
 use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P384_SHA384_FIXED, EcdsaKeyPair, UnparsedPublicKey};
 use serde::Deserialize;
-use sev::firmware::guest::{GuestPolicy, KeyInfo};
+use sev::firmware::guest::{GuestPolicy, KeyInfo, PlatformInfo};
 
 use crate::{AttestError, Check};
 
@@ -19,15 +19,19 @@ const VERSION: usize = 0x00;
 const POLICY: usize = 0x08;
 const VMPL: usize = 0x30;
 const SIGNATURE_ALGORITHM: usize = 0x34;
+const PLATFORM_INFO: usize = 0x40;
 const KEY_INFO: usize = 0x48;
 const REPORT_DATA: usize = 0x50;
 const MEASUREMENT: usize = 0x90;
 const HOST_DATA: usize = 0xC0;
+const ID_KEY_DIGEST: usize = 0xE0;
 const REPORTED_TCB: usize = 0x180;
 /// From version 3 on.
 const CPUID_FAMILY: usize = 0x188;
 const CHIP_ID: usize = 0x1A0;
 const LAUNCH_TCB: usize = 0x1F0;
+/// At the launch and now, from version 5 on.
+const MITIGATIONS: [usize; 2] = [0x1F8, 0x200];
 /// All that comes before is signed.
 const SIGNATURE: usize = 0x2A0;
 /// The signature's R and S are little-endian, and padded from 48 bytes to 72.
@@ -58,8 +62,9 @@ impl Report {
             Check::Format.fails(format!("it is not {REPORT_BYTES} bytes long; give the raw report"))
         })?);
         let version = report.version();
-        Check::Format.require((2..=5).contains(&version), || {
-            format!("it has version {version}, and this rbc knows 2 to 5")
+        // AMD's later versions give meaning to reserved bytes, and move nothing.
+        Check::Format.require(version >= 2, || {
+            format!("it has version {version}, and rbc reads those from 2 on")
         })?;
         let is_signed = report.word(SIGNATURE_ALGORITHM) == ECDSA_P384_SHA384
             && report.key_info().signing_key() <= 1;
@@ -121,6 +126,41 @@ impl Report {
     /// `VCEK`, the chip's own key, or `VLEK`, a cloud provider's.
     pub fn signing_key(&self) -> &'static str {
         if self.key_info().signing_key() == 0 { "VCEK" } else { "VLEK" }
+    }
+
+    /// The certificate that it needs, for a person.
+    pub(crate) fn signer(&self) -> String {
+        let (kind, chip) = (self.signing_key(), hex::encode(self.chip_id()));
+        format!("the {kind} of chip {chip} at TCB {}", self.reported_tcb())
+    }
+
+    pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
+        vec![
+            ("measurement", hex::encode(self.measurement())),
+            ("id key", hex::encode(self.id_key())),
+            ("host_data", hex::encode(self.host_data())),
+            ("vmpl", self.vmpl().to_string()),
+            ("tcb", self.reported_tcb().to_string()),
+            ("launch tcb", self.launch_tcb().to_string()),
+            ("report data", hex::encode(self.report_data())),
+            ("chip id", hex::encode(self.chip_id())),
+            ("format", format!("version {}, signed by a {}", self.version(), self.signing_key())),
+        ]
+    }
+
+    /// The digest of the key that has signed the launch measurement, or zeros.
+    pub(crate) fn id_key(&self) -> [u8; 48] {
+        self.field(ID_KEY_DIGEST)
+    }
+
+    pub(crate) fn platform(&self) -> PlatformInfo {
+        u64::from_le_bytes(self.field(PLATFORM_INFO)).into()
+    }
+
+    /// The bits of those that the firmware has verified both at the launch and now.
+    pub(crate) fn mitigations(&self) -> u64 {
+        let [then, now] = MITIGATIONS.map(|at| u64::from_le_bytes(self.field(at)));
+        if self.version() >= 5 { then & now } else { 0 }
     }
 
     pub(crate) fn policy(&self) -> GuestPolicy {
