@@ -6,7 +6,7 @@ RUN scripts/setup build \
  && cargo build --locked --release \
  && scripts/image-root target/release/rbc /image
 
-# rbc, three small programs and their libraries. There is no shell.
+# rbc, five small programs, their libraries and the public certificate authorities. There is no shell.
 FROM scratch
 COPY --from=build /image /
 ENV PATH=/usr/bin

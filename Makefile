@@ -1,6 +1,6 @@
 # Each target installs what it needs on Debian or Ubuntu.
 TOOLS = $(CURDIR)/target/tools
-export PATH := $(HOME)/.cargo/bin:$(TOOLS)/usr/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/kubernetes/bin:$(TOOLS)/deny/bin
+export PATH := $(HOME)/.cargo/bin:$(TOOLS)/usr/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/kubernetes/bin:$(TOOLS)/deny/bin:$(TOOLS)/sbin:$(TOOLS)/stores/bin:$(TOOLS)/restic/bin
 # The newest PostgreSQL's programs are not on the path, and may not be there until the set-up has run.
 WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
 PYTHON = target/tools/python/bin/python

@@ -1,15 +1,22 @@
 //! The command line.
 
+pub(crate) mod node;
+pub(crate) mod snapshot;
+
 use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use rbc_config::{
     BackendUrl, Config, EtcdFiles, LedgerUrl, Target, parse_address, parse_hex, parse_metadata_url,
-    parse_name, parse_node, parse_seconds, parse_volume_size,
+    parse_name, parse_node, parse_seconds, parse_sector_size, parse_volume_size,
 };
 use rbc_daemon::Via;
 use rbc_recovery::Commit;
+use rbc_types::SectorSize;
+
+use self::node::{IgnoredNode, NodeArg};
+use self::snapshot::SnapshotCommand;
 
 /// A block device for confidential VMs that the host cannot roll back.
 #[derive(Parser)]
@@ -76,20 +83,6 @@ impl Common {
     }
 }
 
-#[derive(Args, Clone)]
-pub(crate) struct NodeArg {
-    /// Which node this is [default: the host name]
-    #[arg(long, env = "RBC_NODE", value_name = "NAME")]
-    pub(crate) node: Option<String>,
-}
-
-// So that one script can give `--node` to every command.
-#[derive(Args)]
-pub(crate) struct IgnoredNode {
-    #[arg(long, hide = true)]
-    node: Option<String>,
-}
-
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Create a volume: its configuration, its key and its record in the ledger
@@ -147,6 +140,19 @@ pub(crate) enum Command {
         /// The new size [default: what the smallest disk holds]
         #[arg(long, value_parser = parse_volume_size)]
         size: Option<u64>,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Back the volume up to a folder or an object store, and restore it from there
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Fill a new volume from a raw image or a device, on its primary
+    #[command(after_help = "Examples:\n  rbc import disk.img\n  rbc import /dev/sdb")]
+    Import {
+        image: PathBuf,
+        /// Go on although the image seems not to be raw, or to need another sector size
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         node: NodeArg,
     },
@@ -221,6 +227,9 @@ pub(crate) struct InitArgs {
     /// Such as 100G; units are powers of 1024 [default: what the first primary's disk holds]
     #[arg(long, value_parser = parse_volume_size)]
     pub(crate) size: Option<u64>,
+    /// 512 or 4096 bytes, for good. Choose 512 only for a disk or a program that needs it
+    #[arg(long, value_name = "BYTES", default_value = "4096", value_parser = parse_sector_size)]
+    pub(crate) sector_size: SectorSize,
     /// How many nodes may be faulty at once [default: one less than the nodes]
     #[arg(long, value_name = "N")]
     pub(crate) f: Option<usize>,
@@ -335,6 +344,9 @@ pub(crate) struct RecoverArgs {
     /// For a new record: the size [default: the last one known, or what the smallest disk holds]
     #[arg(long, value_parser = parse_volume_size)]
     pub(crate) size: Option<u64>,
+    /// For a new record: 512 or 4096 [default: the last one known, or the configuration's]
+    #[arg(long, value_name = "BYTES", value_parser = parse_sector_size)]
+    pub(crate) sector_size: Option<SectorSize>,
     /// For a new record: f [default: the last one known, or one less than the nodes]
     #[arg(long, value_name = "N")]
     pub(crate) f: Option<usize>,

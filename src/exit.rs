@@ -26,7 +26,7 @@ pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
         Some(CommandError::Relayed(_, status)) => *status,
         Some(CommandError::Usage(_) | CommandError::OtherVolume(_)) => 2,
         Some(CommandError::Unproved(_)) => 3,
-        Some(CommandError::NotPrimary(_)) => 4,
+        Some(CommandError::NotPrimary(_) | CommandError::Elsewhere(_)) => 4,
         None if is_unproved(error) => 3,
         Some(CommandError::Unanswered(_)) | None => 1,
     })

@@ -24,6 +24,7 @@ pub(crate) fn run(common: &Common, args: InitArgs) -> anyhow::Result<()> {
         etcd,
         nodes,
         blocks,
+        sector_size: args.sector_size,
         f,
         commit,
         disk,

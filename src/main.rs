@@ -20,6 +20,7 @@ mod progress;
 mod provision;
 mod reconfigure;
 mod recover;
+mod snapshot;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -55,7 +56,7 @@ fn main() -> ExitCode {
 
 fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
     memory::forbid_dumps()?;
-    // Only nodes and endorsers mind if this fails, because other commands have a key for a moment at most.
+    // Only nodes and endorsers mind if this fails, because other commands have a key only while they run.
     let locked = memory::lock();
     let target = |node| common.target(node);
     match command {
@@ -71,6 +72,10 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Scrub { node } => operate::scrub(&target(node)?),
         Command::Recover(args) => recover::run(&target(args.node.clone())?, args),
         Command::Grow { size, node } => operate::grow(&target(node)?, size),
+        Command::Snapshot(command) => block_on(snapshot::run(&common, command)),
+        Command::Import { image, force, node } => {
+            block_on(snapshot::import(&target(node)?, &image, force))
+        }
         Command::Reconfigure(args) => reconfigure::run(&common, args),
         Command::Provision(args) => provision::run(&common.config()?, &args),
         Command::Authority { .. } => {

@@ -48,3 +48,9 @@ pub(crate) fn say_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
 pub(crate) fn show_size(blocks: u64) -> String {
     indicatif::BinaryBytes(blocks * BLOCK_BYTES).to_string()
 }
+
+/// Seconds since 1970, as in RFC 3339.
+pub(crate) fn show_time(seconds: u64) -> String {
+    let time = chrono::DateTime::from_timestamp(seconds.cast_signed(), 0).unwrap_or_default();
+    time.to_rfc3339_opts(chrono::SecondsFormat::Secs, true)
+}

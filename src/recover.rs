@@ -18,6 +18,7 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
     let terms = Terms {
         from: args.from.map(spelled),
         blocks: args.size,
+        sector_size: args.sector_size,
         f: args.f,
         commit: args.commit,
         nodes: Some(Vec::from_iter(nodes)).filter(|nodes| !nodes.is_empty()),
@@ -44,7 +45,7 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
 }
 
 /// The options that stand for `terms`, each after a space.
-fn options(Terms { from, blocks, f, commit, nodes }: &Terms) -> String {
+fn options(Terms { from, blocks, sector_size, f, commit, nodes }: &Terms) -> String {
     let entry = |NodeEntry { name, address, .. }: &NodeEntry| match address {
         Some(address) => format!("{name}={address}"),
         None => name.clone(),
@@ -52,6 +53,7 @@ fn options(Terms { from, blocks, f, commit, nodes }: &Terms) -> String {
     let options = [
         from.as_ref().map(|from| format!(" --from {from}")),
         blocks.map(|blocks| format!(" --size {}", blocks * BLOCK_BYTES)),
+        sector_size.map(|size| format!(" --sector-size {size}")),
         f.map(|f| format!(" --f {f}")),
         commit.map(|commit| format!(" --commit {}", word(commit))),
         nodes.as_ref().map(|nodes| {
@@ -100,9 +102,11 @@ fn show(outage: &Outage, options: &str) {
     say!("To accept that and go on:\n\n  rbc recover{options} --accept-rollback {token}");
 }
 
-fn show_founding(Founding { size, f, commit, nodes, primary, silent, policy }: &Founding) {
+fn show_founding(founding: &Founding) {
+    let Founding { size, sector_size, f, commit, nodes, primary, silent, policy } = founding;
     say!("\nYour consent founds a new record. Check these, and state any that is wrong:\n");
     say!("{:<20} {} ({size} bytes)", "--size", show_size(size / BLOCK_BYTES));
+    say!("{:<20} {sector_size}", "--sector-size");
     say!("{:<20} {f}", "--f");
     say!("{:<20} {}", "--commit", word(commit));
     say!("{:<20} {}", "--nodes", nodes.join(","));

@@ -8,7 +8,7 @@ use rbc_daemon::{Attestation, DaemonStatus, word};
 use rbc_node::State;
 use rbc_types::BLOCK_BYTES;
 
-use crate::output::{say_json, show_size};
+use crate::output::{say_json, show_size, show_time};
 
 pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
     let status = target.status()?;
@@ -86,6 +86,8 @@ fn describe(
 ) -> Vec<(&'static str, String)> {
     let mut rules = vec![volume.clone()];
     rules.extend(status.size.map(|bytes| show_size(bytes / BLOCK_BYTES)));
+    let small = status.sector_size.filter(|size| !size.is_block());
+    rules.extend(small.map(|size| format!("{size}-byte sectors")));
     rules.extend(status.f.map(|f| format!("f = {f}")));
     rules.extend(status.commit.map(|commit| format!("commit = {}", word(commit))));
     let reason = status.reason.as_ref().map_or_else(String::new, |reason| format!(" ({reason})"));
@@ -94,7 +96,7 @@ fn describe(
         Attestation::None => "none: whoever has the key is a node",
         Attestation::Pending => "not attested yet",
         Attestation::TestRoot => "not hardware-attested: the policy trusts a test root",
-        Attestation::Hardware => "SEV-SNP",
+        Attestation::Hardware => "by the hardware",
     };
     let mut lines = vec![
         ("volume", rules.join(", ")),
@@ -126,6 +128,8 @@ fn describe(
         ("attestation", attestation.to_owned()),
         ("rollbacks", format!("{} accepted", status.rollbacks_accepted)),
     ];
+    let newest = status.snapshot.zip(status.snapshot_time);
+    lines.extend(newest.map(|(id, time)| ("snapshot", format!("{id}, of {}", show_time(time)))));
     let is_scrubbing = status.own().is_some_and(|own| own.member) && status.progress < 1.0;
     let running = is_scrubbing.then(|| format!("{:.0}%", status.progress * 100.0));
     let last = status.scrub_age_seconds.map(|age| {

@@ -9,7 +9,18 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import applications, blocks, curves, device_mapper, emulated, lcm, nimble, recovery, settings
+from . import (
+    applications,
+    blocks,
+    curves,
+    device_mapper,
+    emulated,
+    lcm,
+    nimble,
+    recovery,
+    settings,
+    snapshots,
+)
 from .report import publish, published
 from .rig import MIB, ROOT, BenchError, Options, Rig, Skipped, run
 
@@ -24,6 +35,7 @@ SECTIONS: dict[str, Callable[[Rig], str]] = {
     "amplification": blocks.amplification,
     "applications": applications.applications,
     "repair": recovery.repair,
+    "snapshots": snapshots.snapshots,
     "settings": settings.settings,
     "caches": settings.caches,
     "device-mapper": device_mapper.device_mapper,

@@ -147,3 +147,15 @@ tests:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 20m
         exp_samples: []
+
+  - name: only a volume without a snapshot of the last day is overdue
+    interval: 1m
+    input_series:
+      - {series: 'rbc_snapshot_age_seconds{volume="v",node="a"}', values: 100000+60x20}
+      - {series: 'rbc_snapshot_age_seconds{volume="v",node="b"}', values: 100000+60x20}
+      - {series: 'rbc_snapshot_age_seconds{volume="w",node="a"}', values: 86000+60x20}
+    promql_expr_test:
+      - expr: count by (alertname, volume) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="RbcSnapshotOverdue",volume="v"}', value: 1}

@@ -141,6 +141,13 @@ groups:
           summary: '{{ $labels.node }} has not read all of {{ $labels.volume }} back for over two weeks.'
           action: Run `rbc scrub` there, and check `scrub_rate` and `scrub_interval`.
 
+      - alert: RbcSnapshotOverdue
+        expr: min by (volume, volume_id) (rbc_snapshot_age_seconds) > 26 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: The newest snapshot of {{ $labels.volume }} is over a day old.
+          action: Run `rbc snapshot create` on the primary, and read its error.
+
       - alert: RbcBackupLagging
         expr: min_over_time(rbc_lag_bytes[5m]) > 16 * 1024 * 1024
         labels: {severity: warning}

@@ -7,6 +7,7 @@
 mod disk;
 mod evidence;
 mod messages;
+mod repository;
 mod socket;
 
 use std::sync::{Arc, LazyLock};
@@ -17,6 +18,7 @@ use rbc_types::VolumeId;
 pub use disk::{journal, superblock};
 pub use evidence::{azure, tdx, tpm};
 pub use messages::{batch, record};
+pub use repository::repository;
 pub use socket::nbd;
 
 static KEYS: LazyLock<Arc<Keys>> =

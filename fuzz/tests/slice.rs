@@ -51,3 +51,8 @@ fn azure() {
 fn tpm() {
     survives(rbc_fuzz::tpm);
 }
+
+#[test]
+fn repository() {
+    survives(rbc_fuzz::repository);
+}

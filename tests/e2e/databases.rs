@@ -11,14 +11,20 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, kill_process_group};
 
-use crate::harness::{Cluster, Mount, Need, Signal, Spec, Suite, eventually, scale, sh, succeed};
+use crate::harness::repo::Repo;
+use crate::harness::{
+    Cluster, Mount, Need, Ran, Signal, Spec, Suite, eventually, scale, sh, succeed,
+};
 
 /// The numbers that one cycle's client may use.
 const PER_CYCLE: u64 = 50_000;
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop, Need::Program("sqlite3")]; sqlite_keeps_every_acknowledged_commit);
-    crate::tests!(suite, &[Need::Loop, Need::Program("pg_amcheck")]; postgresql_keeps_every_acknowledged_commit);
+    crate::tests!(suite, &[Need::Loop, Need::Program("pg_amcheck")];
+        postgresql_keeps_every_acknowledged_commit,
+        a_snapshot_under_pgbench_outlives_every_disk_and_the_ledger,
+    );
 }
 
 /// A process group that ends when this is dropped.
@@ -230,5 +236,36 @@ fn postgresql_keeps_every_acknowledged_commit() {
     let (mut cluster, mount) = mounted_volume();
     let database = Postgres::create(mount.0.join("data"), &cluster.path(""));
     drop(attack(&mut cluster, mount, &database, scale(2, 50)));
+    sh(&format!("e2fsck -fn {}", cluster.device("a")));
+}
+
+fn a_snapshot_under_pgbench_outlives_every_disk_and_the_ledger() {
+    let (repo, history) = (Repo::new(), "SELECT count(*) FROM pgbench_history;");
+    let (id, committed) = {
+        let (cluster, mount) = mounted_volume();
+        let database = Postgres::create(mount.0.join("data"), &cluster.path(""));
+        let _running = database.start(0);
+        repo.create(&cluster, "a");
+        let count = || database.query(history).parse::<u64>().unwrap();
+        let goal = count() + 200;
+        let committed = eventually("pgbench commits", || Some(count()).filter(|it| *it > goal));
+        let id = repo.create(&cluster, "a");
+        let after = count();
+        eventually("pgbench goes on", || (count() > after).then_some(()));
+        assert_eq!(cluster.status("a")["state"], "protected");
+        fs::copy(cluster.key_file(), repo.path("key")).unwrap();
+        (id, committed)
+    };
+    let cluster = Cluster::start(Spec { mebibytes: 1024, via: Some("loop"), ..Spec::default() });
+    let mut restore = repo.command(&cluster, "a", &format!("restore {id} --source-key -"));
+    Ran::of(restore.stdin(File::open(repo.path("key")).unwrap())).ok();
+    let mount = Mount::new(cluster.device("a"), cluster.path("mnt"));
+    fs::set_permissions(cluster.path(""), fs::Permissions::from_mode(0o777)).unwrap();
+    let database = Postgres { data: mount.0.join("data"), sockets: cluster.path("") };
+    let running = database.start(1);
+    let first = "SELECT count(*) FROM pgbench_history WHERE mtime < pg_postmaster_start_time();";
+    assert!(database.query(first).parse::<u64>().unwrap() >= committed);
+    database.check();
+    drop((running, mount));
     sh(&format!("e2fsck -fn {}", cluster.device("a")));
 }

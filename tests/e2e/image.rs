@@ -241,7 +241,7 @@ fn an_endorsers_image_attests() {
     rig.shows("offers the key");
     fs::write(rig.makers.path("policy"), policy).unwrap();
     let init = format!(
-        "ledger init --store file:store --key ledger.key --endorser {}:7500 --policy {}",
+        "ledger init --force --store file:store --key ledger.key --endorser {}:7500 --policy {}",
         address("a"),
         rig.makers.path("policy").display()
     );

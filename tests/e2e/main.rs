@@ -17,6 +17,7 @@ mod disk_faults;
 mod doctor;
 mod exposures;
 mod file_systems;
+mod fills;
 mod foundings;
 mod harness;
 mod image;
@@ -32,6 +33,7 @@ mod monitoring;
 mod nbd;
 mod neighbours;
 mod nimble;
+mod object_stores;
 mod operators;
 mod outages;
 mod partitions;
@@ -44,8 +46,10 @@ mod released;
 mod replacement;
 mod revocation;
 mod rollback;
+mod sectors;
 mod sequences;
 mod slow_disks;
+mod snapshots;
 mod steps;
 mod stops;
 mod strangers;
@@ -74,6 +78,7 @@ fn main() -> std::process::ExitCode {
         doctor::add,
         exposures::add,
         file_systems::add,
+        fills::add,
         foundings::add,
         harness::watchdog::add,
         image::add,
@@ -87,6 +92,7 @@ fn main() -> std::process::ExitCode {
         monitoring::add,
         nbd::add,
         nimble::add,
+        object_stores::add,
         outages::add,
         partitions::add,
         plaintext::add,
@@ -98,8 +104,10 @@ fn main() -> std::process::ExitCode {
         replacement::add,
         revocation::add,
         rollback::add,
+        sectors::add,
         sequences::add,
         slow_disks::add,
+        snapshots::add,
         steps::add,
         stops::add,
         strangers::add,

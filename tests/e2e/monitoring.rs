@@ -109,6 +109,10 @@ fn metrics_follow_the_volume_and_feed_every_alert() {
         cluster.signal("b", Signal::CONT);
     });
 
+    assert_eq!(value(&page, "snapshot_age_seconds", ""), None);
+    cluster.rbc("a", &["snapshot", "create", "--repo=file:repo"]).ok();
+    shows("snapshot_age_seconds", "", &|seconds| seconds < 600.0);
+
     cluster.stop("b");
     shows("anchored", "", &|is| is == 1.0);
     client.write(20 << 20, &[2; BLOCK], true).unwrap();

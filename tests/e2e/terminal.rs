@@ -6,7 +6,7 @@ use crate::harness::{Cluster, Fault, FaultyDisk, Model, Need, Spec, Suite, succe
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; status_and_detach_say_when_a_node_has_the_last_copy, the_configuration_can_name_the_disk);
-    crate::tests!(suite, &[Need::Loop, Need::Program("script")]; attach_and_scrub_show_their_progress);
+    crate::tests!(suite, &[Need::Loop, Need::Program("script")]; long_commands_show_their_progress);
 }
 
 fn status_and_detach_say_when_a_node_has_the_last_copy() {
@@ -57,7 +57,7 @@ fn on_screen(command: &Command) -> String {
     succeed(script.args(["-qec", &format!("stty cols 100; {line}"), "/dev/null"]))
 }
 
-fn attach_and_scrub_show_their_progress() {
+fn long_commands_show_their_progress() {
     let mut cluster = Cluster::start(Spec::default());
     Model::new().fill(&mut cluster.client("a"));
     cluster.kill(&["a"]);
@@ -71,5 +71,8 @@ fn attach_and_scrub_show_their_progress() {
     let screen = on_screen(cluster.command("a").arg("scrub"));
     assert!(screen.contains("scrubbing") && screen.contains("%, ETA "), "{screen}");
     assert_eq!(cluster.rbc("a", &["scrub"]).stderr, "");
+    let repo = format!("--repo=file:{}", cluster.path("repo").display());
+    let screen = on_screen(cluster.command("a").args(["snapshot", "create", &repo]));
+    assert!(screen.contains("storing") && screen.contains("%, ETA "), "{screen}");
     cluster.detach("a");
 }

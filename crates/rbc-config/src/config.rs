@@ -11,7 +11,7 @@ use rbc_node::Settings;
 use rbc_recovery::{NodeEntry, Record};
 use rbc_store::Options;
 use rbc_transport::KeyPin;
-use rbc_types::{Digest, VolumeId};
+use rbc_types::{Digest, SectorSize, VolumeId};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::de::DeTable;
@@ -22,7 +22,7 @@ use crate::names::{check_distinct, parse_address, parse_name, same_name};
 use crate::places::only_configuration;
 use crate::policy::AttestationConfig;
 use crate::text::{beside, from_toml, read_text};
-use crate::units::{parse_seconds, parse_size};
+use crate::units::{parse_rate, parse_seconds, parse_sector_size};
 use crate::url::{BackendUrl, LedgerUrl};
 
 /// `docs/configuration.md` describes each key.
@@ -35,6 +35,10 @@ pub struct Config {
     pub(crate) name: String,
     id: VolumeId,
     authority: Digest,
+    #[serde(default, deserialize_with = "sector_size")]
+    sector_size: SectorSize,
+    #[serde(default, deserialize_with = "link")]
+    pub(crate) link: Option<String>,
     pub(crate) key_file: Option<PathBuf>,
     #[serde(skip)]
     pub key_command: Option<String>,
@@ -182,7 +186,11 @@ impl Config {
             (is_for_etcd && matches!(self.ledger.backend, BackendUrl::File(_))).then(|| {
                 "the ledger is a file, so the etcd_ settings have no effect; remove them".into()
             });
-        unknown.chain(needless).collect()
+        let other = record.map(|it| it.sector_size).filter(|size| *size != self.sector_size);
+        let other = other.map(|size| {
+            format!("the volume's sectors have {size} bytes for good; write `sector_size = {size}`")
+        });
+        unknown.chain(needless).chain(other).collect()
     }
 
     pub(crate) fn store_options(&self) -> Options {
@@ -200,6 +208,7 @@ impl Config {
         Settings {
             name: node.to_owned(),
             nodes: self.nodes.keys().cloned().collect(),
+            sector_size: self.sector_size,
             disk: String::new(),
             predecessor: None,
             policy: None,
@@ -274,6 +283,14 @@ fn name<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     parsed(input, parse_name)
 }
 
+fn link<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    name(input).map(Some)
+}
+
+fn sector_size<'de, D: Deserializer<'de>>(input: D) -> Result<SectorSize, D::Error> {
+    parsed(input, parse_sector_size)
+}
+
 fn ledger_url<'de, D: Deserializer<'de>>(input: D) -> Result<LedgerUrl, D::Error> {
     parsed(input, str::parse)
 }
@@ -315,7 +332,7 @@ fn size<'de, const MIN: u64, D: Deserializer<'de>>(input: D) -> Result<Option<u6
 }
 
 fn size_from(least: u64, text: &str) -> Result<Option<u64>, String> {
-    match parse_size(text.trim().trim_end_matches("/s"))? {
+    match parse_rate(text)? {
         size if (least..=MAX_SIZE_SETTING).contains(&size) => Ok(Some(size)),
         _ => Err(format!("it must be from {} to 1 TiB", indicatif::BinaryBytes(least))),
     }

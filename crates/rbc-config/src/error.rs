@@ -20,6 +20,8 @@ pub enum CommandError {
         "node {0:?} is the primary; to replace it use --takeover, or to run as a backup use `rbc serve`"
     )]
     NotPrimary(String),
+    #[error("node {0:?} is the primary; run this there")]
+    Elsewhere(String),
     /// The message and the exit status of a node that was started in the background.
     #[error("{0}")]
     Relayed(String, u8),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rbc_types::{BLOCK_BYTES, MAX_BLOCKS};
+use rbc_types::{BLOCK_BYTES, MAX_BLOCKS, SectorSize};
 
 /// Bytes. Every unit is a power of 1024, as it is for cloud disks.
 pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
@@ -26,6 +26,16 @@ pub fn parse_volume_size(text: &str) -> Result<u64, String> {
     } else {
         Err("a volume's size must be from 4 KiB to 128 TiB".into())
     }
+}
+
+/// Bytes per second. Zero is no limit.
+pub fn parse_rate(text: &str) -> Result<u64, String> {
+    parse_size(text.trim().trim_end_matches("/s"))
+}
+
+pub fn parse_sector_size(text: &str) -> Result<SectorSize, String> {
+    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
+    Ok(bytes.and_then(|bytes| u32::try_from(bytes).ok()).unwrap_or_default().try_into()?)
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, String> {

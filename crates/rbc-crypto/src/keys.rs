@@ -6,6 +6,8 @@ use rbc_types::{Digest, VolumeId};
 use ring::{aead, digest, hkdf, hmac};
 use zeroize::Zeroizing;
 
+use crate::ObjectKey;
+
 /// The one secret of a volume. It is boxed, so that moving it leaves no copies.
 #[derive(Clone)]
 pub struct VolumeKey(Box<Zeroizing<[u8; 32]>>);
@@ -17,6 +19,7 @@ pub struct Keys {
     pub journal: MacKey,
     pub superblock: MacKey,
     pub ledger: MacKey,
+    pub image: MacKey,
     root: hkdf::Prk,
 }
 
@@ -50,6 +53,7 @@ impl VolumeKey {
             journal: mac(b"rbc/1 journal"),
             superblock: mac(b"rbc/1 superblock"),
             ledger: mac(b"rbc/1 ledger"),
+            image: mac(b"rbc/1 image"),
             root,
         }
     }
@@ -86,8 +90,21 @@ impl Keys {
     }
 
     pub(crate) fn block_key(&self, salt: &[u8; 12]) -> aead::LessSafeKey {
-        let key = expand(&self.root, &[b"rbc/1 block", salt], &aead::AES_256_GCM).into();
-        aead::LessSafeKey::new(key)
+        self.aead_key(b"rbc/1 block", salt)
+    }
+
+    /// For the pack with this `id`, which has a random salt.
+    pub fn pack_key(&self, id: &[u8]) -> ObjectKey {
+        ObjectKey(self.aead_key(b"rbc/1 pack", id))
+    }
+
+    /// For the manifest or table with this `header`, which has one too.
+    pub fn envelope_key(&self, header: &[u8]) -> ObjectKey {
+        ObjectKey(self.aead_key(b"rbc/1 envelope", header))
+    }
+
+    fn aead_key(&self, purpose: &[u8], salt: &[u8]) -> aead::LessSafeKey {
+        aead::LessSafeKey::new(expand(&self.root, &[purpose, salt], &aead::AES_256_GCM).into())
     }
 }
 

@@ -1,54 +1,69 @@
-//! The control socket: one line of JSON in, one line of JSON out.
+//! The control socket: one line of JSON in, one line of JSON out, and for bulk work then frames.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 
 use crate::instance::Instance;
 use crate::request::{self, AnyRequest, Attach, Grow, Recover, Request, Scrubbed, Takeover};
-use crate::run_dir::RunDir;
-use crate::socket::with_short_path;
+use crate::{filler, relay};
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: u64 = 4096;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Asks a running node. The outer error means that it did not answer within `limit`.
-pub fn call<R: Request>(
-    run_dir: &RunDir,
-    request: R,
-    limit: Option<Duration>,
-) -> io::Result<Result<R::Reply, String>> {
-    let mut socket =
-        with_short_path(&run_dir.control_socket(), |short| UnixStream::connect(short))?;
-    socket.set_read_timeout(limit)?;
-    writeln!(socket, "{}", serde_json::to_string(&request.into())?)?;
-    let mut line = String::new();
-    BufReader::new(socket).read_line(&mut line)?;
-    Ok(serde_json::from_str(&line)?)
-}
 
 pub(crate) async fn serve(listener: UnixListener, instance: Arc<Instance>) {
     let converse = |socket| answer(socket, instance.clone());
     rbc_types::serve_connections(MAX_CONNECTIONS, || listener.accept(), converse).await;
 }
 
-async fn answer(mut socket: tokio::net::UnixStream, instance: Arc<Instance>) -> io::Result<()> {
+async fn answer(mut socket: UnixStream, instance: Arc<Instance>) -> io::Result<()> {
     let mut line = String::new();
     let mut reader = tokio::io::BufReader::new((&mut socket).take(MAX_REQUEST_BYTES));
     tokio::time::timeout(REQUEST_TIMEOUT, reader.read_line(&mut line)).await??;
     let reply = match serde_json::from_str(&line) {
+        Ok(AnyRequest::SnapshotOrder(order)) => match instance.node().cloned() {
+            Ok(node) => {
+                return go_on(&instance, socket, |socket| relay::serve(node, order, socket)).await;
+            }
+            Err(error) => Err(error),
+        },
+        Ok(AnyRequest::Fill) => match instance.begin_fill().await {
+            Ok((fill, _closed)) => {
+                return go_on(&instance, socket, |socket| filler::serve(fill, socket)).await;
+            }
+            Err(error) => Err(error),
+        },
         Ok(request) => handle(&instance, request).await,
         Err(error) => Err(format!(
             "the running node does not know this request ({error}); restart it with this version of rbc"
         )),
     };
+    send(&mut socket, reply).await
+}
+
+async fn send(socket: &mut UnixStream, reply: Result<Value, String>) -> io::Result<()> {
     socket.write_all(format!("{}\n", serde_json::to_string(&reply)?).as_bytes()).await
+}
+
+/// Accepts a request that frames follow. They are bulk work, which another thread does.
+async fn go_on<F: Future<Output = ()> + Send + 'static>(
+    instance: &Instance,
+    mut socket: UnixStream,
+    serve: impl FnOnce(UnixStream) -> F + Send + 'static,
+) -> io::Result<()> {
+    let thread = instance.bulk_thread()?;
+    send(&mut socket, Ok(Value::Null)).await?;
+    let socket = socket.into_std()?;
+    let served = thread.spawn(async move {
+        serve(socket.try_into()?).await;
+        Ok(())
+    });
+    served.await?
 }
 
 async fn handle(instance: &Arc<Instance>, request: AnyRequest) -> Result<Value, String> {
@@ -69,6 +84,7 @@ async fn handle(instance: &Arc<Instance>, request: AnyRequest) -> Result<Value, 
             Some(token) => instance.node()?.accept_rollback(&terms, &token).await?,
         }),
         AnyRequest::Grow(it) => reply::<Grow>(instance.grow(it.blocks).await?),
+        AnyRequest::SnapshotOrder(_) | AnyRequest::Fill => Err("it needs frames".into()),
     }
 }
 

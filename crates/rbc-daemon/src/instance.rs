@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rbc_node::{Node, State, Surroundings, VERSION, Volume};
+use rbc_node::{Fill, Node, State, Surroundings, VERSION, Volume, with_sectors};
 use rbc_types::{Backoff, Mutex, Signal};
+use tokio::runtime::Handle;
+use tokio::sync::OwnedMutexGuard;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -36,6 +38,9 @@ const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
 const HANG_RETRY: Duration = Duration::from_secs(60);
 /// Longer than a status takes, because `rbc attach` renews a takeover after each.
 const TAKEOVER_LEASE: Duration = Duration::from_secs(4);
+/// How often a volume that is being filled is looked at.
+const FILL_POLL: Duration = Duration::from_millis(50);
+const FILLING: &str = "the volume is closed until it has been filled; run the `rbc import` or `rbc snapshot restore` to its end, without --more";
 
 pub(crate) struct Instance {
     options: Options,
@@ -44,6 +49,8 @@ pub(crate) struct Instance {
     /// Requests are measured only if someone can ask.
     timings: Option<Timings>,
     node: OnceLock<Arc<Node>>,
+    /// Held by a fill, and while a device is created.
+    gate: Arc<tokio::sync::Mutex<()>>,
     /// Held while a front end starts, stops or is looked at.
     front_end: Arc<tokio::sync::Mutex<Option<FrontEnd>>>,
     state: Mutex<InstanceState>,
@@ -56,6 +63,10 @@ struct InstanceState {
     /// While a takeover is wanted, the task that ends it.
     takeover: Option<JoinHandle<()>>,
     device: Option<PathBuf>,
+    /// What that device serves.
+    lent: Option<Arc<Lent>>,
+    /// The thread for snapshots and fills, once there has been one.
+    bulk_thread: Option<Handle>,
     device_error: Option<String>,
     /// The size of a device that cannot grow.
     fixed_size: Option<u64>,
@@ -73,7 +84,7 @@ impl Instance {
         custody: Arc<Custody>,
         timings: Option<Timings>,
     ) -> io::Result<Arc<Self>> {
-        let volume = Some((options.volume.as_str(), options.pin.volume));
+        let volume = Some((options.link.as_str(), options.pin.volume));
         let site = Site::new(volume, &options.run_dir, custody.threads.start_workers()?);
         let (via, inspection) = (options.via.clone(), (options.inspect)());
         let instance = Arc::new(Self {
@@ -82,6 +93,7 @@ impl Instance {
             site: Arc::new(site),
             timings,
             node: OnceLock::new(),
+            gate: Arc::default(),
             front_end: Arc::default(),
             state: Mutex::new(InstanceState { via, inspection, ..InstanceState::default() }),
             changed: Signal::default(),
@@ -125,22 +137,30 @@ impl Instance {
     async fn serve_devices(self: Arc<Self>, node: Arc<Node>) {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
         loop {
-            let volume = node.serving().await;
+            node.serving().await;
+            let gate = self.gate.lock().await;
+            // A new primary's record is that of its ballot, or newer.
+            let Some(volume) = node.volume().filter(|_| node.record().filling.is_none()) else {
+                drop(gate);
+                sleep(FILL_POLL).await;
+                continue;
+            };
             let mut front_end = self.front_end.lock().await;
             if self.state.lock().stopping {
                 return;
             }
             let via = self.state.lock().via.clone();
-            let device = self
-                .timings
-                .iter()
-                .fold(Lent::of(&volume), |device, timings| timings.measure(device));
-            match self.site.start(&via, device, Arc::downgrade(&volume)).await {
+            let lent = Lent::of(&volume);
+            let device = with_sectors(lent.clone(), node.record().sector_size);
+            let device = self.timings.iter().fold(device, |it, timings| timings.measure(it));
+            let started = self.site.start(&via, device, Arc::downgrade(&volume)).await;
+            drop(gate);
+            match started {
                 Ok(started) => {
                     tracing::info!(event = "serving", "serving {}", started.path().display());
                     let mut state = self.state.lock();
                     (state.device, state.device_error) = (Some(started.path().to_owned()), None);
-                    state.fixed_size = started.fixed_size();
+                    (state.fixed_size, state.lent) = (started.fixed_size(), Some(lent));
                     *front_end = Some(started);
                 }
                 Err(error) => {
@@ -161,10 +181,32 @@ impl Instance {
                 }
             }
             drop(front_end);
-            volume.failed().await;
+            tokio::select! {
+                () = volume.failed() => {}
+                () = self.changed.wait_until(|| self.state.lock().lent.is_none()) => {}
+            }
             self.state.lock().device = None;
             self.remove_device().await;
         }
+    }
+
+    /// Removes the device of a volume that may be filled. There is none until the guard is dropped.
+    pub(crate) async fn begin_fill(&self) -> Result<(Fill, OwnedMutexGuard<()>), String> {
+        let fill = self.node()?.fill().await?;
+        let gate = self.gate.clone().lock_owned().await;
+        self.check_unused().await?;
+        let lent = self.state.lock().lent.take();
+        lent.inspect(|lent| lent.recall());
+        self.state.lock().device = None;
+        self.remove_device().await;
+        self.changed.notify();
+        Ok((fill, gate))
+    }
+
+    pub(crate) fn bulk_thread(&self) -> io::Result<Handle> {
+        let slot = &mut self.state.lock().bulk_thread;
+        let started = slot.take().map_or_else(|| self.custody.threads.start("rbc-bulk".into()), Ok);
+        Ok(slot.insert(started?).clone())
     }
 
     async fn remove_device(&self) {
@@ -318,7 +360,7 @@ impl Instance {
         self.node.get().inspect(|node| node.set_takeover(wanted));
     }
 
-    pub(crate) async fn detach(&self) -> Result<(), String> {
+    async fn check_unused(&self) -> Result<(), String> {
         // A client that has just left, or udev's look at a new device, is gone in a moment.
         for attempt in (0..10).rev() {
             match self.on_front_end(FrontEnd::user).await.flatten() {
@@ -327,6 +369,11 @@ impl Instance {
                 None => break,
             }
         }
+        Ok(())
+    }
+
+    pub(crate) async fn detach(&self) -> Result<(), String> {
+        self.check_unused().await?;
         self.state.lock().stopping = true;
         self.changed.notify();
         self.changed.wait_for(|| self.state.lock().stopped.clone()).await
@@ -360,8 +407,8 @@ impl Instance {
         let device_error = state.device_error.clone().filter(|_| is_primary);
         if is_primary && state.device.is_none() && node.state != State::Failed {
             node.state = State::Waiting;
-            node.reason =
-                device_error.clone().or_else(|| Some("the device is being created".into()));
+            let usual = if node.filling { FILLING } else { "the device is being created" };
+            node.reason = device_error.clone().or_else(|| Some(usual.into()));
         }
         let Inspection { exposures, mut restart_for, .. } = state.inspection.clone();
         if self.options.is_beside_ledger && node.safe_to_stop {
@@ -384,6 +431,7 @@ impl Instance {
             disk: self.options.disk.clone(),
             device: state.device.clone().filter(|_| is_primary),
             device_error,
+            awaits_fill: is_primary && node.filling,
             ready: false,
             attestation: match &self.options.attester {
                 None => Attestation::None,

@@ -2,7 +2,7 @@
 //!
 //! The kernel holds on to a front end for as long as anyone has it open, even after a stop.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Once, Weak};
 
 use async_trait::async_trait;
@@ -11,26 +11,39 @@ use rbc_types::{BlockDevice, DeviceError, Plaintext, Stretch};
 
 pub(crate) struct Lent {
     volume: Weak<Volume>,
+    is_recalled: AtomicBool,
     last_size: AtomicU64,
     logged: Once,
 }
 
 impl Lent {
-    pub(crate) fn of(volume: &Arc<Volume>) -> Arc<dyn BlockDevice> {
-        let last_size = volume.size().into();
-        Arc::new(Self { volume: Arc::downgrade(volume), last_size, logged: Once::new() })
+    pub(crate) fn of(volume: &Arc<Volume>) -> Arc<Self> {
+        let (last_size, is_recalled) = (volume.size().into(), false.into());
+        Arc::new(Self {
+            volume: Arc::downgrade(volume),
+            is_recalled,
+            last_size,
+            logged: Once::new(),
+        })
+    }
+
+    /// Fails all further requests, although the volume goes on.
+    pub(crate) fn recall(&self) {
+        self.is_recalled.store(true, Ordering::SeqCst);
     }
 
     fn volume(&self) -> Result<Arc<Volume>, DeviceError> {
-        self.volume.upgrade().ok_or_else(|| {
-            self.logged.call_once(|| {
-                tracing::warn!(
-                    event = "io_error",
-                    "a closed device is still in use, and gives EIO; unmount it"
-                );
-            });
-            DeviceError::Failed
-        })
+        self.volume.upgrade().filter(|_| !self.is_recalled.load(Ordering::SeqCst)).ok_or_else(
+            || {
+                self.logged.call_once(|| {
+                    tracing::warn!(
+                        event = "io_error",
+                        "a closed device is still in use, and gives EIO; unmount it"
+                    );
+                });
+                DeviceError::Failed
+            },
+        )
     }
 }
 

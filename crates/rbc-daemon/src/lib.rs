@@ -1,8 +1,11 @@
 //! Drives a node on a real machine: threads, the disk, sockets, front ends and signals.
 
+mod connect;
 mod control;
 mod disk;
 mod error;
+mod filler;
+mod frames;
 mod front_end;
 mod holders;
 mod http;
@@ -14,6 +17,7 @@ mod mappings;
 mod metrics;
 mod nbd_clients;
 mod options;
+mod relay;
 pub mod request;
 mod run;
 mod run_dir;
@@ -28,10 +32,12 @@ mod via;
 mod wipe;
 mod write_back;
 
-pub use control::call;
+pub use connect::call;
 pub use disk::{Engine, check_io_uring};
 pub use error::StartError;
+pub use filler::{Filler, Found};
 pub use options::Options;
+pub use relay::{Taken, take_snapshot};
 pub use run::{raise_descriptor_limit, run, stop_signal};
 pub use run_dir::RunDir;
 pub use runtime::SystemRuntime;

@@ -99,6 +99,12 @@ impl Page {
         let rollbacks = status.rollbacks_accepted as f64;
         self.gauge("rollbacks_accepted", "Consents over the volume's life.", rollbacks)?;
 
+        if let Some(time) = status.snapshot_time {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            let age = now.saturating_sub(time) as f64;
+            self.gauge("snapshot_age_seconds", "Time since the newest snapshot.", age)?;
+        }
+
         let nodes = status.nodes.iter();
         let lags = nodes.filter_map(|node| Some((node.name.clone(), node.lag_bytes? as f64)));
         self.gauges("lag_bytes", "What a backup has yet to acknowledge.", "peer", lags)?;

@@ -16,7 +16,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use rbc_node::Volume;
 use rbc_recovery::Written;
 use rbc_types::{
-    Ballot, BlockDevice, DeviceError, Mutex, Plaintext, Stretch, VolumeId, WriteIndex,
+    Ballot, BlockDevice, DeviceError, Mutex, Plaintext, SectorSize, Stretch, VolumeId, WriteIndex,
 };
 
 /// Processes that are remembered for one volume. Past it, those that have written least lately go.
@@ -44,7 +44,7 @@ struct Tracked {
 }
 
 /// The device of a process whose writes are gone, which is as dead as the one that it had.
-struct Dead(u64);
+struct Dead(u64, SectorSize);
 
 impl Clients {
     /// Whichever node of the volume serves on this machine next finds the same files in `run_root`.
@@ -77,7 +77,7 @@ impl Clients {
                 event = "io_error",
                 "an NBD client ({process}) has come back after a crash that may have dropped its last writes, so all its requests fail with EIO; restart that client"
             );
-            return Ok(Arc::new(Dead(self.device.size())));
+            return Ok(Arc::new(Dead(self.device.size(), self.device.sector_size())));
         };
         let (device, volume) = (self.device.clone(), self.volume.clone());
         let tracked = Arc::new(Tracked { device, volume, file, written: Mutex::new(written) });
@@ -231,6 +231,10 @@ impl BlockDevice for Tracked {
         self.device.size()
     }
 
+    fn sector_size(&self) -> SectorSize {
+        self.device.sector_size()
+    }
+
     async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
         self.device.read(offset, length).await
     }
@@ -258,6 +262,10 @@ impl BlockDevice for Tracked {
 impl BlockDevice for Dead {
     fn size(&self) -> u64 {
         self.0
+    }
+
+    fn sector_size(&self) -> SectorSize {
+        self.1
     }
 
     async fn read(&self, _: u64, _: usize) -> Result<Plaintext, DeviceError> {

@@ -20,6 +20,8 @@ type OpenLedger = dyn Fn(&Keys) -> Result<Arc<dyn Ledger>, String> + Send + Sync
 
 pub struct Options {
     pub volume: String,
+    /// The device's name in `/dev/rbc`.
+    pub link: String,
     pub pin: KeyPin,
     /// Without one, the node waits until it is given the key, which takes an `attester`.
     pub key: Option<PinnedKey>,

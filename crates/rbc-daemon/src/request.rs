@@ -1,6 +1,6 @@
 //! What the control socket can be asked, and each reply's type. Other releases read this JSON too.
 
-use rbc_node::{Outage, Terms};
+use rbc_node::{Outage, SnapshotOrder, Terms};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +50,9 @@ pub struct Grow {
 #[derive(Serialize, Deserialize)]
 pub struct Grown(pub u64, pub bool);
 
+/// Frames follow the reply, as they do after a [`SnapshotOrder`].
+pub struct Fill;
+
 macro_rules! requests {
     ($($request:ident $(($fields:ident: $type:ty))? -> $reply:ty,)*) => {
         /// A request as it is on the socket.
@@ -79,6 +82,8 @@ requests! {
     Scrub -> Scrubbed,
     Recover(fields: Recover) -> Outage,
     Grow(fields: Grow) -> Grown,
+    SnapshotOrder(fields: SnapshotOrder) -> (),
+    Fill -> (),
 }
 
 #[cfg(test)]

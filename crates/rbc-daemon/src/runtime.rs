@@ -68,7 +68,7 @@ impl Threads {
         (0..affordable).map(|number| self.start(format!("rbc-io-{number}"))).collect()
     }
 
-    fn start(&self, name: String) -> io::Result<Handle> {
+    pub(crate) fn start(&self, name: String) -> io::Result<Handle> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let (handle, (halt, asked)) = (runtime.handle().clone(), oneshot::channel());
         let halted = std::thread::Builder::new().name(name).spawn(move || {

@@ -20,6 +20,9 @@ pub struct DaemonStatus {
     pub device: Option<PathBuf>,
     /// Why a primary has no device.
     pub device_error: Option<String>,
+    /// It is the primary, and has no device until a restore or an import has finished.
+    #[serde(default)]
+    pub awaits_fill: bool,
     /// It has a complete copy, a sound ledger and, as the primary, a device. The next node may restart.
     pub ready: bool,
     pub attestation: Attestation,
@@ -120,7 +123,7 @@ pub enum Attestation {
     None,
     /// It has yet to get a report that passes its policy.
     Pending,
-    /// Its policy trusts a root that is not AMD's.
+    /// Its policy trusts a root that is neither AMD's nor Intel's.
     TestRoot,
     Hardware,
 }

@@ -8,7 +8,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     exponential_buckets,
 };
-use rbc_types::{BlockDevice, DeviceError, Plaintext, Stretch};
+use rbc_types::{BlockDevice, DeviceError, Plaintext, SectorSize, Stretch};
 
 /// The figures of every device that a process serves.
 #[derive(Clone)]
@@ -93,6 +93,10 @@ impl Timed {
 impl BlockDevice for Timed {
     fn size(&self) -> u64 {
         self.device.size()
+    }
+
+    fn sector_size(&self) -> SectorSize {
+        self.device.sector_size()
     }
 
     async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {

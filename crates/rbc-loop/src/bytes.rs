@@ -1,6 +1,6 @@
 //! A device that takes ranges which begin or end inside a block.
 //!
-//! The loop device's sectors are whole blocks, but the kernel can cut a request anywhere between
+//! Where the loop device's sectors are whole blocks, the kernel can still cut a request anywhere between
 //! 512 bytes: FUSE does after 256 pages of memory, and Linux 6.1 after 4 GiB of zeros. The two parts
 //! of that block come in any order. The first waits here, so that the block is written at once. No
 //! caller can tell, because its request ends only when both have been answered.
@@ -54,13 +54,11 @@ impl ByteDevice {
         let (this, parts) = (self.clone(), parts.map(|parts| Vec::from_iter(parts.map(copy))));
         async move {
             for (part, data) in parts? {
-                if is_whole(&part) {
+                if this.is_whole(&part) {
                     // The loop driver turns FUA into a write and a flush.
                     this.device.write(part.start, data, false).await?;
                 } else {
-                    let copy =
-                        |bytes: &mut [u8]| bytes.copy_from_slice(&data.expose()[..bytes.len()]);
-                    this.patch(part, copy).await?;
+                    this.patch(part, |bytes| bytes.copy_from_slice(data.expose())).await?;
                 }
             }
             Ok(())
@@ -69,7 +67,7 @@ impl ByteDevice {
 
     pub(crate) async fn zero(&self, offset: u64, length: u64) -> Result<(), DeviceError> {
         for part in self.split(offset, length)? {
-            if is_whole(&part) {
+            if self.is_whole(&part) {
                 self.device.zero(part.start, part.end - part.start, false).await?;
             } else {
                 self.patch(part, |bytes| bytes.fill(0)).await?;
@@ -90,6 +88,7 @@ impl ByteDevice {
     ) -> Result<(), DeviceError> {
         let start = part.start - part.start % BLOCK_BYTES;
         let rest = match (part.start - start, part.end - start) {
+            _ if !self.device.sector_size().is_block() => return Err(DeviceError::Malformed),
             (0, _) => part.end..start + BLOCK_BYTES,
             (_, BLOCK_BYTES) => start..part.start,
             _ => return Err(DeviceError::Malformed),
@@ -114,20 +113,24 @@ impl ByteDevice {
         self.device.write(start, whole, false).await
     }
 
-    /// The part before the range's whole blocks, those blocks and the part after, where there are any.
+    /// The part before the range's whole sectors, those sectors and the part after, where there are any.
     fn split(
         &self,
         offset: u64,
         length: u64,
     ) -> Result<impl Iterator<Item = Range<u64>> + use<>, DeviceError> {
         let end = offset.checked_add(length).filter(|end| *end <= self.size());
-        let end = end.ok_or(DeviceError::OutOfRange)?;
-        let first = offset.next_multiple_of(BLOCK_BYTES).min(end);
-        let last = (end - end % BLOCK_BYTES).max(first);
+        let (end, sector) = (end.ok_or(DeviceError::OutOfRange)?, self.sector_bytes());
+        let first = offset.next_multiple_of(sector).min(end);
+        let last = (end - end % sector).max(first);
         Ok([offset..first, first..last, last..end].into_iter().filter(|part| !part.is_empty()))
     }
-}
 
-fn is_whole(part: &Range<u64>) -> bool {
-    part.end - part.start >= BLOCK_BYTES
+    fn sector_bytes(&self) -> u64 {
+        self.device.sector_size().bytes() as u64
+    }
+
+    fn is_whole(&self, part: &Range<u64>) -> bool {
+        part.end - part.start >= self.sector_bytes()
+    }
 }

@@ -45,7 +45,7 @@ impl LoopDevice {
         let mut config = Config::default();
         config.mount_options = vec![MountOption::FSName("rbc".into())];
         config.n_threads = Some(workers.len());
-        let has_size = Arc::new(AtomicBool::new(false));
+        let (has_size, sector) = (Arc::new(AtomicBool::new(false)), device.sector_size());
         let volume = VolumeFile {
             name: file_name(owner),
             device: Arc::new(ByteDevice::new(device)),
@@ -59,15 +59,20 @@ impl LoopDevice {
         })?;
         std::thread::Builder::new().name("rbc-fuse".into()).spawn(move || session.run())?;
 
-        Self::attach(mount_point, owner, &has_size)
+        Self::attach(mount_point, owner, &sector.to_string(), &has_size)
             .or_else(|error| remove_leftovers(mount_point, owner, |_| ()).and(Err(error)))
     }
 
     /// The file is empty until the device is set up. Otherwise util-linux 2.38, which sets the
     /// sector size last, would have the kernel read a partition table in the wrong unit.
-    fn attach(mount_point: &Path, owner: u64, has_size: &AtomicBool) -> io::Result<Self> {
+    fn attach(
+        mount_point: &Path,
+        owner: u64,
+        sector: &str,
+        has_size: &AtomicBool,
+    ) -> io::Result<Self> {
         let file = mount_point.join(file_name(owner));
-        let options = ["--find", "--show", "--partscan", "--direct-io=on", "--sector-size", "4096"];
+        let options = ["--find", "--show", "--partscan", "--direct-io=on", "--sector-size", sector];
         let path = PathBuf::from(run_program("losetup", &options, &file, PATIENCE)?.trim_end());
         // This waits for requests in progress, and there can be none yet. A container may not write there.
         let folder = Path::new("/sys/block").join(path.file_name().unwrap_or_default());

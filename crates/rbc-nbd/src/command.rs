@@ -1,7 +1,7 @@
 //! What each request does to the device, and the bytes of its reply.
 
 use bytes::BufMut;
-use rbc_types::{BLOCK, BLOCK_BYTES, BlockDevice, Buffer, DeviceError, Plaintext};
+use rbc_types::{BlockDevice, DeviceError, Plaintext};
 
 use crate::handshake::{ALLOCATION_ID, Terms};
 
@@ -41,7 +41,7 @@ pub(crate) struct Request {
     pub(crate) cookie: u64,
     pub(crate) offset: u64,
     pub(crate) length: usize,
-    /// `None` for a write that is not in whole blocks.
+    /// `None` for a write that is too large.
     pub(crate) payload: Option<Plaintext>,
 }
 
@@ -132,8 +132,8 @@ async fn write_zeros(
 ) -> Result<(), DeviceError> {
     check_range(device, offset, length)?;
     for done in (0..length).step_by(ZEROS_BYTES) {
-        let zeros = Buffer::zeroed((length - done).min(ZEROS_BYTES) / BLOCK);
-        device.write(offset + done as u64, zeros.into(), false).await?;
+        let zeros = Plaintext::zeroed((length - done).min(ZEROS_BYTES));
+        device.write(offset + done as u64, zeros, false).await?;
         // This thread has other clients.
         tokio::task::yield_now().await;
     }
@@ -160,7 +160,8 @@ async fn status(
 }
 
 fn check_range(device: &dyn BlockDevice, offset: u64, length: usize) -> Result<(), DeviceError> {
-    if length == 0 || !offset.is_multiple_of(BLOCK_BYTES) || !length.is_multiple_of(BLOCK) {
+    let sector = device.sector_size().bytes();
+    if length == 0 || !offset.is_multiple_of(sector as u64) || !length.is_multiple_of(sector) {
         return Err(DeviceError::Malformed);
     }
     let end = offset.checked_add(length as u64);

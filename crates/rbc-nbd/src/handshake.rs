@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::{Buf, BufMut};
-use rbc_types::{BLOCK, MAX_REQUEST_BYTES};
+use rbc_types::{BLOCK, BlockDevice, MAX_REQUEST_BYTES};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const SERVER_MAGIC: &[u8; 8] = b"NBDMAGIC";
@@ -53,7 +53,7 @@ pub(crate) struct Terms {
 pub(crate) async fn negotiate(
     reader: &mut (impl AsyncRead + Unpin),
     writer: &mut (impl AsyncWrite + Unpin),
-    size: u64,
+    device: &dyn BlockDevice,
 ) -> io::Result<Option<Terms>> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     writer.write_all(&[&SERVER_MAGIC[..], OPTION_MAGIC, &offered.to_be_bytes()].concat()).await?;
@@ -61,7 +61,7 @@ pub(crate) async fn negotiate(
     if client_flags & !u32::from(offered) != 0 {
         return Err(crate::server::violation("unknown handshake flags"));
     }
-    let export = [&size.to_be_bytes()[..], &TRANSMISSION_FLAGS.to_be_bytes()].concat();
+    let export = [&device.size().to_be_bytes()[..], &TRANSMISSION_FLAGS.to_be_bytes()].concat();
     let mut terms = Terms::default();
     loop {
         let (magic, option, length) =
@@ -94,12 +94,13 @@ pub(crate) async fn negotiate(
                 reply(REP_ACK, &[]);
             }
             OPT_INFO | OPT_GO if is_info_request(&data) => {
-                let [minimum, maximum] =
-                    [BLOCK, MAX_REQUEST_BYTES].map(|bytes| (bytes as u32).to_be_bytes());
+                // The least, the preferred and the most.
+                let sizes = [device.sector_size().bytes(), BLOCK, MAX_REQUEST_BYTES];
+                let sizes = sizes.map(|bytes| (bytes as u32).to_be_bytes());
                 reply(REP_INFO, &[&INFO_EXPORT.to_be_bytes()[..], &export].concat());
                 reply(
                     REP_INFO,
-                    &[&INFO_BLOCK_SIZE.to_be_bytes()[..], &minimum, &minimum, &maximum].concat(),
+                    &[&INFO_BLOCK_SIZE.to_be_bytes()[..], sizes.as_flattened()].concat(),
                 );
                 reply(REP_ACK, &[]);
                 outcome = (option == OPT_GO).then_some(true);

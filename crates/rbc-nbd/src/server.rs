@@ -95,7 +95,7 @@ pub async fn serve_connection(
     device: &dyn BlockDevice,
 ) -> io::Result<()> {
     let mut reader = BufReader::with_capacity(READ_BUFFER_BYTES, reader);
-    let negotiation = negotiate(&mut reader, &mut writer, device.size());
+    let negotiation = negotiate(&mut reader, &mut writer, device);
     if let Some(terms) = tokio::time::timeout(HANDSHAKE_TIMEOUT, negotiation).await?? {
         transmit(reader, writer, device, terms).await?;
     }

@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 use bytes::Buf;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, StreamExt, future, stream};
-use rbc_types::{BLOCK, BlockDevice, Buffer, MAX_REQUEST_BYTES, Plaintext};
+use rbc_types::{BlockDevice, MAX_REQUEST_BYTES, Plaintext};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -151,12 +151,12 @@ async fn read_request(
     let budget = budget.clone().acquire_many_owned(cost as u32).await.map_err(io::Error::other)?;
 
     let mut payload = None;
-    if command == WRITE && moves_data && length.is_multiple_of(BLOCK) {
+    if command == WRITE && moves_data {
         // A header alone takes no memory.
         if length > 0 && reader.fill_buf().await?.is_empty() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let data = payload.insert(Plaintext::from(Buffer::dirty(length / BLOCK)));
+        let data = payload.insert(Plaintext::dirty(length));
         reader.read_exact(data.expose_mut()).await?;
     } else if command == WRITE {
         // Skipped, so that the connection can go on after the error.

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use rbc_crypto::Keys;
 use rbc_recovery::{Member, NodeEntry};
 use rbc_store::Store;
-use rbc_types::{Digest, Identity, Runtime, Signal, random, timeout};
+use rbc_types::{Digest, Identity, Runtime, SectorSize, Signal, random, timeout};
 
 use crate::flush_waits::FlushWaits;
 use crate::peers::Peers;
@@ -32,6 +32,8 @@ pub struct Settings {
     pub name: String,
     /// The nodes that the configuration names, for when the record is lost.
     pub nodes: Vec<String>,
+    /// The same for the sector size.
+    pub sector_size: SectorSize,
     /// What to call the disk.
     pub disk: String,
     /// The process that ran as this node on this machine before, and so has ended.

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use rbc_crypto::Keys;
-use rbc_recovery::{Intent, Member};
+use rbc_recovery::{Intent, Member, Record};
+use rbc_snapshot::{Objects, Snapshot};
 use rbc_store::{Store, StoreError};
 use rbc_types::{Identity, Runtime, Signal};
 
@@ -11,13 +12,14 @@ use crate::ballot::Supervisor;
 use crate::consent::Consents;
 use crate::context::Context;
 use crate::peers::Peers;
+use crate::primary::snapshot;
 use crate::replica::Replica;
 use crate::scrubber::Scrubber;
 use crate::service::Service;
 use crate::status::Monitor;
 use crate::{
-    Network, Outage, Peer, Register, Settings, Status, Surroundings, Terms, Timeouts, Volume,
-    growth, ledger,
+    Fill, Network, Outage, Peer, Register, Settings, SnapshotOrder, SnapshotProgress, Status,
+    Surroundings, Terms, Timeouts, Volume, growth, ledger,
 };
 
 /// One process's part in a volume.
@@ -128,6 +130,30 @@ impl Node {
     /// Grows the volume to `blocks`, or to what its smallest disk holds, and returns the new size.
     pub async fn grow(&self, blocks: Option<u64>) -> Result<u64, String> {
         growth::grow(&self.cx, &self.replica, blocks).await
+    }
+
+    /// The newest record that it has seen.
+    pub fn record(&self) -> Arc<Record> {
+        self.cx.register.record()
+    }
+
+    /// Stores one instant of the volume in `objects`. Any thread may run it, and dropping it harms nothing else.
+    pub async fn snapshot(
+        &self,
+        objects: Arc<dyn Objects>,
+        order: SnapshotOrder,
+        report: impl Fn(SnapshotProgress) + Send + Sync,
+    ) -> Result<Snapshot, String> {
+        snapshot::take(&self.cx, self.served()?, objects, order, report).await
+    }
+
+    /// Begins a restore or an import.
+    pub async fn fill(&self) -> Result<Fill, String> {
+        Fill::begin(&self.cx, self.served()?).await
+    }
+
+    fn served(&self) -> Result<Arc<Volume>, &'static str> {
+        self.volume().ok_or("this node does not serve the volume; see `rbc status`")
     }
 
     /// Looks at the ledger and at every disk. It changes nothing.

@@ -13,6 +13,7 @@
 mod acceptor;
 mod consent;
 mod designate;
+mod filling;
 mod intent;
 mod lease;
 mod origin;
@@ -20,12 +21,14 @@ mod proposer;
 mod record;
 mod report;
 mod requests;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 
 pub use acceptor::{Acceptor, Refusal};
 pub use consent::{Candidate, candidates};
 pub use designate::{Blocked, Lag, Laggards, Plan, designate};
+pub use filling::Filling;
 pub use intent::{Intent, Intents, Namesake, Rival};
 pub use lease::Lease;
 pub use origin::{Origin, Written};
@@ -36,3 +39,4 @@ pub use record::{
 };
 pub use report::Report;
 pub use requests::{Audit, Reconfigure, Settle, Way};
+pub use snapshots::{Newest, Snapshots};

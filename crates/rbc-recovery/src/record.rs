@@ -4,8 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use rbc_types::{Ballot, Digest, FinalMark, Identity, MAX_BLOCKS, Position, VolumeId, WriteIndex};
+use rbc_types::{
+    Ballot, Digest, FinalMark, Identity, MAX_BLOCKS, Position, SectorSize, VolumeId, WriteIndex,
+};
 use serde::{Deserialize, Serialize};
+
+use crate::{Filling, Snapshots};
 
 /// The most nodes that a volume has.
 pub const MAX_NODES: usize = 9;
@@ -28,7 +32,7 @@ const LEAVING: &str = "leaving";
 /// The feature of a record in which more than `2f + 1` nodes stay.
 const SPARES: &str = "spares";
 /// The features that this release knows.
-pub const FEATURES: [&str; 2] = [LEAVING, SPARES];
+pub const FEATURES: [&str; 5] = [LEAVING, SPARES, "sectors", "snapshots", "filling"];
 
 /// All that decides a volume's identity, size and rules. Nothing on a disk does (R13).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -43,6 +47,9 @@ pub struct Record {
     pub volume: VolumeId,
     /// The size. `None` until the first primary's disk has decided it.
     pub blocks: Option<u64>,
+    /// It never changes.
+    #[serde(default, skip_serializing_if = "SectorSize::is_block")]
+    pub sector_size: SectorSize,
     /// What the next configuration will have. The active one keeps its own.
     pub f: usize,
     pub commit: Commit,
@@ -67,6 +74,10 @@ pub struct Record {
     /// The identity of the ledger that gave out the last ballot, if that has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ledger: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Snapshots::is_empty")]
+    pub snapshots: Snapshots,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub filling: Option<Filling>,
 }
 
 /// What a flush waits for in a replicated configuration.
@@ -223,6 +234,7 @@ impl Record {
             features: BTreeSet::new(),
             volume,
             blocks,
+            sector_size: SectorSize::Block,
             f,
             commit,
             nodes: Vec::new(),
@@ -234,6 +246,8 @@ impl Record {
             rollbacks: Vec::new(),
             policies: BTreeSet::new(),
             ledger: None,
+            snapshots: Snapshots::default(),
+            filling: None,
         };
         record
             .set_nodes(names.iter().map(|name| NodeEntry::named(name)).collect(), BTreeSet::new());
@@ -338,7 +352,35 @@ impl Record {
         self.is_verifying &= (&self.nodes, &self.leaving) == (&nodes, &leaving);
         self.nodes = nodes;
         self.leaving = leaving;
-        for (name, is_used) in [(LEAVING, !self.leaving.is_empty()), (SPARES, self.has_spares())] {
+        self.name_features();
+    }
+
+    pub fn set_sector_size(&mut self, sector_size: SectorSize) {
+        self.sector_size = sector_size;
+        self.name_features();
+    }
+
+    /// Makes a `change` for `primary`, unless someone else has proposed since.
+    pub fn change_for(
+        &mut self,
+        primary: Identity,
+        change: impl FnOnce(&mut Self) -> Result<(), RecordError>,
+    ) -> Result<(), RecordError> {
+        if let Some(other) = self.rival_of(primary) {
+            return Err(RecordError::Superseded(other.clone()));
+        }
+        change(self).map(|()| self.name_features())
+    }
+
+    fn name_features(&mut self) {
+        let are_used = [
+            !self.leaving.is_empty(),
+            self.has_spares(),
+            !self.sector_size.is_block(),
+            !self.snapshots.is_empty(),
+            self.filling.is_some(),
+        ];
+        for (name, is_used) in FEATURES.into_iter().zip(are_used) {
             self.features.remove(name);
             self.features.extend(is_used.then(|| name.to_owned()));
         }
@@ -411,6 +453,9 @@ impl Record {
         if self.anchor().ballot != seen.anchor().ballot {
             return Err(RecordError::Changed);
         }
+        if self.rival_of(proposal.by.identity).is_some() {
+            self.snapshots.running = None;
+        }
         self.proposed = Some(proposal.clone());
         self.blocks.get_or_insert(capacity);
         Ok(())
@@ -458,6 +503,11 @@ impl Record {
                 return Err(RecordError::Changed);
             }
             self.rollbacks.push(rollback);
+            let is_kept = |filling: &Filling| {
+                rollback.position.ballot == rollback.anchor.ballot
+                    && rollback.held >= filling.flushed
+            };
+            self.filling = self.filling.map(|it| Some(it).filter(is_kept).unwrap_or_default());
         }
         Ok(())
     }
@@ -471,6 +521,9 @@ impl Record {
         self.active =
             Some(Configuration { primary: nobody, backups: Vec::new(), f: self.f, anchor });
         self.rollbacks.push(Rollback { anchor, position, held });
+        // The lost record may have known of later snapshots, and of later writes.
+        self.snapshots = Snapshots { last: self.snapshots.last, ..Snapshots::default() };
+        self.filling = self.filling.map(|_| Filling::default());
     }
 
     /// Whether it has not been opened since [`Record::found`].

@@ -7,8 +7,10 @@ use fastrand::Rng;
 use futures::future::{join_all, try_join_all};
 use rbc_node::{State, Status};
 use rbc_testkit::simulate;
+use rbc_types::SectorSize;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::backups::{Backups, Seen};
 use crate::harm::{Due, Harm};
 use crate::history::{self, Violation};
 use crate::host::{Blow, Fault};
@@ -21,6 +23,9 @@ use crate::world::{LAYOUT, Shape, World};
 const ROUNDS: usize = 2;
 /// One seed in this many runs on Nimble, whose signatures cost time.
 const NIMBLE_EVERY: u64 = 8;
+/// One in this many takes snapshots, and one in that many has small sectors.
+const SNAPSHOTS_EVERY: u64 = 3;
+const SECTORS_EVERY: u64 = 5;
 /// How long a volume gets to become whole once the faults have ended. Backoff reaches 30 s.
 const PATIENCE: Duration = Duration::from_secs(200);
 /// How long the operator gives passing trouble before consenting to anything.
@@ -43,6 +48,8 @@ pub struct Summary {
     pub overwhelmed: u64,
     /// Statuses that were checked against a fault which had lasted long enough to be known.
     pub statuses_tested: u64,
+    /// Snapshots that were read back and checked against the history.
+    pub snapshots: u64,
     /// 1 if the ledger was the real Nimble.
     pub on_nimble: u64,
     /// A hash of the history. The same seed gives the same one.
@@ -67,6 +74,8 @@ pub enum Failure {
     Green(String, &'static str, Ill),
     #[error("the device of ballot {0} has served a read that began after a later one had opened")]
     StaleRead(u64),
+    #[error("the snapshots have failed: {0}")]
+    Snapshots(String),
 }
 
 struct Campaign {
@@ -77,8 +86,12 @@ struct Campaign {
 /// Runs everything that `seed` decides.
 pub fn run_seed(seed: u64) -> Result<Summary, Failure> {
     let mut rng = Rng::with_seed(seed);
-    let shape =
-        Shape { on_nimble: seed % NIMBLE_EVERY == NIMBLE_EVERY - 1, ..Shape::pick(&mut rng) };
+    let shape = Shape {
+        on_nimble: seed % NIMBLE_EVERY == NIMBLE_EVERY - 1,
+        takes_snapshots: seed % SNAPSHOTS_EVERY == 1,
+        sector_size: if seed % SECTORS_EVERY == 1 { SectorSize::Small } else { SectorSize::Block },
+        ..Shape::pick(&mut rng)
+    };
     run(shape, rng, |_, world| world.plan())
 }
 
@@ -112,7 +125,12 @@ async fn play(
     let summary = Summary { on_nimble: world.nimble.is_some().into(), ..Summary::default() };
     let mut campaign = Campaign { world, summary };
     let outcome = campaign.play(plan).await;
-    campaign.check_history()?;
+    let backups = campaign.world.seen.lock().backups.clone();
+    let snapshots = match backups {
+        Some(backups) => backups.conclude().await.map_err(Failure::Snapshots)?,
+        None => Vec::new(),
+    };
+    campaign.check_history(&snapshots)?;
     if let Some(ballot) = campaign.world.seen.lock().stale_read {
         return Err(Failure::StaleRead(ballot.number()));
     }
@@ -157,7 +175,30 @@ impl Campaign {
             let removed = self.world.machines.iter_mut().filter(|it| !record.has_node(&it.name));
             removed.for_each(|machine| machine.vanish());
         }
-        Ok(())
+        self.take_a_last_snapshot().await
+    }
+
+    /// Whatever has gone before, a protected volume can be backed up while it is written.
+    async fn take_a_last_snapshot(&mut self) -> Result<(), Failure> {
+        let Some(backups) = self.world.seen.lock().backups.clone() else { return Ok(()) };
+        backups.end();
+        self.world.seen.lock().is_waiting = false;
+        let (began, mut why) = (Instant::now(), String::new());
+        while began.elapsed() < PATIENCE {
+            if let Some(client) = self.world.working_device() {
+                let node = self.world.seen.lock().copies.processes[&client.primary].node.clone();
+                let (backups, process) = (backups.clone(), client.process.clone());
+                let mut order = Backups::order(client.era);
+                order.is_full = self.world.ledger.has_lost_entries();
+                let take = async move { backups.take(&node, &process, order, 0).await };
+                match timeout(PATIENCE, client.process.run(take)).await {
+                    Ok(Some(Ok(()))) => return Ok(()),
+                    other => why = format!("{other:?}"),
+                }
+            }
+            sleep(HESITATION).await;
+        }
+        Err(Failure::Snapshots(format!("none can be taken: {why}")))
     }
 
     /// A primary that still serves must not need any other node to come back, unless the host has
@@ -278,7 +319,7 @@ impl Campaign {
         Ok(true)
     }
 
-    fn check_history(&mut self) -> Result<(), Failure> {
+    fn check_history(&mut self, snapshots: &[Seen]) -> Result<(), Failure> {
         let (log, grants) = (self.world.ledger.log(), self.world.grants.lock());
         let devices = self.world.seen.lock().devices.clone();
         let (terms, mut eras): (Vec<_>, Vec<_>) =
@@ -287,6 +328,7 @@ impl Campaign {
         for (era, term) in eras.iter_mut().zip(&terms) {
             era.origins = lineage.origins(*term.ballots.start());
         }
+        snapshots.iter().for_each(|it| eras[it.era].snapshot(it.index, &it.values));
         let mut hasher = DefaultHasher::new();
         eras.hash(&mut hasher);
         let proposals =
@@ -296,6 +338,7 @@ impl Campaign {
             ballots: proposals.count() as u64,
             consents: grants.len() as u64,
             foundings: grants.iter().filter(|grant| grant.outage.is_none()).count() as u64,
+            snapshots: snapshots.len() as u64,
             fingerprint: hasher.finish(),
             ..self.summary
         };

@@ -57,6 +57,8 @@ enum Kind {
     },
     /// A write that its client gave up. It has happened by then, or never does.
     Cancelled,
+    /// A read that is durable, as a flush has followed it.
+    Snapshot,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -98,6 +100,18 @@ impl Era {
     pub(crate) fn read(&mut self, Moment(began): Moment, block: u64, value: Value, index: u64) {
         let ended = Some(self.begin().0);
         self.operations.push(Operation { block, value, kind: Kind::Read, began, ended, index });
+    }
+
+    /// Notes that a snapshot of the write at `index` has these values in these blocks. It is a read
+    /// between the last request that ended before that write and the first that ended after it.
+    pub(crate) fn snapshot(&mut self, index: u64, values: &[(u64, Value)]) {
+        let requests = || self.operations.iter().filter(|it| it.kind != Kind::Snapshot);
+        let before = requests().filter(|it| it.index < index).filter_map(|it| it.ended).max();
+        let after = requests().filter(|it| it.index > index).filter_map(|it| it.ended).min();
+        let (began, ended) = (before.unwrap_or(0), after.or(Some(self.clock + 1)));
+        let read =
+            |&(block, value)| Operation { block, value, kind: Kind::Snapshot, began, ended, index };
+        self.operations.extend(values.iter().map(read));
     }
 
     pub(crate) fn flushed(&mut self, Moment(began): Moment) {
@@ -156,7 +170,8 @@ impl Era {
             for ((current, placed), left) in shortest {
                 for &id in unfinished.difference(&placed) {
                     let operation = &self.operations[id];
-                    if operation.kind == Kind::Read && operation.value != current {
+                    let is_read = matches!(operation.kind, Kind::Read | Kind::Snapshot);
+                    if is_read && operation.value != current {
                         continue;
                     }
                     let placed = placed.iter().copied().chain([id]).collect();
@@ -174,7 +189,7 @@ impl Era {
     }
 
     fn is_durable(&self, operation: &Operation) -> bool {
-        let is_fua = operation.kind == Kind::Write { fua: true };
+        let is_fua = matches!(operation.kind, Kind::Write { fua: true } | Kind::Snapshot);
         operation.ended.is_some_and(|ended| is_fua || ended < self.flushed)
     }
 }

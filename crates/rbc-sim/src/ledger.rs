@@ -94,6 +94,10 @@ impl SimLedger {
         book.setbacks > book.refoundings.min(1)
     }
 
+    pub(crate) fn has_lost_entries(&self) -> bool {
+        self.0.lock().setbacks > 0
+    }
+
     pub(crate) fn last_proposed(&self) -> Ballot {
         self.0.lock().log.last().map_or(Ballot(0), |it| it.record.highest_ballot())
     }

@@ -3,6 +3,7 @@
 //! Everything runs on one thread, on tokio's paused clock, and draws from one seed.
 //! `docs/testing.md` says what it inflicts and what it checks.
 
+mod backups;
 mod campaign;
 mod copies;
 mod harm;
@@ -14,11 +15,15 @@ mod lineage;
 mod marks;
 mod network;
 mod nimble;
+mod objects;
 mod operator;
 #[cfg(test)]
 mod pauses;
 #[cfg(test)]
 mod regressions;
+#[cfg(test)]
+mod repositories;
+mod sectors;
 mod threads;
 mod truth;
 mod workload;
@@ -26,4 +31,5 @@ mod world;
 
 pub use campaign::{Failure, Summary, run_on_threads, run_seed};
 pub use ledger::SimLedger;
+pub use objects::SimObjects;
 pub use truth::Ill;

@@ -89,11 +89,12 @@ fn main() -> ExitCode {
     let (passed, on_nimble) = (summaries.len(), total(|run| run.on_nimble));
     println!("{passed} seeds passed, {on_nimble} of them on Nimble, and {failures} failed");
     println!(
-        "{} ballots, {} devices, {} consents, {} foundings; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
+        "{} ballots, {} devices, {} consents, {} foundings, {} snapshots; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
         total(|run| run.ballots),
         total(|run| run.devices),
         total(|run| run.consents),
         total(|run| run.foundings),
+        total(|run| run.snapshots),
         total(|run| run.resisted),
         total(|run| run.outages),
         total(|run| run.salvaged),

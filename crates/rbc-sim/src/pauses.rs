@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rbc_recovery::Commit;
 use rbc_testkit::simulate;
 use tokio::time::{Instant, sleep};
 
@@ -14,8 +13,7 @@ const BRIEF: Duration = TIMEOUT.checked_div(2).unwrap();
 
 /// For each seed, the flushes that are more than brief once `trouble` has struck the last node.
 fn pauses(nodes: usize, trouble: fn(&mut Process)) -> impl Iterator<Item = Vec<Duration>> {
-    let shape =
-        Shape { nodes, f: 1, commit: Commit::Disk, block_on_backup_loss: false, on_nimble: false };
+    let shape = Shape { nodes, ..Shape::PAIR };
     (0..100).map(move |seed| {
         simulate(async {
             let mut world = World::new(shape, Rng::with_seed(seed), Default::default()).await;

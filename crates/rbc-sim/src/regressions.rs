@@ -17,8 +17,7 @@ const A: usize = 0;
 const B: usize = 1;
 const C: usize = 2;
 const D: usize = 3;
-const PAIR: Shape =
-    Shape { nodes: 2, f: 1, commit: Commit::Disk, block_on_backup_loss: false, on_nimble: false };
+const PAIR: Shape = Shape::PAIR;
 const ALONE: Shape = Shape { nodes: 1, f: 0, ..PAIR };
 
 /// Pauses in milliseconds, faults and machines.
@@ -237,4 +236,23 @@ fn a_member_that_refuses_to_join_audits_the_source() {
     reaches("late-audit-finds-a-flaw", || {
         assert_eq!(run_seed(6194).err().map(|it| it.to_string()), None)
     });
+}
+
+#[test]
+fn snapshots_are_exact_although_writes_overtake_them_and_a_prune_runs_beside_them() {
+    let round: Round = &[(2500, Takeover, B), (2500, Takeover, A), (2500, Resume, A)];
+    for mark in [
+        "snapshot-meets-a-newer-block",
+        "snapshot-slows-writers",
+        "pack-is-thinned",
+        "reader-looks-for-a-thinned-pack",
+    ] {
+        holds(mark, Shape { takes_snapshots: true, ..PAIR }, 8, &[[round; 2]]);
+    }
+}
+
+#[test]
+fn a_snapshot_takes_a_damaged_block_from_a_backup() {
+    let round: Round = &[(900, Rest, A), (300, RollBackRegions, A), (2000, Resume, A)];
+    holds("snapshot-repairs-a-block", Shape { takes_snapshots: true, ..PAIR }, 30, &[[round; 2]]);
 }

@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::join_all;
-use rbc_node::{Node, Volume};
+use rbc_node::{Node, Volume, with_sectors};
 use rbc_testkit::{SimRuntime, mark_as_plaintext};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, Identity, Mutex, Plaintext,
-    Runtime, random,
+    Runtime, SectorSize, random,
 };
 
+use crate::backups::Backups;
 use crate::copies::Copies;
-use crate::history::{Era, Value};
+use crate::history::{Era, Moment, Value};
 use crate::lineage::Term;
+use crate::sectors::{self, SECTOR_BLOCKS};
 use crate::threads::Threads;
 
 /// The volume's blocks, at first and once it has grown.
@@ -33,7 +35,7 @@ const BULK: Blocks = 200..760;
 const BURST: u64 = 520;
 const CLIENTS: usize = 3;
 /// What a block that no client wrote is recorded as.
-const GARBLED: Value = Value::MAX;
+pub(crate) const GARBLED: Value = Value::MAX;
 
 #[derive(Default)]
 pub(crate) struct Observations {
@@ -49,6 +51,9 @@ pub(crate) struct Observations {
     pub(crate) may_read_stale: bool,
     /// A device that has broken R17.
     pub(crate) stale_read: Option<Ballot>,
+    pub(crate) sector_size: SectorSize,
+    /// If there are any, each device takes snapshots.
+    pub(crate) backups: Option<Arc<Backups>>,
     last_value: Value,
 }
 
@@ -56,10 +61,12 @@ pub(crate) struct Observations {
 #[derive(Clone)]
 pub(crate) struct Client {
     pub(crate) volume: Arc<Volume>,
+    /// The same, with the volume's sector size.
+    pub(crate) device: Arc<dyn BlockDevice>,
     pub(crate) process: Arc<SimRuntime>,
     pub(crate) primary: Identity,
     opened: Ballot,
-    era: usize,
+    pub(crate) era: usize,
     seen: Arc<Mutex<Observations>>,
 }
 
@@ -73,16 +80,27 @@ pub(crate) async fn use_devices(
     loop {
         let volume = node.serving().await;
         let (opened, primary) = (volume.ballot(), volume.configuration().primary.identity);
+        let device = with_sectors(volume.clone(), seen.lock().sector_size);
         let client = {
             let devices = &mut seen.lock().devices;
             let twice = devices.iter().any(|(other, _)| other.opened == opened);
             assert!(!twice, "two devices opened in ballot {opened}");
             let (volume, process, seen) = (volume.clone(), process.clone(), seen.clone());
-            let client = Client { volume, process, primary, opened, era: devices.len(), seen };
+            let era = devices.len();
+            let client = Client { volume, device, process, primary, opened, era, seen };
             devices.push((client.clone(), Era::default()));
             client
         };
+        let (era, backups) = (client.era, seen.lock().backups.clone());
         process.spawn(Box::pin(client.start(threads.clone())));
+        if let Some(backups) = backups {
+            let rng = Rng::with_seed(u64::from_le_bytes(random(&*process)));
+            tokio::select! {
+                biased;
+                () = volume.failed() => {}
+                () = backups.keep_taking((node.clone(), process.clone()), era, rng) => {}
+            }
+        }
         volume.failed().await;
     }
 }
@@ -95,6 +113,18 @@ fn content(block: u64, value: Value) -> [u8; BLOCK] {
         bytes[BLOCK - 8..].copy_from_slice(&block.to_le_bytes());
     }
     bytes
+}
+
+fn value_of(block: u64, bytes: &[u8]) -> Value {
+    let value = u64::from_le_bytes(*bytes.first_chunk().expect("a block is longer"));
+    if bytes == content(block, value) { value } else { GARBLED }
+}
+
+/// The keys and values of what is checked of a volume with that many `blocks`.
+pub(crate) fn checked_values(blocks: u64, read: impl Fn(u64) -> [u8; BLOCK]) -> Vec<(u64, Value)> {
+    let whole = AREAS.into_iter().flatten().filter(|block| *block < blocks);
+    let sectors = SECTOR_BLOCKS.flat_map(|block| sectors::values_of_block(block, &read(block)));
+    whole.map(|block| (block, value_of(block, &read(block)))).chain(sectors).collect()
 }
 
 fn is_checked(block: &u64) -> bool {
@@ -130,7 +160,25 @@ impl Client {
             let is_hasty = threads.client(nth).is_some();
             let work = self.clone().work(rng.fork(), is_hasty);
             self.process.on(threads.client(nth)).spawn(Box::pin(work));
+            if !self.device.sector_size().is_block() {
+                self.process.spawn(Box::pin(self.clone().work_on_sectors(rng.fork())));
+            }
         }
+    }
+
+    pub(crate) async fn pause(&self, rng: &mut Rng, is_hasty: bool) {
+        let pause = if rng.u8(..5) == 0 && !is_hasty { rng.u64(..600) } else { rng.u64(..3) };
+        let pause = if self.seen.lock().is_waiting { pause * 10 } else { pause };
+        self.process.sleep(Duration::from_millis(pause)).await;
+        while self.seen.lock().is_resting {
+            self.process.sleep(Duration::from_millis(500)).await;
+        }
+    }
+
+    pub(crate) fn new_value(&self) -> Value {
+        let mut seen = self.seen.lock();
+        seen.last_value += 1;
+        seen.last_value
     }
 
     /// Goes on reading when the other clients are stuck in flushes.
@@ -142,12 +190,7 @@ impl Client {
 
     async fn work(self, mut rng: Rng, is_hasty: bool) {
         loop {
-            let pause = if rng.u8(..5) == 0 && !is_hasty { rng.u64(..600) } else { rng.u64(..3) };
-            let pause = if self.seen.lock().is_waiting { pause * 10 } else { pause };
-            self.process.sleep(Duration::from_millis(pause)).await;
-            while self.seen.lock().is_resting {
-                self.process.sleep(Duration::from_millis(500)).await;
-            }
+            self.pause(&mut rng, is_hasty).await;
             let area = &AREAS[rng.usize(..BUSY)];
             let start = rng.u64(area.clone());
             let (blocks, fua) = (start..rng.u64(start..area.end) + 1, rng.u8(..6) == 0);
@@ -186,7 +229,7 @@ impl Client {
         join_all((0..BURST).map(request)).await.into_iter().collect()
     }
 
-    fn note<T>(&self, change: impl FnOnce(&mut Era) -> T) -> T {
+    pub(crate) fn note<T>(&self, change: impl FnOnce(&mut Era) -> T) -> T {
         change(&mut self.seen.lock().devices[self.era].1)
     }
 
@@ -211,14 +254,13 @@ impl Client {
         let began = self.note(Era::begin);
         let length = (blocks.end - blocks.start) as usize * BLOCK;
         let is_replaced = self.seen.lock().devices.iter().any(|(it, _)| it.opened > self.opened);
-        let data = self.volume.read(blocks.start * BLOCK_BYTES, length).await?;
+        let data = self.device.read(blocks.start * BLOCK_BYTES, length).await?;
         if is_replaced && !self.seen.lock().may_read_stale {
             self.seen.lock().stale_read = Some(self.opened);
         }
         let index = self.volume.write_index().0;
         for (block, bytes) in blocks.zip(data.expose().chunks_exact(BLOCK)) {
-            let value = u64::from_le_bytes(*bytes.first_chunk().expect("a block is longer"));
-            let value = if bytes == content(block, value) { value } else { GARBLED };
+            let value = value_of(block, bytes);
             tracing::trace!("era {}: block {block} reads {value}", self.era);
             self.note(|era| era.read(began, block, value, index));
         }
@@ -231,14 +273,10 @@ impl Client {
         fua: bool,
         patience: Option<Duration>,
     ) -> Result<(), DeviceError> {
-        let value = {
-            let mut seen = self.seen.lock();
-            seen.last_value += 1;
-            seen.last_value
-        };
+        let value = self.new_value();
         let data: Vec<_> = blocks.clone().map(|block| content(block, value)).collect();
         let data = Plaintext::copy_of(data.as_flattened());
-        let write = self.volume.write(blocks.start * BLOCK_BYTES, data, fua);
+        let write = self.device.write(blocks.start * BLOCK_BYTES, data, fua);
         self.change(blocks, value, fua, within(patience, write)).await
     }
 
@@ -249,7 +287,7 @@ impl Client {
         patience: Option<Duration>,
     ) -> Result<(), DeviceError> {
         let length = (blocks.end - blocks.start) * BLOCK_BYTES;
-        let zero = self.volume.zero(blocks.start * BLOCK_BYTES, length, fua);
+        let zero = self.device.zero(blocks.start * BLOCK_BYTES, length, fua);
         self.change(blocks, 0, fua, within(patience, zero)).await
     }
 
@@ -278,7 +316,8 @@ impl Client {
             return request.await.unwrap_or(Ok(()));
         }
         let began = self.note(Era::begin);
-        for block in AREAS.into_iter().flatten().filter(|block| blocks.contains(block)) {
+        let sectors = sectors::keys(&blocks).filter(|_| !self.device.sector_size().is_block());
+        for block in AREAS.into_iter().flatten().filter(|it| blocks.contains(it)).chain(sectors) {
             self.note(|era| era.writing(began, block, value, fua));
         }
         tracing::trace!("era {}: writing {value} to {blocks:?}", self.era);
@@ -287,12 +326,16 @@ impl Client {
             "era {}: wrote {value} to {blocks:?}, fua {fua}, cancelled {is_cancelled}",
             self.era
         );
+        self.has_changed(began, fua, is_cancelled);
+        Ok(())
+    }
+
+    pub(crate) fn has_changed(&self, began: Moment, fua: bool, is_cancelled: bool) {
         let index = self.volume.write_index().0;
         self.note(|era| era.wrote(began, index, is_cancelled));
         if fua && !is_cancelled {
             self.seen.lock().copies.flushed(&self.volume);
         }
-        Ok(())
     }
 
     pub(crate) async fn flush(&self) -> Result<(), DeviceError> {
@@ -307,7 +350,10 @@ impl Client {
 }
 
 /// `None` if the client gives up first, as one over NBD can.
-async fn within<T>(patience: Option<Duration>, request: impl Future<Output = T>) -> Option<T> {
+pub(crate) async fn within<T>(
+    patience: Option<Duration>,
+    request: impl Future<Output = T>,
+) -> Option<T> {
     match patience {
         Some(patience) => tokio::time::timeout(patience, request).await.ok(),
         None => Some(request.await),

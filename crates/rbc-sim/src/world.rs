@@ -11,9 +11,10 @@ use rbc_node::{Node, Register, Settings, Terms};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
 use rbc_testkit::{Image, SimDisk, SimRuntime};
-use rbc_types::{BLOCK_BYTES, Identity, Mutex, Position, Runtime, VolumeId, random};
+use rbc_types::{BLOCK_BYTES, Identity, Mutex, Position, Runtime, SectorSize, VolumeId, random};
 
 use crate::SimLedger;
+use crate::backups::Backups;
 use crate::copies::Running;
 use crate::ledger::Remote;
 use crate::lineage::Grant;
@@ -35,6 +36,8 @@ pub(crate) struct Shape {
     pub(crate) commit: Commit,
     pub(crate) block_on_backup_loss: bool,
     pub(crate) on_nimble: bool,
+    pub(crate) sector_size: SectorSize,
+    pub(crate) takes_snapshots: bool,
 }
 
 pub(crate) struct World {
@@ -74,11 +77,21 @@ pub(crate) struct Process {
 }
 
 impl Shape {
+    pub(crate) const PAIR: Self = Self {
+        nodes: 2,
+        f: 1,
+        commit: Commit::Disk,
+        block_on_backup_loss: false,
+        on_nimble: false,
+        sector_size: SectorSize::Block,
+        takes_snapshots: false,
+    };
+
     pub(crate) fn pick(rng: &mut Rng) -> Self {
         let shapes = [(1, 0), (2, 1), (2, 1), (2, 1), (3, 1), (3, 1), (3, 2), (4, 1), (4, 2)];
         let (nodes, f) = shapes[rng.usize(..shapes.len())];
         let commit = [Commit::Disk, Commit::Disk, Commit::Memory, Commit::Ledger][rng.usize(..4)];
-        Self { nodes, f, commit, block_on_backup_loss: rng.u8(..6) == 0, on_nimble: false }
+        Self { nodes, f, commit, block_on_backup_loss: rng.u8(..6) == 0, ..Self::PAIR }
     }
 }
 
@@ -86,9 +99,10 @@ impl World {
     /// A new volume, with every node started.
     pub(crate) async fn new(shape: Shape, mut rng: Rng, threads: Threads) -> Self {
         tracing::info!("{shape:?}");
-        let Shape { nodes, f, commit, block_on_backup_loss, on_nimble } = shape;
+        let Shape { nodes, f, commit, block_on_backup_loss, on_nimble, .. } = shape;
         let names: Vec<_> = ('a'..).take(nodes).map(String::from).collect();
-        let record = Record::new(VolumeId([1; 16]), Some(SIZE), f, commit, names.clone());
+        let mut record = Record::new(VolumeId([1; 16]), Some(SIZE), f, commit, names.clone());
+        record.set_sector_size(shape.sector_size);
         let mut world = Self {
             machines: Vec::new(),
             wires: Arc::new(Mutex::new(Wires::new(rng.u64(..)))),
@@ -112,6 +126,10 @@ impl World {
         let created =
             Register::create(&*ledger, LABEL, &world.keys, &*SimRuntime::new(0), &record).await;
         created.expect("the ledger is new");
+        world.seen.lock().sector_size = shape.sector_size;
+        world.seen.lock().backups = shape
+            .takes_snapshots
+            .then(|| Backups::start(world.keys.clone(), world.ledger.clone(), world.rng.fork()));
         names.into_iter().for_each(|name| world.add_machine(name));
         world
     }
@@ -172,6 +190,7 @@ impl World {
             name: name.to_owned(),
             nodes,
             disk: format!("of {name}"),
+            sector_size: self.seen.lock().sector_size,
             predecessor: None,
             policy: None,
             timeout: TIMEOUT,
@@ -255,6 +274,8 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         self.wires.lock().close();
+        let backups = self.seen.lock().backups.take();
+        backups.inspect(|backups| backups.end());
         self.machines.iter_mut().for_each(Machine::vanish);
         self.machines.iter().for_each(|machine| machine.process.runtime.await_quiet());
         *self.seen.lock() = Observations::default();

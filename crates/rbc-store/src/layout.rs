@@ -11,7 +11,7 @@
 use rbc_types::{BLOCK_BYTES, Blocks, MAX_BLOCKS};
 
 /// Entries in a page.
-pub(crate) const FANOUT: u64 = 128;
+pub const FANOUT: u64 = 128;
 /// Data blocks in a group: the span of one level-1 page.
 pub(crate) const GROUP_DATA: u64 = FANOUT * FANOUT;
 const TOP_LEVEL: u8 = 4;
@@ -118,7 +118,7 @@ pub(crate) fn runs(numbers: impl IntoIterator<Item = u64>) -> Vec<Blocks> {
 }
 
 impl PageId {
-    pub(crate) const ROOT: Self = Self { level: TOP_LEVEL, index: 0 };
+    pub const ROOT: Self = Self { level: TOP_LEVEL, index: 0 };
 
     /// `None` if the tree has no such page.
     pub fn new(level: u32, index: u64) -> Option<Self> {
@@ -140,19 +140,19 @@ impl PageId {
     }
 
     /// The blocks beneath this page.
-    pub(crate) fn span(self) -> Blocks {
+    pub fn span(self) -> Blocks {
         let width = Self::width(self.level);
         self.index * width..(self.index + 1) * width
     }
 
     /// The pages one level down, in the order of this page's entries.
-    pub(crate) fn children(self) -> impl Iterator<Item = Self> + Send {
+    pub fn children(self) -> impl Iterator<Item = Self> + Send {
         (0..FANOUT)
             .map(move |entry| Self { level: self.level - 1, index: self.index * FANOUT + entry })
     }
 
     /// This page's entry in its parent.
-    pub(crate) fn entry(self) -> usize {
+    pub fn entry(self) -> usize {
         (self.index % FANOUT) as usize
     }
 

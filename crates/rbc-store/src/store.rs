@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::FutureExt;
-use rbc_crypto::{Batch, Cipher, Extent, Keys};
+use rbc_crypto::{Batch, Cipher, Extent, Keys, Leaf};
 use rbc_types::{
     Blocks, Digest, Disk, FinalMark, Offer, Plaintext, Position, Reach, Runtime, Standing,
     Throttle, WriteIndex,
@@ -17,7 +17,7 @@ use crate::signals::Wake;
 use crate::state::confirm;
 use crate::{
     Duty, Health, PageRequest, Sequence, Source, StoreError, Urgent, audit, checkpoint, copy,
-    flaws, hold, holes, journal_writer, placer, read, scrub, serve, spot_check,
+    flaws, hold, holes, journal_writer, placer, read, scrub, sealed, serve, spot_check,
 };
 
 /// One node's copy of a volume.
@@ -246,6 +246,12 @@ impl Store {
     /// The ciphertext of `runs` for another node, which verifies it.
     pub async fn serve_blocks(&self, runs: &[Blocks]) -> Result<Bytes, StoreError> {
         serve::blocks(&self.core, runs).await
+    }
+
+    /// The verified ciphertext of some blocks of one leaf page, which ascend, from this disk or
+    /// another node. `None` for one that no longer has that leaf.
+    pub async fn sealed(&self, wanted: &[(u64, Leaf)]) -> Result<Vec<Option<Bytes>>, StoreError> {
+        sealed::sealed(&self.core, wanted).await
     }
 
     /// Reads `runs` for a node that is about to give up its own version of them. False if one is

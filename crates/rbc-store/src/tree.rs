@@ -130,7 +130,8 @@ pub(crate) fn is_data(leaf: &Leaf) -> bool {
     ![Leaf::ZERO, Leaf::LOST].contains(leaf)
 }
 
-pub(crate) fn hash_of(page: &[u8]) -> Digest {
+/// The entry that a page has in its parent.
+pub fn hash_of(page: &[u8]) -> Digest {
     let entries: &[Digest] = bytemuck::cast_slice(page);
     let uniform = [ZERO, LOST].into_iter().find(|hash| entries.iter().all(|entry| entry == hash));
     uniform.unwrap_or_else(|| sha256(page))

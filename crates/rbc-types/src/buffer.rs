@@ -17,9 +17,12 @@ pub struct Buffer {
     blocks: usize,
 }
 
-/// Whole blocks that the host must not see. They pass for no other bytes, and become a [`Buffer`]
-/// only by being encrypted.
-pub struct Plaintext(Buffer);
+/// Bytes that the host must not see. They pass for no other bytes, and become a [`Buffer`] only by
+/// being encrypted.
+pub struct Plaintext {
+    buffer: Buffer,
+    length: usize,
+}
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(4096))]
@@ -120,38 +123,46 @@ impl Buffer {
 }
 
 impl Plaintext {
+    /// It may still hold an earlier user's ciphertext. Overwrite all of it.
+    pub fn dirty(length: usize) -> Self {
+        Self { buffer: Buffer::dirty(length.div_ceil(BLOCK)), length }
+    }
+
     pub fn copy_of(bytes: &[u8]) -> Self {
-        let mut plaintext = Self::from(Buffer::dirty(bytes.len().div_ceil(BLOCK)));
-        let (body, padding) = plaintext.0.split_at_mut(bytes.len());
-        body.copy_from_slice(bytes);
-        padding.fill(0);
+        let mut plaintext = Self::dirty(bytes.len());
+        plaintext.expose_mut().copy_from_slice(bytes);
         plaintext
     }
 
+    pub fn zeroed(length: usize) -> Self {
+        Self { buffer: Buffer::zeroed(length.div_ceil(BLOCK)), length }
+    }
+
     pub fn expose(&self) -> &[u8] {
-        &self.0
+        &self.buffer[..self.length]
     }
 
     pub fn expose_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        &mut self.buffer[..self.length]
     }
 
-    /// `encrypt` must turn each block into ciphertext.
+    /// `encrypt` must turn each block into ciphertext. Panics unless it has whole blocks.
     pub fn encrypt(mut self, encrypt: impl FnMut(&mut [u8])) -> Buffer {
-        self.0.chunks_exact_mut(BLOCK).for_each(encrypt);
-        std::mem::replace(&mut self.0, Buffer { storage: Storage::NONE, blocks: 0 })
+        assert_eq!(self.length, self.buffer.len(), "only whole blocks are encrypted");
+        self.buffer.chunks_exact_mut(BLOCK).for_each(encrypt);
+        std::mem::replace(&mut self.buffer, Buffer { storage: Storage::NONE, blocks: 0 })
     }
 }
 
 impl From<Buffer> for Plaintext {
     fn from(buffer: Buffer) -> Self {
-        Self(buffer)
+        Self { length: buffer.len(), buffer }
     }
 }
 
 impl Drop for Plaintext {
     fn drop(&mut self) {
-        self.0.fill(0);
+        self.buffer.fill(0);
     }
 }
 

@@ -43,3 +43,15 @@ byte_string!(
     Digest,
     32
 );
+
+byte_string!(
+    /// The first half of the hash of a snapshot's manifest.
+    SnapshotId,
+    16
+);
+
+impl SnapshotId {
+    pub fn of(hash: Digest) -> Self {
+        Self(*hash.0.first_chunk().expect("a hash is twice as long"))
+    }
+}

@@ -11,10 +11,10 @@ mod range_map;
 mod runtime;
 
 pub use buffer::{Buffer, Plaintext};
-pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES, Stretch};
+pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES, SectorSize, Stretch};
 pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};
-pub use identity::{Digest, Identity, VolumeId};
+pub use identity::{Digest, Identity, SnapshotId, VolumeId};
 pub use listener::{serve_connections, share_of_descriptors};
 #[cfg(feature = "yields")]
 pub use mutex::yields::{inject_yields, locks_of};

@@ -141,12 +141,14 @@ fn run(
     farewell: fn() -> BoxFuture<'static, ()>,
     on_start: impl FnOnce(&UblkCtrl) + Send + Sync + 'static,
 ) -> io::Result<()> {
+    let sector = device.sector_size().bytes();
     let configure = move |target: &mut UblkDev| {
         target.set_default_params(size);
         let params = &mut target.tgt.params;
         params.types |= sys::UBLK_PARAM_TYPE_DISCARD;
         params.basic.attrs = sys::UBLK_ATTR_VOLATILE_CACHE | sys::UBLK_ATTR_FUA;
-        params.basic.logical_bs_shift = BLOCK.ilog2() as u8;
+        params.basic.logical_bs_shift = sector.ilog2() as u8;
+        params.basic.physical_bs_shift = BLOCK.ilog2() as u8;
         params.discard = sys::ublk_param_discard {
             discard_granularity: BLOCK as u32,
             max_discard_sectors: MAX_ZERO_SECTORS,

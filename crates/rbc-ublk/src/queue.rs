@@ -13,7 +13,7 @@ use futures::{FutureExt, StreamExt};
 use libublk::helpers::IoBuf;
 use libublk::io::{BufDesc, BufDescList, UblkDev, UblkIOCtx, UblkQueue, with_task_io_ring};
 use libublk::{UblkError, UblkIORes, sys};
-use rbc_types::{BLOCK, BlockDevice, DeviceError, Plaintext};
+use rbc_types::{BlockDevice, DeviceError, Plaintext};
 use tokio::io::{Interest, unix::AsyncFd};
 use tokio::runtime::Runtime;
 use tokio::time::timeout_at;
@@ -138,8 +138,7 @@ fn execute<'a>(
     // A flush carries a meaningless offset, and a discard can be far larger than the buffer.
     let offset = request.start_sector.wrapping_mul(SECTOR_BYTES);
     let length = u64::from(request.nr_sectors) * SECTOR_BYTES;
-    let in_buffer =
-        buffer.as_slice().get(..length as usize).filter(|data| data.len().is_multiple_of(BLOCK));
+    let in_buffer = buffer.as_slice().get(..length as usize);
     let fits = in_buffer.is_some();
     let payload = in_buffer.filter(|_| operation == sys::UBLK_IO_OP_WRITE).map(Plaintext::copy_of);
     async move {

@@ -188,6 +188,10 @@ impl Cluster {
         self.path(&format!("{}.toml", self.volume))
     }
 
+    pub(crate) fn key_file(&self) -> PathBuf {
+        self.config().with_extension("key")
+    }
+
     pub(crate) fn configure(&self, lines: &str) {
         writeln!(File::options().append(true).open(self.config()).unwrap(), "{lines}").unwrap();
     }

@@ -12,6 +12,7 @@ pub(crate) mod newcomer;
 mod paravisor;
 pub(crate) mod record;
 mod relay;
+pub(crate) mod repo;
 mod suite;
 mod swtpm;
 pub(crate) mod tamper;

@@ -17,7 +17,7 @@ fn latest(cluster: &Cluster) -> (u64, Vec<u8>) {
 }
 
 pub(crate) fn key(cluster: &Cluster) -> [u8; 32] {
-    let text = fs::read_to_string(cluster.config().with_extension("key")).unwrap();
+    let text = fs::read_to_string(cluster.key_file()).unwrap();
     hex::FromHex::from_hex(text.trim()).unwrap()
 }
 
@@ -30,10 +30,13 @@ pub(crate) fn version(cluster: &Cluster) -> u64 {
     u64::from_le_bytes(*latest(cluster).1.first_chunk().unwrap())
 }
 
-pub(crate) fn features(cluster: &Cluster) -> Vec<String> {
+pub(crate) fn json(cluster: &Cluster) -> Value {
     let entry = latest(cluster).1;
-    let record: Value = serde_json::from_slice(&entry[8..entry.len() - 32]).unwrap();
-    serde_json::from_value(record["features"].clone()).unwrap_or_default()
+    serde_json::from_slice(&entry[8..entry.len() - 32]).unwrap()
+}
+
+pub(crate) fn features(cluster: &Cluster) -> Vec<String> {
+    serde_json::from_value(json(cluster)["features"].clone()).unwrap_or_default()
 }
 
 pub(crate) fn remove(cluster: &Cluster) {

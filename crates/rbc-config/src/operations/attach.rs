@@ -125,6 +125,7 @@ fn wait_for_device(
                 target.ask(request, Some(DEFAULT_PATIENCE))?;
                 has_asked = true;
             } else if status.device_error.is_some()
+                || status.awaits_fill
                 || matches!(status.node.state, State::NeedsConsent | State::Failed)
             {
                 return Err(give_up(status));

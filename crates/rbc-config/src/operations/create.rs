@@ -10,7 +10,7 @@ use rbc_daemon::{Exposed, SystemRuntime, word};
 use rbc_node::{Register, RegisterError};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options};
-use rbc_types::VolumeId;
+use rbc_types::{SectorSize, VolumeId};
 
 use crate::access::{Access, EtcdFiles};
 use crate::blocking::block_on;
@@ -62,6 +62,7 @@ pub struct NewVolume {
     /// Names and addresses, at least one. The first is the first primary.
     pub nodes: Vec<(String, String)>,
     pub blocks: Option<u64>,
+    pub sector_size: SectorSize,
     pub f: usize,
     pub commit: Commit,
     /// The disk of every node.
@@ -103,7 +104,8 @@ pub fn create(volume: &NewVolume) -> anyhow::Result<NewFiles> {
     let mut id = VolumeId::default();
     getrandom::fill(&mut id.0).map_err(|error| anyhow!("no random bytes: {error}"))?;
     let names: Vec<_> = volume.nodes.iter().map(|(name, _)| name.clone()).collect();
-    let record = Record::new(id, volume.blocks, volume.f, volume.commit, names);
+    let mut record = Record::new(id, volume.blocks, volume.f, volume.commit, names);
+    record.set_sector_size(volume.sector_size);
     record.validate().map_err(usage)?;
 
     let (key, key_text) = match &volume.key_command {
@@ -227,6 +229,11 @@ fn render(volume: &NewVolume, files: &NewFiles, keys: &Keys) -> anyhow::Result<S
         }
     }
     text.extend(volume.etcd.user.iter().map(|user| format!("etcd_user = {}\n", quote(user))));
+    if !volume.sector_size.is_block() {
+        text +=
+            "\n# The ledger decides this too. `rbc recover` suggests it if the record is lost.\n";
+        text += &format!("sector_size = {}\n", volume.sector_size);
+    }
     text += "\n# Where each node listens. `rbc reconfigure` adds, moves and removes nodes.\n";
     for (name, address) in &volume.nodes {
         text += &format!("nodes.{} = {}\n", quote(name), quote(address));

@@ -45,6 +45,7 @@ pub fn serve(
         store: config.store_options(),
         engine: config.io,
         volume: config.name.clone(),
+        link: config.link.clone().unwrap_or_else(|| config.name.clone()),
         addresses: config.nodes.clone(),
         listen: config.listen.clone(),
         metrics: config.metrics.clone(),

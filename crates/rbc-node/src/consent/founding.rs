@@ -59,10 +59,13 @@ pub(super) async fn offer(
         ..Record::clone(&known)
     };
     record.set_nodes(nodes, leaving);
+    let last = if known.blocks.is_some() { known.sector_size } else { cx.settings.sector_size };
+    record.set_sector_size(terms.sector_size.unwrap_or(last));
     record.validate().map_err(|error| error.to_string())?;
     let silent = outage.disks.iter().filter(|disk| !disk.answered);
     outage.founding = Some(Founding {
         size: record.size() * BLOCK_BYTES,
+        sector_size: record.sector_size,
         f: record.f,
         commit: record.commit,
         nodes: record.nodes.iter().map(|node| node.name.clone()).collect(),

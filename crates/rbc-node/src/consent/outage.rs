@@ -1,7 +1,7 @@
 //! What an operator is shown before consenting, and the terms that they can state.
 
 use rbc_recovery::{Blocked, Candidate, Commit, NodeEntry, Record};
-use rbc_types::{Digest, WriteIndex};
+use rbc_types::{Digest, SectorSize, WriteIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::Probed;
@@ -41,6 +41,8 @@ pub struct DiskState {
 pub struct Founding {
     /// In bytes.
     pub size: u64,
+    #[serde(default)]
+    pub sector_size: SectorSize,
     pub f: usize,
     pub commit: Commit,
     pub nodes: Vec<String>,
@@ -57,6 +59,7 @@ pub struct Terms {
     /// The node whose disk to reopen from.
     pub from: Option<String>,
     pub blocks: Option<u64>,
+    pub sector_size: Option<SectorSize>,
     pub f: Option<usize>,
     pub commit: Option<Commit>,
     pub nodes: Option<Vec<NodeEntry>>,
@@ -64,7 +67,7 @@ pub struct Terms {
 
 impl Terms {
     pub(crate) fn are_for_a_founding(&self) -> bool {
-        self.blocks.is_some() || self.f.is_some() || self.commit.is_some() || self.nodes.is_some()
+        *self != Self { from: self.from.clone(), ..Self::default() }
     }
 }
 

@@ -12,6 +12,7 @@ use std::time::Duration;
 use rbc_recovery::Member;
 use rbc_types::{Backoff, Mutex};
 
+use super::volume::{MIN_PACE_BYTES_PER_SECOND, Pacer};
 use crate::context::Context;
 use crate::{CatchUp, CatchUpStatus, Peer, PeerError, Volume};
 
@@ -19,8 +20,6 @@ use crate::{CatchUp, CatchUpStatus, Peer, PeerError, Volume};
 /// than half of what writers may have outstanding.
 const SHORT_ROUND: Duration = Duration::from_millis(250);
 const SMALL_REMAINDER_BYTES: u64 = 2 << 20;
-/// Writers are never slowed below this.
-const MIN_PACE_BYTES_PER_SECOND: u64 = 256 << 10;
 /// The longest wait before another try with a node that keeps failing or dropping out.
 const MAX_RETRY: Duration = Duration::from_secs(30);
 
@@ -225,7 +224,8 @@ impl CatchUps {
     /// The slowest catch-up sets the pace.
     fn slow_writers(&self, name: &str, pace: Option<u64>) {
         self.note(name, |straggler| straggler.pace = pace);
-        self.volume.set_pace(self.stragglers.lock().values().filter_map(|it| it.pace).min());
+        let slowest = self.stragglers.lock().values().filter_map(|it| it.pace).min();
+        self.volume.set_pace(Pacer::CatchUp, slowest);
     }
 
     fn note(&self, name: &str, change: impl FnOnce(&mut Straggler)) {

@@ -3,9 +3,13 @@
 pub(crate) mod catch_up;
 mod departure;
 mod error_log;
+pub(crate) mod fill;
+mod job;
 pub(crate) mod lease;
 mod link;
+pub(crate) mod snapshot;
 mod stall;
+mod tap;
 mod upkeep;
 pub(crate) mod volume;
 

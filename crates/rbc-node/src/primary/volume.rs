@@ -23,6 +23,7 @@ use rbc_types::{
 };
 
 use super::error_log::ErrorLog;
+use super::tap::Tap;
 use crate::context::Context;
 use crate::flush_waits::Waiting;
 use crate::{Frame, WireBatch};
@@ -33,6 +34,8 @@ const LINGER: Duration = Duration::from_millis(3);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
 /// One look at the lease serves the reads of this long, so that they need no lock.
 const VOUCH_AHEAD: Duration = Duration::from_millis(10);
+/// Writers are never slowed below this.
+pub(super) const MIN_PACE_BYTES_PER_SECOND: u64 = 256 << 10;
 
 pub struct Volume {
     cx: Arc<Context>,
@@ -43,8 +46,10 @@ pub struct Volume {
     vouched_until: AtomicU64,
     window: Arc<Mutex<Window>>,
     state: Mutex<State>,
-    /// Slows writers so that a catch-up can overtake them.
+    /// Slows writers so that a catch-up or a snapshot can overtake them.
     pace: Throttle,
+    /// Held by a snapshot or a fill.
+    pub(super) job: Arc<tokio::sync::Mutex<()>>,
     /// An acknowledgement, an anchor or an activation came.
     progress: Signal,
     /// There is a batch to send, or credit to send it with.
@@ -66,6 +71,15 @@ struct State {
     recorded_blocks: u64,
     /// When the first write since the last checkpoint came.
     dirty_since: Option<Duration>,
+    /// What each [`Pacer`] asks for.
+    paces: [Option<u64>; 2],
+    tap: Option<Tap>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Pacer {
+    CatchUp,
+    Snapshot,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -107,9 +121,12 @@ impl Volume {
                 written_bytes: 0,
                 recorded_blocks: record.size(),
                 dirty_since: None,
+                paces: [None; 2],
+                tap: None,
             }),
             window,
             pace: Throttle::default(),
+            job: Arc::default(),
             progress: Signal::default(),
             outgoing: Signal::default(),
             anchor_wanted: Signal::default(),
@@ -168,8 +185,15 @@ impl Volume {
     }
 
     /// Holds writers to a rate, or lifts that.
-    pub(crate) fn set_pace(&self, bytes_per_second: Option<u64>) {
-        self.pace.set(bytes_per_second);
+    pub(super) fn set_pace(&self, pacer: Pacer, bytes_per_second: Option<u64>) {
+        let paces = &mut self.state.lock().paces;
+        paces[pacer as usize] = bytes_per_second;
+        self.pace.set(paces.iter().flatten().copied().min());
+    }
+
+    /// While there is a tap, it is given every batch.
+    pub(super) fn tap<T>(&self, work: impl FnOnce(&mut Option<Tap>) -> T) -> T {
+        work(&mut self.state.lock().tap)
     }
 
     pub(crate) fn blocks(&self) -> u64 {
@@ -345,6 +369,14 @@ impl Volume {
         })
     }
 
+    /// The same, as soon as writes are not held back.
+    pub(super) async fn cut_checkpoint(&self) -> Result<(), DeviceError> {
+        let cut = |state: &mut State| {
+            (!state.leader.is_paused()).then(|| drop(self.cut(state, Reason::Checkpoint)))
+        };
+        self.wait(&self.progress, cut).await
+    }
+
     /// The chores of one tick.
     pub(crate) fn tend(&self) {
         let dirty_since = self.state.lock().dirty_since;
@@ -449,6 +481,7 @@ impl Volume {
             state.dirty_since = None;
         }
         let batch = state.leader.cut(&self.cx.keys, checkpoint, &mut self.window.lock());
+        state.tap.iter_mut().for_each(|tap| tap.take(&batch));
         let flush = Flush { position: batch.position(), is_held: false };
         if reason == Reason::Flush && state.leader.barrier(flush) == Barrier::Disk {
             return (flush.position, Some(store.append_urgent(batch)));

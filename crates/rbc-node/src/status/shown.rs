@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rbc_recovery::Commit;
-use rbc_types::WriteIndex;
+use rbc_types::{SectorSize, SnapshotId, WriteIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::FlushWaitSeconds;
@@ -22,6 +22,12 @@ pub struct Status {
     /// The node that the ledger names as the primary.
     pub primary: Option<String>,
     pub size: Option<u64>,
+    pub sector_size: Option<SectorSize>,
+    /// Whether the volume is closed until a restore or an import has finished.
+    pub filling: bool,
+    /// The newest snapshot in any repository, and its time in seconds since 1970.
+    pub snapshot: Option<SnapshotId>,
+    pub snapshot_time: Option<u64>,
     pub f: Option<usize>,
     pub commit: Option<Commit>,
     /// Whether there are too few backups to vouch for a flush, so that the ledger must.

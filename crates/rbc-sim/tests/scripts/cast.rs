@@ -72,6 +72,7 @@ impl Cast {
             name: name.into(),
             nodes: Vec::new(),
             disk: name.into(),
+            sector_size: Default::default(),
             predecessor: None,
             policy: None,
             timeout: TIMEOUT,

@@ -1,0 +1,110 @@
+//! Which snapshots a repository has, and whether the ledger bears that out.
+
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, stream};
+use rbc_recovery::{Newest, Snapshots};
+use rbc_types::Digest;
+
+use crate::error::{Result, SnapshotError};
+use crate::{Name, Repository, Snapshot};
+
+const READS: usize = 16;
+
+#[derive(Debug, Default)]
+pub struct Catalog {
+    /// The oldest first.
+    pub snapshots: Vec<Snapshot>,
+    /// Manifests that do not open, and why.
+    pub unreadable: Vec<(Name, SnapshotError)>,
+    /// The one of `snapshots` that the ledger names.
+    pub proved: Option<Name>,
+    /// Manifests that the ledger has not taken. Their runs have failed, or are about to end.
+    pub(crate) unrecorded: Vec<Name>,
+}
+
+impl Repository {
+    /// The snapshot that must be among `names`, by a `ledger` that was read before they were listed.
+    pub(crate) fn newest(
+        &self,
+        (ledger, place): (&Snapshots, Digest),
+        names: &[Name],
+    ) -> Result<Option<Newest>> {
+        let is_here = |it: &&Newest| names.contains(&Name::of(self.volume(), it));
+        if let Some(own) = ledger.repositories.get(&place).filter(|own| !is_here(own)) {
+            return Err(SnapshotError::Hidden(own.id().to_string()));
+        }
+        // One repository can have several URLs.
+        Ok(ledger.repositories.values().filter(is_here).max_by_key(|it| it.number).copied())
+    }
+
+    /// With a `ledger` that has just been read, and this repository's place in it, it fails if the
+    /// newest snapshot is hidden. At a place that the ledger does not know, that is the newest of all.
+    pub async fn catalog(&self, ledger: Option<(&Snapshots, Digest)>) -> Result<Catalog> {
+        let names = Name::list(&*self.packs.objects, Some(self.volume())).await?;
+        let newest = ledger.map(|ledger| self.newest(ledger, &names)).transpose()?.flatten();
+        if let Some((ledger, place)) = ledger
+            && let Some(overall) = ledger.newest()
+            && !(ledger.repositories.contains_key(&place) || names.is_empty())
+            && newest != Some(overall)
+        {
+            return Err(SnapshotError::Hidden(overall.id().to_string()));
+        }
+        let proved = newest.map(|newest| Name::of(self.volume(), &newest));
+        let mut catalog = Catalog { proved, ..Catalog::default() };
+        let reads = Vec::from_iter(names.iter().map(|name| self.snapshot(*name)));
+        let read: Vec<_> = stream::iter(reads).buffered(READS).collect().await;
+        for (name, snapshot) in names.into_iter().zip(read) {
+            match snapshot {
+                Ok(it) if Some(name) == proved && Some(it.as_newest()) != newest => {
+                    return Err(SnapshotError::Hidden(name.id.to_string()));
+                }
+                Ok(snapshot) => catalog.snapshots.push(snapshot),
+                Err(error @ SnapshotError::Store(_)) => return Err(error),
+                Err(error) if Some(name) == proved => return Err(error),
+                Err(error) => catalog.unreadable.push((name, error)),
+            }
+        }
+        catalog.set_aside_unrecorded(ledger.map_or(0, |(ledger, _)| ledger.last));
+        Ok(catalog)
+    }
+}
+
+impl Catalog {
+    /// Of the snapshots, and then of those that do not open.
+    pub fn names(&self) -> impl Iterator<Item = Name> {
+        let unreadable = self.unreadable.iter().map(|(name, _)| *name);
+        self.snapshots.iter().map(Snapshot::name).chain(unreadable)
+    }
+
+    /// Whether it is the newest, which the next snapshot may build on.
+    pub fn must_keep(&self, name: Name) -> bool {
+        [self.snapshots.last().map(Snapshot::name), self.proved].contains(&Some(name))
+    }
+
+    /// `last` is the last run that the ledger knows of.
+    fn set_aside_unrecorded(&mut self, last: u32) {
+        // For each number, the one before it that has made a snapshot.
+        let manifests = self.snapshots.iter().map(|snapshot| &snapshot.manifest);
+        let mut gaps = BTreeMap::from_iter(manifests.map(|it| (it.number, it.previous)));
+        if let Some(proved) = self.proved.filter(|_| gaps.keys().all(|number| *number <= last)) {
+            gaps.insert(last.saturating_add(1), proved.number);
+        }
+        // From the top, because a manifest that is set aside says nothing of others.
+        let mut standing = u32::MAX;
+        for (number, previous) in gaps.clone().into_iter().rev() {
+            match number <= standing {
+                true => standing = previous,
+                false => drop(gaps.remove(&number)),
+            }
+        }
+        let is_in_gap = |name: Name| {
+            let next = gaps.range(name.number..).next();
+            next.is_some_and(|(number, previous)| *previous < name.number && name.number < *number)
+        };
+        let unrecorded = self.snapshots.extract_if(.., |it| is_in_gap(it.name()));
+        self.unrecorded.extend(unrecorded.map(|snapshot| snapshot.name()));
+        let unrecorded = self.unreadable.extract_if(.., |(name, _)| is_in_gap(*name));
+        self.unrecorded.extend(unrecorded.map(|(name, _)| name));
+    }
+}

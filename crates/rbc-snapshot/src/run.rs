@@ -1,0 +1,204 @@
+//! One attempt at a snapshot: it brings a tree in the repository to the volume's, and publishes it.
+
+use futures::future::{BoxFuture, try_join_all};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use rbc_crypto::Extent;
+use rbc_recovery::{Newest, Snapshots};
+use rbc_store::{PageId, Store};
+use rbc_types::{Digest, Mutex, RangeMap};
+use tokio::sync::Semaphore;
+
+use crate::error::{Result, SnapshotError};
+use crate::goal::{Goal, Want};
+use crate::manifest::Manifest;
+use crate::pack::run_folder;
+use crate::packer::{Kind, Packer};
+use crate::tree::{Child, Entry, Page};
+use crate::{Facts, Name, Repository, Snapshot};
+
+/// How many groups of 128 leaf pages are open at once, and how many pages have their blocks in memory (16 MiB).
+const GROUPS: usize = 16;
+const PAGES: usize = 32;
+/// A run clears away what this many runs before it have left. `prune` does the rest.
+const CLEARED_RUNS: u32 = 16;
+
+/// Where a run begins.
+pub struct Plan {
+    /// The ledger must give the run this number before anything is written or deleted.
+    pub number: u32,
+    /// What the ledger names as the repository's newest snapshot, under any URL.
+    pub replaces: Option<Newest>,
+    previous: u32,
+    root: Child,
+    names: Vec<Name>,
+}
+
+pub struct Run<'a> {
+    repository: &'a Repository,
+    plan: Plan,
+    packer: Packer<'a>,
+    pages: Semaphore,
+    root: Mutex<Child>,
+    progress: Mutex<f64>,
+}
+
+impl Repository {
+    /// With `is_full`, the snapshot shares nothing with others, and does not mind what they lack.
+    pub async fn plan(&self, ledger: &Snapshots, place: Digest, is_full: bool) -> Result<Plan> {
+        let names = Name::list(&*self.packs.objects, Some(self.volume())).await?;
+        let newest = match self.newest((ledger, place), &names) {
+            Err(_) if is_full => None,
+            newest => newest?,
+        };
+        let own = ledger.repositories.get(&place).copied();
+        let mut previous = own.into_iter().chain(newest).map(|it| it.number).max().unwrap_or(0);
+        // What the ledger cannot judge stays. It may be from before the ledger was founded anew.
+        let judged = if newest.is_some() { ledger.last } else { previous };
+        for name in names.iter().rev().take_while(|name| name.number > judged) {
+            match self.snapshot(*name).await {
+                Err(SnapshotError::Damaged(_) | SnapshotError::WrongKey(_)) if is_full => continue,
+                snapshot => previous = snapshot?.name().number,
+            }
+            break;
+        }
+        let root = match newest.filter(|newest| newest.number == previous && !is_full) {
+            Some(newest) => self.snapshot(Name::of(self.volume(), &newest)).await?.manifest.root,
+            None => Child::default(),
+        };
+        let number = ledger.last.max(previous).checked_add(1);
+        let used_up = || SnapshotError::Volume("the volume has used up its snapshots".into());
+        Ok(Plan { number: number.ok_or_else(used_up)?, replaces: newest, previous, root, names })
+    }
+
+    /// Deletes what the failed runs between `previous` and `next` have left, with their manifests among `names`.
+    pub(crate) async fn clear_runs(&self, previous: u32, next: u32, names: &[Name]) -> Result<()> {
+        let objects = &self.packs.objects;
+        for name in names.iter().filter(|name| previous < name.number && name.number < next) {
+            objects.delete(&name.path()).await?;
+        }
+        for run in previous.saturating_add(1).max(next.saturating_sub(CLEARED_RUNS))..next {
+            objects.clear(&run_folder(self.volume(), run)).await?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Run<'a> {
+    /// Call it once the ledger has given out the plan's number, so that no earlier run can succeed.
+    pub async fn begin(
+        repository: &'a Repository,
+        plan: Plan,
+        bytes_per_second: Option<u64>,
+    ) -> Self {
+        // A store may forbid deleting, and still take snapshots.
+        if let Err(error) = repository.clear_runs(plan.previous, plan.number, &plan.names).await {
+            tracing::warn!("what a failed snapshot has left stays in the repository: {error}");
+        }
+        let packer = Packer::new(repository, plan.number, bytes_per_second);
+        let (root, progress) = (Mutex::new(plan.root), Mutex::default());
+        Self { repository, plan, packer, pages: Semaphore::new(PAGES), root, progress }
+    }
+
+    pub fn added_bytes(&self) -> u64 {
+        self.packer.added_bytes()
+    }
+
+    /// How far the present step is, from 0 to 1.
+    pub fn progress(&self) -> f64 {
+        self.progress.lock().min(1.0)
+    }
+
+    /// Stores what differs from the checkpoint with this `root`, as far as that holds still.
+    pub async fn copy(&self, store: &Store, blocks: u64, root: Digest) -> Result<()> {
+        self.pursue(&Goal::Store(store, blocks), root).await
+    }
+
+    /// Stores `writes`, which are in their order.
+    pub async fn apply(&self, writes: Vec<Extent>) -> Result<()> {
+        let mut last = RangeMap::default();
+        writes.into_iter().for_each(|extent| last.insert(extent.blocks.clone(), extent));
+        self.pursue(&Goal::Writes(&last), Digest::default()).await
+    }
+
+    pub fn root(&self) -> Digest {
+        self.root.lock().hash()
+    }
+
+    /// Writes the manifest. The snapshot counts once the ledger has it.
+    pub async fn publish(&self, facts: Facts) -> Result<Snapshot> {
+        let (Plan { number, previous, .. }, root) = (&self.plan, *self.root.lock());
+        let (number, previous, added_bytes) = (*number, *previous, self.added_bytes());
+        self.repository.publish(&Manifest { number, previous, facts, added_bytes, root }).await
+    }
+
+    /// Deletes all that it has stored. The ledger must never have been asked to take it.
+    pub async fn discard(&self) -> Result<()> {
+        let (repository, number) = (self.repository, self.plan.number);
+        let names = Name::list(&*repository.packs.objects, Some(repository.volume())).await?;
+        repository.clear_runs(number - 1, number.saturating_add(1), &names).await
+    }
+
+    async fn pursue(&self, goal: &Goal<'_>, hash: Digest) -> Result<()> {
+        *self.progress.lock() = 0.0;
+        let have = *self.root.lock();
+        let root = match goal.want(PageId::ROOT, have, hash)? {
+            Want::Ready(root) => root,
+            Want::Changed(hash) => self.visit(goal, (PageId::ROOT, have, hash), 1.0).await?,
+        };
+        self.packer.flush().await?;
+        *self.root.lock() = root;
+        Ok(())
+    }
+
+    /// Returns the new subtree. It is a `share` of the progress, which its changed children divide.
+    fn visit<'b>(
+        &'b self,
+        goal: &'b Goal<'_>,
+        (id, have, hash): (PageId, Child, Digest),
+        share: f64,
+    ) -> BoxFuture<'b, Result<Child>> {
+        async move {
+            let packs = &self.repository.packs;
+            let mut children = have.children(packs).await?;
+            let mut changed = Vec::new();
+            for (id, want) in id.children().zip(goal.children(id, &children, hash).await?) {
+                match want {
+                    Want::Ready(child) => children[id.entry()] = child,
+                    Want::Changed(hash) => changed.push((id, children[id.entry()], hash)),
+                }
+            }
+            let share = share / changed.len().max(1) as f64;
+            let new: Vec<Child> = if id.level() == 1 {
+                let old = Vec::from_iter(changed.iter().map(|(_, have, _)| *have));
+                let pages = changed.iter().zip(Page::read_all(packs, &old).await?);
+                let edits = pages.map(|(subtree, page)| self.edit(goal, *subtree, page, share));
+                try_join_all(Vec::from_iter(edits)).await?
+            } else {
+                let visits = Vec::from_iter(changed.iter().map(|it| self.visit(goal, *it, share)));
+                let at_once = if id.level() == 2 { GROUPS } else { 1 };
+                stream::iter(visits).buffered(at_once).try_collect().await?
+            };
+            changed.iter().zip(new).for_each(|((id, ..), new)| children[id.entry()] = new);
+            have.with_children(&self.packer, &children).await
+        }
+        .boxed()
+    }
+
+    async fn edit(
+        &self,
+        goal: &Goal<'_>,
+        (id, have, hash): (PageId, Child, Digest),
+        mut page: Page,
+        share: f64,
+    ) -> Result<Child> {
+        let _page = self.pages.acquire().await;
+        let edits = Box::pin(goal.edits(id, page.entries(), hash)).await?;
+        let blocks = Vec::from_iter(edits.iter().filter_map(|(_, _, sealed)| sealed.as_deref()));
+        let mut blobs = self.packer.add(Kind::Blocks, &blocks).await?.into_iter();
+        for (block, leaf, sealed) in edits {
+            page.set(block, Entry::new(leaf, sealed.and_then(|_| blobs.next())));
+        }
+        *self.progress.lock() += share;
+        have.with_page(&self.packer, &page).await
+    }
+}
