@@ -106,6 +106,15 @@ fn queue(device: &str, setting: &str) -> String {
     fs::read_to_string(format!("/sys/block/{}/queue/{setting}", &device[5..])).unwrap()
 }
 
+/// Its one partition begins inside a block.
+fn write_gpt(disk: &str) {
+    let mut sfdisk = Command::new("sfdisk");
+    let sfdisk = sfdisk.args(["-q", "--no-reread", "--no-tell-kernel", disk]);
+    let mut sfdisk = sfdisk.stdin(Stdio::piped()).spawn().unwrap();
+    sfdisk.stdin.take().unwrap().write_all(b"label: gpt\nfirst-lba: 34\n63,,\n").unwrap();
+    assert!(sfdisk.wait().unwrap().success());
+}
+
 fn disks_that_need_them_import_and_mount() {
     let spec = |init| Spec { mebibytes: 320, via: Some("loop"), init, ..small(&["a"]) };
     let (large, folder) = (Cluster::start(spec(&[])), tempfile::tempdir().unwrap());
@@ -121,17 +130,14 @@ fn disks_that_need_them_import_and_mount() {
             .unwrap();
         let disk = LoopDisk::over(&image);
         if !partition.is_empty() {
-            let mut sfdisk = Command::new("sfdisk");
-            let sfdisk = sfdisk.args(["-q", "--no-reread", "--no-tell-kernel", &disk.0]);
-            let mut sfdisk = sfdisk.stdin(Stdio::piped()).spawn().unwrap();
-            // It begins inside a block.
-            sfdisk.stdin.take().unwrap().write_all(b"label: gpt\nfirst-lba: 34\n63,,\n").unwrap();
-            assert!(sfdisk.wait().unwrap().success());
-            sh(&format!("partx --add {}", disk.0));
+            write_gpt(&disk.0);
         }
         let inside = |device: &str| {
             let inside = format!("{device}{partition}");
-            eventually("the partition is there", || fs::metadata(&inside).ok());
+            // Not every kernel reads partition tables itself.
+            if fs::metadata(&inside).is_err() {
+                sh(&format!("partx --add {device}"));
+            }
             inside
         };
         sh(&format!("mkfs.{kind} -q {options} {}", inside(&disk.0)));
@@ -161,11 +167,17 @@ fn disks_that_need_them_import_and_mount() {
 
 fn ublk_and_the_kernels_nbd_client_have_them() {
     let mut cluster = Cluster::start(Spec { via: Some("ublk"), ..small(&["a"]) });
+    let image = cluster.path("image");
+    File::create(&image).unwrap().set_len(8 << 20).unwrap();
+    write_gpt(image.to_str().unwrap());
+    cluster.rbc("a", &["import", "image"]).ok();
     let device = cluster.device("a");
+    let partition = format!("{device}p1");
+    eventually("the kernel has found the partition", || fs::metadata(&partition).ok());
     let sizes = ["logical", "physical"].map(|it| queue(&device, &format!("{it}_block_size")));
     assert_eq!(sizes, ["512\n", "4096\n"]);
-    sh(&format!("mkfs.ext4 -q -b 1024 {device} 8M"));
-    let mount = Mount::new(&device, cluster.path("mnt"));
+    sh(&format!("mkfs.ext4 -q -b 1024 {partition}"));
+    let mount = Mount::new(&partition, cluster.path("mnt"));
     fs::write(mount.0.join("file"), noise(1, 70_001)).unwrap();
     drop(mount);
     cluster.detach("a");
@@ -176,10 +188,12 @@ fn ublk_and_the_kernels_nbd_client_have_them() {
     let connected = sh(&format!("nbd-client -unix {socket}"));
     let device = connected.split_whitespace().find(|word| word.starts_with("/dev/")).unwrap();
     assert_eq!(queue(device, "logical_block_size"), "512\n");
-    let mount = Mount::new(device, cluster.path("mnt"));
+    let partition = format!("{device}p1");
+    sh(&format!("blockdev --rereadpt {device}"));
+    let mount = Mount::new(&partition, cluster.path("mnt"));
     assert!(fs::read(mount.0.join("file")).unwrap() == noise(1, 70_001));
     fs::write(mount.0.join("more"), noise(2, 1025)).unwrap();
     drop(mount);
-    check_file_system("ext4", device);
+    check_file_system("ext4", &partition);
     sh(&format!("nbd-client -d {device}"));
 }

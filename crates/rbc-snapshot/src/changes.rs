@@ -1,6 +1,6 @@
 //! Reading a snapshot, whole or as its difference from another.
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, try_join_all};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rbc_crypto::Leaf;
@@ -13,7 +13,7 @@ use crate::tree::{Child, Entry, Page};
 use crate::{Repository, Snapshot};
 
 /// How many groups' pages, and how many chunks of blocks, are read ahead.
-const GROUPS: usize = 4;
+const GROUPS: usize = 8;
 const CHUNKS: usize = 6;
 
 pub enum Change {
@@ -50,8 +50,10 @@ impl Repository {
         let plan = move |(nth, group): (usize, Group)| {
             self.steps(group, overlap(&blocks, &group.0.span()), size, (nth + 1) as f64 / count)
         };
-        let steps = stream::iter(groups.into_iter().enumerate()).map(plan).buffered(GROUPS);
-        let steps = steps.map_ok(|steps| stream::iter(steps).map(Ok)).try_flatten();
+        // Plans are not polled while the chunks are full, so none may be under way then, and hold a request.
+        let plans = stream::iter(groups.into_iter().enumerate()).map(plan).chunks(GROUPS);
+        let steps = plans.then(try_join_all).map_ok(|all| stream::iter(all.into_iter().flatten()));
+        let steps = steps.map_ok(|steps| steps.map(Ok)).try_flatten();
         let changes = steps.map_ok(|step| self.carry_out(step)).try_buffered(CHUNKS);
         Ok(changes.map_ok(|changes| stream::iter(changes).map(Ok)).try_flatten().boxed())
     }
