@@ -47,6 +47,7 @@ pub(crate) fn grow(target: &Target, blocks: Option<u64>) -> anyhow::Result<()> {
     let Grown(blocks, online) = rbc_config::grow(target, blocks)?;
     let next = match (status.node.size == Some(blocks * rbc_types::BLOCK_BYTES), online) {
         (true, _) => "That is what it had; enlarge every node's disk first.",
+        (false, _) if status.node.filling => "Now go on with the restore or the import.",
         (false, true) => {
             "Now grow the file system. An NBD client sees the size when it reconnects."
         }

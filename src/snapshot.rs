@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use indicatif::BinaryBytes;
-use rbc_config::{Bucket, Config, Library, Target, Watcher, Which};
+use rbc_config::{Bucket, Config, Library, Target, Watcher, Which, usage};
 use rbc_node::{SnapshotOrder, SnapshotProgress};
 use rbc_snapshot::{Pruned, Repository, Retention, Snapshot, SnapshotError, Verifier};
 use rbc_types::BLOCK_BYTES;
@@ -47,8 +47,9 @@ pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Re
             let (note, bytes_per_second) = (note.unwrap_or_default(), rate.filter(|it| *it > 0));
             let order =
                 SnapshotOrder { note, bytes_per_second, is_full: full, ..Default::default() };
+            let retention = retention(keep)?;
             create(&common.target(node)?, repo.clone(), order).await?;
-            let Some(retention) = retention(keep) else { return Ok(()) };
+            let Some(retention) = retention else { return Ok(()) };
             let pruned = async { own(common, repo)?.prune(Some(retention), &[], false).await };
             let pruned = pruned.await.context("the snapshot is taken, but pruning has failed")?;
             writeln!(Stderr, "{}", summary(&pruned)).ok();
@@ -56,7 +57,7 @@ pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Re
         SnapshotCommand::List { source, json, .. } => list(&near(common, source)?, json).await?,
         SnapshotCommand::Verify { id, source, .. } => verify(&near(common, source)?, id).await?,
         SnapshotCommand::Prune { repo, keep, remove, dry_run, .. } => {
-            let pruned = own(common, repo)?.prune(retention(keep), &remove, dry_run).await?;
+            let pruned = own(common, repo)?.prune(retention(keep)?, &remove, dry_run).await?;
             let verb = if dry_run { "Would remove" } else { "Removed" };
             pruned.removed.iter().for_each(|name| say!("{verb} {}.", name.id));
             if !dry_run {
@@ -107,10 +108,16 @@ fn near(common: &Common, source: SourceArgs) -> anyhow::Result<Library> {
     if names_one { far(source) } else { own(common, source.repo) }
 }
 
-fn retention(keep: KeepArgs) -> Option<Retention> {
+fn retention(keep: KeepArgs) -> anyhow::Result<Option<Retention>> {
     let counts = [keep.keep, keep.keep_daily, keep.keep_weekly, keep.keep_monthly];
-    let [last, daily, weekly, monthly] = counts.map(Option::unwrap_or_default);
-    counts.iter().any(Option::is_some).then_some(Retention { last, daily, weekly, monthly })
+    let [last, daily, weekly, monthly] = counts.map(|count| count.flatten().unwrap_or(0));
+    let retention = Retention { last, daily, weekly, monthly };
+    match counts.iter().flatten().any(Option::is_some) {
+        true if retention == Retention::default() => Err(usage(
+            "with every --keep option and RBC_KEEP variable at 0, only the newest snapshot would stay; write --keep 1 for that, or leave them out to keep all",
+        )),
+        is_given => Ok(is_given.then_some(retention)),
+    }
 }
 
 fn describe(snapshot: &Snapshot) -> String {
@@ -214,6 +221,7 @@ async fn verify(library: &Library, which: Option<Which>) -> anyhow::Result<()> {
                 Err(error @ SnapshotError::Store(_)) => {
                     return Err(error).context(format!("cannot verify {}", snapshot.name().id));
                 }
+                Err(gone @ SnapshotError::Gone(_)) if snapshots.len() > 1 => warn!("{gone}"),
                 Err(error) => failures.push((snapshot.name(), error)),
             }
         }

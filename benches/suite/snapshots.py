@@ -145,7 +145,11 @@ def _memory(rig: Rig) -> float:
     for words in (["create"], ["verify"], ["prune", "--keep=1"]):
         commands.append(_peak(_snapshot(volume, repo, *words)))
     volume.check()
-    return (process_figure(node, "status", "VmHWM") - own + max(commands)) / KIB
+    grown = process_figure(node, "status", "VmHWM") - own
+    target = Volume(rig, TIB, None, Setup(sparse=True))
+    target.open()
+    restore = _snapshot(target, repo, "restore", "latest", "--source-config", volume.config)
+    return max(grown + max(commands), _peak(restore)) / KIB
 
 
 def _peak(command: Sequence[Word]) -> int:

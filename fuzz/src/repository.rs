@@ -9,7 +9,7 @@ use rbc_recovery::Snapshots;
 use rbc_sim::SimObjects;
 use rbc_snapshot::{Change, Repository, SnapshotError, Verifier};
 use rbc_testkit::{SimRuntime, simulate};
-use rbc_types::{BLOCK, Digest, Plaintext};
+use rbc_types::{BLOCK, Ballot, Digest, Plaintext};
 
 use crate::{KEYS, edited};
 
@@ -19,7 +19,7 @@ const SLOT_BYTES: u32 = 4112;
 
 /// Run 1, and a salt.
 fn pack_id(salt: u8) -> Vec<u8> {
-    [&1u32.to_le_bytes()[..], &[salt; 12]].concat()
+    [&1u64.to_le_bytes()[..], &[salt; 12]].concat()
 }
 
 fn envelope(magic: &[u8], plain: &[u8]) -> Vec<u8> {
@@ -60,14 +60,14 @@ fn sample(mut edit: impl FnMut(Vec<u8>) -> Vec<u8>) -> SimObjects {
     let thinned = [&(table.len() as u32).to_le_bytes()[..], &table, &blocks[SLOT_BYTES as usize..]];
     let [zero, blocks] = [0u64, 2].map(u64::to_le_bytes);
     let facts = [&zero[..], &one, b"n", &blocks, &4096u32.to_le_bytes(), &zero, &zero].concat();
-    let manifest = edit([&one[..], &[0; 4], &facts, &zero, &hash, &[1], &blob].concat());
+    let manifest = edit([&1u64.to_le_bytes()[..], &facts, &zero, &hash, &[1], &blob].concat());
     let manifest = envelope(b"rbc snap", &manifest);
     let (volume, id) = (KEYS.volume, hex::encode(&sha256(&manifest).0[..16]));
     let objects = SimObjects::default();
     objects.0.lock().extend([
-        (format!("packs/{volume}/0000000001/{}.1", "01".repeat(12)), thinned.concat().into()),
-        (format!("packs/{volume}/0000000001/{}", "02".repeat(12)), tree.into()),
-        (format!("snapshots/{volume}/0000000001-{id}"), manifest.into()),
+        (format!("packs/{volume}/0000000000000001/{}.1", "01".repeat(12)), thinned.concat().into()),
+        (format!("packs/{volume}/0000000000000001/{}", "02".repeat(12)), tree.into()),
+        (format!("snapshots/{volume}/0000000000000001-{id}"), manifest.into()),
     ]);
     objects
 }
@@ -82,7 +82,7 @@ pub fn repository(input: &[u8]) -> bool {
     let repository = Repository::new(Arc::new(objects), KEYS.clone(), SimRuntime::new(0));
     simulate(async {
         let (ledger, before) = (Snapshots::default(), read(&repository).await);
-        repository.plan(&ledger, Digest::default(), false).await.ok();
+        repository.plan((&ledger, Digest::default()), Ballot(1), false).await.ok();
         let catalog = repository.catalog(None).await.expect("the store answers");
         repository.prune(&ledger, &catalog, &BTreeSet::new()).await.ok();
         assert!(before.is_err() || read(&repository).await == before, "prune has harmed it");

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use clap::builder::BoolishValueParser;
 use clap::{Args, Subcommand};
 use rbc_config::{RepoUrl, Which, parse_note, parse_rate};
 
@@ -21,7 +20,7 @@ pub(crate) enum SnapshotCommand {
         #[arg(long, value_name = "TEXT", value_parser = parse_note, allow_hyphen_values = true)]
         note: Option<String>,
         /// Store at most this many bytes per second, such as 50M [default: no limit]
-        #[arg(long, env = "RBC_SNAPSHOT_RATE", value_name = "SIZE", value_parser = parse_rate)]
+        #[arg(long, env = "RBC_SNAPSHOT_RATE", value_name = "SIZE", value_parser = parse_limit)]
         rate: Option<u64>,
         /// Store every block anew, as after damage to the repository
         #[arg(long)]
@@ -110,7 +109,7 @@ pub(crate) struct RepoArgs {
     #[arg(long, env = "RBC_REPO", value_name = "URL")]
     pub(crate) repo: RepoUrl,
     /// Without credentials in the environment, ask the cloud's metadata service for this machine's
-    #[arg(long, env = "RBC_INSTANCE_CREDENTIALS", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "RBC_INSTANCE_CREDENTIALS", value_parser = parse_switch)]
     pub(crate) instance_credentials: bool,
 }
 
@@ -129,15 +128,34 @@ pub(crate) struct SourceArgs {
 #[derive(Args)]
 pub(crate) struct KeepArgs {
     /// Keep the newest N snapshots, and remove those that no such option keeps
-    #[arg(long, env = "RBC_KEEP", value_name = "N")]
-    pub(crate) keep: Option<usize>,
+    #[arg(long, env = "RBC_KEEP", value_name = "N", value_parser = parse_count)]
+    pub(crate) keep: Option<Count>,
     /// Keep the newest of each of the last N days that have one, in UTC
-    #[arg(long, env = "RBC_KEEP_DAILY", value_name = "N")]
-    pub(crate) keep_daily: Option<usize>,
+    #[arg(long, env = "RBC_KEEP_DAILY", value_name = "N", value_parser = parse_count)]
+    pub(crate) keep_daily: Option<Count>,
     /// The same for weeks, which begin on Monday
-    #[arg(long, env = "RBC_KEEP_WEEKLY", value_name = "N")]
-    pub(crate) keep_weekly: Option<usize>,
+    #[arg(long, env = "RBC_KEEP_WEEKLY", value_name = "N", value_parser = parse_count)]
+    pub(crate) keep_weekly: Option<Count>,
     /// The same for months
-    #[arg(long, env = "RBC_KEEP_MONTHLY", value_name = "N")]
-    pub(crate) keep_monthly: Option<usize>,
+    #[arg(long, env = "RBC_KEEP_MONTHLY", value_name = "N", value_parser = parse_count)]
+    pub(crate) keep_monthly: Option<Count>,
+}
+
+/// A variable that is empty counts as not set.
+type Count = Option<usize>;
+
+fn parse_count(text: &str) -> Result<Count, std::num::ParseIntError> {
+    Some(text.trim()).filter(|text| !text.is_empty()).map(str::parse).transpose()
+}
+
+fn parse_limit(text: &str) -> Result<u64, String> {
+    if text.trim().is_empty() { Ok(0) } else { parse_rate(text) }
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "yes" | "true" | "on" | "1" => Ok(true),
+        "no" | "false" | "off" | "0" | "" => Ok(false),
+        _ => Err("write yes or no"),
+    }
 }

@@ -15,6 +15,7 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
         a_restore_fills_only_a_new_volume_that_suits_it,
         more_brings_a_closed_volume_forward_by_the_difference,
+        a_record_from_during_a_fill_does_not_bring_it_back,
         an_import_skips_zeros_and_refuses_what_is_no_raw_image,
     );
     crate::tests!(suite, &[Need::Loop];
@@ -93,12 +94,31 @@ fn more_brings_a_closed_volume_forward_by_the_difference() {
     assert!(contents(&mut late.client("a")) == contents(&mut client));
 }
 
+fn a_record_from_during_a_fill_does_not_bring_it_back() {
+    let (source, repo, mut target) = (single(32), Repo::new(), single(32));
+    source.client("a").write(0, &noise(1, MIB), false).unwrap();
+    repo.create(&source, "a");
+    Ran::of(&mut repo.restore(&source, &target, "latest --more")).ok();
+    let [ledger, saved] = ["ledger", "saved"].map(|name| target.path(name));
+    sh(&format!("cp -a {} {}", ledger.display(), saved.display()));
+    Ran::of(&mut repo.restore(&source, &target, "latest")).ok();
+    target.client("a").write(0, &[7; 4096], true).unwrap();
+    target.stop("a");
+    fs::remove_dir_all(&ledger).and_then(|()| fs::rename(&saved, &ledger)).unwrap();
+    target.serve_closed("a");
+    assert!(target.accept("a", "")["warnings"].to_string().contains("a restore or an import"));
+    assert_eq!(target.client("a").read(0, 4096).unwrap(), [7; 4096]);
+    Ran::of(&mut repo.restore(&source, &target, "latest")).fails(1, "holds data");
+}
+
 fn an_import_skips_zeros_and_refuses_what_is_no_raw_image() {
     let cluster = single(128);
     let (path, before) = (cluster.path("-an image"), allocated(&cluster));
     let import = || Ran::of(cluster.command("a").args(["import", "--", "-an image"]));
     import().fails(2, "No such file");
-    for (bytes, message) in [(&b""[..], "empty"), (b"QFI\xfb\0\0\0\x03", "not raw")] {
+    for (bytes, message) in
+        [(&b""[..], "empty"), (b"QFI\xfb\0\0\0\x03", "not raw"), (b"\x1f\x8b\x08\0", "not raw")]
+    {
         fs::write(&path, bytes).unwrap();
         import().fails(2, message);
     }
@@ -178,7 +198,6 @@ fn a_restore_resumes_after_a_crash_even_towards_a_later_snapshot() {
     }
 }
 
-/// The procedure in `docs/snapshots.md`.
 fn a_volume_with_a_new_key_takes_over_the_link() {
     let spec = || Spec { nodes: &["a"], via: Some("loop"), ..Spec::default() };
     let (mut old, repo) = (Cluster::start(spec()), Repo::new());

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rbc_types::BLOCK;
@@ -20,6 +22,8 @@ pub(crate) fn add(suite: &mut Suite) {
         a_kill_harms_only_its_own_and_prune_is_safe_beside_it,
         damage_in_the_repository_is_found_and_can_be_left_behind,
         a_damaged_block_comes_from_the_backup_or_fails_it,
+        copies_and_merges_of_repositories_lose_nothing,
+        a_ledger_that_has_gone_back_costs_no_snapshot,
         they_outlive_the_record_and_need_no_node,
     );
     crate::tests!(suite, &[Need::Root]; a_full_store_loses_nothing);
@@ -169,10 +173,16 @@ fn a_kill_harms_only_its_own_and_prune_is_safe_beside_it() {
 
     let mut create = half_way(&cluster);
     while create.0.try_wait().unwrap().is_none() {
+        let rival = Background::start(&mut repo.command(&cluster, "a", "prune"));
         repo.run(&cluster, "prune --keep 1").ok();
+        rival.finish().ok();
     }
     let last = create.finish().ok();
-    repo.run(&cluster, "prune --keep 0").ok();
+    repo.run(&cluster, "prune --keep-weekly 0").fails(2, "only the newest");
+    Ran::of(
+        repo.command(&cluster, "a", "prune").envs([("RBC_KEEP", "1\r"), ("RBC_KEEP_DAILY", "")]),
+    )
+    .ok();
     assert!(repo.bytes() < alone * 11 / 10, "{} bytes, and {alone} are needed", repo.bytes());
     assert!(repo.export(&cluster, last.trim_end()) == contents(&mut cluster.client("a")));
 }
@@ -195,6 +205,19 @@ fn damage_in_the_repository_is_found_and_can_be_left_behind() {
     repo.run(&cluster, &format!("prune --remove {damaged}")).ok();
     repo.run(&cluster, "verify").ok();
     assert!(!largest.exists());
+
+    // As a bucket's rule for expiry would.
+    let (older, before) = (repo.ids(&cluster).remove(0), files(&repo.folder()));
+    for file in before.iter().filter(|file| file.metadata().unwrap().len() > MIB as u64) {
+        fs::remove_file(file).unwrap();
+    }
+    repo.run(&cluster, "create").fails(1, "is missing; put back what it had, or use --full");
+    repo.run(&cluster, "create --full").ok();
+    before.iter().filter(|file| file.exists()).for_each(|file| fs::write(file, "").unwrap());
+    repo.run(&cluster, "list").fails(1, "is not what was written");
+    repo.run(&cluster, "prune").fails(1, "--remove");
+    repo.run(&cluster, &format!("prune --remove {older}")).ok();
+    repo.run(&cluster, "verify").ok();
 }
 
 fn a_damaged_block_comes_from_the_backup_or_fails_it() {
@@ -211,6 +234,54 @@ fn a_damaged_block_comes_from_the_backup_or_fails_it() {
     assert_eq!((repo.ids(&cluster), repo.bytes()), (vec![first], before));
 }
 
+/// Adds all that is in `folder` to `repo`.
+fn copy(folder: &Path, repo: &Repo) {
+    succeed(Command::new("cp").arg("-a").arg(folder.join(".")).arg(repo.folder()));
+}
+
+fn copies_and_merges_of_repositories_lose_nothing() {
+    let ((cluster, old), new, half) = (written(), Repo::new(), Repo::new());
+    let mut ids = vec![old.create(&cluster, "a"), old.create(&cluster, "a")];
+    fs::create_dir(half.folder()).unwrap();
+    succeed(Command::new("cp").arg("-a").arg(old.folder().join("packs")).arg(half.folder()));
+    let before = half.bytes();
+    ["list", "prune"].iter().for_each(|words| half.run(&cluster, words).fails(3, "lacks snapshot"));
+    assert_eq!(half.bytes(), before);
+    copy(&old.folder(), &half);
+    half.run(&cluster, "create --full").ok();
+    assert_eq!(old.ids(&cluster), ids);
+
+    write(&cluster, "a", 2, 1);
+    ids.push(new.create(&cluster, "a"));
+    copy(&old.folder(), &new);
+    ids.push(new.run(&cluster, "create --keep 100").ok().trim_end().to_owned());
+    assert_eq!(new.ids(&cluster), ids);
+    new.run(&cluster, "verify").ok();
+}
+
+fn a_ledger_that_has_gone_back_costs_no_snapshot() {
+    let (mut cluster, repo) =
+        (Cluster::start(Spec { nodes: &["a"], ..Spec::default() }), Repo::new());
+    write(&cluster, "a", 1, 12);
+    let mut ids = vec![repo.create(&cluster, "a")];
+    let [ledger, saved] = ["ledger", "saved"].map(|name| cluster.path(name));
+    succeed(Command::new("cp").arg("-a").args([&ledger, &saved]));
+    write(&cluster, "a", 2, 12);
+    ids.extend([repo.create(&cluster, "a"), repo.create(&cluster, "a")]);
+    cluster.stop("a");
+    fs::remove_dir_all(&ledger).and_then(|()| fs::rename(&saved, &ledger)).unwrap();
+    cluster.serve("a");
+    cluster.protected("a");
+    let running = || record::json(&cluster)["snapshots"]["running"].as_u64();
+    let killed = Background::start(&mut repo.command(&cluster, "a", "create --rate 100K"));
+    eventually("the run has begun", running);
+    drop(killed);
+    assert!(repo.run(&cluster, "verify latest").ok().contains(&ids[2]));
+    ids.push(repo.run(&cluster, "create --keep 100").ok().trim_end().to_owned());
+    assert_eq!(repo.ids(&cluster), ids);
+    repo.run(&cluster, "verify").ok();
+}
+
 fn they_outlive_the_record_and_need_no_node() {
     let (mut cluster, repo) = written();
     let mut ids = vec![repo.create(&cluster, "a"), repo.create(&cluster, "a")];
@@ -225,17 +296,22 @@ fn they_outlive_the_record_and_need_no_node() {
     cluster.accept("a", "--size 32M");
     cluster.protected("a");
     repo.run(&cluster, "verify latest").fails(3, "cannot prove");
+    // Numbers rise across the founding, even in a repository that shows none of the old ones.
+    let other = Repo::new();
+    ids.push(other.create(&cluster, "a"));
+    copy(&other.folder(), &repo);
+    assert!(repo.run(&cluster, "verify latest").ok().contains(&ids[2]));
     ids.push(repo.create(&cluster, "a"));
     assert_eq!(repo.ids(&cluster), ids);
     repo.run(&cluster, "verify").ok();
-    repo.run(&cluster, "create --keep 1").fails(0, "Removed 3 snapshot(s)");
+    repo.run(&cluster, "create --keep 1").fails(0, "Removed 4 snapshot(s)");
 }
 
 fn a_full_store_loses_nothing() {
     let (cluster, repo) = written();
     fs::create_dir(repo.folder()).unwrap();
     let mount = ["-t", "tmpfs", "-o", "size=36M", "tmpfs"];
-    succeed(std::process::Command::new("mount").args(mount).arg(repo.folder()));
+    succeed(Command::new("mount").args(mount).arg(repo.folder()));
     let _mount = Mount(repo.folder());
     let (first, image) = (repo.create(&cluster, "a"), contents(&mut cluster.client("a")));
     write(&cluster, "a", 2, 24);

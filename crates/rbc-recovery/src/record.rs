@@ -521,9 +521,9 @@ impl Record {
         self.active =
             Some(Configuration { primary: nobody, backups: Vec::new(), f: self.f, anchor });
         self.rollbacks.push(Rollback { anchor, position, held });
-        // The lost record may have known of later snapshots, and of later writes.
-        self.snapshots = Snapshots { last: self.snapshots.last, ..Snapshots::default() };
-        self.filling = self.filling.map(|_| Filling::default());
+        // The lost record may have known of later snapshots, and a fill may have ended long ago.
+        (self.snapshots, self.filling) = Default::default();
+        self.name_features();
     }
 
     /// Whether it has not been opened since [`Record::found`].

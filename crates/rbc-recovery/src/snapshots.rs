@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rbc_types::{Digest, SnapshotId};
+use rbc_types::{Ballot, Digest, SnapshotId};
 use serde::{Deserialize, Serialize};
 
 use crate::RecordError;
@@ -14,9 +14,9 @@ const MAX_REPOSITORIES: usize = 32;
 #[serde(deny_unknown_fields)]
 pub struct Snapshots {
     /// The number of the last run that has begun, in any repository.
-    pub last: u32,
+    pub last: u64,
     /// The only run that may yet make a snapshot, besides those that have not begun.
-    pub running: Option<u32>,
+    pub running: Option<u64>,
     /// By *place*, which is the hash of a URL.
     pub repositories: BTreeMap<Digest, Newest>,
 }
@@ -25,7 +25,7 @@ pub struct Snapshots {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Newest {
-    pub number: u32,
+    pub number: u64,
     /// Of its manifest.
     pub hash: Digest,
     /// Seconds since 1970, by the host's clock.
@@ -48,8 +48,21 @@ impl Snapshots {
         self.repositories.values().max_by_key(|newest| newest.number).copied()
     }
 
+    /// For a run in `ballot`, after any that is `seen` in its repository. Ballots rise even if the
+    /// record is lost, so a later snapshot has a higher number in any repository.
+    pub fn next_number(&self, ballot: Ballot, seen: u64) -> Option<u64> {
+        self.last.max(seen).max(ballot.number().checked_mul(1 << 32)?).checked_add(1)
+    }
+
+    /// The last run, if it has ended without becoming any repository's newest.
+    pub fn failed(&self) -> Option<u64> {
+        let has_failed =
+            self.running.is_none() && self.newest().is_none_or(|it| it.number < self.last);
+        Some(self.last).filter(|last| has_failed && *last > 0)
+    }
+
     /// Gives `number` to a run that was planned on `seen`, and so ends any other.
-    pub fn begin(&mut self, number: u32, seen: &Self) -> Result<(), RecordError> {
+    pub fn begin(&mut self, number: u64, seen: &Self) -> Result<(), RecordError> {
         let is_free = number > self.last || self.running == Some(number);
         if !is_free || self.repositories != seen.repositories {
             return Err(RecordError::Invalid("another snapshot has just been taken".into()));
@@ -58,7 +71,7 @@ impl Snapshots {
         Ok(())
     }
 
-    pub fn abandon(&mut self, number: u32) {
+    pub fn abandon(&mut self, number: u64) {
         self.running.take_if(|running| *running == number);
     }
 

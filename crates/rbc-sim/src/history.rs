@@ -111,7 +111,13 @@ impl Era {
         let (began, ended) = (before.unwrap_or(0), after.or(Some(self.clock + 1)));
         let read =
             |&(block, value)| Operation { block, value, kind: Kind::Snapshot, began, ended, index };
-        self.operations.extend(values.iter().map(read));
+        // Each read beside the others doubles the search, and an idle volume has many that are alike.
+        let alike =
+            self.operations.iter().filter(|it| it.kind == Kind::Snapshot && it.began == began);
+        let known = BTreeSet::from_iter(alike.map(|it| (it.block, it.value, it.ended)));
+        let reads =
+            values.iter().filter(|(block, value)| !known.contains(&(*block, *value, ended)));
+        self.operations.extend(reads.map(read));
     }
 
     pub(crate) fn flushed(&mut self, Moment(began): Moment) {

@@ -1,7 +1,5 @@
 //! Which snapshots a repository has, and whether the ledger bears that out.
 
-use std::collections::BTreeMap;
-
 use futures::{StreamExt, stream};
 use rbc_recovery::{Newest, Snapshots};
 use rbc_types::Digest;
@@ -13,14 +11,12 @@ const READS: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Catalog {
-    /// The oldest first.
+    /// The oldest first. One whose run has failed at its very end is whole, and is among them.
     pub snapshots: Vec<Snapshot>,
     /// Manifests that do not open, and why.
     pub unreadable: Vec<(Name, SnapshotError)>,
     /// The one of `snapshots` that the ledger names.
     pub proved: Option<Name>,
-    /// Manifests that the ledger has not taken. Their runs have failed, or are about to end.
-    pub(crate) unrecorded: Vec<Name>,
 }
 
 impl Repository {
@@ -45,7 +41,7 @@ impl Repository {
         let newest = ledger.map(|ledger| self.newest(ledger, &names)).transpose()?.flatten();
         if let Some((ledger, place)) = ledger
             && let Some(overall) = ledger.newest()
-            && !(ledger.repositories.contains_key(&place) || names.is_empty())
+            && !ledger.repositories.contains_key(&place)
             && newest != Some(overall)
         {
             return Err(SnapshotError::Hidden(overall.id().to_string()));
@@ -62,10 +58,10 @@ impl Repository {
                 Ok(snapshot) => catalog.snapshots.push(snapshot),
                 Err(error @ SnapshotError::Store(_)) => return Err(error),
                 Err(error) if Some(name) == proved => return Err(error),
+                Err(SnapshotError::Gone(_)) => {}
                 Err(error) => catalog.unreadable.push((name, error)),
             }
         }
-        catalog.set_aside_unrecorded(ledger.map_or(0, |(ledger, _)| ledger.last));
         Ok(catalog)
     }
 }
@@ -80,31 +76,5 @@ impl Catalog {
     /// Whether it is the newest, which the next snapshot may build on.
     pub fn must_keep(&self, name: Name) -> bool {
         [self.snapshots.last().map(Snapshot::name), self.proved].contains(&Some(name))
-    }
-
-    /// `last` is the last run that the ledger knows of.
-    fn set_aside_unrecorded(&mut self, last: u32) {
-        // For each number, the one before it that has made a snapshot.
-        let manifests = self.snapshots.iter().map(|snapshot| &snapshot.manifest);
-        let mut gaps = BTreeMap::from_iter(manifests.map(|it| (it.number, it.previous)));
-        if let Some(proved) = self.proved.filter(|_| gaps.keys().all(|number| *number <= last)) {
-            gaps.insert(last.saturating_add(1), proved.number);
-        }
-        // From the top, because a manifest that is set aside says nothing of others.
-        let mut standing = u32::MAX;
-        for (number, previous) in gaps.clone().into_iter().rev() {
-            match number <= standing {
-                true => standing = previous,
-                false => drop(gaps.remove(&number)),
-            }
-        }
-        let is_in_gap = |name: Name| {
-            let next = gaps.range(name.number..).next();
-            next.is_some_and(|(number, previous)| *previous < name.number && name.number < *number)
-        };
-        let unrecorded = self.snapshots.extract_if(.., |it| is_in_gap(it.name()));
-        self.unrecorded.extend(unrecorded.map(|snapshot| snapshot.name()));
-        let unrecorded = self.unreadable.extract_if(.., |(name, _)| is_in_gap(*name));
-        self.unrecorded.extend(unrecorded.map(|(name, _)| name));
     }
 }

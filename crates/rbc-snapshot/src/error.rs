@@ -16,6 +16,8 @@ pub enum SnapshotError {
         "the repository lacks snapshot {0}, which the ledger names as the newest. It has been rolled back or emptied, or is another one"
     )]
     Hidden(String),
+    #[error("snapshot {0} has been removed meanwhile")]
+    Gone(String),
     /// The fault is on the volume's side.
     #[error("{0}")]
     Volume(String),

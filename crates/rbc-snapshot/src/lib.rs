@@ -20,6 +20,7 @@ mod prune;
 mod repository;
 mod retention;
 mod run;
+mod spots;
 mod tree;
 
 pub use catalog::Catalog;

@@ -21,7 +21,7 @@ const MAX_SNAPSHOTS: usize = 100_000;
 pub struct Name {
     pub volume: VolumeId,
     /// Of its run. Later is higher.
-    pub number: u32,
+    pub number: u64,
     pub id: SnapshotId,
 }
 
@@ -40,9 +40,7 @@ pub struct Facts {
 
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Manifest {
-    pub(crate) number: u32,
-    /// No run between that one and this has made a snapshot here.
-    pub(crate) previous: u32,
+    pub(crate) number: u64,
     pub(crate) facts: Facts,
     pub(crate) added_bytes: u64,
     pub(crate) root: Child,
@@ -77,15 +75,18 @@ impl Name {
     }
 
     pub(crate) fn path(&self) -> String {
-        format!("{FOLDER}/{}/{:010}-{}", self.volume, self.number, self.id)
+        format!("{FOLDER}/{}/{:016x}-{}", self.volume, self.number, self.id)
     }
 
     fn parse(path: &str) -> Option<Self> {
         let (volume, file) = path.strip_prefix(FOLDER)?.strip_prefix('/')?.split_once('/')?;
         let (number, id) = file.split_once('-')?;
         let [volume, id] = [volume, id].map(|digits| hex::FromHex::from_hex(digits).ok());
-        let name =
-            Self { volume: VolumeId(volume?), number: number.parse().ok()?, id: SnapshotId(id?) };
+        let name = Self {
+            volume: VolumeId(volume?),
+            number: u64::from_str_radix(number, 16).ok()?,
+            id: SnapshotId(id?),
+        };
         (name.path() == path).then_some(name)
     }
 }
@@ -114,7 +115,7 @@ impl Repository {
     pub async fn snapshot(&self, name: Name) -> Result<Snapshot> {
         let what = format!("snapshot {}", name.id);
         let sealed = self.packs.objects.get(&name.path(), 0..MAX_BYTES).await?;
-        let sealed = sealed.ok_or_else(|| damaged(format!("{what} has gone")))?;
+        let sealed = sealed.ok_or_else(|| SnapshotError::Gone(name.id.to_string()))?;
         let (hash, wrong) =
             (sha256(&sealed), || damaged(format!("{what} is not what was written")));
         if SnapshotId::of(hash) != name.id {
@@ -134,6 +135,9 @@ impl Repository {
         let id = SnapshotId::of(sha256(&sealed));
         let name = Name { volume: self.volume(), number: manifest.number, id };
         self.packs.objects.put(&name.path(), sealed).await?;
-        self.snapshot(name).await
+        self.snapshot(name).await.map_err(|error| match error {
+            SnapshotError::Store(_) => error,
+            _ => SnapshotError::Store(format!("it has taken {}, but not kept it", name.path())),
+        })
     }
 }

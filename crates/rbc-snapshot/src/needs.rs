@@ -7,7 +7,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rbc_store::PageId;
 use rbc_types::Mutex;
 
-use crate::error::Result;
+use crate::error::{Result, SnapshotError};
 use crate::pack::{Blob, PackId, SLOT_BYTES};
 use crate::repository::CHUNK_BLOCKS;
 use crate::tree::{Child, Page};
@@ -71,7 +71,12 @@ impl<'a> Verifier<'a> {
 
     pub async fn verify(&self, snapshot: &Snapshot) -> Result<()> {
         *self.progress.lock() = 0.0;
-        self.visit(PageId::ROOT, snapshot.manifest.root, 1.0).await
+        let verified = self.visit(PageId::ROOT, snapshot.manifest.root, 1.0).await;
+        if let Err(SnapshotError::Damaged(_)) = verified {
+            // It may have been pruned.
+            self.repository.snapshot(snapshot.name()).await?;
+        }
+        verified
     }
 
     /// How far it is in the present snapshot, from 0 to 1.

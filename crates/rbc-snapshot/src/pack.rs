@@ -31,12 +31,15 @@ const MAX_TABLE_BYTES: u64 = 1 << 20;
 const CACHED_TABLES: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// How often a reader looks again for a pack that it cannot read.
 const LOOKS: usize = 3;
+/// It tries this many generations of a pack, and remembers those of this many packs (2 TiB).
+const GENERATIONS: usize = 3;
+const CACHED_PACKS: usize = 1 << 18;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
 )]
 pub(crate) struct PackId {
-    pub(crate) run: u32,
+    pub(crate) run: u64,
     /// It is random, and the pack's key comes from it (R1).
     pub(crate) salt: [u8; 12],
 }
@@ -64,7 +67,7 @@ pub(crate) struct Packs {
     pub(crate) objects: Arc<dyn Objects>,
     pub(crate) keys: Arc<Keys>,
     requests: Semaphore,
-    generations: Mutex<BTreeMap<u32, Generations>>,
+    generations: Mutex<BTreeMap<u64, Generations>>,
     listing: tokio::sync::Mutex<()>,
     tables: Mutex<LruCache<(PackId, u32), Arc<Table>>>,
 }
@@ -73,8 +76,8 @@ pub(crate) fn packs_folder(volume: VolumeId) -> String {
     format!("packs/{volume}")
 }
 
-pub(crate) fn run_folder(volume: VolumeId, run: u32) -> String {
-    format!("{}/{run:010}", packs_folder(volume))
+pub(crate) fn run_folder(volume: VolumeId, run: u64) -> String {
+    format!("{}/{run:016x}", packs_folder(volume))
 }
 
 impl PackId {
@@ -86,7 +89,7 @@ impl PackId {
     /// With its generation. `None` for a name that rbc does not give.
     pub(crate) fn parse(volume: VolumeId, name: &str) -> Option<(Self, u32)> {
         let mut parts = name.rsplit('/');
-        let (file, run) = (parts.next()?, parts.next()?.parse().ok()?);
+        let (file, run) = (parts.next()?, u64::from_str_radix(parts.next()?, 16).ok()?);
         let (salt, generation) = file.split_once('.').unwrap_or((file, "0"));
         let pack = Self { run, salt: hex::FromHex::from_hex(salt).ok()? };
         let generation = generation.parse().ok()?;
@@ -170,7 +173,7 @@ impl Packs {
     }
 
     /// Something newer than `stale`. Readers that fail together share one listing.
-    async fn look_again(&self, run: u32, stale: Option<Generations>) -> Result<Generations> {
+    async fn look_again(&self, run: u64, stale: Option<Generations>) -> Result<Generations> {
         let _listing = self.listing.lock().await;
         let is_newer = |known: &Generations| stale.is_none_or(|stale| !Arc::ptr_eq(&stale, known));
         if let Some(known) = self.generations.lock().get(&run).cloned().filter(is_newer) {
@@ -184,9 +187,15 @@ impl Packs {
                 known.entry(pack).or_default().push(generation);
             }
         }
-        known.values_mut().for_each(|all| all.sort_unstable_by(|a, b| b.cmp(a)));
-        let known = Arc::new(known);
-        self.generations.lock().insert(run, known.clone());
+        for all in known.values_mut() {
+            all.sort_unstable_by(|a, b| b.cmp(a));
+            all.truncate(GENERATIONS);
+        }
+        let (known, mut cache) = (Arc::new(known), self.generations.lock());
+        if cache.values().map(|packs| packs.len()).sum::<usize>() > CACHED_PACKS {
+            cache.clear();
+        }
+        cache.insert(run, known.clone());
         Ok(known)
     }
 

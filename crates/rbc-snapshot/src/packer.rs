@@ -28,7 +28,7 @@ struct Open {
 
 pub(crate) struct Packer<'a> {
     repository: &'a Repository,
-    run: u32,
+    run: u64,
     open: [Mutex<Option<Open>>; 2],
     uploads: Semaphore,
     throttle: Throttle,
@@ -36,7 +36,7 @@ pub(crate) struct Packer<'a> {
 }
 
 impl<'a> Packer<'a> {
-    pub(crate) fn new(repository: &'a Repository, run: u32, bytes_per_second: Option<u64>) -> Self {
+    pub(crate) fn new(repository: &'a Repository, run: u64, bytes_per_second: Option<u64>) -> Self {
         let (open, added, throttle): (_, _, Throttle) = Default::default();
         throttle.set(bytes_per_second);
         Self { repository, run, open, uploads: Semaphore::new(UPLOADS), throttle, added }

@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rbc_recovery::Snapshots;
+use rbc_types::random;
 
 use crate::error::{Result, SnapshotError, damaged};
-use crate::pack::{Blob, Form, PackId, packs_folder, run_folder, thinned};
+use crate::pack::{Blob, Form, PackId, packs_folder, thinned};
 use crate::{Catalog, Name, Repository, Verifier};
 
 /// A pack is thinned once more than this percentage of it is unneeded.
@@ -52,7 +53,12 @@ impl Repository {
         }
         let needs = verifier.into_needs();
         let highest = catalog.snapshots.last().map_or(0, |it| it.name().number);
-        let first_alive = ledger.running.unwrap_or(ledger.last.max(highest).saturating_add(1));
+        let first_alive = match ledger.running {
+            // Without any manifest, this may be half a copy of a repository.
+            _ if highest == 0 => 0,
+            Some(running) => running,
+            None => ledger.last.max(highest).saturating_add(1),
+        };
         let stored = self.stored_packs().await?;
         for (pack, need) in &needs {
             let end = need.blobs(*pack).last().map_or(0, |blob| blob.end());
@@ -65,13 +71,13 @@ impl Repository {
 
         // Manifests go first, so that every one that is there is whole.
         let removed = Vec::from_iter(catalog.names().filter(goes));
-        let failed = catalog.unrecorded.iter().filter(|name| name.number < first_alive);
-        for name in Vec::from_iter(failed.chain(&removed)) {
+        for name in &removed {
             self.packs.objects.delete(&name.path()).await?;
         }
         let needed_runs = BTreeSet::from_iter(needs.keys().map(|pack| pack.run));
         let (mut deletes, mut thinnings) = (Vec::new(), Vec::new());
-        let mut dead_runs = BTreeMap::<u32, u64>::new();
+        let mut dead_runs =
+            BTreeMap::from_iter(ledger.failed().filter(|run| *run > highest).map(|run| (run, 0)));
         for (pack, stored) in stored.range(..PackId { run: first_alive, salt: [0; 12] }) {
             match needs.get(pack) {
                 Some(need) => thinnings.push((*pack, need, stored)),
@@ -80,14 +86,10 @@ impl Repository {
             }
         }
         for (run, bytes) in dead_runs {
-            let folder = run_folder(self.volume(), run);
-            deletes.push(
-                async move { self.packs.objects.clear(&folder).await.map(|()| bytes) }.boxed(),
-            );
+            deletes.push(async move { self.clear_run(run).await.map(|()| bytes) }.boxed());
         }
         // A full store has room for the thinned packs only after this.
         let mut freed_bytes = total(deletes, DELETES).await?;
-        self.clear_runs(highest, first_alive, &[]).await?;
         let thinnings = thinnings.into_iter().map(|(pack, need, stored)| {
             async move { self.thin(pack, need.blobs(pack), stored).await }.boxed()
         });
@@ -120,7 +122,9 @@ impl Repository {
     async fn thin(&self, pack: PackId, blobs: Vec<Blob>, stored: &Stored) -> Result<u64> {
         // Each blob may need a line of the table, which has a header.
         let needed = 64 + blobs.iter().map(|blob| u64::from(blob.length) + 8).sum::<u64>();
-        let next = stored.keys().next_back().and_then(|generation| generation.checked_add(1));
+        // Two prunes seldom choose the same.
+        let step = 1 + u32::from(u16::from_le_bytes(random(&*self.runtime)));
+        let next = stored.keys().next_back().and_then(|generation| generation.checked_add(step));
         let is_lean = stored.values().sum::<u64>() * (100 - WASTE_PERCENT) <= needed * 100;
         let Some(next) = next.filter(|_| !is_lean) else { return Ok(0) };
         tracing::trace!(mark = "pack-is-thinned");
@@ -130,9 +134,13 @@ impl Repository {
         let (objects, name) = (&self.packs.objects, pack.name(self.volume(), next));
         objects.put(&name, bytes.clone()).await?;
         if objects.get(&name, 0..bytes.len() as u64).await?.as_ref() != Some(&bytes) {
-            return Err(SnapshotError::Store(format!(
-                "{name} does not read back as it was written"
-            )));
+            // Another prune may have replaced it already, with those that were there before.
+            for generation in stored.keys() {
+                if objects.size(&pack.name(self.volume(), *generation)).await?.is_none() {
+                    return Ok(0);
+                }
+            }
+            return Err(SnapshotError::Store(format!("it has taken {name}, but not kept it")));
         }
         Ok(self.delete(pack, stored).await?.saturating_sub(bytes.len() as u64))
     }

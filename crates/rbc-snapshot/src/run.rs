@@ -5,7 +5,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use rbc_crypto::Extent;
 use rbc_recovery::{Newest, Snapshots};
 use rbc_store::{PageId, Store};
-use rbc_types::{Digest, Mutex, RangeMap};
+use rbc_types::{Ballot, Digest, Mutex, RangeMap};
 use tokio::sync::Semaphore;
 
 use crate::error::{Result, SnapshotError};
@@ -19,18 +19,18 @@ use crate::{Facts, Name, Repository, Snapshot};
 /// How many groups of 128 leaf pages are open at once, and how many pages have their blocks in memory (16 MiB).
 const GROUPS: usize = 16;
 const PAGES: usize = 32;
-/// A run clears away what this many runs before it have left. `prune` does the rest.
-const CLEARED_RUNS: u32 = 16;
+/// How many random blocks of a new snapshot are read back.
+const SPOTS: usize = 16;
 
 /// Where a run begins.
 pub struct Plan {
     /// The ledger must give the run this number before anything is written or deleted.
-    pub number: u32,
-    /// What the ledger names as the repository's newest snapshot, under any URL.
+    pub number: u64,
+    /// What the ledger names as the snapshot that it builds on, under any URL.
     pub replaces: Option<Newest>,
-    previous: u32,
     root: Child,
-    names: Vec<Name>,
+    /// The run before, if that may have left packs which no snapshot needs.
+    unfinished: Option<u64>,
 }
 
 pub struct Run<'a> {
@@ -44,42 +44,39 @@ pub struct Run<'a> {
 
 impl Repository {
     /// With `is_full`, the snapshot shares nothing with others, and does not mind what they lack.
-    pub async fn plan(&self, ledger: &Snapshots, place: Digest, is_full: bool) -> Result<Plan> {
+    pub async fn plan(
+        &self,
+        (ledger, place): (&Snapshots, Digest),
+        ballot: Ballot,
+        is_full: bool,
+    ) -> Result<Plan> {
         let names = Name::list(&*self.packs.objects, Some(self.volume())).await?;
-        let newest = match self.newest((ledger, place), &names) {
-            Err(_) if is_full => None,
-            newest => newest?,
-        };
-        let own = ledger.repositories.get(&place).copied();
-        let mut previous = own.into_iter().chain(newest).map(|it| it.number).max().unwrap_or(0);
-        // What the ledger cannot judge stays. It may be from before the ledger was founded anew.
-        let judged = if newest.is_some() { ledger.last } else { previous };
-        for name in names.iter().rev().take_while(|name| name.number > judged) {
-            match self.snapshot(*name).await {
-                Err(SnapshotError::Damaged(_) | SnapshotError::WrongKey(_)) if is_full => continue,
-                snapshot => previous = snapshot?.name().number,
-            }
-            break;
-        }
-        let root = match newest.filter(|newest| newest.number == previous && !is_full) {
+        let replaces = if is_full { None } else { self.newest((ledger, place), &names)? };
+        let root = match replaces {
             Some(newest) => self.snapshot(Name::of(self.volume(), &newest)).await?.manifest.root,
             None => Child::default(),
         };
-        let number = ledger.last.max(previous).checked_add(1);
+        // A ledger that has gone back does not know of these. Only an authentic one counts.
+        let mut seen = 0;
+        for name in names.iter().rev().take_while(|name| name.number > ledger.last) {
+            match self.snapshot(*name).await {
+                Err(error @ (SnapshotError::Store(_) | SnapshotError::Newer(..))) => {
+                    return Err(error);
+                }
+                Err(_) => continue,
+                Ok(_) => seen = name.number,
+            }
+            break;
+        }
         let used_up = || SnapshotError::Volume("the volume has used up its snapshots".into());
-        Ok(Plan { number: number.ok_or_else(used_up)?, replaces: newest, previous, root, names })
+        let number = ledger.next_number(ballot, seen).ok_or_else(used_up)?;
+        let unfinished = ledger.running.or(ledger.failed());
+        let unfinished = unfinished.filter(|run| names.iter().all(|name| name.number < *run));
+        Ok(Plan { number, replaces, root, unfinished })
     }
 
-    /// Deletes what the failed runs between `previous` and `next` have left, with their manifests among `names`.
-    pub(crate) async fn clear_runs(&self, previous: u32, next: u32, names: &[Name]) -> Result<()> {
-        let objects = &self.packs.objects;
-        for name in names.iter().filter(|name| previous < name.number && name.number < next) {
-            objects.delete(&name.path()).await?;
-        }
-        for run in previous.saturating_add(1).max(next.saturating_sub(CLEARED_RUNS))..next {
-            objects.clear(&run_folder(self.volume(), run)).await?;
-        }
-        Ok(())
+    pub(crate) async fn clear_run(&self, run: u64) -> Result<()> {
+        self.packs.objects.clear(&run_folder(self.volume(), run)).await
     }
 }
 
@@ -91,7 +88,9 @@ impl<'a> Run<'a> {
         bytes_per_second: Option<u64>,
     ) -> Self {
         // A store may forbid deleting, and still take snapshots.
-        if let Err(error) = repository.clear_runs(plan.previous, plan.number, &plan.names).await {
+        if let Some(run) = plan.unfinished
+            && let Err(error) = repository.clear_run(run).await
+        {
             tracing::warn!("what a failed snapshot has left stays in the repository: {error}");
         }
         let packer = Packer::new(repository, plan.number, bytes_per_second);
@@ -124,18 +123,21 @@ impl<'a> Run<'a> {
         self.root.lock().hash()
     }
 
-    /// Writes the manifest. The snapshot counts once the ledger has it.
-    pub async fn publish(&self, facts: Facts) -> Result<Snapshot> {
-        let (Plan { number, previous, .. }, root) = (&self.plan, *self.root.lock());
-        let (number, previous, added_bytes) = (*number, *previous, self.added_bytes());
-        self.repository.publish(&Manifest { number, previous, facts, added_bytes, root }).await
+    /// Reads some random blocks back. That shows a store which garbles what it takes, or lets old objects expire.
+    pub async fn check_spots(&self) -> Result<()> {
+        let root = *self.root.lock();
+        self.repository.check_spots(PageId::ROOT, root, SPOTS).await
     }
 
-    /// Deletes all that it has stored. The ledger must never have been asked to take it.
+    /// Writes the manifest.
+    pub async fn publish(&self, facts: Facts) -> Result<Snapshot> {
+        let (number, added_bytes, root) = (self.plan.number, self.added_bytes(), *self.root.lock());
+        self.repository.publish(&Manifest { number, facts, added_bytes, root }).await
+    }
+
+    /// Deletes all that it has stored. Call it instead of [`Run::publish`].
     pub async fn discard(&self) -> Result<()> {
-        let (repository, number) = (self.repository, self.plan.number);
-        let names = Name::list(&*repository.packs.objects, Some(repository.volume())).await?;
-        repository.clear_runs(number - 1, number.saturating_add(1), &names).await
+        self.repository.clear_run(self.plan.number).await
     }
 
     async fn pursue(&self, goal: &Goal<'_>, hash: Digest) -> Result<()> {

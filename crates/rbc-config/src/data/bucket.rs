@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -36,8 +36,15 @@ impl Bucket {
         let store: Box<dyn ObjectStore> = match &url {
             RepoUrl::File(folder) => {
                 let store = LocalFileSystem::new_with_prefix(folder).map_err(|it| root_cause(&it));
-                let store = store.map_err(anyhow::Error::msg);
-                Box::new(store.with_context(|| format!("cannot open {url}"))?.with_fsync(true))
+                Box::new(
+                    store
+                        .map_err(|why| {
+                            anyhow!(
+                                "cannot open {url}: {why}; check --repo, and that it is mounted"
+                            )
+                        })?
+                        .with_fsync(true),
+                )
             }
             RepoUrl::Cloud(cloud, bucket, folder) => {
                 let store = clouds::open(*cloud, bucket, may_ask_instance)?;
@@ -93,7 +100,7 @@ impl Objects for Bucket {
     }
 
     async fn get(&self, name: &str, range: Range<u64>) -> Result<Option<Bytes>, SnapshotError> {
-        let most = (range.end - range.start) as usize;
+        let (start, most) = (range.start, (range.end - range.start) as usize);
         let read = async {
             let options = GetOptions::new().with_range(Some(range));
             let answer = self.store.get_opts(&name.into(), options).await?;
@@ -109,7 +116,14 @@ impl Objects for Bucket {
             }
             Ok(bytes.into())
         };
-        self.attempt(("read", name), read).await
+        let read = self.attempt(("read", name), read).await;
+        // A store refuses a range that begins past the end.
+        if read.is_err()
+            && self.size(name).await.is_ok_and(|size| size.is_some_and(|it| it <= start))
+        {
+            return Ok(Some(Bytes::new()));
+        }
+        read
     }
 
     async fn size(&self, name: &str) -> Result<Option<u64>, SnapshotError> {

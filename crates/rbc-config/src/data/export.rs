@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, absolute};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use futures::TryStreamExt;
 use rbc_snapshot::{Change, Repository, Snapshot};
 use rbc_types::BLOCK_BYTES;
@@ -17,6 +17,10 @@ pub async fn export(
     image: &Path,
     show: impl Fn(f64),
 ) -> anyhow::Result<()> {
+    if image == Path::new("-") {
+        return Err(usage("an image is sparse, and cannot go to standard output; name a new file"));
+    }
+    let stop = rbc_daemon::stop_signal()?;
     let image = absolute(image).map_err(usage)?;
     if image.symlink_metadata().is_ok_and(|found| !found.is_file() || found.len() > 0) {
         return Err(usage(format!("{} exists; remove it, or name a new file", image.display())));
@@ -48,5 +52,9 @@ pub async fn export(
             .and_then(|()| File::open(image.with_file_name(""))?.sync_all())
             .with_context(cannot_write)
     };
-    write.await.inspect_err(|_| drop(fs::remove_file(&partial)))
+    let written = tokio::select! {
+        written = write => written,
+        () = stop => Err(anyhow!("the export was stopped, and has left nothing")),
+    };
+    written.inspect_err(|_| drop(fs::remove_file(&partial)))
 }

@@ -20,15 +20,21 @@ use crate::error::usage;
 use crate::target::Target;
 
 const CHUNK_BLOCKS: u64 = 1024;
-/// How the images begin that are not raw: qcow2, VMDK, VHDX and VHD, and gzip, xz and Zstandard.
-const PACKED: [&[u8]; 7] = [
-    b"QFI\xfb",
-    b"KDMV",
-    b"vhdxfile",
-    b"conectix",
-    b"\x1f\x8b\x08\x08",
-    b"\xfd7zXZ\0",
-    b"\x28\xb5\x2f\xfd",
+/// The marks of images that are not raw, by their offsets: qcow2, VMDK, VHDX, VHD and VDI; gzip, xz,
+/// Zstandard, bzip2, LZ4, zip and tar.
+const PACKED: [(usize, &[u8]); 12] = [
+    (0, b"QFI\xfb"),
+    (0, b"KDMV"),
+    (0, b"vhdxfile"),
+    (0, b"conectix"),
+    (64, b"\x7f\x10\xda\xbe"),
+    (0, b"\x1f\x8b\x08"),
+    (0, b"\xfd7zXZ\0"),
+    (0, b"\x28\xb5\x2f\xfd"),
+    (4, b"1AY&SY"),
+    (0, b"\x04\x22\x4d\x18"),
+    (0, b"PK\x03\x04"),
+    (257, b"ustar"),
 ];
 
 struct Image {
@@ -72,7 +78,8 @@ fn check_contents(
 ) -> anyhow::Result<()> {
     let refuse =
         |why: String| Err(usage(format!("nothing was imported, because {why}, or use --force")));
-    if PACKED.iter().any(|magic| image.read(0, 1).is_ok_and(|it| it.expose().starts_with(magic))) {
+    let first = image.read(0, 1)?;
+    if PACKED.iter().any(|(offset, mark)| first.expose()[*offset..].starts_with(mark)) {
         return refuse("the image is not raw; unpack it, as with `qemu-img convert -O raw`".into());
     }
     match need(path, image.sector_size) {

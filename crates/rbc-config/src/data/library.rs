@@ -19,6 +19,7 @@ use crate::error::{CommandError, usage};
 use crate::{key, key_file};
 
 const MIN_ID_DIGITS: usize = 8;
+const PRUNE_ATTEMPTS: usize = 8;
 const WITHOUT_PROOF: &str =
     "to see what it has without that proof, use `rbc snapshot list --source-key FILE`";
 
@@ -142,6 +143,7 @@ impl Library {
                 usage("only the source volume's ledger can prove which snapshot is the latest; add --source-config FILE, or name an ID from `rbc snapshot list`")
             })?;
             let (repository, mut catalog, _) = self.proved(config).await?;
+            // It has the ledger's, and numbers only rise, so the last is that or newer.
             let latest =
                 catalog.snapshots.pop().with_context(|| format!("{url} has no snapshot"))?;
             return catalog.proved.map(|_| (repository, latest)).ok_or_else(|| {
@@ -167,6 +169,36 @@ impl Library {
         named: &[Which],
         is_dry_run: bool,
     ) -> anyhow::Result<Pruned> {
+        // What another prune removes looks like damage, but not twice in the same place.
+        let mut last = None;
+        for _ in 0..PRUNE_ATTEMPTS {
+            match self.try_pruning(retention, named, is_dry_run).await? {
+                Err(error @ (SnapshotError::Damaged(_) | SnapshotError::WrongKey(_)))
+                    if Some(&error) == last.as_ref() =>
+                {
+                    bail!(
+                        "{error}; see `rbc snapshot verify`, and name each damaged snapshot with --remove"
+                    );
+                }
+                Err(
+                    error @ (SnapshotError::Damaged(_)
+                    | SnapshotError::WrongKey(_)
+                    | SnapshotError::Gone(_)),
+                ) => last = Some(error),
+                pruned => return Ok(pruned?),
+            }
+        }
+        bail!(
+            "the repository keeps changing, or has much damage; see `rbc snapshot verify`, and run this again"
+        )
+    }
+
+    async fn try_pruning(
+        &self,
+        retention: Option<Retention>,
+        named: &[Which],
+        is_dry_run: bool,
+    ) -> anyhow::Result<Result<Pruned, SnapshotError>> {
         let config = self.config.as_ref().context("pruning needs the volume's configuration")?;
         let (repository, catalog, ledger) = self.proved(config).await?;
         let mut unwanted = retention.map(|it| it.unwanted(&catalog.snapshots)).unwrap_or_default();
@@ -181,14 +213,9 @@ impl Library {
             unwanted.insert(name?);
         }
         if is_dry_run {
-            return Ok(Pruned { removed: Vec::from_iter(unwanted), freed_bytes: 0 });
+            return Ok(Ok(Pruned { removed: Vec::from_iter(unwanted), freed_bytes: 0 }));
         }
-        repository.prune(&ledger, &catalog, &unwanted).await.map_err(|error| match error {
-            SnapshotError::Damaged(_) | SnapshotError::WrongKey(_) => anyhow!(
-                "{error}; see `rbc snapshot verify`, and name each damaged snapshot with --remove"
-            ),
-            error => error.into(),
-        })
+        Ok(repository.prune(&ledger, &catalog, &unwanted).await)
     }
 }
 

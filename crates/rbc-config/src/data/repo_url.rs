@@ -57,6 +57,9 @@ impl FromStr for RepoUrl {
         }
         let path = after_slashes.map_or(Some(rest), |it| it.starts_with('/').then_some(it));
         match path.filter(|path| scheme == "file" && !path.is_empty()) {
+            Some(path) if path.starts_with('~') => {
+                Err("the shell leaves ~ as it is here; write $HOME".into())
+            }
             Some(path) => {
                 let path = absolute(path).map_err(|error| error.to_string())?;
                 Ok(Self::File(path.components().collect()))

@@ -59,7 +59,7 @@ async fn resume(
 ) -> anyhow::Result<Option<Snapshot>> {
     let find = async |id: SnapshotId| match names.iter().find(|name| name.id == id) {
         Some(name) => anyhow::Ok(repository.snapshot(*name).await?),
-        None => Err(SnapshotError::Damaged(format!("it no longer has snapshot {id}")).into()),
+        None => Err(SnapshotError::Gone(id.to_string()).into()),
     };
     let Filling { base, goal, .. } = session.state;
     let resumed: anyhow::Result<_> = async {
@@ -70,9 +70,9 @@ async fn resume(
     }
     .await;
     match resumed.as_ref().map_err(anyhow::Error::downcast_ref) {
-        Err(Some(SnapshotError::Damaged(why))) => {
+        Err(Some(why @ (SnapshotError::Damaged(_) | SnapshotError::Gone(_)))) => {
             let news = format!(
-                "The repository cannot continue the last restore ({why}), so this one writes everything."
+                "The last restore cannot be continued ({why}), so this one writes everything."
             );
             session.watcher.tell(&news);
             session.state = Filling::default();

@@ -76,6 +76,9 @@ pub(super) async fn offer(
     if (chosen.position.ballot, chosen.held) < (known.anchor().ballot, known.anchor().index) {
         outage.warn_of_losses(&known, &chosen, cx.settings.block_on_backup_loss);
     }
+    if known.filling.is_some() {
+        outage.warnings.push("the last record that is known shows a restore or an import under way. The volume will open as it is, so use it only if that has finished".into());
+    }
     let is_chosen_astray =
         survey.report(&chosen.node.name).is_some_and(|it| it.is_ahead_of(&known));
     let is_recorded = |report: &&Report| report.supply(known.anchor().ballot).is_some();

@@ -78,9 +78,13 @@ impl Fill {
         self.0.cx.keys.image.sign(&hash.0)
     }
 
-    /// Waits until the record shows whether the volume is closed. A change that was given up may still be on its way.
+    /// Call it before the volume gets a device. A change that was given up may still be on its way
+    /// to the ledger. And a record from during the fill must never pass for the present one, or the
+    /// fill would go on over the application's data.
     pub async fn end(self) {
-        self.0.cx.register.update(|_| Ok(())).await.ok();
+        if self.0.cx.register.update(|_| Ok(())).await.is_ok_and(|it| it.filling.is_none()) {
+            self.0.volume.renew_ballot().await;
+        }
     }
 
     fn explain(&self, error: DeviceError) -> String {

@@ -48,7 +48,7 @@ pub struct SnapshotProgress {
 /// However it ends, it lets go of the writers and of its number.
 struct Attempt {
     job: Job,
-    number: u32,
+    number: u64,
     progress: Mutex<SnapshotProgress>,
 }
 
@@ -67,7 +67,10 @@ pub(crate) async fn take(
     }
     let repository = Repository::new(objects, cx.keys.clone(), cx.runtime.clone());
     let (seen, place) = (record.snapshots.clone(), order.place);
-    let plan = repository.plan(&seen, place, order.is_full).await.map_err(explain)?;
+    let plan = repository
+        .plan((&seen, place), job.volume.ballot(), order.is_full)
+        .await
+        .map_err(explain)?;
     let (number, replaces) = (plan.number, plan.replaces);
     let attempt = Attempt { job, number, progress: Mutex::default() };
     attempt.job.record(move |record| record.snapshots.begin(number, &seen)).await?;
@@ -77,15 +80,15 @@ pub(crate) async fn take(
         let (position, blocks, at) = attempt.converge(&run).await?;
         // Otherwise it could hold writes that a recovery drops.
         attempt.job.flush().await?;
-        let facts = Facts {
+        run.check_spots().await.map_err(explain)?;
+        Ok(Facts {
             time: order.time.saturating_add(at.saturating_sub(began).as_secs()),
             note: order.note,
             blocks,
             sector_size: record.sector_size.into(),
             ballot: position.ballot.number(),
             write_index: position.index.0,
-        };
-        run.publish(facts).await.map_err(explain)
+        })
     };
     let keep_reporting = async {
         loop {
@@ -100,10 +103,10 @@ pub(crate) async fn take(
         never = keep_reporting => never,
     };
     attempt.release_writers();
-    let Ok(snapshot) = stored else {
+    if stored.is_err() {
         cx.limit(CLEAN_UP_PATIENCE, run.discard()).await;
-        return stored;
-    };
+    }
+    let snapshot = run.publish(stored?).await.map_err(explain)?;
     let newest = snapshot.as_newest();
     attempt.job.record(move |record| record.snapshots.conclude(place, newest, replaces)).await?;
     tracing::info!(event = "snapshot", "snapshot {} is taken", newest.id());
@@ -111,9 +114,9 @@ pub(crate) async fn take(
 }
 
 fn explain(error: rbc_snapshot::SnapshotError) -> String {
-    use rbc_snapshot::SnapshotError::{Damaged, Hidden, WrongKey};
+    use rbc_snapshot::SnapshotError::{Damaged, Gone, Hidden, WrongKey};
     match error {
-        Damaged(_) | Hidden(_) | WrongKey(_) => {
+        Damaged(_) | Gone(_) | Hidden(_) | WrongKey(_) => {
             format!("{error}; put back what it had, or use --full to store everything anew")
         }
         _ => error.to_string(),

@@ -69,6 +69,7 @@ struct State {
     written_bytes: u64,
     /// The size that the record had in this ballot.
     recorded_blocks: u64,
+    wants_ballot: bool,
     /// When the first write since the last checkpoint came.
     dirty_since: Option<Duration>,
     /// What each [`Pacer`] asks for.
@@ -120,6 +121,7 @@ impl Volume {
                 failure: None,
                 written_bytes: 0,
                 recorded_blocks: record.size(),
+                wants_ballot: false,
                 dirty_since: None,
                 paces: [None; 2],
                 tap: None,
@@ -281,6 +283,13 @@ impl Volume {
         self.wait(&self.cx.changed, has_left).await.ok();
     }
 
+    /// Waits for a new ballot, after which the disks show up any earlier record as old.
+    pub(super) async fn renew_ballot(&self) {
+        self.state.lock().wants_ballot = true;
+        self.cx.changed.notify();
+        self.leaves(self.ballot()).await;
+    }
+
     /// What becomes of the backups, if there is cause for a ballot. That it `has_newcomers` is one.
     pub(crate) fn review(&self, has_newcomers: bool) -> Option<Review> {
         let (record, mut state) = (self.cx.register.record(), self.state.lock());
@@ -289,7 +298,8 @@ impl Volume {
         }
         let review = state.leader.review(&record, self.cx.now(), self.cx.timeouts.patience);
         let is_outdated = record.outdates(state.leader.configuration(), state.recorded_blocks);
-        (is_outdated || has_newcomers || !review.dropped.is_empty()).then_some(review)
+        (is_outdated || state.wants_ballot || has_newcomers || !review.dropped.is_empty())
+            .then_some(review)
     }
 
     /// Holds back writes until [`Volume::resume`], and returns the last position before that.
@@ -308,7 +318,7 @@ impl Volume {
             state.flushed = configuration.anchor;
             self.vouched_until.store(0, Ordering::SeqCst);
             state.leader = lead(&self.cx, &self.window, configuration, self.rule);
-            state.recorded_blocks = blocks;
+            (state.recorded_blocks, state.wants_ballot) = (blocks, false);
             if state.failure.is_none() {
                 self.cx.store.set_duty(Duty::Serving);
             }
