@@ -46,7 +46,7 @@ fn sample(mut edit: impl FnMut(Vec<u8>) -> Vec<u8>) -> SimObjects {
     let one = 1u32.to_le_bytes();
     let entry = |nth: u8| {
         let leaf = &leaves[32 * usize::from(nth)..][..32];
-        [&one[..], &[nth], leaf, &[1], &pack_id(1), &[nth + 1, 0]].concat()
+        [&one[..], &pack_id(1), &one, &[nth], leaf, &[1, 0, nth + 1, 0]].concat()
     };
     let base = add([vec![0], entry(0)].concat());
     let mut blob = add([vec![1], base, entry(1)].concat());

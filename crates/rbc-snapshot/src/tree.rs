@@ -1,5 +1,7 @@
 //! The volume's tree as a repository has it: the same hashes and leaves, each with the blob beneath it.
 
+use std::collections::BTreeSet;
+
 use borsh::{BorshDeserialize, BorshSerialize};
 use rbc_crypto::Leaf;
 use rbc_store::{FANOUT, page_hash};
@@ -22,18 +24,43 @@ pub(crate) struct Child {
     pub(crate) blob: Option<Blob>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
-pub(crate) struct Entry {
+#[derive(Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(crate) struct Entry<Pack = PackId> {
     leaf: [u8; 32],
     /// The block's pack, and which of that pack's blocks it is.
-    slot: Option<(PackId, u16)>,
+    slot: Option<(Pack, u16)>,
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]
 struct StoredPage {
     /// A page without a base, which has the entries that this one does not list. Otherwise they are zeros.
     base: Option<Blob>,
-    entries: Vec<(u8, Entry)>,
+    /// Entries name these by number, since most share them.
+    packs: Vec<PackId>,
+    entries: Vec<(u8, Entry<u8>)>,
+}
+
+impl StoredPage {
+    fn new(base: Option<Blob>, entries: Vec<(u8, Entry)>) -> Self {
+        let packs = entries.iter().filter_map(|(_, entry)| Some(entry.slot?.0));
+        let packs = Vec::from_iter(BTreeSet::from_iter(packs));
+        let number = |(pack, slot)| (packs.partition_point(|it| *it < pack) as u8, slot);
+        let short = |(nth, Entry { leaf, slot }): (u8, Entry)| {
+            (nth, Entry { leaf, slot: slot.map(number) })
+        };
+        Self { base, entries: entries.into_iter().map(short).collect(), packs }
+    }
+
+    fn entries(self) -> Result<Vec<(u8, Entry)>> {
+        let pack = |(number, slot): (u8, u16)| match self.packs.get(usize::from(number)) {
+            Some(pack) => Ok((*pack, slot)),
+            None => Err(damaged("a page lacks a pack")),
+        };
+        let long = |(nth, Entry { leaf, slot }): &(u8, Entry<u8>)| {
+            Ok((*nth, Entry { leaf: *leaf, slot: slot.map(pack).transpose()? }))
+        };
+        self.entries.iter().map(long).collect()
+    }
 }
 
 /// A leaf page.
@@ -94,14 +121,14 @@ impl Child {
 
     pub(crate) async fn with_page(self, packer: &Packer<'_>, page: &Page) -> Result<Self> {
         let all = || (0..=u8::MAX).zip(page.entries.iter().copied());
-        let whole = Vec::from_iter(all().filter(|(_, entry)| *entry != Entry::default()));
+        let whole = Vec::from_iter(all().filter(|(_, entry)| entry.leaf() != Leaf::ZERO));
         let patched = page.patched.count_ones();
         let stored = match page.base {
             Some(_) if patched <= MAX_PATCH && (patched as usize) < whole.len() => {
                 let entries = all().filter(|(nth, _)| page.patched >> nth & 1 == 1).collect();
-                StoredPage { base: page.base, entries }
+                StoredPage::new(page.base, entries)
             }
-            _ => StoredPage { base: None, entries: whole },
+            _ => StoredPage::new(None, whole),
         };
         self.replaced(packer, page.hash(), &stored).await
     }
@@ -137,11 +164,12 @@ impl Page {
             let top = child.blob.and_then(|_| tops.next());
             let rest = Entry { leaf: if top.is_some() { [0; 32] } else { child.hash }, slot: None };
             let mut page = Self { entries: vec![rest; ENTRIES], base: child.blob, patched: 0 };
-            if let Some(StoredPage { base, entries }) = top {
+            if let Some(top) = top {
+                let base = top.base;
                 if let Some(below) = base.and_then(|_| bases.next()) {
-                    lay_over(&mut page.entries, below.entries)?;
+                    lay_over(&mut page.entries, below.entries()?)?;
                 }
-                let listed = lay_over(&mut page.entries, entries)?;
+                let listed = lay_over(&mut page.entries, top.entries()?)?;
                 if base.is_some() {
                     (page.base, page.patched) = (base, listed);
                 }
