@@ -191,3 +191,18 @@ fn the_ledger_finds_a_hidden_snapshot_under_any_url() {
         }
     });
 }
+
+#[test]
+fn a_snapshot_that_one_listing_has_left_out_is_not_pruned() {
+    simulate(async {
+        let mut lab = Lab::new();
+        let old = lab.snapshot([(0..1, 1)]).await;
+        lab.snapshot([(0..1, 2)]).await;
+        let (repository, whole) = (lab.repository(), lab.objects.0.lock().clone());
+        lab.objects.0.lock().retain(|name, _| !name.contains(&old.name().id.to_string()));
+        let catalog = repository.catalog(Some((&lab.ledger, PLACE))).await.unwrap();
+        lab.objects.0.lock().clone_from(&whole);
+        repository.prune(&lab.ledger, &catalog, &BTreeSet::new()).await.unwrap_err();
+        assert!(*lab.objects.0.lock() == whole);
+    });
+}

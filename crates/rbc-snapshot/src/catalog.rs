@@ -48,6 +48,7 @@ impl Repository {
         }
         let proved = newest.map(|newest| Name::of(self.volume(), &newest));
         let mut catalog = Catalog { proved, ..Catalog::default() };
+        let mut gone = Vec::new();
         let reads = Vec::from_iter(names.iter().map(|name| self.snapshot(*name)));
         let read: Vec<_> = stream::iter(reads).buffered(READS).collect().await;
         for (name, snapshot) in names.into_iter().zip(read) {
@@ -58,11 +59,24 @@ impl Repository {
                 Ok(snapshot) => catalog.snapshots.push(snapshot),
                 Err(error @ SnapshotError::Store(_)) => return Err(error),
                 Err(error) if Some(name) == proved => return Err(error),
-                Err(SnapshotError::Gone(_)) => {}
+                Err(SnapshotError::Gone(_)) => gone.push(name),
                 Err(error) => catalog.unreadable.push((name, error)),
             }
         }
+        if !gone.is_empty() {
+            self.list_again(|name| gone.contains(name)).await?;
+        }
         Ok(catalog)
+    }
+
+    /// Fails if the store now shows a snapshot that it `has_denied`.
+    pub(crate) async fn list_again(&self, has_denied: impl Fn(&Name) -> bool) -> Result<()> {
+        let names = Name::list(&*self.packs.objects, Some(self.volume())).await?;
+        names.iter().find(|name| has_denied(name)).map_or(Ok(()), |name| {
+            let why =
+                format!("it has denied snapshot {}, and then shown it; run this again", name.id);
+            Err(SnapshotError::Store(why))
+        })
     }
 }
 

@@ -69,6 +69,9 @@ impl Repository {
             }
         }
 
+        let known = BTreeSet::from_iter(catalog.names());
+        self.list_again(|name| name.number < first_alive && !known.contains(name)).await?;
+
         // Manifests go first, so that every one that is there is whole.
         let removed = Vec::from_iter(catalog.names().filter(goes));
         for name in &removed {
