@@ -3,15 +3,27 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use rbc_attest::{Pins, Protection, SnpRules};
+use rbc_attest::{Pins, Protection, SnpRules, TdxFloor};
 use serde::Deserialize;
 
-use super::AttestationConfig;
 use super::values::{self, AzureImage, Floors, Mitigations, RawTdxImage};
+
+/// It pins all that reaches rbc, on each platform that it admits.
+#[derive(Deserialize)]
+#[serde(try_from = "Keys")]
+pub(crate) struct AttestationConfig {
+    pub(crate) pins: Pins,
+    pub(crate) snp: SnpRules,
+    pub(crate) tdx: Option<TdxFloor>,
+    pub(crate) test_root: Option<PathBuf>,
+    pub(super) certs: Option<PathBuf>,
+    pub(super) metadata_url: Option<String>,
+    pub(super) test_signer: Option<PathBuf>,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Keys {
+struct Keys {
     #[serde(default, deserialize_with = "values::hex_set")]
     measurements: BTreeSet<[u8; 48]>,
     #[serde(default, deserialize_with = "values::vmpl")]

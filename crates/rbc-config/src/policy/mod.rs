@@ -6,28 +6,16 @@ mod written;
 
 use std::path::{Path, PathBuf};
 
-use rbc_attest::{Attester, Certificates, Pins, Policy, SnpRules, Source, TdxFloor};
+use rbc_attest::{Attester, Certificates, Policy, Source};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::usage;
 use crate::text::{beside, from_toml, read_text};
 
+pub(crate) use keys::AttestationConfig;
 pub use values::parse_metadata_url;
 pub use written::{floor_lines, policy_table};
-
-/// It pins all that reaches rbc, on each platform that it admits.
-#[derive(Deserialize)]
-#[serde(try_from = "keys::Keys")]
-pub(crate) struct AttestationConfig {
-    pub(crate) pins: Pins,
-    pub(crate) snp: SnpRules,
-    pub(crate) tdx: Option<TdxFloor>,
-    pub(crate) test_root: Option<PathBuf>,
-    certs: Option<PathBuf>,
-    metadata_url: Option<String>,
-    test_signer: Option<PathBuf>,
-}
 
 /// A file with nothing but the table, for endorsers.
 #[derive(Deserialize)]
