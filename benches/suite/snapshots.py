@@ -108,6 +108,8 @@ def _rbc(rig: Rig) -> Round:
     target = Volume(rig, size, None, Setup(sparse=True))
     target.open()
     restore = _timed(_snapshot(target, repo, "restore", "latest", "--source-config", source.config))
+    # A restore ends with a ballot.
+    target.wait_until_protected()
     _discard(target)
     shutil.rmtree(repo)
     return Round(full, later, restore, stored)
