@@ -42,6 +42,8 @@ impl Watcher for Bar {
 }
 
 pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Result<()> {
+    // Otherwise each of the threads that read a folder holds on to several huge pages.
+    rustix::thread::disable_transparent_huge_pages(true).ok();
     match command {
         SnapshotCommand::Create { repo, note, rate, full, keep, node } => {
             let (note, bytes_per_second) = (note.unwrap_or_default(), rate.filter(|it| *it > 0));

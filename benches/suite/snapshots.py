@@ -134,7 +134,9 @@ def _restic(rig: Rig) -> Round:
 
 def _memory(rig: Rig) -> float:
     """In MiB."""
-    volume, repo = Volume(rig, TIB, None, Setup(sparse=True)), rig.folder / "repo"
+    # The cache is full before the snapshots, so further writes cannot grow it.
+    setup = Setup(settings={"cache": "128M"}, sparse=True)
+    volume, repo = Volume(rig, TIB, None, setup), rig.folder / "repo"
     volume.open()
     node = volume.processes[0]
     run(*_scatter(TIB, SCATTERED_WRITES, *_nbd(volume)))
