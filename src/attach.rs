@@ -7,7 +7,8 @@ use rbc_config::{Attachment, Target};
 use rbc_node::Status;
 use tracing::Level;
 
-use crate::cli::{AttachArgs, LogFormat};
+use crate::cli::AttachArgs;
+use crate::cli::shared::LogFormat;
 use crate::progress::Progress;
 
 pub(crate) fn run(target: &Target, args: &AttachArgs) -> anyhow::Result<()> {

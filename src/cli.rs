@@ -1,21 +1,23 @@
 //! The command line.
 
-pub(crate) mod node;
+pub(crate) mod ledger;
+pub(crate) mod shared;
 pub(crate) mod snapshot;
 
 use std::path::PathBuf;
 
 use clap::parser::ValueSource;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use rbc_config::{
-    BackendUrl, Config, EtcdFiles, LedgerUrl, Target, parse_address, parse_hex, parse_metadata_url,
-    parse_name, parse_node, parse_seconds, parse_sector_size, parse_volume_size,
+    Config, LedgerUrl, Machine, Target, parse_hex, parse_metadata_url, parse_name, parse_node,
+    parse_note, parse_seconds, parse_sector_size, parse_volume_size, usage,
 };
 use rbc_daemon::Via;
 use rbc_recovery::Commit;
 use rbc_types::SectorSize;
 
-use self::node::{IgnoredNode, NodeArg};
+use self::ledger::{AccessArgs, EndorserArgs, LedgerCommand};
+use self::shared::{IgnoredNode, LogArgs, NodeArg, Trust, VolumeArg};
 use self::snapshot::SnapshotCommand;
 
 /// A block device for confidential VMs that the host cannot roll back.
@@ -44,11 +46,22 @@ impl Cli {
     pub(crate) fn read() -> Result<Self, clap::Error> {
         let matches = Self::command().try_get_matches()?;
         let mut cli = Self::from_arg_matches(&matches)?;
-        // An option comes before a variable.
-        if matches!(&cli.command, Command::Init(args) if args.dir.is_some())
-            && matches.value_source("config") == Some(ValueSource::EnvVariable)
-        {
-            cli.common.config = None;
+        let innermost = std::iter::successors(Some(&matches), |it| Some(it.subcommand()?.1)).last();
+        cli.common.volume = innermost.and_then(|it| it.try_get_one("volume").ok()?.cloned());
+        cli.common.is_config_given =
+            matches.value_source("config") == Some(ValueSource::CommandLine);
+        match &mut cli.command {
+            // An option comes before a variable.
+            Command::Init(args) if args.dir.is_some() && !cli.common.is_config_given => {
+                cli.common.config = None;
+            }
+            Command::Serve { disk: DiskArgs { disk, .. }, .. }
+            | Command::Attach(AttachArgs { disk: DiskArgs { disk, .. }, .. })
+            | Command::Doctor { disk, .. } => {
+                let name = disk.take_if(|word| Config::installed_as(word).is_some());
+                cli.common.volume = name.map(|name| name.display().to_string());
+            }
+            _ => {}
         }
         Ok(cli)
     }
@@ -56,7 +69,7 @@ impl Cli {
 
 #[derive(Args)]
 pub(crate) struct Common {
-    /// The volume's configuration [default: the only .toml in /etc/rbc or, for an ordinary user, in ~/.config/rbc]
+    /// The volume's configuration, or its name [default: the only .toml in /etc/rbc or, for an ordinary user, in ~/.config/rbc]
     #[arg(long, global = true, env = "RBC_CONFIG", value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
     /// Where running nodes keep their sockets [default: /run/rbc or, for an ordinary user, $XDG_RUNTIME_DIR/rbc]
@@ -71,11 +84,30 @@ pub(crate) struct Common {
         value_name = "COMMAND"
     )]
     pub(crate) key_command: Option<String>,
+    /// The name that the command was given.
+    #[arg(skip)]
+    pub(crate) volume: Option<String>,
+    /// Whether `config` is from an option, and not from a variable.
+    #[arg(skip)]
+    is_config_given: bool,
 }
 
 impl Common {
     pub(crate) fn config(&self) -> anyhow::Result<Config> {
-        Config::find(self.config.as_deref(), self.key_command.clone())
+        let find = |file| Config::find(file, self.key_command.clone());
+        let Some(name) = &self.volume else { return find(self.config.as_deref()) };
+        match self.config.as_deref().map(|file| find(Some(file))) {
+            Some(Ok(config)) if config.name == *name => Ok(config),
+            Some(other) if self.is_config_given => Err(usage(format!(
+                "--config is for volume {:?}, not {name:?}; give one of the two",
+                other?.name
+            ))),
+            _ => Config::find(Some(&Config::installed(name)?), self.key_command.clone()),
+        }
+    }
+
+    pub(crate) fn machine(&self, NodeArg { node }: &NodeArg) -> anyhow::Result<Machine> {
+        Machine::look(self.run_dir.as_deref(), node.as_deref())
     }
 
     pub(crate) fn target(&self, NodeArg { node }: NodeArg) -> anyhow::Result<Target> {
@@ -106,6 +138,8 @@ pub(crate) enum Command {
     /// Stop this node in order
     #[command(after_help = "Example:\n  umount /var/lib/postgresql && rbc detach")]
     Detach {
+        #[command(flatten)]
+        _volume: VolumeArg,
         /// Stop even if the volume may then need a consent to reopen
         #[arg(long)]
         force: bool,
@@ -114,29 +148,58 @@ pub(crate) enum Command {
     },
     /// Show whether the volume is protected
     #[command(
-        after_help = "Examples:\n  rbc status\n  rbc status --json | jq -en 'input | .safe_to_stop' && reboot"
+        after_help = "Examples:\n  rbc status\n  rbc status pg --json\n  rbc status --can-reboot && reboot"
     )]
     Status {
+        #[command(flatten)]
+        _volume: VolumeArg,
         /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+        /// Only say whether all volumes and endorsers can do without this machine, and fail if not
+        #[arg(long, conflicts_with = "volume")]
+        can_reboot: bool,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Show this machine's volumes
+    #[command(after_help = "Example:\n  rbc list")]
+    List {
+        /// Print one JSON list
         #[arg(long)]
         json: bool,
         #[command(flatten)]
         node: NodeArg,
     },
+    /// Show what has happened to the volume, from its ledger
+    #[command(after_help = "Example:\n  rbc history pg")]
+    History {
+        #[command(flatten)]
+        _volume: VolumeArg,
+        /// Print one JSON list
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        _node: IgnoredNode,
+    },
     /// Verify and repair this node's disk now
     #[command(after_help = "Example:\n  rbc scrub --config /etc/rbc/pg.toml")]
     Scrub {
+        #[command(flatten)]
+        _volume: VolumeArg,
         #[command(flatten)]
         node: NodeArg,
     },
     /// Show what each disk holds after a crash of all members, a lost record or damage, or consent
     #[command(
-        after_help = "Examples:\n  rbc recover\n  rbc recover --accept-rollback TOKEN\n  rbc recover --size 100G --f 1 --commit ledger --nodes a,b    If the record is lost"
+        after_help = "Examples:\n  rbc recover\n  rbc recover --accept-rollback TOKEN --reason 'power cut'\n  rbc recover --all\n  rbc recover --size 100G --f 1 --commit ledger --nodes a,b    If the record is lost"
     )]
     Recover(RecoverArgs),
     /// Grow the volume, on the primary, after every node's disk has been enlarged
     #[command(after_help = "Example:\n  rbc grow --size 200G")]
     Grow {
+        #[command(flatten)]
+        _volume: VolumeArg,
         /// The new size [default: what the smallest disk holds]
         #[arg(long, value_parser = parse_volume_size)]
         size: Option<u64>,
@@ -161,6 +224,17 @@ pub(crate) enum Command {
         after_help = "Examples:\n  rbc reconfigure --add c=10.0.0.3:7400\n  rbc reconfigure --remove b --add d=10.0.0.4:7400\n  rbc reconfigure --move b=10.0.0.5:7400\n  rbc reconfigure --f 2"
     )]
     Reconfigure(ReconfigureArgs),
+    /// Retire a stopped volume for good, and free its name
+    #[command(after_help = "Example:\n  rbc destroy pg")]
+    Destroy {
+        #[arg(value_name = "NAME", value_parser = parse_name)]
+        volume: String,
+        /// Do not ask for the name again
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        _node: IgnoredNode,
+    },
     /// Allow this configuration's policy, revoke unused ones, and give the key to a waiting node
     #[command(
         after_help = "Example, on the machine that keeps the key:\n  rbc provision a --config pg.toml"
@@ -169,6 +243,8 @@ pub(crate) enum Command {
     /// Print the volume's client certificate, for etcd to trust
     #[command(after_help = "Example:\n  rbc authority >> trusted-clients.pem")]
     Authority {
+        #[command(flatten)]
+        _volume: VolumeArg,
         #[command(flatten)]
         _node: IgnoredNode,
     },
@@ -180,13 +256,13 @@ pub(crate) enum Command {
         after_help = "Example:\n  rbc endorser --listen 10.0.0.1:7500 --policy /etc/rbc/endorser.policy"
     )]
     Endorser(EndorserArgs),
-    /// Create and look after a Nimble ledger, which the host cannot roll back
+    /// Move a volume to another ledger, or look after a Nimble ledger, which the host cannot roll back
     #[command(subcommand)]
     Ledger(LedgerCommand),
     /// Check this machine, its disk, the key, the ledger and the other nodes
     #[command(after_help = "Examples:\n  rbc doctor\n  rbc doctor /dev/nvme1n1")]
     Doctor {
-        /// The disk to check [default: this node's]
+        /// The disk to check, or else a volume's name [default: this node's]
         disk: Option<PathBuf>,
         /// Print one JSON list
         #[arg(long)]
@@ -218,7 +294,7 @@ pub(crate) enum Command {
 pub(crate) struct InitArgs {
     #[arg(value_parser = parse_name)]
     pub(crate) name: String,
-    /// file:PATH, etcd://HOST:PORT[,HOST:PORT...], or what `rbc ledger init` printed
+    /// s3://BUCKET/PREFIX[?region=...&endpoint=...], gs://..., az://...?account=..., etcd://HOST:PORT[,HOST:PORT...], file:PATH, or what `rbc ledger init` printed
     #[arg(long, value_name = "URL")]
     pub(crate) ledger: LedgerUrl,
     /// A node. The first is the first primary
@@ -246,49 +322,12 @@ pub(crate) struct InitArgs {
     #[arg(long, value_name = "WHAT", value_delimiter = ',', ignore_case = true)]
     pub(crate) trust_host_with: Vec<Trust>,
     #[command(flatten)]
-    pub(crate) etcd: EtcdArgs,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Trust {
-    Ledger,
-    Key,
-}
-
-#[derive(Args)]
-pub(crate) struct EtcdArgs {
-    /// Use TLS to etcd, and trust this authority
-    #[arg(long, value_name = "PEM_FILE")]
-    pub(crate) etcd_ca: Option<PathBuf>,
-    /// The client certificate for etcd
-    #[arg(long, value_name = "PEM_FILE", requires_all = ["etcd_ca", "etcd_key"])]
-    pub(crate) etcd_cert: Option<PathBuf>,
-    /// Its private key
-    #[arg(long, value_name = "PEM_FILE", requires = "etcd_cert")]
-    pub(crate) etcd_key: Option<PathBuf>,
-    /// Log in to etcd as this user
-    #[arg(long, value_name = "NAME", requires_all = ["etcd_ca", "etcd_password_file"])]
-    pub(crate) etcd_user: Option<String>,
-    /// A file with that user's password
-    #[arg(long, value_name = "FILE", requires = "etcd_user")]
-    pub(crate) etcd_password_file: Option<PathBuf>,
-}
-
-impl From<EtcdArgs> for EtcdFiles {
-    fn from(args: EtcdArgs) -> Self {
-        Self {
-            ca: args.etcd_ca,
-            cert: args.etcd_cert,
-            key: args.etcd_key,
-            user: args.etcd_user,
-            password_file: args.etcd_password_file,
-        }
-    }
+    pub(crate) access: AccessArgs,
 }
 
 #[derive(Args)]
 pub(crate) struct DiskArgs {
-    /// A block device or an existing file [default: this node's entry in `disks`]
+    /// A block device or an existing file, or else a volume's name [default: this node's entry in `disks`]
     pub(crate) disk: Option<PathBuf>,
     /// auto, ublk, loop or nbd:SOCKET_PATH [default: auto]
     #[arg(long, env = "RBC_VIA")]
@@ -298,22 +337,6 @@ pub(crate) struct DiskArgs {
     pub(crate) overwrite: bool,
     #[command(flatten)]
     pub(crate) log: LogArgs,
-}
-
-#[derive(Args)]
-pub(crate) struct LogArgs {
-    /// How to write the log
-    #[arg(long, env = "RBC_LOG_FORMAT", ignore_case = true, default_value = "text")]
-    pub(crate) log_format: LogFormat,
-    /// error, warn, info or debug
-    #[arg(long, env = "RBC_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    pub(crate) log_level: tracing::Level,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
 }
 
 #[derive(Args)]
@@ -332,12 +355,20 @@ pub(crate) struct AttachArgs {
 
 #[derive(Args)]
 pub(crate) struct RecoverArgs {
+    #[command(flatten)]
+    _volume: VolumeArg,
     /// Print one JSON object
     #[arg(long)]
     pub(crate) json: bool,
     /// Consent to what this token names, although data may be lost by it
     #[arg(long, value_name = "TOKEN")]
     pub(crate) accept_rollback: Option<String>,
+    /// Why you consent, for `rbc history`. The ledger's store can read it
+    #[arg(long, value_name = "TEXT", value_parser = parse_note)]
+    pub(crate) reason: Option<String>,
+    /// Take one consent for every volume that runs on this machine
+    #[arg(long, conflicts_with_all = ["volume", "from", "size", "sector_size", "f", "commit", "nodes"])]
+    pub(crate) all: bool,
     /// Reopen from this node's disk [default: the one that holds the most]
     #[arg(long, value_name = "NODE", value_parser = parse_name)]
     pub(crate) from: Option<String>,
@@ -370,6 +401,8 @@ fn parse_entry(text: &str) -> Result<(String, Option<String>), String> {
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
 pub(crate) struct ReconfigureArgs {
+    #[command(flatten)]
+    _volume: VolumeArg,
     /// A node to add
     #[arg(long, group = "change", value_name = "NAME=HOST:PORT", value_parser = parse_node)]
     pub(crate) add: Vec<(String, String)>,
@@ -492,109 +525,6 @@ pub(crate) struct ReportArgs {
     pub(crate) certs: Option<PathBuf>,
     #[command(flatten)]
     _node: IgnoredNode,
-}
-
-#[derive(Args)]
-pub(crate) struct EndorserArgs {
-    /// Where to listen
-    #[arg(long, env = "RBC_ENDORSER_LISTEN", value_name = "HOST:PORT", value_parser = parse_address, default_value = "0.0.0.0:7500")]
-    pub(crate) listen: String,
-    /// Prove itself with a report that passes this file's [attestation] table
-    #[arg(long, env = "RBC_ENDORSER_POLICY", value_name = "FILE")]
-    pub(crate) policy: Option<PathBuf>,
-    #[command(flatten)]
-    pub(crate) log: LogArgs,
-    #[command(flatten)]
-    _node: IgnoredNode,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum LedgerCommand {
-    /// Create a ledger, and print its URL
-    #[command(after_help = "Example:
-  rbc ledger init --store etcd://10.0.0.9:2379 --key ledger.key --policy endorser.policy \\
-      --endorser 10.0.0.1:7500 --endorser 10.0.0.2:7500 --endorser 10.0.0.3:7500")]
-    Init {
-        /// file:PATH or etcd://HOST:PORT[,HOST:PORT...]. The host may control it
-        #[arg(long, value_name = "URL")]
-        store: BackendUrl,
-        #[command(flatten)]
-        etcd: EtcdArgs,
-        #[command(flatten)]
-        recruits: RecruitArgs,
-    },
-    /// Show whether each endorser is alive, and without --json fail unless all are
-    #[command(after_help = "Example:\n  rbc ledger status --config pg.toml")]
-    Status {
-        #[command(flatten)]
-        ledger: WhichLedger,
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-    },
-    /// Replace all endorsers with new ones, or finish a replacement that was interrupted
-    #[command(after_help = "Examples:
-  rbc ledger replace --key ledger.key --policy endorser.policy    At the same addresses
-  rbc ledger replace --resume")]
-    Replace {
-        #[command(flatten)]
-        ledger: WhichLedger,
-        #[command(flatten)]
-        recruits: RecruitArgs,
-        /// Only finish the replacement that is under way. This needs no key
-        #[arg(long, conflicts_with_all = ["endorsers", "key", "policy", "vouch"])]
-        resume: bool,
-    },
-    /// After a majority of endorsers is lost, start a new ledger from what the store has
-    #[command(after_help = "Examples:
-  rbc ledger refound
-  rbc ledger refound --accept-rollback TOKEN --key ledger.key --policy endorser.policy")]
-    Refound {
-        #[command(flatten)]
-        ledger: WhichLedger,
-        #[command(flatten)]
-        recruits: RecruitArgs,
-        /// Take the state that this token names as the latest, although it may be old
-        #[arg(long, value_name = "TOKEN")]
-        accept_rollback: Option<String>,
-    },
-}
-
-#[derive(Args)]
-pub(crate) struct WhichLedger {
-    /// What `rbc ledger init` printed [default: the volume's ledger]
-    #[arg(long, value_name = "URL")]
-    pub(crate) ledger: Option<LedgerUrl>,
-    #[command(flatten)]
-    pub(crate) etcd: EtcdArgs,
-    #[command(flatten)]
-    _node: IgnoredNode,
-}
-
-#[derive(Args)]
-pub(crate) struct RecruitArgs {
-    /// An endorser, with the key that its log shows [default with --policy, except for `init`: the present addresses]
-    #[arg(long = "endorser", value_name = "[KEY@]HOST:PORT", value_parser = parse_endorser)]
-    pub(crate) endorsers: Vec<(Option<[u8; 32]>, String)>,
-    /// The operator's key, which `init` creates unless it exists
-    #[arg(long, value_name = "FILE")]
-    pub(crate) key: Option<PathBuf>,
-    /// Accept the endorsers whose reports pass this file's [attestation] table
-    #[arg(long, value_name = "FILE")]
-    pub(crate) policy: Option<PathBuf>,
-    /// Accept whichever keys answer at the addresses that --endorser gives
-    #[arg(long, conflicts_with = "policy")]
-    pub(crate) vouch: bool,
-    /// Go on although the ledger would survive fewer losses than before, or none
-    #[arg(long)]
-    pub(crate) force: bool,
-}
-
-fn parse_endorser(text: &str) -> Result<(Option<[u8; 32]>, String), String> {
-    match text.split_once('@') {
-        Some((key, address)) => Ok((Some(parse_hex(key)?), parse_address(address)?)),
-        None => Ok((None, parse_address(text)?)),
-    }
 }
 
 fn parse_commit(text: &str) -> Result<Commit, String> {

@@ -6,7 +6,7 @@ use anyhow::bail;
 use rbc_config::{Finding, Verdict, block_on, examine, installed_configurations};
 use rbc_daemon::word;
 
-use crate::cli::{Common, node::NodeArg};
+use crate::cli::{Common, shared::NodeArg};
 use crate::output::say_json;
 
 pub(crate) fn run(

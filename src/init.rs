@@ -6,7 +6,8 @@ use rbc_config::{NewFiles, NewVolume, SYSTEM_DIR, disk_blocks};
 use rbc_daemon::Exposed;
 use rbc_types::BLOCK_BYTES;
 
-use crate::cli::{Common, InitArgs, Trust};
+use crate::cli::shared::Trust;
+use crate::cli::{Common, InitArgs};
 use crate::output::show_size;
 
 pub(crate) fn run(common: &Common, args: InitArgs) -> anyhow::Result<()> {
@@ -15,13 +16,13 @@ pub(crate) fn run(common: &Common, args: InitArgs) -> anyhow::Result<()> {
         Trust::Key => Exposed::Key,
     });
     let InitArgs { name, ledger, nodes, size: blocks, commit, disk, dir, .. } = args;
-    let (f, etcd, trusted) =
-        (args.f.unwrap_or(nodes.len() - 1), args.etcd.into(), trusted.collect());
+    let (f, ledger_files, trusted) =
+        (args.f.unwrap_or(nodes.len() - 1), args.access.into(), trusted.collect());
     let (config, key_command) = (common.config.clone(), common.key_command.clone());
     let volume = NewVolume {
         name,
         ledger,
-        etcd,
+        ledger_files,
         nodes,
         blocks,
         sector_size: args.sector_size,

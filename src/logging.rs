@@ -3,7 +3,7 @@
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::cli::{LogArgs, LogFormat};
+use crate::cli::shared::{LogArgs, LogFormat};
 use crate::output::Stderr;
 
 pub(crate) fn start(args: &LogArgs) {

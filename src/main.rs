@@ -8,10 +8,13 @@ mod attest;
 mod backlog;
 mod cli;
 mod demo;
+mod destroy;
 mod doctor;
 mod exit;
+mod history;
 mod init;
 mod ledger;
+mod list;
 mod logging;
 mod manual;
 mod memory;
@@ -29,7 +32,7 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::Write;
 use std::process::ExitCode;
 
-use rbc_config::{block_on, client_certificate, endorse, redact, serve};
+use rbc_config::{block_on, client_certificate, redact, serve};
 
 use crate::cli::{AttestCommand, Cli, Command, DiskArgs};
 
@@ -67,11 +70,20 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
             serve(target(node)?, disk.as_deref(), via.unwrap_or_default(), overwrite, locked)
         }
         Command::Attach(args) => attach::run(&target(args.node.clone())?, &args),
-        Command::Detach { force, node } => operate::detach(&target(node)?, force),
-        Command::Status { json, node } => status::run(&target(node)?, json),
-        Command::Scrub { node } => operate::scrub(&target(node)?),
-        Command::Recover(args) => recover::run(&target(args.node.clone())?, args),
-        Command::Grow { size, node } => operate::grow(&target(node)?, size),
+        Command::Detach { force, node, .. } => operate::detach(&target(node)?, force),
+        Command::Status { json, can_reboot: true, node, .. } => {
+            status::can_reboot(&common.machine(&node)?, json)
+        }
+        Command::Status { json, node, .. } => status::run(&common, &target(node)?, json),
+        Command::List { json, node } => list::run(&common, &node, json),
+        Command::History { json, .. } => history::run(&common.config()?, json),
+        Command::Destroy { volume, yes, .. } => destroy::run(&common.config()?, &volume, yes),
+        Command::Recover(args) if args.all => recover::all(common.machine(&args.node)?, &args),
+        Command::Scrub { node, .. } => operate::scrub(&target(node)?),
+        Command::Recover(args) => {
+            recover::run(&target(args.node.clone())?, common.volume.as_deref(), args)
+        }
+        Command::Grow { size, node, .. } => operate::grow(&target(node)?, size),
         Command::Snapshot(command) => block_on(snapshot::run(&common, command)),
         Command::Import { image, force, node } => {
             block_on(snapshot::import(&target(node)?, &image, force))
@@ -87,12 +99,8 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Attest(AttestCommand::Measure { endorser, .. }) => {
             attest::measure(&common, endorser)
         }
-        Command::Endorser(args) => {
-            backlog::start()?;
-            logging::start(&args.log);
-            block_on(endorse(&args.listen, args.policy.as_deref(), locked))
-        }
-        Command::Ledger(command) => block_on(ledger::run(&common, command)),
+        Command::Endorser(args) => ledger::endorse(&common, args, locked),
+        Command::Ledger(command) => ledger::run(&common, command),
         Command::Doctor { disk, json, node } => {
             doctor::run(&common, node, disk.as_deref(), json, &locked)
         }

@@ -7,7 +7,7 @@ use crate::init::show_disk_size;
 use crate::operate;
 
 pub(crate) fn run(common: &Common, args: ReconfigureArgs) -> anyhow::Result<()> {
-    let ReconfigureArgs { add, moves, remove, f, force, node } = args;
+    let ReconfigureArgs { add, moves, remove, f, force, node, .. } = args;
     let (here, config) = (common.target(node).ok(), common.config()?);
     let change = Reconfiguration { add, moves, remove, f, force };
     let record = rbc_config::reconfigure(&config, here.as_ref(), &change, operate::scrub)?;

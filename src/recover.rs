@@ -1,6 +1,7 @@
 //! `rbc recover`.
 
-use rbc_config::Target;
+use anyhow::ensure;
+use rbc_config::{Machine, Outages, Target, VolumeOutage};
 use rbc_daemon::word;
 use rbc_node::{Founding, Outage, Terms};
 use rbc_recovery::NodeEntry;
@@ -9,7 +10,8 @@ use rbc_types::BLOCK_BYTES;
 use crate::cli::RecoverArgs;
 use crate::output::{say_json, show_size};
 
-pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
+/// `volume` is the name that the command was given.
+pub(crate) fn run(target: &Target, volume: Option<&str>, args: RecoverArgs) -> anyhow::Result<()> {
     let spelled = |name: String| target.config.spelling(&name).cloned().unwrap_or(name);
     let entry = |(name, address): (String, Option<String>)| {
         target.config.entry(&spelled(name), address.as_deref())
@@ -22,15 +24,58 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
         f: args.f,
         commit: args.commit,
         nodes: Some(Vec::from_iter(nodes)).filter(|nodes| !nodes.is_empty()),
+        reason: args.reason,
     };
-    let (consented, options) = (args.accept_rollback.is_some(), options(&terms));
+    let name = volume.map(|name| format!(" {name}")).unwrap_or_default();
+    let (consented, options) = (args.accept_rollback.is_some(), name + &options(&terms));
     let outage = rbc_config::recover(target, terms, args.accept_rollback)?;
-    let chosen = outage.chosen.as_deref().unwrap_or_default();
     if args.json {
         say_json(&outage)?;
-    } else if !consented {
-        show(&outage, &options);
-    } else if outage.blocks_at_stake.is_some() {
+    } else if consented {
+        show_accepted(&outage);
+    } else {
+        show(&outage);
+        outage.token.iter().for_each(|token| show_command(&options, token));
+    }
+    Ok(())
+}
+
+pub(crate) fn all(machine: Machine, args: &RecoverArgs) -> anyhow::Result<()> {
+    let consent = args.accept_rollback.as_deref();
+    let outages @ Outages { volumes, token } = &machine.recover(consent, args.reason.as_deref())?;
+    if args.json {
+        say_json(outages)?;
+    } else {
+        for VolumeOutage { volume, node, error, outage } in volumes {
+            say!("== {volume}, on node {node}");
+            match error {
+                Some(error) => say!("It is left out: {error}."),
+                None if consent.is_some() && outage.token.is_some() => show_accepted(outage),
+                None => show(outage),
+            }
+            say!();
+        }
+        token.iter().filter(|_| consent.is_none()).for_each(|token| show_command(" --all", token));
+    }
+    let failed =
+        Vec::from_iter(volumes.iter().filter(|it| it.error.is_some()).map(|it| it.volume.as_str()));
+    ensure!(
+        failed.is_empty(),
+        "these volumes are left out: {}; see `rbc status` for each",
+        failed.join(", ")
+    );
+    Ok(())
+}
+
+fn show_command(options: &str, token: &str) {
+    say!(
+        "To accept that and go on, with a --reason for `rbc history` if you like:\n\n  rbc recover{options} --accept-rollback {token}"
+    );
+}
+
+fn show_accepted(outage: &Outage) {
+    let chosen = outage.chosen.as_deref().unwrap_or_default();
+    if outage.blocks_at_stake.is_some() {
         say!(
             "The damaged blocks are given up, and give EIO until they are written. The volume goes on from the disk of node {chosen}."
         );
@@ -41,11 +86,10 @@ pub(crate) fn run(target: &Target, args: RecoverArgs) -> anyhow::Result<()> {
     } else {
         say!("Your consent is recorded. The volume reopens from the disk of node {chosen}.");
     }
-    Ok(())
 }
 
 /// The options that stand for `terms`, each after a space.
-fn options(Terms { from, blocks, sector_size, f, commit, nodes }: &Terms) -> String {
+fn options(Terms { from, blocks, sector_size, f, commit, nodes, .. }: &Terms) -> String {
     let entry = |NodeEntry { name, address, .. }: &NodeEntry| match address {
         Some(address) => format!("{name}={address}"),
         None => name.clone(),
@@ -63,7 +107,7 @@ fn options(Terms { from, blocks, sector_size, f, commit, nodes }: &Terms) -> Str
     options.into_iter().flatten().collect()
 }
 
-fn show(outage: &Outage, options: &str) {
+fn show(outage: &Outage) {
     let Some(reason) = &outage.reason else { return say!("The volume needs no consent.") };
     let state = if outage.blocks_at_stake.is_some() { "is damaged" } else { "is closed" };
     say!("The volume {state}: {reason}.\n");
@@ -84,7 +128,9 @@ fn show(outage: &Outage, options: &str) {
     for warning in &outage.warnings {
         say!("\nWarning: {warning}.");
     }
-    let Some(token) = &outage.token else { return };
+    if outage.token.is_none() {
+        return;
+    }
     match outage.blocks_at_stake {
         Some(0) => {
             say!(
@@ -99,7 +145,6 @@ fn show(outage: &Outage, options: &str) {
             "\nIf the host has rolled these disks back, later writes are lost and rbc cannot tell."
         ),
     }
-    say!("To accept that and go on:\n\n  rbc recover{options} --accept-rollback {token}");
 }
 
 fn show_founding(founding: &Founding) {

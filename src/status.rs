@@ -2,20 +2,61 @@
 
 use std::time::Duration;
 
+use anyhow::ensure;
 use indicatif::HumanDuration;
-use rbc_config::{Config, Target};
+use rbc_config::{Config, Machine, Target};
 use rbc_daemon::{Attestation, DaemonStatus, word};
 use rbc_node::State;
 use rbc_types::BLOCK_BYTES;
+use serde::Serialize;
 
+use crate::cli::Common;
 use crate::output::{say_json, show_size, show_time};
 
-pub(crate) fn run(target: &Target, json: bool) -> anyhow::Result<()> {
-    let status = target.status()?;
+#[derive(Serialize)]
+struct Verdict<'a> {
+    #[serde(flatten)]
+    status: Option<&'a DaemonStatus>,
+    /// Of the whole machine.
+    can_reboot: bool,
+    reboot_obstacles: &'a [String],
+}
+
+pub(crate) fn can_reboot(machine: &Machine, json: bool) -> anyhow::Result<()> {
+    let obstacles = machine.reboot_obstacles(None)?;
     if json {
-        say_json(&status)?;
+        say_json(&Verdict {
+            status: None,
+            can_reboot: obstacles.is_empty(),
+            reboot_obstacles: &obstacles,
+        })?;
+    } else if obstacles.is_empty() {
+        say!("You can reboot this machine now.");
+    }
+    ensure!(obstacles.is_empty(), "do NOT reboot this machine now:\n  {}", obstacles.join("\n  "));
+    Ok(())
+}
+
+pub(crate) fn run(common: &Common, target: &Target, json: bool) -> anyhow::Result<()> {
+    let status = target.status()?;
+    let machine = Machine::look(common.run_dir.as_deref(), Some(&target.node));
+    let obstacles = machine.and_then(|machine| machine.reboot_obstacles(Some(&status)));
+    let obstacles = obstacles.unwrap_or_else(|error| vec![format!("{error:#}")]);
+    if json {
+        say_json(&Verdict {
+            status: Some(&status),
+            can_reboot: obstacles.is_empty(),
+            reboot_obstacles: &obstacles,
+        })?;
     } else {
-        say!("{}\n{}\n", is_it_protected(&status), can_it_reboot(&status, &target.config));
+        let own = format!("volume {:?}:", status.volume);
+        let reboot = match obstacles.iter().find(|obstacle| !obstacle.starts_with(&own)) {
+            Some(other) if status.node.stop_reason.is_none() || status.node.nodes.len() == 1 => {
+                format!("Do NOT reboot this machine now: {other}.")
+            }
+            _ => can_it_reboot(&status, &target.config),
+        };
+        say!("{}\n{reboot}\n", is_it_protected(&status));
         for (label, text) in describe(&status) {
             say!("{label:<13} {text}");
         }
@@ -101,6 +142,8 @@ fn describe(
     let mut lines = vec![
         ("volume", rules.join(", ")),
         ("state", format!("{}{reason}", word(status.state))),
+        ("since", daemon.since.map_or_else(|| "unknown".to_owned(), show_time)),
+        ("primary", status.primary.clone().unwrap_or_else(|| "unknown".to_owned())),
         ("safe to stop", if status.safe_to_stop { "yes" } else { "no" }.to_owned()),
         (
             "this node",
@@ -126,7 +169,13 @@ fn describe(
             ),
         ),
         ("attestation", attestation.to_owned()),
-        ("rollbacks", format!("{} accepted", status.rollbacks_accepted)),
+        (
+            "rollbacks",
+            format!(
+                "{} accepted, {} old disks found; see `rbc history`",
+                status.rollbacks_accepted, status.rollbacks_detected
+            ),
+        ),
     ];
     let newest = status.snapshot.zip(status.snapshot_time);
     lines.extend(newest.map(|(id, time)| ("snapshot", format!("{id}, of {}", show_time(time)))));

@@ -12,6 +12,7 @@ from pathlib import Path
 from . import (
     applications,
     blocks,
+    bucket,
     curves,
     device_mapper,
     emulated,
@@ -39,6 +40,7 @@ SECTIONS: dict[str, Callable[[Rig], str]] = {
     "settings": settings.settings,
     "caches": settings.caches,
     "device-mapper": device_mapper.device_mapper,
+    "bucket": bucket.bucket,
     "nimble": nimble.nimble,
     "lcm": lcm.lcm,
     "crash": recovery.crash,

@@ -35,6 +35,8 @@ class Setup:
     # Sparse files, even where real disks were given.
     sparse: bool = False
     program: Path = RBC
+    # The default is a folder.
+    ledger: str | None = None
 
 
 DEFAULT = Setup()
@@ -58,7 +60,7 @@ class Volume:
             self.disks += [rig.backup_disk(self.disk_size) for _ in range(setup.f)]
         run(
             self.program, "init", self.name, "--dir", rig.folder, "--size", size,
-            "--commit", setup.commit, "--ledger", f"file:{rig.folder}/ledger",
+            "--commit", setup.commit, "--ledger", setup.ledger or f"file:{rig.folder}/ledger",
             *(f"--node=n{node}={host}:{PORT}" for node, host in enumerate(self.hosts)),
         )  # fmt: skip
         self.config = rig.folder / f"{self.name}.toml"

@@ -8,6 +8,7 @@ tests:
       - {series: 'rbc_start_time_seconds{volume="v",node="a"}', values: -9000+0x20}
       - {series: 'rbc_integrity_failures_total{volume="v",node="a"}', values: 3+0x20}
       - {series: 'rbc_rollbacks_accepted{volume="v",node="a"}', values: 1+0x20}
+      - {series: 'rbc_rollbacks_detected{volume="v",node="a"}', values: 1+0x20}
       - {series: 'rbc_damaged_blocks{volume="v",node="a"}', values: 0+0x20}
       - {series: 'rbc_state{volume="v",node="a",state="waiting"}', values: 1 0+0x19}
       - {series: 'rbc_state{volume="v",node="a",state="failed"}', values: 0+0x20}
@@ -31,6 +32,7 @@ tests:
       - {series: 'rbc_start_time_seconds{volume="gone",node="a"}', values: 0 0 stale}
       - {series: 'rbc_integrity_failures_total{volume="v",node="a"}', values: 3+0x20}
       - {series: 'rbc_rollbacks_accepted{volume="v",node="a"}', values: 0 1+0x19}
+      - {series: 'rbc_rollbacks_detected{volume="v",node="a"}', values: 0 1+0x19}
       - {series: 'rbc_damaged_blocks{volume="v",node="a"}', values: 1+0x20}
       - {series: 'rbc_state{volume="closed",node="a",state="needs-consent"}', values: 1+0x20}
       - {series: 'rbc_state{volume="v",node="b",state="failed"}', values: 1+0x20}
@@ -53,6 +55,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="RbcIntegrityFailure",severity="critical"}', value: 1}
           - {labels: '{alertname="RbcDamagedBlocks",severity="critical"}', value: 1}
+          - {labels: '{alertname="RbcRollbackDetected",severity="critical"}', value: 1}
           - {labels: '{alertname="RbcRollbackAccepted",severity="warning"}', value: 1}
           - {labels: '{alertname="RbcClosed",severity="critical"}', value: 1}
           - {labels: '{alertname="RbcDiskHangs",severity="critical"}', value: 1}

@@ -22,6 +22,13 @@ groups:
           summary: No running node has {{ $value }} blocks of {{ $labels.volume }}.
           action: Start any node that is down, and run `rbc scrub` on each.
 
+      - alert: RbcRollbackDetected
+        expr: group by (volume, volume_id) (rbc_rollbacks_detected > min_over_time(rbc_rollbacks_detected[1d]))
+        labels: {severity: critical}
+        annotations:
+          summary: A disk of {{ $labels.volume }} has come back older than its node had left it.
+          action: Run `rbc history`. Unless someone has restored that disk, the host is attacking it, or it loses synced writes.
+
       - alert: RbcRollbackAccepted
         expr: group by (volume, volume_id) (rbc_rollbacks_accepted > min_over_time(rbc_rollbacks_accepted[1d]))
         labels: {severity: warning}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rbc_crypto::{Batch, BatchHeader, Codec, Extent, MAX_BATCH_BLOCKS};
 use rbc_ledger::Ledger;
-use rbc_node::Register;
+use rbc_node::{Register, Slot};
 use rbc_recovery::{
     Commit, Configuration, Member, Proposal, Record, Report, candidates, designate,
 };
@@ -76,7 +76,13 @@ pub fn record(input: &[u8]) -> bool {
     let opened = simulate(async {
         let ledger = Arc::new(SimLedger::default());
         ledger.create("v", &entry).await.expect("the ledger is new");
-        Register::open(ledger, "v", KEYS.clone(), SimRuntime::new(0)).await
+        Register::open(Slot {
+            ledger,
+            label: "v".into(),
+            keys: KEYS.clone(),
+            runtime: SimRuntime::new(0),
+        })
+        .await
     });
     let Ok(record) = opened.map(|register| register.record()) else { return false };
     assert!(record.has_node(record.primary_name()));

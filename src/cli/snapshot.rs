@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use rbc_config::{RepoUrl, Which, parse_note, parse_rate};
 
-use super::node::{IgnoredNode, NodeArg};
+use super::shared::{IgnoredNode, NodeArg};
 
 #[derive(Subcommand)]
 pub(crate) enum SnapshotCommand {

@@ -22,7 +22,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 /// `connect` makes a client that shares nothing with the others.
-async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
+pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
     let ledger = connect();
     assert_eq!(ledger.read_latest("v", NONCE).await, Err(LedgerError::NotFound));
     for index in [0, 1, 2] {
@@ -70,7 +70,7 @@ async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
 }
 
 /// A store can be emptied or restored, and then gives an index out again.
-async fn takes_no_append_from_another_life(store: &dyn Ledger) {
+pub(crate) async fn takes_no_append_from_another_life(store: &dyn Ledger) {
     store.create("w", b"new life").await.unwrap();
     assert_eq!(store.append_after("w", b"old life", b"late", 2).await, Err(LedgerError::Conflict));
     assert_eq!(store.append_after("w", b"new life", b"far", 3).await, Err(LedgerError::Conflict));
@@ -124,7 +124,7 @@ fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Backend> {
     )
 }
 
-fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Backend>) {
+pub(crate) fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Backend>) {
     let endorsers = Endorsers::over(store_url);
     let identity = hex::FromHex::from_hex(endorsers.url.split('/').nth(2).unwrap()).unwrap();
     block_on(async {

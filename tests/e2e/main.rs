@@ -7,6 +7,7 @@
 
 mod attestation;
 mod backups;
+mod buckets;
 mod clouds;
 mod commands;
 mod consents;
@@ -20,6 +21,7 @@ mod file_systems;
 mod fills;
 mod foundings;
 mod harness;
+mod histories;
 mod image;
 mod key_services;
 mod keys;
@@ -30,6 +32,7 @@ mod low_memory;
 mod machines;
 mod membership;
 mod monitoring;
+mod moves;
 mod nbd;
 mod neighbours;
 mod nimble;
@@ -42,12 +45,14 @@ mod plaintext;
 mod read_errors;
 mod recordings;
 mod refusals;
+mod rejoins;
 mod released;
 mod replacement;
 mod revocation;
 mod rollback;
 mod sectors;
 mod sequences;
+mod sites;
 mod slow_disks;
 mod snapshots;
 mod steps;
@@ -68,6 +73,7 @@ fn main() -> std::process::ExitCode {
     for add in [
         attestation::add,
         backups::add,
+        buckets::add,
         clouds::add,
         commands::add,
         consents::add,
@@ -81,6 +87,7 @@ fn main() -> std::process::ExitCode {
         fills::add,
         foundings::add,
         harness::watchdog::add,
+        histories::add,
         image::add,
         key_services::add,
         keys::add,
@@ -90,6 +97,7 @@ fn main() -> std::process::ExitCode {
         low_memory::add,
         membership::add,
         monitoring::add,
+        moves::add,
         nbd::add,
         nimble::add,
         object_stores::add,
@@ -100,12 +108,14 @@ fn main() -> std::process::ExitCode {
         read_errors::add,
         recordings::add,
         refusals::add,
+        rejoins::add,
         released::add,
         replacement::add,
         revocation::add,
         rollback::add,
         sectors::add,
         sequences::add,
+        sites::add,
         slow_disks::add,
         snapshots::add,
         steps::add,

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::process::Command;
 
 use crate::harness::{
-    Cluster, Endorsers, Etcd, Model, Need, Ran, Spec, Suite, Writer, eventually, example, source,
-    succeed,
+    Backing, Cluster, Endorsers, Etcd, Model, Need, Ran, Spec, Suite, Writer, eventually, example,
+    source, succeed,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -28,11 +28,19 @@ pub(crate) fn add(suite: &mut Suite) {
         copies_of_the_example_each_count,
     );
 
-    suite.add_on_nimble(crate::rollback::add, &["rolledback_while_killed", "f_0_reopens"]);
-    suite.add_on_nimble(crate::outages::add, &["2_nodes", "rolling_back", "a_crash_of_all"]);
-    suite.add_on_nimble(crate::takeover::add, &["from_a_paused_primary"]);
-    suite.add_on_nimble(crate::steps::add, &[]);
-    suite.add_on_nimble(crate::membership::add, &[]);
+    suite.add_on(
+        Backing::Nimble,
+        crate::rollback::add,
+        &["rolledback_while_killed", "f_0_reopens"],
+    );
+    suite.add_on(
+        Backing::Nimble,
+        crate::outages::add,
+        &["2_nodes", "rolling_back", "a_crash_of_all"],
+    );
+    suite.add_on(Backing::Nimble, crate::takeover::add, &["from_a_paused_primary"]);
+    suite.add_on(Backing::Nimble, crate::steps::add, &[]);
+    suite.add_on(Backing::Nimble, crate::membership::add, &[]);
 }
 
 /// Copies etcd and both disks, writes on, and puts all three back. Returns what was written before

@@ -1,27 +1,24 @@
 //! Repositories in S3 and Azure, on servers that the tests start, and where the credentials come from.
 
-use std::net::{TcpListener, TcpStream};
-use std::process::{Command, Stdio};
+use std::net::TcpListener;
 
 use crate::harness::repo::{Background, Repo, contents, noise};
 use crate::harness::{
-    Cluster, Need, Network, Ran, Spec, Suite, command_in, eventually, own_address, program,
+    Cluster, Need, Network, Provider, Ran, Spec, Store, Suite, command_in, eventually, program,
 };
 
 pub(crate) fn add(suite: &mut Suite) {
-    crate::tests!(suite, &[Need::Program("weed"), Need::Program("curl")]; s3_keeps_snapshots);
-    crate::tests!(suite, &[Need::Program("azurite-blob"), Need::Program("node")]; azure_keeps_snapshots);
+    crate::tests!(suite, Provider::S3.needs(); s3_keeps_snapshots);
+    crate::tests!(suite, Provider::Azure.needs(); azure_keeps_snapshots);
     crate::tests!(suite, &[Need::Root]; the_metadata_service_is_asked_only_if_that_is_allowed);
 }
 
-fn launch(command: &mut Command, address: &str) -> Background {
-    let server = Background(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-    eventually("the store listens", || TcpStream::connect(address).ok());
-    server
-}
-
-/// All that a repository is for, then with a wrong `secret`, and then without the `server`.
-fn exercise(mut repo: Repo, secret: &'static str, server: Background) {
+/// All that a repository is for, then with a wrong secret, and then without the `server`.
+fn exercise(server: Store, url: &str, endpoint: &'static str) {
+    let (mut repo, credentials @ [_, (secret, _)]) = (Repo::new(), server.provider.credentials());
+    repo.url = url.into();
+    repo.variables = vec![(endpoint, server.provider.endpoint(&server.address))];
+    repo.variables.extend(credentials.map(|(name, value)| (name, value.into())));
     let [source, target] =
         [(); 2].map(|()| Cluster::start(Spec { nodes: &["a"], ..Spec::default() }));
     let mut client = source.client("a");
@@ -46,55 +43,11 @@ fn exercise(mut repo: Repo, secret: &'static str, server: Background) {
 }
 
 fn s3_keeps_snapshots() {
-    let (mut repo, ip) = (Repo::new(), own_address());
-    let endpoint = format!("http://{ip}:8333");
-    repo.url = "s3://backups/a volume/pg".into();
-    repo.variables = vec![
-        ("AWS_ENDPOINT_URL", endpoint.clone()),
-        ("AWS_ACCESS_KEY_ID", "operator".into()),
-        ("AWS_SECRET_ACCESS_KEY", "secret".into()),
-    ];
-    let mut weed = Command::new("weed");
-    weed.args(["-logtostderr", "server", "-s3", "-master.telemetry=false", "-volume.max=16"]);
-    weed.args([format!("-ip={ip}"), format!("-ip.bind={ip}"), "-dir=.".into()]);
-    weed.args(["-master.volumeSizeLimitMB=64", "-master.raftHashicorp"]);
-    weed.current_dir(repo.path("")).envs(repo.variables.clone());
-    let server = launch(&mut weed, &endpoint[7..]);
-    let put = |path: &str| {
-        let mut curl = Command::new("curl");
-        curl.args(["-sf", "--noproxy", "*", "-X", "PUT", "--aws-sigv4", "aws:amz:us-east-1:s3"]);
-        curl.args(["--user", "operator:secret", &format!("{endpoint}/{path}")]);
-        curl.output().unwrap().status.success().then_some(())
-    };
-    eventually("there is a bucket", || put("backups"));
-    exercise(repo, "AWS_SECRET_ACCESS_KEY", server);
+    exercise(Store::start(Provider::S3), "s3://backups/a volume/pg", "AWS_ENDPOINT_URL");
 }
 
-/// `object_store` makes no containers.
-const MAKE_CONTAINER: &str = "
-    const [url, key] = process.argv.slice(1), date = new Date().toUTCString();
-    const headers = { 'x-ms-date': date, 'x-ms-version': '2023-11-03' };
-    const signed = `PUT${'\\n'.repeat(12)}x-ms-date:${date}\\nx-ms-version:2023-11-03\\n/rbc/rbc/backups\\nrestype:container`;
-    const mac = require('crypto').createHmac('sha256', Buffer.from(key, 'base64')).update(signed);
-    headers.Authorization = `SharedKey rbc:${mac.digest('base64')}`;
-    fetch(`${url}/backups?restype=container`, { method: 'PUT', headers }).then(it => process.exit(+!it.ok));
-";
-
 fn azure_keeps_snapshots() {
-    let (mut repo, ip, key) = (Repo::new(), own_address().to_string(), "c2VjcmV0");
-    let endpoint = format!("http://{ip}:10000/rbc");
-    repo.url = "az://backups/pg".into();
-    repo.variables = vec![
-        ("AZURE_STORAGE_ENDPOINT", endpoint.clone()),
-        ("AZURE_STORAGE_ACCOUNT_NAME", "rbc".into()),
-        ("AZURE_STORAGE_ACCOUNT_KEY", key.into()),
-    ];
-    let mut azurite = Command::new("azurite-blob");
-    azurite.args(["--disableTelemetry", "--skipApiVersionCheck", "--blobHost", &ip]);
-    azurite.current_dir(repo.path("")).env("AZURITE_ACCOUNTS", format!("rbc:{key}"));
-    let server = launch(&mut azurite, &format!("{ip}:10000"));
-    Ran::of(Command::new("node").args(["-e", MAKE_CONTAINER, &endpoint, key])).ok();
-    exercise(repo, "AZURE_STORAGE_ACCOUNT_KEY", server);
+    exercise(Store::start(Provider::Azure), "az://backups/pg", "AZURE_STORAGE_ENDPOINT");
 }
 
 /// The commands run in a network namespace that leads nowhere, and a mock there stands for each service.

@@ -74,14 +74,23 @@ impl Attester {
         evidence: &[u8],
         public_key: &[u8],
     ) -> Result<[u8; 32], AttestError> {
+        self.check_machine(evidence, public_key).map(|(stated, _)| stated)
+    }
+
+    /// The same, with the [chip](Verified::chip) that it is from.
+    pub fn check_machine(
+        &self,
+        evidence: &[u8],
+        public_key: &[u8],
+    ) -> Result<([u8; 32], Option<Vec<u8>>), AttestError> {
         let evidence = Evidence::decode(evidence)?;
-        self.verify(&evidence, public_key).map(|_| stated(&evidence))
+        Ok((stated(&evidence), self.verify(&evidence, public_key)?.chip()))
     }
 
     /// The same for a peer that is to get a secret, and so must guard it by the same rules.
     pub fn check_recipient(&self, certificate: &[u8]) -> Result<(), AttestError> {
         Check::Configuration.require(self.check(certificate)? == self.configuration, || {
-            "the peer's pins, ledger, etcd_ca, on_backup_loss or policy differ from these; run `rbc provision` with its configuration".into()
+            "the peer's pins, ledger, etcd_ca or bucket_ca, on_backup_loss or policy differ from these; run `rbc provision` with its configuration".into()
         })
     }
 

@@ -65,7 +65,7 @@ impl Certificates {
     }
 
     /// One or more, end to end.
-    pub(crate) fn from_der(bytes: &[u8]) -> Option<Self> {
+    pub fn from_der(bytes: &[u8]) -> Option<Self> {
         let mut reader = SliceReader::new(bytes).ok()?;
         let mut certificates = vec![reader.decode().ok()?];
         while !reader.is_finished() && certificates.len() < MAX_SUPPLIED {

@@ -59,6 +59,16 @@ impl Verified {
         }
     }
 
+    /// What tells its processor from any other, unless the host has masked that.
+    pub fn chip(&self) -> Option<Vec<u8>> {
+        let id = match (&self.evidence.hardware, &self.firmware) {
+            (Hardware::Snp(report, _), _) => report.chip_id().to_vec(),
+            (_, Firmware::Tdx(machine)) => machine.id.clone(),
+            (Hardware::Tdx(..), Firmware::Snp(_)) => return None,
+        };
+        Some(id).filter(|id| !is_blank(id))
+    }
+
     /// Fails if it is plain that a stranger's guest could show the same measurements.
     pub fn check_reach(&self) -> Result<(), AttestError> {
         let flaw = match (&self.evidence.vtpm, &self.evidence.hardware, &self.firmware) {

@@ -1,8 +1,9 @@
 //! Opening the ledger that a URL names.
 
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 use std::sync::Arc;
 
+use anyhow::Context;
 use rbc_crypto::Keys;
 use rbc_daemon::SystemRuntime;
 use rbc_endorser::Hash;
@@ -10,17 +11,21 @@ use rbc_ledger::{
     Backend, Compaction, EtcdLedger, EtcdLogin, EtcdOptions, EtcdTls, FileLedger, Ledger,
 };
 use rbc_nimble::{Client, Coordinator, GrpcNetwork, Network};
-use rbc_node::Register;
+use rbc_node::{Register, Slot};
 use rbc_transport::ledger_identity;
 
+use crate::blocking::block_on;
+use crate::bucket::credentials::Credentials;
 use crate::config::Config;
 use crate::error::usage;
 use crate::text::read_plain;
 use crate::url::{BackendUrl, LedgerUrl};
-use crate::{key, redact};
+use crate::{bucket, key, redact};
 
-/// PEM files for TLS to etcd, and a user there.
-pub struct EtcdFiles {
+/// PEM files for TLS to a bucket or to etcd, and a user there.
+#[derive(Clone, Default, PartialEq)]
+pub struct LedgerFiles {
+    pub bucket_ca: Option<PathBuf>,
     pub ca: Option<PathBuf>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
@@ -37,23 +42,50 @@ pub(crate) struct Wiring {
 /// The way to a ledger. Its files are read once, so that what a report states is what is trusted.
 pub(crate) struct Access {
     pub(crate) url: LedgerUrl,
-    /// The text of `etcd_ca`.
-    pub(crate) etcd_authority: Option<String>,
+    /// The text of `bucket_ca` for a bucket, and otherwise of `etcd_ca`.
+    pub(crate) authority: Option<String>,
+    sealed_credentials: Option<String>,
     etcd_client: Option<(Vec<u8>, Vec<u8>)>,
     etcd_login: Option<EtcdLogin>,
     compaction: Compaction,
     pub(crate) volume: String,
 }
 
+impl LedgerFiles {
+    /// The same, with paths that hold in any folder.
+    pub(crate) fn absolute(&self) -> anyhow::Result<Self> {
+        let mut files = self.clone();
+        let Self { bucket_ca, ca, cert, key, password_file, .. } = &mut files;
+        for path in [bucket_ca, ca, cert, key, password_file].into_iter().flatten() {
+            *path = absolute(&*path).map_err(usage)?;
+        }
+        Ok(files)
+    }
+
+    /// Their lines in a configuration.
+    pub(crate) fn settings(&self) -> anyhow::Result<Vec<String>> {
+        let user = self.user.as_ref().map(PathBuf::from);
+        let values = [
+            ("bucket_ca", &self.bucket_ca),
+            ("etcd_ca", &self.ca),
+            ("etcd_cert", &self.cert),
+            ("etcd_key", &self.key),
+            ("etcd_password_file", &self.password_file),
+            ("etcd_user", &user),
+        ];
+        let line = |(key, value): (&str, &Option<PathBuf>)| {
+            let path = value.as_ref()?;
+            let text =
+                path.to_str().ok_or_else(|| usage(format!("the path {path:?} is not UTF-8")));
+            Some(text.map(|text| format!("{key} = {}", toml::Value::from(text))))
+        };
+        values.into_iter().filter_map(line).collect()
+    }
+}
+
 impl Access {
     pub(crate) fn read(config: &Config) -> anyhow::Result<Self> {
-        let etcd = EtcdFiles {
-            ca: config.etcd_ca.clone(),
-            cert: config.etcd_cert.clone(),
-            key: config.etcd_key.clone(),
-            user: config.etcd_user.clone(),
-            password_file: config.etcd_password_file.clone(),
-        };
+        let etcd = config.ledger_files();
         Ok(Self {
             compaction: match config.etcd_compact {
                 None => Compaction::IfAlone,
@@ -61,12 +93,13 @@ impl Access {
                 Some(false) => Compaction::Never,
             },
             volume: config.name.clone(),
+            sealed_credentials: config.bucket_credentials.clone(),
             ..Self::new(&config.ledger, &etcd, &config.resolve(Path::new("")))?
         })
     }
 
     /// Without a volume. Paths are relative to `folder`.
-    pub(crate) fn new(url: &LedgerUrl, etcd: &EtcdFiles, folder: &Path) -> anyhow::Result<Self> {
+    pub(crate) fn new(url: &LedgerUrl, etcd: &LedgerFiles, folder: &Path) -> anyhow::Result<Self> {
         let read = |path: &PathBuf| read_pem(&folder.join(path));
         let etcd_client = match (&etcd.cert, &etcd.key, &etcd.ca) {
             (Some(certificate), Some(key), Some(_)) => {
@@ -90,9 +123,14 @@ impl Access {
                 ));
             }
         };
+        let is_bucket = matches!(url.backend, BackendUrl::Bucket(_));
         Ok(Self {
             url: url.resolved(folder),
-            etcd_authority: etcd.ca.as_ref().map(read).transpose()?,
+            authority: if is_bucket { &etcd.bucket_ca } else { &etcd.ca }
+                .as_ref()
+                .map(read)
+                .transpose()?,
+            sealed_credentials: None,
             etcd_client,
             etcd_login,
             compaction: Compaction::Never,
@@ -107,24 +145,39 @@ impl Access {
 
     /// Call these inside a tokio runtime.
     pub(crate) fn backend(&self, keys: Option<&Keys>) -> anyhow::Result<Arc<dyn Backend>> {
-        let needs_own = self.etcd_authority.is_some() && self.etcd_client.is_none();
+        if let BackendUrl::Bucket(url) = &self.url.backend {
+            // The variables may well be for a repository of snapshots.
+            let credentials = match self.sealed_credentials.as_ref().zip(keys) {
+                Some((sealed, keys)) => Credentials::open(sealed, url, keys)?,
+                None => Credentials::from_variables(url)?,
+            };
+            return Ok(Arc::new(bucket::open(url, self.authority.as_deref(), Some(credentials))?));
+        }
+        let needs_own = self.authority.is_some() && self.etcd_client.is_none();
         let own = keys.filter(|_| needs_own).map(|keys| self.own_identity(keys)).transpose()?;
         let own = own.map(|(certificate, key)| (certificate.into(), key.into()));
         self.backend_as(self.etcd_client.clone().or(own), self.etcd_login.clone())
     }
 
-    /// With that `client` certificate and key and that `login`, or as anyone could.
-    pub(crate) fn backend_as(
+    /// As anyone could reach it.
+    pub(crate) fn backend_for_strangers(&self) -> anyhow::Result<Arc<dyn Backend>> {
+        self.backend_as(None, None)
+    }
+
+    /// With that `client` certificate and key, and that `login`, for etcd.
+    fn backend_as(
         &self,
         client: Option<(Vec<u8>, Vec<u8>)>,
         login: Option<EtcdLogin>,
     ) -> anyhow::Result<Arc<dyn Backend>> {
         let endpoints = match &self.url.backend {
             BackendUrl::File(path) => return Ok(Arc::new(FileLedger::new(path.clone()))),
+            BackendUrl::Bucket(url) => {
+                return Ok(Arc::new(bucket::open(url, self.authority.as_deref(), None)?));
+            }
             BackendUrl::Etcd(endpoints) => endpoints.clone(),
         };
-        let tls =
-            self.etcd_authority.clone().map(|it| EtcdTls { authority: it.into(), client, login });
+        let tls = self.authority.clone().map(|it| EtcdTls { authority: it.into(), client, login });
         let options = EtcdOptions { endpoints, tls, compaction: self.compaction };
         Ok(Arc::new(EtcdLedger::new(options).map_err(usage)?))
     }
@@ -139,9 +192,14 @@ impl Access {
         Ok(Arc::new(Client::new(identity, &keys.owner_seed(), Arc::new(coordinator))))
     }
 
+    pub(crate) fn slot(&self, keys: Arc<Keys>) -> anyhow::Result<Slot> {
+        let (ledger, label) = (self.open(&keys)?, self.volume.clone());
+        Ok(Slot { ledger, label, keys, runtime: SystemRuntime::current() })
+    }
+
     /// Reads the volume's record.
     pub(crate) async fn register(&self, keys: Arc<Keys>) -> anyhow::Result<Register> {
-        Ok(Register::open(self.open(&keys)?, &self.volume, keys, SystemRuntime::current()).await?)
+        Ok(Register::open(self.slot(keys)?).await?)
     }
 }
 
@@ -154,6 +212,21 @@ impl Wiring {
 /// Reads the volume's record, with the key that this machine has.
 pub(crate) async fn register(config: &Config) -> anyhow::Result<Register> {
     Access::read(config)?.register(key::require(config)?.keys).await
+}
+
+/// The line of a configuration that has the bucket's credentials from this process's variables.
+pub fn sealed_credentials(config: &Config) -> anyhow::Result<String> {
+    let BackendUrl::Bucket(url) = &config.ledger.backend else {
+        return Err(usage(format!("the ledger {} is not in a bucket", config.ledger)));
+    };
+    let (credentials, keys) = (Credentials::from_variables(url)?, key::require(config)?.keys);
+    let line = credentials.seal(url, &keys)?;
+    let authority = Access::read(config)?.authority;
+    block_on(async {
+        let ledger = bucket::open(url, authority.as_deref(), Some(credentials))?;
+        ledger.try_append(&config.name).await.context("these credentials do not work")
+    })?;
+    Ok(line)
 }
 
 /// The volume's client certificate, in PEM, for etcd to trust.

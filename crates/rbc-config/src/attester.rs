@@ -66,7 +66,7 @@ fn fingerprint(
         config.name,
         config.pin().authority,
         config.ledger.to_string(),
-        ledger.etcd_authority.as_deref().unwrap_or_default(),
+        ledger.authority.as_deref().unwrap_or_default(),
         config.blocks_on_backup_loss(),
         Vec::from_iter(table.pins.measurements.iter().map(hex::encode)),
         Vec::from_iter(minimums),

@@ -16,10 +16,11 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::de::DeTable;
 
+use crate::access::LedgerFiles;
 use crate::error::usage;
 use crate::memory::auto_cache_bytes;
 use crate::names::{check_distinct, parse_address, parse_name, same_name};
-use crate::places::only_configuration;
+use crate::places::{installed_configurations, only_configuration, searched_in_words};
 use crate::policy::AttestationConfig;
 use crate::text::{beside, from_toml, read_text};
 use crate::units::{parse_rate, parse_seconds, parse_sector_size};
@@ -32,7 +33,7 @@ pub struct Config {
     #[serde(skip)]
     pub path: PathBuf,
     #[serde(deserialize_with = "name")]
-    pub(crate) name: String,
+    pub name: String,
     id: VolumeId,
     authority: Digest,
     #[serde(default, deserialize_with = "sector_size")]
@@ -44,6 +45,8 @@ pub struct Config {
     pub key_command: Option<String>,
     #[serde(deserialize_with = "ledger_url")]
     pub(crate) ledger: LedgerUrl,
+    pub(crate) bucket_ca: Option<PathBuf>,
+    pub(crate) bucket_credentials: Option<String>,
     pub(crate) etcd_ca: Option<PathBuf>,
     pub(crate) etcd_cert: Option<PathBuf>,
     pub(crate) etcd_key: Option<PathBuf>,
@@ -91,14 +94,63 @@ const MAX_SIZE_SETTING: u64 = 1 << 40;
 const MIN_CACHE_BYTES: u64 = 64 << 10;
 
 impl Config {
-    /// Reads the one that was named, or else the only one in the default folder.
+    /// Reads the one that was named, by its file or its volume, or else the only one in the default folder.
     pub fn find(named: Option<&Path>, key_command: Option<String>) -> anyhow::Result<Self> {
         let path = match named {
-            Some(path) => std::path::absolute(path).map_err(usage)?,
+            Some(path) => match Self::installed_as(path) {
+                Some(installed) => installed,
+                None => std::path::absolute(path).map_err(usage)?,
+            },
             None => only_configuration()?,
         };
         let text = read_text("configuration", &path)?;
         Ok(Self { key_command, ..Self::parse(path, &text)? })
+    }
+
+    /// The installed configuration that `word` means, unless that is a file itself.
+    pub fn installed_as(word: &Path) -> Option<PathBuf> {
+        Self::installed(word.to_str().filter(|_| !word.exists() || word.is_dir())?).ok()
+    }
+
+    /// The file of that name in the default folder, or else the one there for a volume of that name.
+    pub fn installed(name: &str) -> anyhow::Result<PathBuf> {
+        let name = parse_name(name).map_err(usage)?;
+        let all = installed_configurations();
+        let is_named = |path: &&PathBuf| path.file_stem().is_some_and(|stem| *stem == *name);
+        let is_for_it =
+            |path: &&PathBuf| Self::find(Some(path), None).is_ok_and(|it| it.name == name);
+        all.iter().find(is_named).or_else(|| all.iter().find(is_for_it)).cloned().ok_or_else(|| {
+            usage(format!(
+                "there is no volume {name:?} in {}; see `rbc list`, or name its file with --config",
+                searched_in_words()
+            ))
+        })
+    }
+
+    pub(crate) fn ledger_files(&self) -> LedgerFiles {
+        LedgerFiles {
+            bucket_ca: self.bucket_ca.clone(),
+            ca: self.etcd_ca.clone(),
+            cert: self.etcd_cert.clone(),
+            key: self.etcd_key.clone(),
+            user: self.etcd_user.clone(),
+            password_file: self.etcd_password_file.clone(),
+        }
+    }
+
+    /// What it would be with another ledger, and with other `files` for that if any are given.
+    pub(crate) fn with_ledger(self, ledger: LedgerUrl, files: LedgerFiles) -> Self {
+        let files = if files == LedgerFiles::default() { self.ledger_files() } else { files };
+        Self {
+            ledger,
+            bucket_ca: files.bucket_ca,
+            etcd_ca: files.ca,
+            etcd_cert: files.cert,
+            etcd_key: files.key,
+            etcd_user: files.user,
+            etcd_password_file: files.password_file,
+            ..self
+        }
     }
 
     pub(crate) fn parse(path: PathBuf, text: &str) -> anyhow::Result<Self> {
@@ -169,7 +221,8 @@ impl Config {
 
     /// Whether one of etcd's endpoints is on that node's machine.
     pub fn has_etcd_at(&self, node: &str) -> bool {
-        self.nodes.get(node).is_some_and(|address| self.ledger.backend.is_at(address))
+        matches!(self.ledger.backend, BackendUrl::Etcd(_))
+            && self.nodes.get(node).is_some_and(|address| self.ledger.backend.is_at(address))
     }
 
     /// The lines that have no effect, each with what to do.
@@ -182,9 +235,16 @@ impl Config {
             format!("the volume has no node {name:?}, so its lines have no effect; remove them, or run `rbc reconfigure --add`")
         });
         let is_for_etcd = self.etcd_ca.is_some() || self.etcd_compact.is_some();
+        let is_for_bucket = self.bucket_ca.is_some() || self.bucket_credentials.is_some();
+        let kind = match self.ledger.backend {
+            BackendUrl::File(_) => "a file",
+            BackendUrl::Etcd(_) => "etcd",
+            BackendUrl::Bucket(_) => "a bucket",
+        };
+        let needless = [(is_for_etcd, "etcd"), (is_for_bucket, "bucket")].into_iter();
         let needless =
-            (is_for_etcd && matches!(self.ledger.backend, BackendUrl::File(_))).then(|| {
-                "the ledger is a file, so the etcd_ settings have no effect; remove them".into()
+            needless.filter(|(is_set, its)| *is_set && !kind.ends_with(its)).map(|(_, its)| {
+                format!("the ledger is {kind}, so the {its}_ settings have no effect; remove them")
             });
         let other = record.map(|it| it.sector_size).filter(|size| *size != self.sector_size);
         let other = other.map(|size| {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use rbc_crypto::Keys;
 use rbc_daemon::{Exposed, Exposure};
-use rbc_endorser::Voucher;
+use rbc_endorser::{Voucher, Warrant};
 use rbc_ledger::{Backend, LedgerError};
-use rbc_nimble::Coordinator;
+use rbc_nimble::{Coordinator, Roster};
 use rustix::fs::statfs;
 
 use crate::access::Access;
@@ -19,12 +19,12 @@ use crate::{dm_crypt, key};
 
 /// The numbers of tmpfs and ramfs.
 const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
-/// How often etcd must turn a stranger away, because a broken connection looks like a refusal.
+/// How often a server must turn a stranger away, because a broken connection looks like a refusal.
 const REFUSALS: usize = 3;
-const LEDGER_REMEDY: &str =
-    "use `rbc ledger init`, or an etcd out of the host's reach with TLS and client certificates";
+const LEDGER_REMEDY: &str = "use a bucket at another provider, `rbc ledger init`, or an etcd out of the host's reach with TLS and client certificates";
 pub(crate) const KEY_REMEDY: &str =
     "use attestation or --key-command, or keep it on dm-crypt or in memory";
+pub(crate) const MACHINE_KEY_DANGER: &str = "the host can read an endorser's machine key, and so run an endorser of its own; make new keys on dm-crypt, and run `rbc ledger replace`";
 pub(crate) const ETCD_KEY_REMEDY: &str = "use `rbc authority`, or keep it on dm-crypt";
 
 /// What the configuration and the files that it names show.
@@ -68,7 +68,7 @@ pub(crate) fn of_secret(file: &Path, remedy: &str) -> Option<String> {
 }
 
 pub(crate) fn of_ledger(config: &Config) -> Option<String> {
-    let is_on_a_node = config.nodes.keys().any(|node| config.has_etcd_at(node));
+    let is_on_a_node = config.nodes.values().any(|address| config.ledger.backend.is_at(address));
     let danger = match &config.ledger.backend {
         _ if config.ledger.nimble.is_some() => return None,
         BackendUrl::File(_) => "the host can roll back a file, and the volume with it",
@@ -78,15 +78,31 @@ pub(crate) fn of_ledger(config: &Config) -> Option<String> {
         BackendUrl::Etcd(_) if config.etcd_ca.is_none() => {
             "without TLS, the host can answer in etcd's place and roll the volume back"
         }
-        BackendUrl::Etcd(_) => return None,
+        BackendUrl::Bucket(url) if url.is_plain() => {
+            "over plain HTTP, the host can answer in the bucket's place and roll the volume back"
+        }
+        BackendUrl::Bucket(_) if is_on_a_node => {
+            "the bucket's server runs on one of the volume's nodes, where the host can roll it back"
+        }
+        BackendUrl::Etcd(_) | BackendUrl::Bucket(_) => return None,
     };
     Some(format!("{danger}; {LEDGER_REMEDY}"))
+}
+
+/// Both kinds of check. An error means that the ledger does not answer.
+pub(crate) async fn of_new_ledger(config: &Config, keys: &Keys) -> anyhow::Result<Option<String>> {
+    match of_ledger(config) {
+        Some(danger) => Ok(Some(danger)),
+        None => Ok(LedgerProbe::new(&Access::read(config)?, keys)?.run().await?),
+    }
 }
 
 /// Finds what only the ledger itself can show. It holds none of the volume's keys.
 pub(crate) enum LedgerProbe {
     Nimble(Coordinator),
-    Etcd {
+    Server {
+        /// What it means if strangers can write there.
+        danger: &'static str,
         label: String,
         own: Arc<dyn Backend>,
         strangers: Arc<dyn Backend>,
@@ -97,35 +113,40 @@ pub(crate) enum LedgerProbe {
 
 impl LedgerProbe {
     pub(crate) fn new(access: &Access, keys: &Keys) -> anyhow::Result<Self> {
-        Ok(match (access.url.nimble, &access.url.backend) {
-            (Some(identity), _) => Self::Nimble(access.wiring(Some(keys))?.coordinator(identity)),
-            (None, BackendUrl::Etcd(_)) if access.etcd_authority.is_some() => Self::Etcd {
-                label: access.volume.clone(),
-                own: access.backend(Some(keys))?,
-                strangers: access.backend_as(None, None)?,
-            },
-            _ => Self::Needless,
-        })
+        let danger = match (access.url.nimble, &access.url.backend) {
+            (Some(identity), _) => {
+                return Ok(Self::Nimble(access.wiring(Some(keys))?.coordinator(identity)));
+            }
+            (None, BackendUrl::Etcd(_)) if access.authority.is_some() => {
+                "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth, or turn its authentication on"
+            }
+            (None, BackendUrl::Bucket(url)) if !url.is_plain() => {
+                "the bucket takes changes from anyone, so the host can put an old record into it; make it private"
+            }
+            _ => return Ok(Self::Needless),
+        };
+        let (own, strangers) = (access.backend(Some(keys))?, access.backend_for_strangers()?);
+        Ok(Self::Server { danger, label: access.volume.clone(), own, strangers })
     }
 
     /// An error means that it cannot tell yet.
     pub(crate) async fn run(&self) -> Result<Option<String>, LedgerError> {
         Ok(match self {
             Self::Nimble(coordinator) => {
-                let voucher = coordinator.roster().await?.current.mandate.view.voucher;
-                (voucher == Voucher::TestRoot).then(|| {
-                    "the endorsers' policy trusts a test root, so they may be the host's; run them in confidential VMs, and use `rbc ledger refound --policy`".into()
-                })
+                let Roster { current, lineage, .. } = coordinator.roster().await?;
+                match (current.mandate.view.voucher, lineage.map(|lineage| lineage.warrant)) {
+                    (Voucher::TestRoot, _) => Some("the endorsers' policy trusts a test root, so they may be the host's; run them in confidential VMs, and use `rbc ledger refound --policy`".into()),
+                    (_, Some(Warrant::Machines { is_exposed: true, .. })) => Some(MACHINE_KEY_DANGER.into()),
+                    _ => None,
+                }
             }
-            Self::Etcd { label, own, strangers } => {
+            Self::Server { danger, label, own, strangers } => {
                 own.try_append(label).await?;
                 for _ in 0..REFUSALS {
                     if strangers.try_append(label).await.is_ok() {
-                        return Ok(Some(
-                            "etcd takes changes from anyone, so the host can put an old record into it; run it with --client-cert-auth, or turn its authentication on".into(),
-                        ));
+                        return Ok(Some((*danger).into()));
                     }
-                    // A refusal counts only if etcd was there to make it.
+                    // A refusal counts only if the server was there to make it.
                     own.try_append(label).await?;
                 }
                 None

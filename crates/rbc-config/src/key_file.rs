@@ -1,4 +1,4 @@
-//! The file of a key, be it a volume's or the operator's of a Nimble ledger.
+//! The file of a key, be it a volume's, an endorser's machine's or a Nimble ledger's operator's.
 
 use std::fs::{Metadata, Permissions};
 use std::io::{self, Read};
@@ -10,8 +10,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use rbc_attest::{read_at_most, read_small_file};
 use rbc_crypto::VolumeKey;
+use rbc_endorser::SecretKey;
 use zeroize::Zeroizing;
 
+use crate::created::Created;
 use crate::error::usage;
 
 /// The most that a key's file or a command's output may have.
@@ -26,6 +28,23 @@ pub(crate) fn generate() -> anyhow::Result<(VolumeKey, Zeroizing<String>)> {
     getrandom::fill(key.expose_mut()).map_err(|error| anyhow!("no random bytes: {error}"))?;
     let text = Zeroizing::new(hex::encode(key.expose()) + "\n");
     Ok((key, text))
+}
+
+pub(crate) fn create_unless_there(path: &Path) -> anyhow::Result<()> {
+    if !path.exists() {
+        let mut created = Created::default();
+        created.add(path, 0o600, &generate()?.1)?;
+        created.keep();
+    }
+    Ok(())
+}
+
+/// An operator's or a machine's. An error says what the file is or does.
+pub(crate) fn read_secret(path: &Path) -> Result<SecretKey, String> {
+    let text = read(path).map_err(|error| format!("cannot be read ({error})"))?;
+    let seed = parse(&text).ok_or("is not 64 hex digits")?;
+    tighten(path);
+    Ok(SecretKey::from_seed(seed.expose()))
 }
 
 /// Hex digits, or base64 of those or of the key's bytes, as a key service prints what it holds.

@@ -23,9 +23,7 @@ pub(crate) fn new_configuration_dir() -> PathBuf {
 pub(crate) fn run_root(file: &Path, volume: &str, node: &str) -> PathBuf {
     let system = Path::new(SYSTEM_RUN_DIR);
     let has_run_in = |root: &Path| RunDir::new(root, volume, node).path().exists();
-    let session = dirs::runtime_dir().filter(|dir| dir.is_dir() && may_fill(dir));
-    let own = session.into_iter().chain(dirs::state_dir()).map(|dir| dir.join("rbc"));
-    let own = Vec::from_iter(own.filter(|_| !geteuid().is_root()));
+    let own = own_run_roots();
     // A node that was started without a session is found from within one.
     if let Some(root) = own.iter().find(|root| has_run_in(root)) {
         return root.clone();
@@ -33,6 +31,17 @@ pub(crate) fn run_root(file: &Path, volume: &str, node: &str) -> PathBuf {
     let is_own_volume = own_dir().is_some_and(|dir| file.starts_with(dir));
     let is_the_systems = may_fill(system) || (has_run_in(system) && !is_own_volume);
     own.into_iter().find(|_| !is_the_systems).unwrap_or_else(|| system.into())
+}
+
+fn own_run_roots() -> Vec<PathBuf> {
+    let session = dirs::runtime_dir().filter(|dir| dir.is_dir() && may_fill(dir));
+    let own = session.into_iter().chain(dirs::state_dir()).map(|dir| dir.join("rbc"));
+    own.filter(|_| !geteuid().is_root()).collect()
+}
+
+/// Wherever something of this machine may run.
+pub(crate) fn run_roots() -> Vec<PathBuf> {
+    own_run_roots().into_iter().chain([SYSTEM_RUN_DIR.into()]).collect()
 }
 
 /// The user's own configurations or, if there are none, the system's.
@@ -57,7 +66,7 @@ pub(crate) fn only_configuration() -> anyhow::Result<PathBuf> {
             searched_in_words()
         ))),
         _ => Err(usage(format!(
-            "there are several configurations, {found:?}; choose one with --config"
+            "there are several configurations, {found:?}; choose one with --config NAME"
         ))),
     }
 }

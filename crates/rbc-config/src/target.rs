@@ -14,7 +14,7 @@ use crate::names::parse_name;
 use crate::places;
 
 /// A running node answers a status within about two seconds, whatever its peers do.
-const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Target {
     pub config: Config,
@@ -73,18 +73,7 @@ impl Target {
         request: R,
         limit: Option<Duration>,
     ) -> Result<R::Reply, CommandError> {
-        let reply = rbc_daemon::call(&self.run_dir, request, limit).unwrap_or_else(|error| {
-            let who = format!("node {:?} of volume {:?}", self.node, self.config.name);
-            Err(match error.kind() {
-                ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-                    format!("{who} is not running in {}; start it with `rbc attach` or `rbc serve`, or choose another with --node", self.run_root.display())
-                }
-                ErrorKind::PermissionDenied => format!("{who} belongs to another user; run this as that user"),
-                ErrorKind::WouldBlock => format!("{who} does not answer; it may be paused"),
-                _ => format!("{who} ended before it answered ({error}); see its log"),
-            })
-        });
-        reply.map_err(CommandError::Unanswered)
+        call(&self.run_dir, request, limit).map_err(CommandError::Unanswered)
     }
 
     pub fn status(&self) -> Result<DaemonStatus, CommandError> {
@@ -103,4 +92,24 @@ impl Target {
             ))),
         }
     }
+}
+
+pub(crate) fn call<R: Request>(
+    run_dir: &RunDir,
+    request: R,
+    limit: Option<Duration>,
+) -> Result<R::Reply, String> {
+    rbc_daemon::call(run_dir, request, limit).unwrap_or_else(|error| {
+        let (volume, node) = run_dir.names().unwrap_or_default();
+        let who = format!("node {node:?} of volume {volume:?}");
+        Err(match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                let root = run_dir.path().parent().unwrap_or(run_dir.path()).display();
+                format!("{who} is not running in {root}; start it with `rbc attach` or `rbc serve`, or choose another with --node")
+            }
+            ErrorKind::PermissionDenied => format!("{who} belongs to another user; run this as that user"),
+            ErrorKind::WouldBlock => format!("{who} does not answer; it may be paused"),
+            _ => format!("{who} ended before it answered ({error}); see its log"),
+        })
+    })
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use crate::bucket::place::BucketUrl;
 use crate::names::{is_loopback, machine, parse_address, same_name};
 use crate::units::parse_hex;
 
@@ -18,6 +19,7 @@ pub struct LedgerUrl {
 pub enum BackendUrl {
     File(PathBuf),
     Etcd(Vec<String>),
+    Bucket(Box<BucketUrl>),
 }
 
 impl FromStr for LedgerUrl {
@@ -52,8 +54,9 @@ impl FromStr for BackendUrl {
                 .map(parse_address)
                 .collect::<Result<_, _>>()
                 .map(Self::Etcd),
+            ("s3" | "gs" | "az", _) => text.parse().map(|url| Self::Bucket(Box::new(url))),
             _ => Err(format!(
-                "{text:?} is not a ledger or a store; write file:PATH or etcd://HOST:PORT[,HOST:PORT...]"
+                "{text:?} is not a ledger or a store; write file:PATH, etcd://HOST:PORT[,HOST:PORT...] or s3://BUCKET/PREFIX"
             )),
         }
     }
@@ -67,19 +70,28 @@ impl fmt::Display for LedgerUrl {
         match &self.backend {
             BackendUrl::File(path) => write!(f, "file:{}", path.display()),
             BackendUrl::Etcd(endpoints) => write!(f, "etcd://{}", endpoints.join(",")),
+            BackendUrl::Bucket(url) => url.fmt(f),
         }
     }
 }
 
 impl BackendUrl {
-    /// Whether one of etcd's endpoints is on the machine with `address`.
+    fn endpoints(&self) -> Vec<String> {
+        match self {
+            Self::File(_) => Vec::new(),
+            Self::Etcd(endpoints) => endpoints.clone(),
+            Self::Bucket(url) => Vec::from_iter(url.address()),
+        }
+    }
+
+    /// Whether one of its endpoints is on the machine with `address`.
     pub(crate) fn is_at(&self, address: &str) -> bool {
-        matches!(self, Self::Etcd(endpoints) if endpoints.iter().any(|it| is_beside(it, address)))
+        self.endpoints().iter().any(|it| is_beside(it, address))
     }
 
     /// Whether all are.
     pub(crate) fn is_only_at(&self, address: &str) -> bool {
-        matches!(self, Self::Etcd(endpoints) if endpoints.iter().all(|it| is_beside(it, address)))
+        self.is_at(address) && self.endpoints().iter().all(|it| is_beside(it, address))
     }
 }
 
@@ -95,7 +107,7 @@ impl LedgerUrl {
                 backend: BackendUrl::File(folder.join(path).components().collect()),
                 ..*self
             },
-            BackendUrl::Etcd(_) => self.clone(),
+            BackendUrl::Etcd(_) | BackendUrl::Bucket(_) => self.clone(),
         }
     }
 }

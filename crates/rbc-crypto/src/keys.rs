@@ -103,6 +103,11 @@ impl Keys {
         ObjectKey(self.aead_key(b"rbc/1 envelope", header))
     }
 
+    /// For a bucket's credentials in a configuration. The `header` has a random salt.
+    pub fn credentials_key(&self, header: &[u8]) -> ObjectKey {
+        ObjectKey(self.aead_key(b"rbc/1 credentials", header))
+    }
+
     fn aead_key(&self, purpose: &[u8], salt: &[u8]) -> aead::LessSafeKey {
         aead::LessSafeKey::new(expand(&self.root, &[purpose, salt], &aead::AES_256_GCM).into())
     }

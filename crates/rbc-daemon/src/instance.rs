@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rbc_node::{Fill, Node, State, Surroundings, VERSION, Volume, with_sectors};
-use rbc_types::{Backoff, Mutex, Signal};
+use rbc_types::{Backoff, Mutex, Runtime, Signal};
 use tokio::runtime::Handle;
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -34,6 +34,7 @@ const MARK_PATIENCE: Duration = Duration::from_secs(65);
 /// How long a stop waits for the kernel to let go of the device.
 const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
 const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
+const WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// A device whose creation has hung is tried again after this long, or on `rbc attach`.
 const HANG_RETRY: Duration = Duration::from_secs(60);
 /// Longer than a status takes, because `rbc attach` renews a takeover after each.
@@ -72,6 +73,8 @@ struct InstanceState {
     fixed_size: Option<u64>,
     inspection: Inspection,
     waiting: Wait,
+    /// The state that was last seen, and since when.
+    since: Option<(State, u64)>,
     has_attested: bool,
     stopping: bool,
     stopped: Option<Result<(), String>>,
@@ -99,6 +102,7 @@ impl Instance {
             changed: Signal::default(),
         });
         tokio::spawn(instance.clone().keep_inspecting());
+        tokio::spawn(instance.clone().keep_watching());
         Ok(instance)
     }
 
@@ -294,6 +298,14 @@ impl Instance {
         }
     }
 
+    /// So that a status can say since when, although nobody has asked meanwhile.
+    async fn keep_watching(self: Arc<Self>) {
+        loop {
+            let is_settled = self.status().await.node.state == State::Protected;
+            sleep(if is_settled { WATCH_INTERVAL } else { INSPECTION_INTERVAL }).await;
+        }
+    }
+
     /// Gives the node what other nodes should show too.
     fn tell_node(&self) {
         let state = self.state.lock();
@@ -403,7 +415,7 @@ impl Instance {
             None => self.state.lock().waiting.status(&self.options.settings.name),
         };
         let is_primary = self.node.get().is_some_and(|node| node.volume().is_some());
-        let state = self.state.lock();
+        let mut state = self.state.lock();
         let device_error = state.device_error.clone().filter(|_| is_primary);
         if is_primary && state.device.is_none() && node.state != State::Failed {
             node.state = State::Waiting;
@@ -420,7 +432,10 @@ impl Instance {
         if state.device.is_some() && state.fixed_size.is_some_and(|size| Some(size) < node.size) {
             restart_for.push("size".into());
         }
+        state.since.take_if(|(before, _)| *before != node.state);
+        let (_, since) = *state.since.get_or_insert((node.state, SystemRuntime::current().date()));
         let mut status = DaemonStatus {
+            since: Some(since),
             volume: self.options.volume.clone(),
             id: Some(self.options.pin.volume),
             version: VERSION.to_owned(),

@@ -98,6 +98,12 @@ impl Page {
         self.gauge("ballot", "The active ballot.", status.ballot as f64)?;
         let rollbacks = status.rollbacks_accepted as f64;
         self.gauge("rollbacks_accepted", "Consents over the volume's life.", rollbacks)?;
+        let old_disks = status.rollbacks_detected as f64;
+        self.gauge(
+            "rollbacks_detected",
+            "Disks that have come back older, over the volume's life.",
+            old_disks,
+        )?;
 
         if let Some(time) = status.snapshot_time {
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();

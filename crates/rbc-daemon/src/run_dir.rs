@@ -18,6 +18,28 @@ impl RunDir {
         Self(root.join(format!("{volume}@{node}")))
     }
 
+    /// Those in `root` in which a node runs, or may for all that this user can see, in order.
+    pub fn running_in(root: &Path) -> io::Result<Vec<Self>> {
+        let mut found = Vec::new();
+        match fs::read_dir(root) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            entries => {
+                entries?.try_for_each(|entry| entry.map(|it| found.push(Self(it.path()))))?
+            }
+        }
+        let is_hidden = |it: &Self| {
+            fs::read_dir(&it.0).is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
+        };
+        found.retain(|it| it.names().is_some() && (it.is_locked() || is_hidden(it)));
+        found.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(found)
+    }
+
+    /// The volume's and the node's.
+    pub fn names(&self) -> Option<(&str, &str)> {
+        self.0.file_name()?.to_str()?.split_once('@')
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -54,7 +76,7 @@ impl RunDir {
     }
 
     /// Claims this node until the file is closed. `None` if another process has.
-    pub(crate) async fn lock(&self) -> io::Result<Option<File>> {
+    pub async fn lock(&self) -> io::Result<Option<File>> {
         let file = File::create(self.0.join("lock"))?;
         Ok(claim_when_free(|| Ok(file.try_lock()?)).await?.map(|()| file))
     }

@@ -37,6 +37,10 @@ impl Runtime for SystemRuntime {
         self.started.elapsed()
     }
 
+    fn date(&self) -> u64 {
+        std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    }
+
     fn sleep(&self, duration: Duration) -> BoxFuture<'static, ()> {
         Box::pin(tokio::time::sleep(duration))
     }

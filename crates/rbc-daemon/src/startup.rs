@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rbc_crypto::Keys;
-use rbc_node::{Node, Register, RegisterError, Settings, Status};
+use rbc_node::{Node, Register, RegisterError, Settings, Slot, Status};
 use rbc_recovery::{NodeEntry, Record};
 use rbc_store::{Contents, Layout, Store};
 use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, ProcessKey};
@@ -146,9 +146,15 @@ async fn open_register(
     waiting: impl Fn(Wait),
 ) -> Result<Register, StartError> {
     let ledger = (options.ledger)(keys).map_err(StartError::LedgerSettings)?;
+    let slot = Slot {
+        ledger,
+        label: options.volume.clone(),
+        keys: keys.clone(),
+        runtime: runtime.clone(),
+    };
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
     loop {
-        match Register::open(ledger.clone(), &options.volume, keys.clone(), runtime.clone()).await {
+        match Register::open(slot.clone()).await {
             Err(error @ (RegisterError::Unavailable(_) | RegisterError::Unproved(_))) => {
                 let unproved = matches!(error, RegisterError::Unproved(_));
                 waiting(Wait { reason: error.to_string(), is_for_ledger: true, unproved });
@@ -156,15 +162,8 @@ async fn open_register(
             Err(error) if error.is_loss() && holds_volume => {
                 let Settings { name, nodes, .. } = &options.settings;
                 let nodes = nodes.iter().chain((!nodes.contains(name)).then_some(name));
-                let (keys, runtime) = (keys.clone(), runtime.clone());
                 tracing::error!(event = "record_lost", "{error}; see `rbc status`");
-                return Ok(Register::without_record(
-                    ledger,
-                    &options.volume,
-                    keys,
-                    runtime,
-                    nodes.cloned().collect(),
-                ));
+                return Ok(Register::without_record(slot, nodes.cloned().collect()));
             }
             opened => return Ok(opened?),
         }

@@ -35,6 +35,8 @@ pub struct DaemonStatus {
     /// What has changed and takes effect at the next start: `program`, `configuration` or `size`.
     #[serde(default)]
     pub restart_for: Vec<String>,
+    /// When the node's state last changed, in seconds since 1970. rbc 0.1.0 does not say.
+    pub since: Option<u64>,
     #[serde(flatten)]
     pub node: rbc_node::Status,
 }
@@ -100,6 +102,8 @@ impl DaemonStatus {
     pub(crate) fn summary(&self) -> String {
         let status = &self.node;
         let mut text = format!("{}, {}", word(status.role), word(status.state));
+        let other = status.primary.as_ref().filter(|_| status.role == Role::Backup);
+        text.extend(other.map(|primary| format!(", the primary is {primary}")));
         text.extend(self.device.iter().map(|device| format!(", serving {}", device.display())));
         if status.is_copying() {
             text += &format!(", {:.0}% copied", status.progress * 100.0);

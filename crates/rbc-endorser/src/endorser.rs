@@ -12,8 +12,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use crate::keys::Statement;
 use crate::ledger::MAX_LEDGERS;
 use crate::{
-    Entry, Farewell, Hash, Label, Mandate, Nonce, Proof, PublicKey, SecretKey, State, Tail, Vote,
-    hash,
+    Entry, Farewell, Hash, Judge, Label, Link, Mandate, Nomination, Nonce, Parting, Proof,
+    PublicKey, SecretKey, State, Tail, Vote, hash,
 };
 
 /// One key, and the tails that it signs for.
@@ -35,6 +35,8 @@ struct Office {
     /// The mandate's digest.
     view: Hash,
     ledgers: State,
+    /// The farewells that it was activated with.
+    partings: Vec<Parting>,
 }
 
 /// Why an endorser will not do what it is asked.
@@ -64,6 +66,9 @@ pub enum Refusal {
     /// A [`Proof`] is not for the state that it was initialized with.
     #[error("the state does not follow from that of the old endorsers")]
     WrongState,
+    /// A [`Nomination`] has a member that the warrant does not allow.
+    #[error("{0}")]
+    Unfit(String),
 }
 
 impl Endorser {
@@ -86,7 +91,8 @@ impl Endorser {
     /// Binds it to a view for good. This is the first half of the paper's `initialize`. It comes
     /// before the old endorsers are finalized, so that nobody can take the new ones in between.
     pub fn enlist(&mut self, mandate: &Mandate) -> Result<(), Refusal> {
-        if !mandate.is_of(mandate.charter.identity())
+        let identity = mandate.charter.identity();
+        if !(mandate.seems_heir_in(identity) || mandate.is_of(identity))
             || !mandate.view.members.contains(&self.public)
         {
             return Err(Refusal::Unauthorized);
@@ -98,6 +104,7 @@ impl Endorser {
                 mandate: mandate.clone(),
                 view,
                 ledgers: State::new(),
+                partings: Vec::new(),
             }),
             other => other,
         });
@@ -116,16 +123,31 @@ impl Endorser {
 
     /// Begins to vote, if `proof` shows that its state has every endorsed entry.
     pub fn activate(&mut self, proof: &Proof) -> Result<(), Refusal> {
-        match &self.stage {
+        let partings = match &self.stage {
             Stage::Active(_) => return Ok(()),
             Stage::Enlisted(office) => proof.check(&office.mandate, &office.ledgers)?,
             _ => return Err(self.out_of_turn()),
-        }
+        };
         self.advance(|stage| match stage {
-            Stage::Enlisted(office) => Stage::Active(office),
+            Stage::Enlisted(office) => Stage::Active(Office { partings, ..office }),
             other => other,
         });
         Ok(())
+    }
+
+    /// What shows a client that its view has taken over.
+    pub fn link(&self) -> Result<Link, Refusal> {
+        let Office { mandate, partings, .. } = self.office()?;
+        Ok(Link { members: mandate.view.members.clone(), partings: partings.clone() })
+    }
+
+    /// The tails that it signs for, or did when it said farewell.
+    pub fn tails(&self) -> Option<&State> {
+        match &self.stage {
+            Stage::Active(office) => Some(&office.ledgers),
+            Stage::Finalized(farewell) => Some(&farewell.state),
+            Stage::Blank(_) | Stage::Enlisted(_) => None,
+        }
     }
 
     /// Starts a ledger with its first entry.
@@ -164,10 +186,27 @@ impl Endorser {
     /// get the same farewell.
     pub fn finalize(&mut self, next: &Mandate) -> Result<&Farewell, Refusal> {
         if let Stage::Active(office) = &self.stage
-            && !next.follows(&office.mandate)
+            && !(next.is_of(office.mandate.charter.identity()) && next.follows(&office.mandate))
         {
             return Err(Refusal::Unauthorized);
         }
+        self.say_farewell(next)
+    }
+
+    /// Fails if [`Endorser::yield_to`] would. It changes nothing.
+    pub fn vet(&self, heir: &Nomination, judge: &Judge) -> Result<(), Refusal> {
+        heir.check(&self.office()?.mandate, judge)
+    }
+
+    /// As [`Endorser::finalize`], for a view that the operator has not signed.
+    pub fn yield_to(&mut self, heir: &Nomination, judge: &Judge) -> Result<&Farewell, Refusal> {
+        if self.is_active() {
+            self.vet(heir, judge)?;
+        }
+        self.say_farewell(&heir.mandate)
+    }
+
+    fn say_farewell(&mut self, next: &Mandate) -> Result<&Farewell, Refusal> {
         self.advance(|stage| match stage {
             Stage::Active(Office { key, view, ledgers, .. }) => {
                 let (next, state) = (next.digest(), hash("state", &ledgers));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::keys::Statement;
-use crate::{Hash, Label, Mandate, PublicKey, Refusal, Signature, State, Tail, hash};
+use crate::{Hash, Label, Mandate, Parting, PublicKey, Refusal, Signature, State, Tail, hash};
 
 /// An endorser's last signature, for the view whose mandate has the digest `next`.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -39,13 +39,13 @@ pub struct Proof {
 impl Proof {
     /// Checks that `mandate`'s view may go on from `state`. Its members need not agree on one: any
     /// that passes has all that was endorsed, and the rest is as if some of them lagged.
-    pub(crate) fn check(&self, mandate: &Mandate, state: &State) -> Result<(), Refusal> {
+    pub(crate) fn check(&self, mandate: &Mandate, state: &State) -> Result<Vec<Parting>, Refusal> {
         let Some((earlier, testimonies)) = &self.finalized else {
             let is_first =
                 mandate.view.number == 0 && hash("state", state) == mandate.charter.first_state;
-            return if is_first { Ok(()) } else { Err(Refusal::WrongState) };
+            return if is_first { Ok(Vec::new()) } else { Err(Refusal::WrongState) };
         };
-        if !earlier.is_of(mandate.charter.identity()) || !mandate.follows(earlier) {
+        if !mandate.follows(earlier) {
             return Err(Refusal::Unauthorized);
         }
         let members = &earlier.view.members;
@@ -55,7 +55,7 @@ impl Proof {
         {
             return Err(Refusal::NoMajority);
         }
-        verify_state(testimonies, earlier.digest(), mandate.digest(), state)
+        verify_state(testimonies, earlier, mandate.digest(), state)
     }
 }
 
@@ -63,11 +63,11 @@ impl Proof {
 /// of the same height. One of them signed every receipt, so every receipt then still holds.
 fn verify_state(
     testimonies: &[Testimony],
-    view: Hash,
+    earlier: &Mandate,
     next: Hash,
     state: &State,
-) -> Result<(), Refusal> {
-    let whole = hash("state", state);
+) -> Result<Vec<Parting>, Refusal> {
+    let (view, whole, mut partings) = (earlier.digest(), hash("state", state), Vec::new());
     for testimony in testimonies {
         // Mostly nobody lags, and then nothing is copied or hashed again.
         let mut own = None;
@@ -85,6 +85,13 @@ fn verify_state(
         if !testimony.member.has_signed(&statement, &testimony.signature) {
             return Err(Refusal::WrongState);
         }
+        let seats = (0..=u8::MAX).zip(&earlier.view.members);
+        let own = seats.filter(|(_, member)| **member == testimony.member);
+        partings.extend(own.map(|(seat, _)| Parting {
+            seat,
+            state,
+            signature: testimony.signature,
+        }));
     }
-    Ok(())
+    Ok(partings)
 }

@@ -11,7 +11,7 @@ pub type Hash = [u8; 32];
 /// An Ed25519 signature.
 pub type Signature = [u8; 64];
 
-/// The Ed25519 key of an operator, an owner or an endorser.
+/// The Ed25519 key of an operator, an owner, an endorser or a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
 pub struct PublicKey(pub [u8; 32]);
 
@@ -31,7 +31,7 @@ pub(crate) enum Statement<'a> {
         identity: Hash,
         tail: Hash,
     },
-    /// The rest are by an endorser.
+    /// By an endorser, as is the next.
     Vote {
         view: Hash,
         label: Label,
@@ -42,6 +42,11 @@ pub(crate) enum Statement<'a> {
         view: Hash,
         next: Hash,
         state: Hash,
+    },
+    /// By a machine's long-term key.
+    Machine {
+        endorser: PublicKey,
+        is_exposed: bool,
     },
 }
 

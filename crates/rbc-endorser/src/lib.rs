@@ -10,10 +10,12 @@ mod endorser;
 mod handover;
 mod keys;
 mod ledger;
+mod succession;
 mod view;
 
 pub use endorser::{Endorser, Refusal};
 pub use handover::{Farewell, Proof, Testimony};
 pub use keys::{Hash, PublicKey, SecretKey, Signature, hash};
 pub use ledger::{Entry, Label, Nonce, State, Tail, Vote};
-pub use view::{Charter, MAX_MEMBERS, Mandate, View, Voucher};
+pub use succession::{Judge, Lineage, Link, MachineProof, Nomination, Parting, Warrant};
+pub use view::{Charter, MAX_MEMBERS, Mandate, Ties, View, Voucher};

@@ -2,6 +2,8 @@
 
 #![warn(missing_docs)]
 
+#[cfg(feature = "bucket")]
+mod bucket;
 #[cfg(feature = "etcd")]
 mod etcd;
 #[cfg(feature = "etcd")]
@@ -11,6 +13,8 @@ mod line;
 
 use async_trait::async_trait;
 
+#[cfg(feature = "bucket")]
+pub use bucket::BucketLedger;
 #[cfg(feature = "etcd")]
 pub use etcd::{Compaction, EtcdLedger, EtcdOptions};
 #[cfg(feature = "etcd")]
@@ -58,6 +62,9 @@ pub trait Ledger: Send + Sync + 'static {
     /// still answers reads. It changes nothing.
     async fn try_append(&self, label: &str) -> Result<(), LedgerError>;
 
+    /// Repairs what earlier calls have found broken, where that needs no operator. Call it now and then.
+    async fn mend(&self) {}
+
     /// What changes when the ledger is founded anew, if anything shows that.
     fn identity(&self) -> Option<[u8; 32]> {
         None
@@ -74,6 +81,12 @@ pub trait Ledger: Send + Sync + 'static {
 pub trait Backend: Ledger {
     /// The labels that begin with `prefix`.
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError>;
+
+    /// Fails with `Refused` if a trial shows that two rivals can both append one entry. It leaves
+    /// nothing behind.
+    async fn try_conditions(&self) -> Result<(), LedgerError> {
+        Ok(())
+    }
 
     /// Why old entries will pile up, and what to do, if it refuses to drop them. It changes nothing.
     async fn try_compaction(&self) -> Option<String> {

@@ -1,12 +1,13 @@
 //! The paper's update and read protocols. This is all that an application has to trust, beside the
 //! endorsers.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use lru::LruCache;
-use rbc_endorser::{Entry, Hash, Label, Mandate, Nonce, PublicKey, SecretKey, Tail, hash};
+use rbc_endorser::{Charter, Entry, Hash, Label, Mandate, Nonce, PublicKey, SecretKey, Tail, hash};
 use rbc_ledger::{Ledger, LedgerError, MAX_ENTRY_BYTES};
 use rbc_types::{Mutex, Runtime, random};
 
@@ -27,6 +28,9 @@ pub struct Client {
     service: Arc<dyn Service>,
     /// The last mandate that has passed, which most receipts share.
     checked: Mutex<Option<Mandate>>,
+    /// The digests of the views in the last lineage that has passed.
+    heirs: Mutex<BTreeSet<Hash>>,
+    charter: OnceLock<Charter>,
     endorsed: Mutex<LruCache<Label, (Tail, Receipt)>>,
     claims: Claims,
     runtime: Arc<dyn Runtime>,
@@ -48,6 +52,8 @@ impl Client {
             owner: SecretKey::from_seed(secret),
             service,
             checked: Mutex::default(),
+            heirs: Mutex::default(),
+            charter: OnceLock::new(),
             endorsed: Mutex::new(LruCache::new(REMEMBERED_LEDGERS)),
             claims: Claims::new(),
             runtime: Arc::new(Tokio),
@@ -94,19 +100,23 @@ impl Client {
         let tail = entry.tail(operator);
         let stored = Stored { entry, block: block.to_vec(), previous_receipt, tag };
         match self.service.append(stored).await {
-            Ok(receipt) if self.trusts(&receipt) && receipt.endorses(label, tail) => {
+            Ok(receipt) if !receipt.endorses(label, tail) => return Err(forged()),
+            Ok(receipt) if self.trusts(&receipt).await? => {
                 self.remember(label, tail, receipt);
-                Ok(())
+                return Ok(());
             }
-            Ok(_) => Err(forged()),
+            // A kept receipt can be of a lineage that the operator has ended since.
+            Ok(receipt) if receipt.mandate.seems_heir_in(self.identity) => {}
+            Ok(_) => return Err(forged()),
             // A conflict needs proof too, or the entry could take effect after all.
-            Err(LedgerError::Conflict) => match self.prove(label, self.nonce()).await? {
-                latest if latest.tail.height < index => Err(forged()),
-                latest if latest.tail == tail => Ok(()),
-                Proved { stored: Some(next), .. } if next.entry.previous == tail => Ok(()),
-                _ => Err(LedgerError::Conflict),
-            },
-            Err(error) => Err(unless_claim(error)),
+            Err(LedgerError::Conflict) => {}
+            Err(error) => return Err(unless_claim(error)),
+        }
+        match self.prove(label, self.nonce()).await? {
+            latest if latest.tail.height < index => Err(forged()),
+            latest if latest.tail == tail => Ok(()),
+            Proved { stored: Some(next), .. } if next.entry.previous == tail => Ok(()),
+            _ => Err(LedgerError::Conflict),
         }
     }
 
@@ -131,18 +141,22 @@ impl Client {
     }
 
     async fn prove(&self, label: Label, nonce: Nonce) -> Result<Proved> {
-        let operator = self.operator().await?;
+        let Charter { operator, ref forebears, .. } = *self.charter().await?;
         let Latest { stored, fresh, endorsed } =
             self.service.read_latest(label, nonce).await.map_err(unless_claim)?;
         let tail = stored.as_ref().map_or_else(Tail::default, |stored| stored.entry.tail(operator));
-        // A tail covers the label and the block's hash, and endorsers take it only from the owner.
-        let is_proved = stored.as_ref().is_none_or(Stored::is_whole)
-            && self.trusts(&fresh)
+        // One old endorser that has been broken into can plant a tail in a handover.
+        let is_authentic = |stored: &Stored| {
+            let mut identities = [&self.identity].into_iter().chain(forebears.iter().rev());
+            identities.any(|identity| stored.is_authentic(operator, *identity))
+        };
+        let is_proved = stored.as_ref().is_none_or(is_authentic)
+            && self.trusts(&fresh).await?
             && match &endorsed {
                 None => fresh.is_exact(label, tail, nonce),
                 Some(receipt) => {
                     fresh.bounds(label, tail.height, nonce)
-                        && self.trusts(receipt)
+                        && self.trusts(receipt).await?
                         && receipt.endorses(label, tail)
                 }
             };
@@ -158,25 +172,44 @@ impl Client {
         random(&*self.runtime)
     }
 
-    /// One signature settles it, however many views have come and gone.
-    fn trusts(&self, receipt: &Receipt) -> bool {
-        self.accepts(&receipt.mandate)
+    /// Whether its view is one that the operator has signed, or an heir of one.
+    async fn trusts(&self, Receipt { mandate, .. }: &Receipt) -> Result<bool> {
+        if self.checked.lock().as_ref() == Some(mandate) {
+            return Ok(true);
+        }
+        let is_true = match mandate.seems_heir_in(self.identity) {
+            true => self.is_heir(mandate.digest()).await?,
+            false => mandate.is_of(self.identity),
+        };
+        if is_true {
+            *self.checked.lock() = Some(mandate.clone());
+        }
+        Ok(is_true)
     }
 
-    fn accepts(&self, mandate: &Mandate) -> bool {
-        let mut checked = self.checked.lock();
-        if checked.as_ref() != Some(mandate) && mandate.is_of(self.identity) {
-            *checked = Some(mandate.clone());
+    async fn is_heir(&self, view: Hash) -> Result<bool> {
+        if self.heirs.lock().contains(&view) {
+            return Ok(true);
         }
-        checked.as_ref() == Some(mandate)
+        let lineage = self.service.lineage().await.map_err(unless_claim)?;
+        let mut heirs = self.heirs.lock();
+        if let Some(digests) = lineage.and_then(|it| it.verify(self.identity, &heirs)) {
+            *heirs = BTreeSet::from_iter(digests);
+        }
+        Ok(heirs.contains(&view))
+    }
+
+    async fn charter(&self) -> Result<&Charter> {
+        if let Some(charter) = self.charter.get() {
+            return Ok(charter);
+        }
+        let Mandate { charter, .. } = self.service.mandate().await.map_err(unless_claim)?;
+        let is_true = charter.identity() == self.identity;
+        is_true.then(|| self.charter.get_or_init(|| charter)).ok_or_else(forged)
     }
 
     async fn operator(&self) -> Result<PublicKey> {
-        if let Some(mandate) = &*self.checked.lock() {
-            return Ok(mandate.charter.operator);
-        }
-        let mandate = self.service.mandate().await.map_err(unless_claim)?;
-        if self.accepts(&mandate) { Ok(mandate.charter.operator) } else { Err(forged()) }
+        Ok(self.charter().await?.operator)
     }
 
     fn remember(&self, label: Label, tail: Tail, receipt: Receipt) {
@@ -209,6 +242,10 @@ impl Ledger for Client {
     async fn try_append(&self, label: &str) -> Result<()> {
         let label = Label::new(self.operator().await?, self.owner.public(), hash("name", label));
         self.service.try_append(label).await.map_err(unless_claim)
+    }
+
+    async fn mend(&self) {
+        self.service.mend().await;
     }
 
     fn identity(&self) -> Option<[u8; 32]> {

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rbc_endorser::{Hash, Label, Mandate, Nonce, PublicKey, Refusal, Tail};
+use futures::future::join_all;
+use rbc_endorser::{Hash, Label, Lineage, Mandate, Nonce, PublicKey, Refusal, State, Tail};
 use rbc_ledger::{Ledger, LedgerError};
 use rbc_types::Mutex;
 
-use crate::panel::Tally;
-use crate::{Answer, Failure, Latest, Network, Panel, Receipt, Request, Result, Roster, Stored};
+use crate::{Answer, Failure, Latest, Network, Receipt, Request, Result, Roster, Stored};
 
 /// A call waits this long for a replacement, and then finishes it in place of whoever began it.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(3);
@@ -32,6 +32,14 @@ pub trait Service: Send + Sync + 'static {
 
     /// A ledger's latest entry, with votes that cover `nonce`.
     async fn read_latest(&self, label: Label, nonce: Nonce) -> Result<Latest>;
+
+    /// The way to the heirs whose receipts it has given, if there are any.
+    async fn lineage(&self) -> Result<Option<Lineage>> {
+        Ok(None)
+    }
+
+    /// See [`Ledger::mend`].
+    async fn mend(&self) {}
 
     /// Fails if the backend would now turn an append away.
     async fn try_append(&self, _label: Label) -> Result<()> {
@@ -57,7 +65,9 @@ pub struct Coordinator {
 struct Known {
     roster: Roster,
     /// Why each endorser's last call failed, by address.
-    troubles: Mutex<BTreeMap<String, String>>,
+    troubles: Mutex<BTreeMap<String, Failure>>,
+    /// Why one that has restarted has not come back.
+    obstacle: Mutex<Option<String>>,
 }
 
 impl Coordinator {
@@ -68,25 +78,28 @@ impl Coordinator {
 
     /// What the backend says now.
     pub async fn roster(&self) -> Result<Roster> {
-        Ok(Roster::load(&*self.backend, self.identity).await?.1)
+        Ok(Roster::load_true(&*self.backend, self.identity).await?.1)
     }
 
     /// The backend's roster, and for each current member why it cannot vote, if it cannot.
     pub async fn survey(&self) -> Result<(Roster, Vec<Option<Failure>>)> {
         let roster = self.roster().await?;
-        let Panel { mandate, addresses } = &roster.current;
-        let Tally { answers, failures, .. } = roster.current.survey(&self.network).await;
-        let trouble = |(member, address): (&PublicKey, &String)| {
-            let why = match answers.iter().find(|(asked, _)| asked == member) {
-                Some((_, signer)) if *signer == Some(*member) => return None,
-                Some(_) => "its answer is not signed with its key",
-                None => "it does not answer",
-            };
-            let failure = failures.iter().find(|(at, _)| at == address).map(|it| it.1.clone());
-            failure.or(Some(Failure::Unavailable(why.into())))
-        };
-        let failures = mandate.view.members.iter().zip(addresses).map(trouble).collect();
+        let failures = roster.current.troubles(&self.network).await;
         Ok((roster, failures))
+    }
+
+    /// For each of the current members' processes that has been active in this instance, the tails
+    /// that it has had. Nothing is signed, so they can only be a warning.
+    pub async fn remembered(&self) -> Result<Vec<(String, State)>> {
+        let ask = async |address: String| {
+            let request = Request::Tails(self.identity);
+            match self.network.call(&address, PublicKey([0; 32]), &request).await {
+                Ok(Answer::Tails(state)) => Some((address, state?)),
+                _ => None,
+            }
+        };
+        let addresses = self.roster().await?.current.addresses;
+        Ok(join_all(addresses.into_iter().map(ask)).await.into_iter().flatten().collect())
     }
 
     async fn known(&self) -> Result<Arc<Known>> {
@@ -98,12 +111,12 @@ impl Coordinator {
     }
 
     async fn reload(&self) -> Result<Arc<Known>> {
-        let roster = self.roster().await?;
+        // A client checks what it is given.
+        let (_, roster) = Roster::load(&*self.backend, self.identity).await?;
         let mut known = self.known.lock();
         known.take_if(|known| known.roster != roster);
-        Ok(known
-            .get_or_insert_with(|| Arc::new(Known { roster, troubles: Mutex::default() }))
-            .clone())
+        let (troubles, obstacle) = Default::default();
+        Ok(known.get_or_insert_with(|| Arc::new(Known { roster, troubles, obstacle })).clone())
     }
 
     async fn operator(&self) -> Result<PublicKey> {
@@ -178,7 +191,7 @@ impl Known {
         let mut troubles = self.troubles.lock();
         match failure {
             None | Some(Failure::Refused(Refusal::Taken(_))) => troubles.remove(address),
-            Some(failure) => troubles.insert(address.to_owned(), failure.to_string()),
+            Some(failure) => troubles.insert(address.to_owned(), failure.clone()),
         };
     }
 }
@@ -232,6 +245,31 @@ impl Service for Coordinator {
         Ok(Latest { stored: Some(stored), fresh, endorsed: Some(endorsed) })
     }
 
+    async fn lineage(&self) -> Result<Option<Lineage>> {
+        Ok(self.known().await?.roster.lineage.clone())
+    }
+
+    async fn mend(&self) {
+        let Some(known) = self.known.lock().clone() else { return };
+        if known.roster.lineage.is_none()
+            || !known.troubles.lock().values().any(Failure::needs_handover)
+        {
+            return;
+        }
+        let obstacle = self.rejoin().await.err().map(|error| error.to_string());
+        if let Ok(now) = self.reload().await {
+            let number = now.roster.current.mandate.view.number;
+            if number > known.roster.current.mandate.view.number {
+                tracing::info!(
+                    event = "endorsers_rejoined",
+                    "the endorsers have handed over to view {number}"
+                );
+            } else {
+                *now.obstacle.lock() = obstacle;
+            }
+        }
+    }
+
     async fn try_append(&self, label: Label) -> Result<()> {
         self.backend.try_append(&Stored::place(label)).await
     }
@@ -240,6 +278,11 @@ impl Service for Coordinator {
         let known = self.known.lock().clone()?;
         let troubles = known.troubles.lock();
         let (address, why) = troubles.first_key_value()?;
-        Some(format!("endorser {address}: {why}; run `rbc ledger status`, before another is lost"))
+        let advice = match (&known.roster.lineage, &*known.obstacle.lock()) {
+            (None, _) => "run `rbc ledger status`, before another is lost".to_owned(),
+            (Some(_), None) => "it comes back by itself once every endorser runs".to_owned(),
+            (Some(_), Some(obstacle)) => format!("it cannot come back yet: {obstacle}"),
+        };
+        Some(format!("endorser {address}: {why}; {advice}"))
     }
 }

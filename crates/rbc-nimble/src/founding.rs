@@ -1,9 +1,10 @@
 //! Starting an instance: from nothing, or from what the backend has of one whose endorsers are lost.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use rbc_endorser::{Charter, Hash, SecretKey, State, hash};
+use rbc_endorser::{Charter, Hash, Label, SecretKey, State, hash};
 use rbc_ledger::{Backend, Ledger};
 
 use crate::handover::install;
@@ -11,6 +12,7 @@ use crate::stored::ENTRY_PREFIX;
 use crate::{Network, Recruits, Result, Roster, Stored};
 
 const PARALLEL_READS: usize = 16;
+const BEGINNING_BYTES: usize = 160;
 
 /// What a backend has of an instance. Its owners wrote each entry, but it may be an old one.
 #[derive(Default)]
@@ -19,6 +21,8 @@ pub struct Salvage {
     pub state: State,
     /// Items that could not be read, and so are left out.
     pub damaged: usize,
+    /// The first bytes of each ledger's latest block, by which its owner may know it.
+    pub beginnings: BTreeMap<Label, Vec<u8>>,
     forebears: Vec<Hash>,
 }
 
@@ -38,9 +42,10 @@ impl Salvage {
                 // Any other belongs to another operator, who shares the backend.
                 Some(Some(stored)) if Stored::place(stored.entry.label(operator)) == place => {
                     if salvage.forebears.iter().any(|old| stored.is_authentic(operator, *old)) {
-                        salvage
-                            .state
-                            .insert(stored.entry.label(operator), stored.entry.tail(operator));
+                        let label = stored.entry.label(operator);
+                        salvage.state.insert(label, stored.entry.tail(operator));
+                        let beginning = stored.block.iter().take(BEGINNING_BYTES);
+                        salvage.beginnings.insert(label, beginning.copied().collect());
                     } else {
                         salvage.damaged += 1;
                     }
@@ -71,13 +76,13 @@ pub async fn found(
 ) -> Result<Hash> {
     let charter = Charter {
         operator: operator.public(),
-        first_view: recruits.view(0).digest(),
+        first_view: recruits.view(None).digest(),
         first_state: hash("state", &state),
         forebears,
     };
     let identity = charter.identity();
-    let current = recruits.enlist(network, operator, (charter, 0)).await?;
-    let roster = Roster::new(current, None);
+    let current = recruits.enlist(network, operator, (charter, None)).await?;
+    let roster = Roster::new(current, recruits.warrant.clone());
     // The backend first: if it fails, the endorsers are not left active for nothing.
     roster.save(backend, 1).await?;
     install(network, &roster.current, state, None).await?;

@@ -2,8 +2,11 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rbc_endorser::{
-    Entry, Farewell, Label, Mandate, Nonce, Proof, PublicKey, Refusal, State, Vote,
+    Entry, Farewell, Hash, Label, Link, Mandate, Nomination, Nonce, Proof, PublicKey, Refusal,
+    State, Vote,
 };
+
+use crate::Panel;
 
 /// Most ask for the [`rbc_endorser::Endorser`] method of the same name.
 #[derive(Clone, Debug, BorshSerialize, BorshDeserialize)]
@@ -28,14 +31,26 @@ pub enum Request {
     AppendWithReadLatest(Entry, Nonce),
     /// Has it give up its office to this view.
     Finalize(Mandate),
+    /// Asks whether it would give up its office to this heir.
+    Vet(Box<Nomination>),
+    /// Has it do so.
+    YieldTo(Box<Nomination>),
+    /// Asks for the link that leads to its view.
+    Link,
+    /// Says where the members of its view listen, in their order.
+    Introduce(Vec<String>),
+    /// Asks the process for the views in which it votes.
+    Seats,
+    /// Asks the process for the highest tails that it has had in the instance with this identity.
+    Tails(Hash),
 }
 
 /// The result of a [`Request`].
 #[derive(Clone, Debug, BorshSerialize, BorshDeserialize)]
 pub enum Answer {
-    /// It has been enlisted, initialized or activated.
+    /// To a request that asks for nothing.
     Done,
-    /// A key, and its attestation evidence if the endorser has any.
+    /// A key, and its attestation evidence or its machine's proof if the endorser has either.
     Key(PublicKey, Option<Vec<u8>>),
     /// `None` if it has not been activated.
     Proof(Option<Box<Proof>>),
@@ -43,6 +58,12 @@ pub enum Answer {
     Vote(Vote),
     /// To [`Request::Finalize`].
     Farewell(Farewell),
+    /// To [`Request::Link`].
+    Link(Link),
+    /// The process's key in each view. A panel has no addresses if it was never told them.
+    Seats(Vec<(PublicKey, Panel)>),
+    /// `None` if the process has never been active in that instance.
+    Tails(Option<State>),
 }
 
 /// Why an endorser has given no [`Answer`].
@@ -59,9 +80,22 @@ pub enum Failure {
     Unavailable(String),
 }
 
+impl Failure {
+    /// Whether that endorser will never vote again.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Restarted | Self::Refused(Refusal::Finalized))
+    }
+
+    /// Whether its process runs, and needs a handover to vote.
+    pub(crate) fn needs_handover(&self) -> bool {
+        self.is_final() || *self == Refusal::NotActive.into()
+    }
+}
+
 impl Request {
-    /// Whether it or its answer grows with the number of ledgers.
+    /// Whether it or its answer grows with the number of ledgers, or carries a view's evidence.
     pub(crate) fn is_large(&self) -> bool {
         matches!(self, Self::Initialize(_) | Self::Activate(_) | Self::Proof | Self::Finalize(_))
+            || matches!(self, Self::Vet(_) | Self::YieldTo(_) | Self::Tails(_))
     }
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use borsh::{BorshDeserialize, BorshSerialize};
-use rbc_endorser::{Charter, Hash, Label, Mandate, PublicKey, Refusal, SecretKey, View, Voucher};
+use rbc_endorser::{
+    Charter, Hash, Label, Mandate, PublicKey, Refusal, SecretKey, Ties, View, Voucher, Warrant,
+};
 use rbc_ledger::LedgerError;
 use rbc_types::{Runtime, random, timeout};
 use tokio::sync::mpsc;
@@ -39,7 +41,7 @@ pub trait Network: Send + Sync + 'static {
 /// where to look for a key and never which key to trust.
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Panel {
-    /// The view, as the operator has signed it.
+    /// The view.
     pub mandate: Mandate,
     /// In the order of its members.
     pub addresses: Vec<String>,
@@ -62,6 +64,8 @@ pub struct Recruits {
     pub candidates: Vec<Candidate>,
     /// What has satisfied the operator.
     pub voucher: Voucher,
+    /// Which endorsers may follow them without the operator.
+    pub warrant: Option<Warrant>,
 }
 
 /// What the members have said so far.
@@ -86,39 +90,68 @@ impl Candidate {
 }
 
 impl Recruits {
-    pub(crate) fn view(&self, number: u64) -> View {
-        let members = self.candidates.iter().map(|candidate| candidate.key).collect();
-        View { number, members, voucher: self.voucher }
+    /// The view after `earlier`, or else the first.
+    pub(crate) fn view(&self, earlier: Option<&Mandate>) -> View {
+        let warrant = self.warrant.as_ref().map(Warrant::digest);
+        let is_tied = |it: &&Mandate| warrant.is_some() || it.view.ties != Ties::default();
+        View {
+            number: earlier.map_or(0, |earlier| earlier.view.number.saturating_add(1)),
+            members: self.candidates.iter().map(|candidate| candidate.key).collect(),
+            voucher: self.voucher,
+            ties: Ties { previous: earlier.filter(is_tied).map(Mandate::digest), warrant },
+        }
     }
 
-    /// Binds every one of them to view `number`.
+    /// Binds every one of them to the view after `earlier`, which must be a true one.
     pub(crate) async fn enlist(
         &self,
         network: &Arc<dyn Network>,
         operator: &SecretKey,
-        (charter, number): (Charter, u64),
+        (charter, earlier): (Charter, Option<&Mandate>),
     ) -> Result<Panel> {
         let panel = Panel {
-            mandate: Mandate::new(operator, charter, self.view(number)),
+            mandate: Mandate::new(operator, charter, self.view(earlier)),
             addresses: self.candidates.iter().map(|candidate| candidate.address.clone()).collect(),
         };
-        if !panel.is_of(panel.mandate.charter.identity()) {
+        if !panel.mandate.is_of(panel.mandate.charter.identity()) {
             let why = "a view needs 1 to 9 different endorsers, and the ledger's own operator key";
             return Err(LedgerError::Refused(why.into()));
         }
-        let tally =
-            panel.ask_all(network, Request::Enlist(panel.mandate.clone()), |_| Some(())).await;
-        if tally.answers.len() == panel.addresses.len() {
-            Ok(panel)
-        } else {
-            Err(tally.shortfall())
-        }
+        panel.enlist(network).await.map(|()| panel)
     }
 }
 
 impl Panel {
-    pub(crate) fn is_of(&self, identity: Hash) -> bool {
-        self.mandate.is_of(identity) && self.addresses.len() == self.mandate.view.members.len()
+    /// Whether it is of the instance `identity`, as far as that shows without a lineage.
+    pub(crate) fn fits(&self, identity: Hash) -> bool {
+        (self.mandate.seems_heir_in(identity) || self.mandate.is_of(identity))
+            && self.addresses.len() == self.mandate.view.members.len()
+    }
+
+    pub(crate) async fn enlist(&self, network: &Arc<dyn Network>) -> Result<()> {
+        let tally =
+            self.ask_all(network, Request::Enlist(self.mandate.clone()), |_| Some(())).await;
+        if tally.answers.len() < self.addresses.len() {
+            return Err(tally.shortfall());
+        }
+        // It only lets them tell whether their machines can reboot.
+        self.ask_all(network, Request::Introduce(self.addresses.clone()), |_| Some(())).await;
+        Ok(())
+    }
+
+    /// For each member, why it cannot vote now, if it cannot.
+    pub async fn troubles(&self, network: &Arc<dyn Network>) -> Vec<Option<Failure>> {
+        let Tally { answers, failures, .. } = self.survey(network).await;
+        let trouble = |(member, address): (&PublicKey, &String)| {
+            let why = match answers.iter().find(|(asked, _)| asked == member) {
+                Some((_, signer)) if *signer == Some(*member) => return None,
+                Some(_) => "its answer is not signed with its key",
+                None => "it does not answer",
+            };
+            let failure = failures.iter().find(|(at, _)| at == address).map(|it| it.1.clone());
+            failure.or(Some(Failure::Unavailable(why.into())))
+        };
+        self.mandate.view.members.iter().zip(&self.addresses).map(trouble).collect()
     }
 
     /// Returns once a majority has given an answer that `pick` takes, or can no longer. The others
@@ -223,10 +256,7 @@ impl<T> Tally<T> {
 
     /// Whether too many have failed in a way that no wait will mend.
     pub(crate) fn is_hopeless(&self) -> bool {
-        let is_final = |(_, failure): &&(String, Failure)| {
-            matches!(failure, Failure::Restarted | Failure::Refused(Refusal::Finalized))
-        };
-        self.failures.iter().filter(is_final).count() > self.spare
+        self.failures.iter().filter(|(_, failure)| failure.is_final()).count() > self.spare
     }
 
     pub(crate) fn shortfall(&self) -> LedgerError {

@@ -7,22 +7,26 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use lru::LruCache;
-use rbc_endorser::{Endorser, Entry, Mandate, Proof, PublicKey, Refusal, Tail, Vote};
+use rbc_endorser::{
+    Endorser, Entry, Farewell, Hash, Judge, Mandate, Proof, PublicKey, Refusal, State, Tail, Vote,
+};
 use rbc_types::{Runtime, random};
 use zeroize::Zeroizing;
 
 use crate::runtime::Tokio;
-use crate::{Answer, Failure, Request};
+use crate::{Answer, Failure, Panel, Request};
 
-/// Past this many, the oldest that is not active is forgotten.
+/// Past this many, one that is not active is forgotten.
 const MAX_ENDORSERS: usize = 6;
+const MAX_ADDRESS_BYTES: usize = 260;
 /// Votes that an endorser keeps for appends that later ones have overtaken.
 const KEPT_VOTES: NonZeroUsize = NonZeroUsize::new(1 << 14).expect("it is not zero");
 
 /// The endorsers of one process: a blank one, and those of its last few views.
 pub struct Seat {
     runtime: Arc<dyn Runtime>,
-    /// The first to enlist an endorser here. Nobody else can afterwards.
+    judge: Box<Judge>,
+    /// Unless it is pinned, the first to enlist an endorser here. Nobody else can afterwards.
     operator: Option<PublicKey>,
     blank: Option<Endorser>,
     enlisted: VecDeque<Seated>,
@@ -30,14 +34,21 @@ pub struct Seat {
 
 struct Seated {
     endorser: Endorser,
-    operator: PublicKey,
+    panel: Panel,
     proof: Option<Box<Proof>>,
     votes: LruCache<Tail, Vote>,
 }
 
 impl Default for Seat {
     fn default() -> Self {
-        Self { runtime: Arc::new(Tokio), operator: None, blank: None, enlisted: VecDeque::new() }
+        let judge = Box::new(|_: &[u8], _, _: &[u8]| Err("no evidence can be checked here".into()));
+        Self {
+            runtime: Arc::new(Tokio),
+            judge,
+            operator: None,
+            blank: None,
+            enlisted: VecDeque::new(),
+        }
     }
 }
 
@@ -47,16 +58,60 @@ impl Seat {
         Self { runtime, ..self }
     }
 
+    /// Checks an heir's evidence with `judge`, where the warrant is a policy.
+    pub fn judging_with(self, judge: Box<Judge>) -> Self {
+        Self { judge, ..self }
+    }
+
+    /// Serves only the instances of this `operator`, or with `None` of the first who asks.
+    pub fn reserved_for(self, operator: Option<PublicKey>) -> Self {
+        Self { operator, ..self }
+    }
+
     /// Passes `request` to the endorser with the key `to`.
     pub fn handle(&mut self, to: PublicKey, request: Request) -> Result<Answer, Failure> {
-        if matches!(request, Request::Bootstrap) {
-            return Ok(Answer::Key(self.offer(), None));
-        }
-        if let Request::Enlist(mandate) = &request {
-            self.enlist(to, mandate)?;
+        match &request {
+            Request::Bootstrap => return Ok(Answer::Key(self.offer(), None)),
+            Request::Seats => return Ok(Answer::Seats(self.seats())),
+            Request::Tails(identity) => return Ok(Answer::Tails(self.tails(*identity))),
+            Request::Enlist(mandate) => self.enlist(to, mandate)?,
+            _ => {}
         }
         let seated = self.enlisted.iter_mut().find(|seated| seated.endorser.public_key() == to);
-        Ok(seated.ok_or(Failure::Restarted)?.handle(request)?)
+        let seated = seated.ok_or(Failure::Restarted)?;
+        let was_active = seated.endorser.is_active();
+        let answer = seated.handle(request, &self.judge)?;
+        if seated.endorser.is_active() && !was_active {
+            let Mandate { view, .. } = &seated.panel.mandate;
+            tracing::info!(event = "activated", "this endorser votes in view {}", view.number);
+            // One that has missed its view's end would otherwise keep its place for good.
+            let finalized = seated.proof.as_ref().and_then(|proof| proof.finalized.as_ref());
+            let ended = finalized.map(|(earlier, _)| earlier.digest());
+            self.enlisted
+                .retain(|it| !it.endorser.is_active() || Some(it.panel.mandate.digest()) != ended);
+        }
+        Ok(answer)
+    }
+
+    fn seats(&self) -> Vec<(PublicKey, Panel)> {
+        let active = self.enlisted.iter().filter(|seated| seated.endorser.is_active());
+        active.map(|seated| (seated.endorser.public_key(), seated.panel.clone())).collect()
+    }
+
+    fn tails(&self, identity: Hash) -> Option<State> {
+        let own = self.enlisted.iter().filter(|it| it.panel.mandate.charter.identity() == identity);
+        let states =
+            own.filter_map(|it| Some((it.panel.mandate.view.number, it.endorser.tails()?)));
+        states.max_by_key(|(number, _)| *number).map(|(_, state)| state.clone())
+    }
+
+    /// The oldest that is not active. The last farewell stays, because a handover may yet need it.
+    fn dispensable(&self) -> Option<usize> {
+        let is_idle = |it: &Seated| !it.endorser.is_active();
+        let last =
+            self.enlisted.iter().rposition(|it| is_idle(it) && it.endorser.tails().is_some());
+        let mut idle = (0..self.enlisted.len()).filter(|nth| is_idle(&self.enlisted[*nth]));
+        idle.find(|nth| Some(*nth) != last).or(last)
     }
 
     /// The key of the blank endorser.
@@ -72,10 +127,10 @@ impl Seat {
 
     /// Does nothing unless `to` is the blank endorser.
     fn enlist(&mut self, to: PublicKey, mandate: &Mandate) -> Result<(), Failure> {
+        let idle = self.dispensable();
         let blank = self.blank.as_mut().filter(|blank| blank.public_key() == to);
         let Some(blank) = blank else { return Ok(()) };
         let (operator, is_full) = (mandate.charter.operator, self.enlisted.len() >= MAX_ENDORSERS);
-        let idle = self.enlisted.iter().position(|seated| !seated.endorser.is_active());
         if self.operator.is_some_and(|own| own != operator) {
             let why = "it serves another operator's ledger; use that key, or another endorser";
             return Err(Failure::Unavailable(why.into()));
@@ -89,7 +144,7 @@ impl Seat {
         self.operator = Some(operator);
         self.enlisted.extend(self.blank.take().map(|endorser| Seated {
             endorser,
-            operator,
+            panel: Panel { mandate: mandate.clone(), addresses: Vec::new() },
             proof: None,
             votes: LruCache::new(KEPT_VOTES),
         }));
@@ -101,9 +156,11 @@ impl Seat {
 }
 
 impl Seated {
-    fn handle(&mut self, request: Request) -> Result<Answer, Refusal> {
+    fn handle(&mut self, request: Request, judge: &Judge) -> Result<Answer, Refusal> {
         let vote = match request {
-            Request::Bootstrap => return Err(Refusal::Enlisted),
+            Request::Bootstrap | Request::Seats | Request::Tails(_) => {
+                return Err(Refusal::Enlisted);
+            }
             Request::Enlist(mandate) => {
                 return self.endorser.enlist(&mandate).map(|()| Answer::Done);
             }
@@ -116,10 +173,19 @@ impl Seated {
                 return Ok(Answer::Done);
             }
             Request::Proof => return Ok(Answer::Proof(self.proof.clone())),
-            Request::Finalize(next) => {
-                let farewell = self.endorser.finalize(&next)?;
-                let own = (farewell.next == next.digest()).then(|| farewell.clone());
-                return own.map(Answer::Farewell).ok_or(Refusal::Finalized);
+            Request::Finalize(next) => return farewell_to(&next, self.endorser.finalize(&next)?),
+            Request::Vet(heir) => return self.endorser.vet(&heir, judge).map(|()| Answer::Done),
+            Request::YieldTo(heir) => {
+                return farewell_to(&heir.mandate, self.endorser.yield_to(&heir, judge)?);
+            }
+            Request::Link => return self.endorser.link().map(Answer::Link),
+            Request::Introduce(addresses) => {
+                let fits = addresses.len() == self.panel.mandate.view.members.len()
+                    && addresses.iter().all(|address| address.len() <= MAX_ADDRESS_BYTES);
+                if fits && self.panel.addresses.is_empty() {
+                    self.panel.addresses = addresses;
+                }
+                return Ok(Answer::Done);
             }
             Request::ReadLatest(label, nonce) => {
                 return self.endorser.read_latest(label, nonce).map(Answer::Vote);
@@ -141,7 +207,13 @@ impl Seated {
         entry: &Entry,
         step: fn(&mut Endorser, &Entry) -> Result<Vote, Refusal>,
     ) -> Result<Vote, Refusal> {
+        let operator = self.panel.mandate.charter.operator;
         step(&mut self.endorser, entry)
-            .or_else(|refusal| self.votes.get(&entry.tail(self.operator)).cloned().ok_or(refusal))
+            .or_else(|refusal| self.votes.get(&entry.tail(operator)).cloned().ok_or(refusal))
     }
+}
+
+fn farewell_to(next: &Mandate, farewell: &Farewell) -> Result<Answer, Refusal> {
+    let own = (farewell.next == next.digest()).then(|| farewell.clone());
+    own.map(Answer::Farewell).ok_or(Refusal::Finalized)
 }

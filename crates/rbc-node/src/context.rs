@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rbc_crypto::Keys;
-use rbc_recovery::{Member, NodeEntry};
+use rbc_recovery::{Kind, Member, NodeEntry, Note};
 use rbc_store::Store;
-use rbc_types::{Digest, Identity, Runtime, SectorSize, Signal, random, timeout};
+use rbc_types::{
+    Ballot, Digest, Identity, Runtime, SectorSize, Signal, WriteIndex, random, timeout,
+};
 
 use crate::flush_waits::FlushWaits;
+use crate::old_disks::Sightings;
 use crate::peers::Peers;
 use crate::{PeerError, Probed, Register, Timeouts};
 
@@ -25,6 +28,7 @@ pub(crate) struct Context {
     /// Notified when a promise, the role or a request from the operator changes.
     pub(crate) changed: Signal,
     pub(crate) flush_waits: FlushWaits,
+    pub(crate) sightings: Sightings,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +77,16 @@ impl Context {
         call: impl Future<Output = Result<T, PeerError>>,
     ) -> Result<T, PeerError> {
         self.limit(limit, call).await.unwrap_or_else(PeerError::silence)
+    }
+
+    /// How far this node's journal has the writes of `ballot`, or zero if it claims none.
+    pub(crate) fn journaled(&self, ballot: Ballot) -> WriteIndex {
+        self.store.journaled().filter(|it| it.ballot == ballot).unwrap_or_default().index
+    }
+
+    /// An event of this node's, now.
+    pub(crate) fn note(&self, kind: Kind, detail: String) -> Note {
+        Note { time: self.runtime.date(), kind, node: Some(self.me.name.clone()), detail }
     }
 
     /// The random part of a new ballot (R15).

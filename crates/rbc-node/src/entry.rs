@@ -16,6 +16,15 @@ struct Head {
     volume: VolumeId,
     #[serde(default)]
     features: Vec<String>,
+    #[serde(default)]
+    fate: serde_json::Value,
+}
+
+/// Whether it says that its volume is destroyed. Only that volume's key could tell if it is true,
+/// but whoever can forge an entry can also remove one.
+pub(crate) fn is_tombstone(entry: &[u8]) -> bool {
+    let json = entry.get(8..entry.len().saturating_sub(32)).unwrap_or_default();
+    serde_json::from_slice(json).is_ok_and(|head: Head| head.fate == "destroyed")
 }
 
 fn signed_part(label: &str, index: u64, body: &[u8]) -> Vec<u8> {

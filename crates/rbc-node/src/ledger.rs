@@ -1,9 +1,10 @@
-//! Every node's standing business with the ledger: watching it, and trying whether it works.
+//! Every node's standing business with the ledger: watching it, trying whether it works, and mending it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join;
+use rbc_types::random;
 
 use crate::RegisterError;
 use crate::context::Context;
@@ -21,9 +22,7 @@ pub(crate) async fn watch(cx: Arc<Context>, replica: Arc<Replica>) {
         match cx.register.refresh().await {
             Ok(_) => drop(replica.observe()),
             // This process could no longer tell that it has been replaced.
-            Err(error @ (RegisterError::Newer(_) | RegisterError::UnknownFeature(_))) => {
-                replica.dismiss(error.to_string());
-            }
+            Err(error) if error.is_final() => replica.dismiss(error.to_string()),
             Err(_) => {}
         }
     }
@@ -33,6 +32,15 @@ pub(crate) async fn try_appends(cx: Arc<Context>, replica: Arc<Replica>) {
     while !replica.is_stopped() {
         cx.runtime.sleep(LEDGER_INTERVAL).await;
         cx.register.try_append(TRIAL_INTERVAL).await.ok();
+    }
+}
+
+pub(crate) async fn mend(cx: Arc<Context>, replica: Arc<Replica>) {
+    while !replica.is_stopped() {
+        // Nodes that all try at once would get in each other's way.
+        let [share] = random(&*cx.runtime);
+        cx.runtime.sleep(LEDGER_INTERVAL + LEDGER_INTERVAL * share.into() / 128).await;
+        cx.register.slot().ledger.mend().await;
     }
 }
 

@@ -6,6 +6,7 @@
 //! A node's own tasks share one thread, and rely on it. Front ends call its [`Volume`] from theirs.
 //! Locks are taken in the order replica, volume, window, store.
 
+mod archive;
 mod ballot;
 mod consent;
 mod context;
@@ -14,27 +15,34 @@ mod flush_waits;
 mod growth;
 mod ledger;
 mod node;
+mod old_disks;
 mod peer;
 mod peers;
 mod primary;
 mod register;
+mod relocation;
 mod replica;
 mod scrubber;
 mod sectors;
 mod service;
+mod slot;
 mod status;
 mod timeouts;
 
+pub use archive::{Chronicle, SEGMENT_PREFIX};
 pub use consent::outage::{DiskState, Founding, Outage, Terms};
 pub use context::Settings;
 pub use flush_waits::FlushWaitSeconds;
 pub use node::Node;
+pub use old_disks::Sighting;
 pub use peer::{CatchUp, Condition, Consent, Frame, Network, Peer, PeerError, Probed, WireBatch};
 pub use primary::fill::Fill;
 pub use primary::snapshot::{SnapshotOrder, SnapshotProgress};
 pub use primary::volume::Volume;
 pub use register::{Register, RegisterError};
+pub use relocation::{MoveError, relocate};
 pub use sectors::with_sectors;
+pub use slot::Slot;
 pub use status::Surroundings;
 pub use status::shown::{CatchUpStatus, NodeStatus, Role, State, Status};
 pub use timeouts::Timeouts;

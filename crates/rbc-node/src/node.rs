@@ -19,7 +19,7 @@ use crate::service::Service;
 use crate::status::Monitor;
 use crate::{
     Fill, Network, Outage, Peer, Register, Settings, SnapshotOrder, SnapshotProgress, Status,
-    Surroundings, Terms, Timeouts, Volume, growth, ledger,
+    Surroundings, Terms, Timeouts, Volume, archive, growth, ledger, old_disks,
 };
 
 /// One process's part in a volume.
@@ -56,6 +56,7 @@ impl Node {
                 ),
                 changed: Signal::default(),
                 flush_waits: Default::default(),
+                sightings: Default::default(),
                 settings,
                 keys,
                 runtime,
@@ -74,6 +75,9 @@ impl Node {
         replica.observe();
         cx.spawn(ledger::watch(cx.clone(), replica.clone()));
         cx.spawn(ledger::try_appends(cx.clone(), replica.clone()));
+        cx.spawn(ledger::mend(cx.clone(), replica.clone()));
+        cx.spawn(archive::keep(cx.clone(), replica.clone()));
+        cx.spawn(old_disks::check(cx.clone()));
         cx.spawn(supervisor.clone().run());
         cx.spawn(scrubber.clone().run());
         cx.spawn(scrubber.clone().check_spots());
@@ -169,6 +173,8 @@ impl Node {
     /// Stops for good, and leaves a final mark so that the volume can reopen without this process.
     /// It needs neither the ledger nor any peer. An error means that the disk lacks its last writes.
     pub async fn stop(&self) -> Result<(), StoreError> {
-        self.replica.stop().await
+        let stopped = self.replica.stop().await;
+        old_disks::note_own(&self.cx).await;
+        stopped
     }
 }

@@ -13,6 +13,8 @@ use rbc_replication::Ack;
 use rbc_store::{PageRequest, StoreError};
 use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
 
+use crate::Sighting;
+
 pub trait Network: Send + Sync + 'static {
     /// A handle on whichever process runs as `node`. It connects when it is used.
     fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer>;
@@ -116,6 +118,7 @@ pub struct Condition {
     pub device_error: Option<String>,
     /// As a backup, for how many milliseconds it has heard nothing from its primary.
     pub silence: Option<u64>,
+    pub sightings: Vec<Sighting>,
 }
 
 /// The operator's consent, for the process whose copy it is about.
@@ -144,6 +147,8 @@ pub struct Frame {
     pub released: WriteIndex,
     /// The index of the primary's last complete checkpoint.
     pub checkpoint: WriteIndex,
+    /// Its journal has every batch up to here.
+    pub journaled: WriteIndex,
 }
 
 /// A batch that has not been verified.

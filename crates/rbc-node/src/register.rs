@@ -3,20 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rbc_crypto::Keys;
-use rbc_ledger::{Ledger, LedgerError};
-use rbc_recovery::{Commit, Record, RecordError};
-use rbc_types::{Backoff, Ballot, Digest, Mutex, Runtime, random};
+use rbc_ledger::LedgerError;
+use rbc_recovery::{Commit, Fate, Note, Record, RecordError};
+use rbc_types::{Backoff, Ballot, Digest, Mutex};
 
-use crate::entry::{decode, encode};
-
-const CREATE_ATTEMPTS: usize = 5;
+use crate::Slot;
+use crate::slot::Entry;
 
 pub struct Register {
-    ledger: Arc<dyn Ledger>,
-    label: String,
-    keys: Arc<Keys>,
-    runtime: Arc<dyn Runtime>,
+    slot: Slot,
     latest: Mutex<Arc<Seen>>,
     /// When the last call was sent whose answer is in `latest`, or older than that.
     asked: Mutex<Duration>,
@@ -42,13 +37,6 @@ impl Troubles {
     fn clear(&mut self) {
         *self = Self { tried: self.tried, ..Self::default() };
     }
-}
-
-/// An entry as the ledger has it. Index zero is none.
-#[derive(Clone, Default, PartialEq)]
-pub(crate) struct Entry {
-    index: u64,
-    bytes: Vec<u8>,
 }
 
 /// The newest entry seen.
@@ -83,6 +71,16 @@ pub enum RegisterError {
     UnknownFeature(String),
     #[error("the ledger has gone back from entry {seen} to {now}")]
     RolledBack { seen: u64, now: u64 },
+    #[error(
+        "the volume has moved to the ledger {0}; set `ledger` to that in every configuration. If `rbc ledger move` has not finished, run it again first"
+    )]
+    Moved(String),
+    #[error(
+        "the move to this ledger has not finished; run `rbc ledger move` again, with the old ledger in the configuration. Found a new record only if that ledger is gone"
+    )]
+    Arriving,
+    #[error("the volume has been destroyed; run `rbc destroy` here too, to put its files aside")]
+    Destroyed,
     #[error(transparent)]
     Record(#[from] RecordError),
 }
@@ -90,7 +88,21 @@ pub enum RegisterError {
 impl RegisterError {
     /// Whether the ledger works, but no longer has the volume's record. A founding mends that.
     pub fn is_loss(&self) -> bool {
-        matches!(self, Self::NotFound | Self::Damaged | Self::RolledBack { .. })
+        matches!(self, Self::NotFound | Self::Damaged | Self::RolledBack { .. } | Self::Arriving)
+    }
+
+    /// Whether this process can never use the record again.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Newer(_) | Self::UnknownFeature(_) | Self::Moved(_) | Self::Destroyed)
+    }
+
+    /// Why `record` opens nothing, if it does not.
+    pub(crate) fn of_fate(record: &Record) -> Option<Self> {
+        record.fate.clone().map(|fate| match fate {
+            Fate::Sealed { to, .. } => Self::Moved(to),
+            Fate::Arriving(_) => Self::Arriving,
+            Fate::Destroyed => Self::Destroyed,
+        })
     }
 }
 
@@ -107,45 +119,17 @@ impl Seen {
 }
 
 impl Register {
-    /// Writes a new volume's first entry.
-    pub async fn create(
-        ledger: &dyn Ledger,
-        label: &str,
-        keys: &Keys,
-        runtime: &dyn Runtime,
-        record: &Record,
-    ) -> Result<(), RegisterError> {
-        record.validate()?;
-        match ledger.read_latest(label, random(runtime)).await {
-            Err(LedgerError::NotFound) => {}
-            found => return Err(found.map_or_else(Into::into, |_| RegisterError::Exists)),
-        }
-        let record = Record { ledger: ledger.identity().map(Digest), ..record.clone() };
-        begin(ledger, label, runtime, &Entry::default(), &encode(keys, label, 1, &record)).await
-    }
-
-    pub async fn open(
-        ledger: Arc<dyn Ledger>,
-        label: &str,
-        keys: Arc<Keys>,
-        runtime: Arc<dyn Runtime>,
-    ) -> Result<Self, RegisterError> {
-        let register = Self::without_record(ledger, label, keys, runtime, Vec::new());
+    pub async fn open(slot: Slot) -> Result<Self, RegisterError> {
+        let register = Self::without_record(slot, Vec::new());
         register.read().await.0?;
         register.troubles.lock().clear();
         Ok(register)
     }
 
     /// For a ledger that has lost the record. Until there is one, only `nodes` are known.
-    pub fn without_record(
-        ledger: Arc<dyn Ledger>,
-        label: &str,
-        keys: Arc<Keys>,
-        runtime: Arc<dyn Runtime>,
-        nodes: Vec<String>,
-    ) -> Self {
+    pub fn without_record(slot: Slot, nodes: Vec<String>) -> Self {
         let record =
-            Record::new(keys.volume, None, nodes.len().saturating_sub(1), Commit::Disk, nodes);
+            Record::new(slot.keys.volume, None, nodes.len().saturating_sub(1), Commit::Disk, nodes);
         Self {
             latest: Mutex::new(Arc::new(Seen { entry: Entry::default(), record: record.into() })),
             asked: Mutex::default(),
@@ -154,11 +138,12 @@ impl Register {
                 ..Troubles::default()
             }),
             turn: ().into(),
-            label: label.to_owned(),
-            ledger,
-            keys,
-            runtime,
+            slot,
         }
+    }
+
+    pub(crate) fn slot(&self) -> &Slot {
+        &self.slot
     }
 
     /// The newest record seen, which may be out of date.
@@ -186,24 +171,26 @@ impl Register {
         let is_due = {
             let troubles = self.troubles.lock();
             troubles.trial.is_some()
-                || troubles.tried.is_none_or(|at| self.runtime.now() >= at + lately)
+                || troubles.tried.is_none_or(|at| self.slot.runtime.now() >= at + lately)
         };
         if !is_due {
             return Ok(());
         }
-        let outcome = self.ledger.try_append(&self.label).await;
+        let outcome = self.slot.ledger.try_append(&self.slot.label).await;
         let outcome = outcome.map_err(|error| RegisterError::Unwritable(error.to_string()));
-        self.note(|it| (it.trial, it.tried) = (outcome.clone().err(), Some(self.runtime.now())));
+        self.note(|it| {
+            (it.trial, it.tried) = (outcome.clone().err(), Some(self.slot.runtime.now()))
+        });
         outcome
     }
 
     pub(crate) fn ledger_identity(&self) -> Option<Digest> {
-        self.ledger.identity().map(Digest)
+        self.slot.identity()
     }
 
     /// What an operator should mend, although the ledger still works.
     pub(crate) fn warning(&self) -> Option<String> {
-        self.ledger.warning()
+        self.slot.ledger.warning()
     }
 
     /// Reads the latest record.
@@ -219,35 +206,41 @@ impl Register {
     }
 
     async fn read(&self) -> (Result<Arc<Record>, RegisterError>, Entry) {
-        let (before, asked) = (self.latest.lock().clone(), self.runtime.now());
-        let entry = match self.ledger.read_latest(&self.label, random(&*self.runtime)).await {
-            Ok((index, bytes)) => Entry { index, bytes },
-            Err(error) => return (Err(error.into()), Entry::default()),
+        let (before, asked) = (self.latest.lock().clone(), self.slot.runtime.now());
+        let entry = match self.slot.entry().await {
+            Ok(entry) => entry,
+            Err(error) => return (Err(error), Entry::default()),
         };
-        let record =
-            decode(&self.keys, &self.label, entry.index, &entry.bytes).and_then(|record| {
-                let seen = Seen { entry: entry.clone(), record: record.into() };
-                if !seen.could_follow(&before) {
-                    return Err(RegisterError::RolledBack {
-                        seen: before.entry.index,
-                        now: entry.index,
-                    });
-                }
-                Ok(self.remember(seen, asked))
-            });
+        let record = self.slot.decode(&entry).and_then(|record| {
+            RegisterError::of_fate(&record).map_or(Ok(()), Err)?;
+            let seen = Seen { entry: entry.clone(), record: record.into() };
+            if !seen.could_follow(&before) {
+                return Err(RegisterError::RolledBack {
+                    seen: before.entry.index,
+                    now: entry.index,
+                });
+            }
+            Ok(self.remember(seen, asked))
+        });
         (record, entry)
     }
 
     /// Puts `record` in the place of `lost`, which [`Register::look`] has found.
     pub(crate) async fn found(&self, lost: &Entry, record: &Record) -> Result<(), RegisterError> {
-        record.validate()?;
-        let index = lost.index.saturating_add(1);
-        let bytes = encode(&self.keys, &self.label, index, record);
-        let asked = self.runtime.now();
-        begin(&*self.ledger, &self.label, &*self.runtime, lost, &bytes).await?;
+        let asked = self.slot.runtime.now();
+        let entry = self.slot.put(lost, record).await?;
         self.note(Troubles::clear);
-        self.remember(Seen { entry: Entry { index, bytes }, record: record.clone().into() }, asked);
+        self.remember(Seen { entry, record: record.clone().into() }, asked);
         Ok(())
+    }
+
+    /// Adds an event that comes with no other change.
+    pub(crate) async fn add_event(&self, note: &Note) -> Result<Arc<Record>, RecordError> {
+        let change = |record: &mut Record| {
+            record.note(note);
+            Ok(())
+        };
+        self.update(change).await
     }
 
     /// Applies `change` to the latest record, and returns the result once the ledger has it.
@@ -274,13 +267,18 @@ impl Register {
                     "a change would be made twice"
                 );
             }
+            new.note_changes(&old.record, self.slot.runtime.date());
             new.validate()?;
-            let index = old.entry.index + 1;
-            let bytes = encode(&self.keys, &self.label, index, &new);
+            let Entry { index, bytes } = self.slot.encode(&old.entry, &new);
             // A later try can succeed on the strength of the first.
-            let asked = self.runtime.now();
+            let asked = self.slot.runtime.now();
             loop {
-                match self.ledger.append_after(&self.label, &old.entry.bytes, &bytes, index).await {
+                match self
+                    .slot
+                    .ledger
+                    .append_after(&self.slot.label, &old.entry.bytes, &bytes, index)
+                    .await
+                {
                     Ok(()) => {
                         let record = Arc::new(new);
                         self.note(Troubles::clear);
@@ -295,10 +293,16 @@ impl Register {
                     }
                     Err(error) => self.note(|troubles| troubles.append = Some(error.into())),
                 }
-                backoff.wait(&*self.runtime).await;
+                backoff.wait(&*self.slot.runtime).await;
             }
-            while self.refresh().await.is_err() || self.latest.lock().order() == old.order() {
-                backoff.wait(&*self.runtime).await;
+            loop {
+                match self.refresh().await {
+                    Ok(_) if self.latest.lock().order() != old.order() => break,
+                    Err(error) if error.is_final() => {
+                        return Err(RecordError::Invalid(error.to_string()));
+                    }
+                    _ => backoff.wait(&*self.slot.runtime).await,
+                }
             }
         }
     }
@@ -328,37 +332,6 @@ impl Register {
             _ => {}
         }
     }
-}
-
-/// Writes the first `entry` of a history, on top of whatever is `there`.
-async fn begin(
-    ledger: &dyn Ledger,
-    label: &str,
-    runtime: &dyn Runtime,
-    there: &Entry,
-    entry: &[u8],
-) -> Result<(), RegisterError> {
-    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
-    let mut trouble = String::new();
-    for _ in 0..CREATE_ATTEMPTS {
-        let written = match there.index {
-            0 => ledger.create(label, entry).await,
-            index => ledger.append_after(label, &there.bytes, entry, index.saturating_add(1)).await,
-        };
-        let found = match written {
-            Ok(()) => return Ok(()),
-            // It may have met its own earlier try (R8).
-            Err(LedgerError::Conflict) => ledger.read_latest(label, random(runtime)).await,
-            Err(error) => Err(error),
-        };
-        match found {
-            Ok((_, found)) if found == entry => return Ok(()),
-            Ok(_) => return Err(RegisterError::Exists),
-            Err(error) => trouble = error.to_string(),
-        }
-        backoff.wait(runtime).await;
-    }
-    Err(RegisterError::Undecided(trouble))
 }
 
 impl From<LedgerError> for RegisterError {

@@ -9,7 +9,7 @@ use rbc_types::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Filling, Snapshots};
+use crate::{Fate, Filling, History, Snapshots};
 
 /// The most nodes that a volume has.
 pub const MAX_NODES: usize = 9;
@@ -32,7 +32,8 @@ const LEAVING: &str = "leaving";
 /// The feature of a record in which more than `2f + 1` nodes stay.
 const SPARES: &str = "spares";
 /// The features that this release knows.
-pub const FEATURES: [&str; 5] = [LEAVING, SPARES, "sectors", "snapshots", "filling"];
+pub const FEATURES: [&str; 7] =
+    [LEAVING, SPARES, "sectors", "snapshots", "filling", "history", "moves"];
 
 /// All that decides a volume's identity, size and rules. Nothing on a disk does (R13).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -78,6 +79,13 @@ pub struct Record {
     pub snapshots: Snapshots,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub filling: Option<Filling>,
+    #[serde(default, skip_serializing_if = "History::is_empty")]
+    pub history: History,
+    /// How often it has moved to another ledger, if ever.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moves: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fate: Option<Fate>,
 }
 
 /// What a flush waits for in a replicated configuration.
@@ -248,6 +256,9 @@ impl Record {
             ledger: None,
             snapshots: Snapshots::default(),
             filling: None,
+            history: History::default(),
+            moves: None,
+            fate: None,
         };
         record
             .set_nodes(names.iter().map(|name| NodeEntry::named(name)).collect(), BTreeSet::new());
@@ -360,6 +371,11 @@ impl Record {
         self.name_features();
     }
 
+    pub fn set_fate(&mut self, fate: Option<Fate>) {
+        (self.version, self.fate) = (RECORD_VERSION, fate);
+        self.name_features();
+    }
+
     /// Makes a `change` for `primary`, unless someone else has proposed since.
     pub fn change_for(
         &mut self,
@@ -372,13 +388,15 @@ impl Record {
         change(self).map(|()| self.name_features())
     }
 
-    fn name_features(&mut self) {
+    pub(crate) fn name_features(&mut self) {
         let are_used = [
             !self.leaving.is_empty(),
             self.has_spares(),
             !self.sector_size.is_block(),
             !self.snapshots.is_empty(),
             self.filling.is_some(),
+            !self.history.is_empty(),
+            self.moves.is_some() || self.fate.is_some(),
         ];
         for (name, is_used) in FEATURES.into_iter().zip(are_used) {
             self.features.remove(name);

@@ -17,6 +17,8 @@ pub struct Ack {
     pub index: WriteIndex,
     /// The primary may start a batch while it has sent fewer bytes than this on this stream.
     pub credit: u64,
+    /// Its journal has every batch up to here. No flush depends on it.
+    pub journaled: WriteIndex,
 }
 
 /// The primary's end.
@@ -74,8 +76,13 @@ impl Grant {
         self.received_bytes += batch.cost();
     }
 
-    pub fn acknowledge(&mut self, index: WriteIndex, free_bytes: u64) -> Ack {
+    pub fn acknowledge(
+        &mut self,
+        index: WriteIndex,
+        journaled: WriteIndex,
+        free_bytes: u64,
+    ) -> Ack {
         self.granted = Some(free_bytes);
-        Ack { index, credit: self.received_bytes + free_bytes }
+        Ack { index, credit: self.received_bytes + free_bytes, journaled }
     }
 }

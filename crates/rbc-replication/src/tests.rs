@@ -193,7 +193,7 @@ fn what_a_flow_sends_of_writes_2_to_4() {
         let (mut primary, mut flow) = (Primary::new(1, 1, Disk, 9 * cost), Flow::default());
         (0..3).for_each(|_| _ = primary.write());
         for &(index, credit) in acks {
-            flow.credit(Ack { index: WriteIndex(index), credit });
+            flow.credit(Ack { index: WriteIndex(index), credit, journaled: WriteIndex(0) });
         }
         let sent = std::iter::from_fn(|| flow.send(ballot, &primary.1));
         assert_eq!(Vec::from_iter(sent.map(|it| it.position().index.0)), expected, "{row:?}");
@@ -210,7 +210,10 @@ fn a_grant_counts_what_it_has_received_and_speaks_up_while_room_is_short() {
         let mut grant = Grant::default();
         assert_eq!((grant.has_begun(), grant.awaited_room(buffer)), (false, None));
         grant.receive(&batch);
-        assert_eq!(grant.acknowledge(WriteIndex(2), free).credit, batch.cost() + free);
+        assert_eq!(
+            grant.acknowledge(WriteIndex(2), WriteIndex(1), free).credit,
+            batch.cost() + free
+        );
         assert_eq!((grant.has_begun(), grant.awaited_room(buffer)), (true, awaited));
     }
 }

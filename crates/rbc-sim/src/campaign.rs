@@ -11,6 +11,7 @@ use rbc_types::SectorSize;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::backups::{Backups, Seen};
+use crate::chronicle;
 use crate::harm::{Due, Harm};
 use crate::history::{self, Violation};
 use crate::host::{Blow, Fault};
@@ -26,6 +27,8 @@ const NIMBLE_EVERY: u64 = 8;
 /// One in this many takes snapshots, and one in that many has small sectors.
 const SNAPSHOTS_EVERY: u64 = 3;
 const SECTORS_EVERY: u64 = 5;
+/// One in this many moves to other ledgers, unless it is on Nimble.
+const MOVES_EVERY: u64 = 7;
 /// How long a volume gets to become whole once the faults have ended. Backoff reaches 30 s.
 const PATIENCE: Duration = Duration::from_secs(200);
 /// How long the operator gives passing trouble before consenting to anything.
@@ -50,6 +53,10 @@ pub struct Summary {
     pub statuses_tested: u64,
     /// Snapshots that were read back and checked against the history.
     pub snapshots: u64,
+    /// Moves to another ledger.
+    pub moves: u64,
+    /// Disks that a node found to have come back older.
+    pub old_disks: u64,
     /// 1 if the ledger was the real Nimble.
     pub on_nimble: u64,
     /// A hash of the history. The same seed gives the same one.
@@ -76,6 +83,10 @@ pub enum Failure {
     StaleRead(u64),
     #[error("the snapshots have failed: {0}")]
     Snapshots(String),
+    #[error("a move to another ledger has failed: {0:?}")]
+    Move(rbc_node::MoveError),
+    #[error("the volume's history is wrong: {0}")]
+    Chronicle(String),
 }
 
 struct Campaign {
@@ -90,6 +101,7 @@ pub fn run_seed(seed: u64) -> Result<Summary, Failure> {
         on_nimble: seed % NIMBLE_EVERY == NIMBLE_EVERY - 1,
         takes_snapshots: seed % SNAPSHOTS_EVERY == 1,
         sector_size: if seed % SECTORS_EVERY == 1 { SectorSize::Small } else { SectorSize::Block },
+        moves: seed % MOVES_EVERY == 2,
         ..Shape::pick(&mut rng)
     };
     run(shape, rng, |_, world| world.plan())
@@ -139,6 +151,7 @@ async fn play(
 
 impl Campaign {
     async fn play(&mut self, plan: impl Fn(usize, &mut World) -> Vec<Blow>) -> Result<(), Failure> {
+        let mut were_disks_honest = true;
         for round in 0..ROUNDS {
             let world = &mut self.world;
             let images = Vec::from_iter(world.machines.iter().map(|it| it.process.disk.image()));
@@ -174,8 +187,19 @@ impl Campaign {
             let record = self.world.ledger.record();
             let removed = self.world.machines.iter_mut().filter(|it| !record.has_node(&it.name));
             removed.for_each(|machine| machine.vanish());
+            were_disks_honest &= !harm.tampered;
+            if self.world.moves {
+                let harm = self.world.move_ledger().await.map_err(Failure::Move)?;
+                self.summary.moves += 1;
+                if !self.mend(&harm).await? {
+                    return Err(Failure::Destroyed);
+                }
+            }
         }
-        self.take_a_last_snapshot().await
+        self.take_a_last_snapshot().await?;
+        let old_disks = chronicle::check(&self.world, were_disks_honest).await;
+        self.summary.old_disks = old_disks.map_err(Failure::Chronicle)?;
+        Ok(())
     }
 
     /// Whatever has gone before, a protected volume can be backed up while it is written.

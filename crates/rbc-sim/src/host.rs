@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use rbc_recovery::Fate;
 use rbc_testkit::{Image, SimDisk};
 use rbc_types::BLOCK;
 
 use crate::Failure;
 use crate::harm::{Cause, Harm, block_at};
+use crate::ledger::parse;
 use crate::nimble::Nimble;
 use crate::truth::{LIMIT, Truth};
 use crate::workload::{GROWN, SIZE};
@@ -402,6 +404,11 @@ impl World {
             entries.len() - (rng.usize(..most) >> rng.u8(..3))
         };
         entries.truncate(kept);
+        // Only its operator could remove a seal that has come back.
+        let is_sealed = |entry: &mut Vec<u8>| {
+            matches!(parse(entry).and_then(|it| it.fate), Some(Fate::Sealed { .. }))
+        };
+        while entries.pop_if(is_sealed).is_some() {}
         entries
     }
 

@@ -1,23 +1,29 @@
 //! A ledger behind the network, which loses its replies and delivers appends late. It can also be
 //! emptied or go back.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use rbc_ledger::{Ledger, LedgerError};
-use rbc_recovery::Record;
+use rbc_recovery::{Fate, Record};
 use rbc_types::{Ballot, Mutex};
 use tokio::time::Instant;
 
 use crate::network::Route;
 
-/// Every entry of one label. Clones are the same ledger.
+/// Every entry of one volume, in each of the *sites* that it may move between. By itself it is the
+/// one that has the live record. Clones are the same.
 #[derive(Clone, Default)]
 pub struct SimLedger(Arc<Mutex<Book>>);
 
 #[derive(Default)]
 struct Book {
+    /// The record's, at `home`.
     entries: Vec<Vec<u8>>,
+    home: Site,
+    /// The record's at other sites, and the segments of the history at any.
+    others: BTreeMap<(Site, String), Vec<Vec<u8>>>,
     /// Every record that it has ever taken.
     log: Vec<Arc<Logged>>,
     /// The last ballot that was activated, whatever the entries say now.
@@ -42,12 +48,40 @@ pub(crate) struct Logged {
     pub(crate) is_rolled_back: bool,
 }
 
-/// The ledger as one process reaches it.
-pub(crate) struct Remote(pub(crate) SimLedger, pub(crate) Route);
+pub(crate) type Site = u8;
 
-fn parse(entry: &[u8]) -> Option<Record> {
+/// One site as one process reaches it.
+pub(crate) struct Remote(pub(crate) SimLedger, pub(crate) Route, pub(crate) Site);
+
+fn is_segment(label: &str) -> bool {
+    label.contains('!')
+}
+
+pub(crate) fn parse(entry: &[u8]) -> Option<Record> {
     // The JSON lies between the format version and the MAC.
     serde_json::from_slice(entry.get(8..entry.len().checked_sub(32)?)?).ok()
+}
+
+impl Book {
+    fn at(&mut self, (site, label): (Site, &str)) -> &mut Vec<Vec<u8>> {
+        match (is_segment(label), site == self.home) {
+            (true, _) => self.others.entry((site, label.to_owned())).or_default(),
+            (false, true) => &mut self.entries,
+            (false, false) => self.others.entry((site, String::new())).or_default(),
+        }
+    }
+
+    /// For a record that is about to go live at `site`.
+    fn move_to(&mut self, site: Site) {
+        let arrived = self.others.remove(&(site, String::new())).unwrap_or_default();
+        let [old, new] = [&self.entries, &arrived].map(|entries| parse(entries.last()?)?.fate);
+        assert!(
+            matches!((&old, &new), (Some(Fate::Sealed { arrival: Some(named), .. }), Some(Fate::Arriving(name))) if named == name),
+            "a second record goes live: the first is {old:?}, and it was {new:?}"
+        );
+        let left = std::mem::replace(&mut self.entries, arrived);
+        self.others.insert((std::mem::replace(&mut self.home, site), String::new()), left);
+    }
 }
 
 impl SimLedger {
@@ -68,6 +102,16 @@ impl SimLedger {
 
     pub(crate) fn entries(&self) -> Vec<Vec<u8>> {
         self.0.lock().entries.clone()
+    }
+
+    pub(crate) fn home(&self) -> Site {
+        self.0.lock().home
+    }
+
+    /// Empties a site that is not the home.
+    #[cfg(test)]
+    pub(crate) fn wipe(&self, site: Site) {
+        self.0.lock().others.retain(|(at, _), _| *at != site);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -125,13 +169,37 @@ impl SimLedger {
         entry: &[u8],
         index: u64,
     ) -> Result<(), LedgerError> {
+        self.put_at((self.home(), ""), previous, entry, index)
+    }
+
+    fn read_at(&self, place: (Site, &str)) -> Result<(u64, Vec<u8>), LedgerError> {
+        let mut book = self.0.lock();
+        let entries = book.at(place);
+        Ok((entries.len() as u64, entries.last().ok_or(LedgerError::NotFound)?.clone()))
+    }
+
+    fn put_at(
+        &self,
+        place @ (site, label): (Site, &str),
+        previous: Option<&[u8]>,
+        entry: &[u8],
+        index: u64,
+    ) -> Result<(), LedgerError> {
         self.check_room()?;
         let mut book = self.0.lock();
-        let last = book.entries.last().map(Vec::as_slice);
-        if book.entries.len() as u64 + 1 != index || previous.is_some_and(|it| Some(it) != last) {
+        let entries = book.at(place);
+        let last = entries.last().map(Vec::as_slice);
+        if entries.len() as u64 + 1 != index || previous.is_some_and(|it| Some(it) != last) {
             return Err(LedgerError::Conflict);
         }
-        let before = last.and_then(parse).map(|record| record.anchor().ballot);
+        if is_segment(label) || parse(entry).is_some_and(|record| record.fate.is_some()) {
+            entries.push(entry.to_vec());
+            return Ok(());
+        } else if site != book.home {
+            book.move_to(site);
+        }
+        let before =
+            book.entries.last().and_then(|last| parse(last)).map(|record| record.anchor().ballot);
         book.entries.push(entry.to_vec());
         let Some(record) = parse(entry) else { return Ok(()) };
         let active = record.anchor().ballot;
@@ -149,27 +217,26 @@ impl SimLedger {
 
 #[async_trait]
 impl Ledger for SimLedger {
-    async fn create(&self, _: &str, entry: &[u8]) -> Result<(), LedgerError> {
-        self.put(None, entry, 1)
+    async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
+        self.append(label, entry, 1).await
     }
 
-    async fn append(&self, _: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
-        self.put(None, entry, index)
+    async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        self.put_at((self.home(), label), None, entry, index)
     }
 
     async fn append_after(
         &self,
-        _: &str,
+        label: &str,
         previous: &[u8],
         entry: &[u8],
         index: u64,
     ) -> Result<(), LedgerError> {
-        self.put(Some(previous), entry, index)
+        self.put_at((self.home(), label), Some(previous), entry, index)
     }
 
-    async fn read_latest(&self, _: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
-        let entries = &self.0.lock().entries;
-        Ok((entries.len() as u64, entries.last().ok_or(LedgerError::NotFound)?.clone()))
+    async fn read_latest(&self, label: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
+        self.read_at((self.home(), label))
     }
 
     async fn try_append(&self, _: &str) -> Result<(), LedgerError> {
@@ -216,30 +283,29 @@ impl Route {
 #[async_trait]
 impl Ledger for Remote {
     async fn create(&self, label: &str, entry: &[u8]) -> Result<(), LedgerError> {
-        self.1.call_ledger(self.0.create(label, entry)).await
+        self.append(label, entry, 1).await
     }
 
     async fn append(&self, label: &str, entry: &[u8], index: u64) -> Result<(), LedgerError> {
-        self.1.call_ledger(self.0.append(label, entry, index)).await
+        self.1.call_ledger(async { self.0.put_at((self.2, label), None, entry, index) }).await
     }
 
     async fn append_after(
         &self,
-        _: &str,
+        label: &str,
         previous: &[u8],
         entry: &[u8],
         index: u64,
     ) -> Result<(), LedgerError> {
-        let (ledger, previous, entry) = (self.0.clone(), previous.to_vec(), entry.to_vec());
-        self.1.append_to_ledger(move || ledger.put(Some(&previous), &entry, index)).await
+        let (ledger, site, label) = (self.0.clone(), self.2, label.to_owned());
+        let (previous, entry) = (previous.to_vec(), entry.to_vec());
+        self.1
+            .append_to_ledger(move || ledger.put_at((site, &label), Some(&previous), &entry, index))
+            .await
     }
 
-    async fn read_latest(
-        &self,
-        label: &str,
-        nonce: [u8; 16],
-    ) -> Result<(u64, Vec<u8>), LedgerError> {
-        self.1.call_ledger(self.0.read_latest(label, nonce)).await
+    async fn read_latest(&self, label: &str, _: [u8; 16]) -> Result<(u64, Vec<u8>), LedgerError> {
+        self.1.call_ledger(async { self.0.read_at((self.2, label)) }).await
     }
 
     async fn try_append(&self, label: &str) -> Result<(), LedgerError> {

@@ -5,14 +5,15 @@
 
 mod backups;
 mod campaign;
+mod chronicle;
 mod copies;
 mod harm;
 mod history;
 mod host;
 mod ledger;
 mod lineage;
-#[cfg(test)]
 mod marks;
+mod moves;
 mod network;
 mod nimble;
 mod objects;
@@ -31,5 +32,6 @@ mod world;
 
 pub use campaign::{Failure, Summary, run_on_threads, run_seed};
 pub use ledger::SimLedger;
+pub use marks::watch;
 pub use objects::SimObjects;
 pub use truth::Ill;

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use clap::Parser;
-use rbc_sim::{Summary, run_on_threads, run_seed};
+use rbc_sim::{Summary, run_on_threads, run_seed, watch};
 use rbc_types::Mutex;
 use tracing_subscriber::fmt::format::Writer;
 
@@ -25,6 +25,9 @@ struct Cli {
     /// Run in real time on real threads, with yields before locks. Such a run does not replay
     #[arg(long)]
     threads: bool,
+    /// Name the seeds that reach the branch which logs this mark
+    #[arg(long, conflicts_with_all = ["threads", "log"])]
+    mark: Option<String>,
     /// Print a log: info has the faults, debug the steps of ballots, and trace every request
     #[arg(long, value_name = "LEVEL")]
     log: Option<tracing::Level>,
@@ -69,7 +72,13 @@ fn main() -> ExitCode {
             && failures.load(Ordering::Relaxed) < cli.max_failures
         {
             RUNNING.set(cli.seed.wrapping_add(nth));
-            match if cli.threads { run_on_threads } else { run_seed }(RUNNING.get()) {
+            let run = || if cli.threads { run_on_threads } else { run_seed }(RUNNING.get());
+            let (outcome, is_marked) =
+                cli.mark.as_ref().map_or_else(|| (run(), false), |mark| watch(mark, run));
+            if is_marked {
+                println!("seed {} reaches the mark", RUNNING.get());
+            }
+            match outcome {
                 Ok(summary) => drop(summaries.lock().insert(RUNNING.get(), summary)),
                 Err(failure) => {
                     failures.fetch_add(1, Ordering::Relaxed);
@@ -89,12 +98,14 @@ fn main() -> ExitCode {
     let (passed, on_nimble) = (summaries.len(), total(|run| run.on_nimble));
     println!("{passed} seeds passed, {on_nimble} of them on Nimble, and {failures} failed");
     println!(
-        "{} ballots, {} devices, {} consents, {} foundings, {} snapshots; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
+        "{} ballots, {} devices, {} consents, {} foundings, {} snapshots, {} moves, {} old disks found; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
         total(|run| run.ballots),
         total(|run| run.devices),
         total(|run| run.consents),
         total(|run| run.foundings),
         total(|run| run.snapshots),
+        total(|run| run.moves),
+        total(|run| run.old_disks),
         total(|run| run.resisted),
         total(|run| run.outages),
         total(|run| run.salvaged),

@@ -15,16 +15,21 @@ struct Watch {
 }
 
 /// Runs `test` on this thread.
+#[cfg(test)]
 #[track_caller]
 pub(crate) fn reaches(mark: &str, test: impl FnOnce()) {
+    assert!(watch(mark, test).1, "the test no longer reaches {mark:?}");
+}
+
+/// The same, and returns whether it has reached `mark`.
+pub fn watch<T>(mark: &str, test: impl FnOnce() -> T) -> (T, bool) {
     let is_reached = Arc::new(AtomicBool::new(false));
     let watch = Watch { mark: format!("{mark:?}"), is_reached: is_reached.clone() };
     let only_marks = filter_fn(|metadata| metadata.fields().field("mark").is_some());
     // With a second subscriber alive, tracing does not cache what another test's thread wants.
     let _other = tracing::Dispatch::new(tracing_subscriber::registry());
     let subscriber = tracing_subscriber::registry().with(watch.with_filter(only_marks));
-    tracing::subscriber::with_default(subscriber, test);
-    assert!(is_reached.load(Ordering::Relaxed), "the test no longer reaches {mark:?}");
+    (tracing::subscriber::with_default(subscriber, test), is_reached.load(Ordering::Relaxed))
 }
 
 impl<S: Subscriber> Layer<S> for Watch {

@@ -93,7 +93,8 @@ impl Nimble {
                 Some((identity, _)) => Salvage::from_backend(&*way, identity).await?,
                 None => Salvage::default(),
             };
-            let mut recruits = Recruits { candidates: Vec::new(), voucher: Voucher::Operator };
+            let mut recruits =
+                Recruits { candidates: Vec::new(), voucher: Voucher::Operator, warrant: None };
             for address in ADDRESSES {
                 recruits.candidates.push(Candidate::at(&*way, address).await?);
             }
@@ -123,10 +124,11 @@ impl Nimble {
     }
 }
 
-/// The volume's entry in what a coordinator has stored, unless that is a roster.
+/// The volume's entry in what a coordinator has stored, unless that is a roster or a segment.
 fn block_in(stored: &[u8]) -> Option<Vec<u8>> {
     let (entry, block) = <(Entry, Vec<u8>)>::deserialize(&mut stored.get(1..)?).ok()?;
-    (entry.block == rbc_endorser::hash("block", &block)).then_some(block)
+    let is_entry = entry.block == rbc_endorser::hash("block", &block);
+    (is_entry && !block.starts_with(rbc_node::SEGMENT_PREFIX)).then_some(block)
 }
 
 impl Way {

@@ -3,11 +3,11 @@
 use fastrand::Rng;
 use rbc_node::{Register, State, Status, Terms};
 use rbc_recovery::{Blocked, Commit, NodeEntry, Record};
-use rbc_testkit::{Image, SimRuntime};
+use rbc_testkit::Image;
 
 use crate::harm::{Due, Harm};
 use crate::workload::GROWN;
-use crate::world::{LABEL, LAYOUT, Machine, World};
+use crate::world::{LAYOUT, Machine, World};
 
 const ASTRAY: &str = "replace it with a blank disk";
 const PROMISED: &str = "if that lasts, restart it";
@@ -78,11 +78,10 @@ impl World {
             record.set_nodes(nodes, leaving);
             Ok(())
         };
-        let (ledger, keys) = (self.reach_ledger(None), self.keys.clone());
         if self.ledger.check_room().is_err() {
             return Vec::new();
         }
-        match Register::open(ledger, LABEL, keys, SimRuntime::new(0)).await {
+        match Register::open(self.slot(None)).await {
             Ok(register) if register.update(change).await.is_ok() => {}
             _ => return Vec::new(),
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rbc_crypto::{Keys, VolumeKey};
 use rbc_ledger::Ledger;
-use rbc_node::{Node, Register, Settings, Terms};
+use rbc_node::{Node, Register, Settings, Slot, Terms};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
 use rbc_testkit::{Image, SimDisk, SimRuntime};
@@ -38,6 +38,8 @@ pub(crate) struct Shape {
     pub(crate) on_nimble: bool,
     pub(crate) sector_size: SectorSize,
     pub(crate) takes_snapshots: bool,
+    /// It goes to another ledger after each round.
+    pub(crate) moves: bool,
 }
 
 pub(crate) struct World {
@@ -55,6 +57,7 @@ pub(crate) struct World {
     pub(crate) keys: Arc<Keys>,
     threads: Threads,
     pub(crate) block_on_backup_loss: bool,
+    pub(crate) moves: bool,
 }
 
 pub(crate) struct Machine {
@@ -85,6 +88,7 @@ impl Shape {
         on_nimble: false,
         sector_size: SectorSize::Block,
         takes_snapshots: false,
+        moves: false,
     };
 
     pub(crate) fn pick(rng: &mut Rng) -> Self {
@@ -114,6 +118,7 @@ impl World {
             round_starts: Vec::new(),
             disk_blocks: LAYOUT.disk_blocks(SIZE),
             block_on_backup_loss,
+            moves: shape.moves && !on_nimble,
             threads,
             rng,
         };
@@ -122,10 +127,7 @@ impl World {
         if on_nimble {
             world.nimble = Some(Nimble::new(world.ledger.clone()).await);
         }
-        let ledger = world.reach_ledger(None);
-        let created =
-            Register::create(&*ledger, LABEL, &world.keys, &*SimRuntime::new(0), &record).await;
-        created.expect("the ledger is new");
+        world.slot(None).create(&record).await.expect("the ledger is new");
         world.seen.lock().sector_size = shape.sector_size;
         world.seen.lock().backups = shape
             .takes_snapshots
@@ -134,13 +136,15 @@ impl World {
         world
     }
 
-    /// The ledger of a process that has this `route` to it, or else the operator's.
-    pub(crate) fn reach_ledger(&self, route: Option<Route>) -> Arc<dyn Ledger> {
-        match (&self.nimble, route) {
+    /// The volume's record, for a process that has this `route` to the ledger, or else for the operator.
+    pub(crate) fn slot(&self, route: Option<Route>) -> Slot {
+        let runtime = route.as_ref().map_or_else(|| SimRuntime::new(0), |it| it.process.clone());
+        let ledger: Arc<dyn Ledger> = match (&self.nimble, route) {
             (Some(nimble), route) => nimble.client(&self.keys, route),
-            (None, Some(route)) => Arc::new(Remote(self.ledger.clone(), route)),
+            (None, Some(route)) => Arc::new(Remote(self.ledger.clone(), route, self.ledger.home())),
             (None, None) => Arc::new(self.ledger.clone()),
-        }
+        };
+        Slot { ledger, label: LABEL.into(), keys: self.keys.clone(), runtime }
     }
 
     pub(crate) fn add_machine(&mut self, name: String) {
@@ -200,7 +204,7 @@ impl World {
             scrub_bytes_per_second: self.rng.bool().then_some(200_000),
             catch_up_bytes_per_second: self.rng.bool().then_some(100_000),
         };
-        let ledger = self.reach_ledger(Some(route.clone()));
+        let record = self.slot(Some(route.clone()));
         let (seen, grants, threads) =
             (self.seen.clone(), self.grants.clone(), self.threads.clone());
         let process =
@@ -209,14 +213,10 @@ impl World {
         let (runtime, disk) = (process.runtime.clone(), process.disk.attach(&process.runtime));
         let life = async move {
             let register = loop {
-                match Register::open(ledger.clone(), LABEL, keys.clone(), runtime.clone()).await {
+                match Register::open(record.clone()).await {
                     Ok(register) => break Arc::new(register),
                     Err(error) if error.is_loss() => {
-                        let (keys, runtime, nodes) =
-                            (keys.clone(), runtime.clone(), settings.nodes.clone());
-                        break Arc::new(Register::without_record(
-                            ledger, LABEL, keys, runtime, nodes,
-                        ));
+                        break Arc::new(Register::without_record(record, settings.nodes.clone()));
                     }
                     Err(_) => runtime.sleep(TIMEOUT / 10).await,
                 }

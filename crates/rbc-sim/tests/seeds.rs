@@ -10,7 +10,9 @@ fn run(seed: u64) -> Summary {
 fn the_promises_hold_in_the_first_seeds() {
     let runs: Vec<_> = (0..600).map(run).collect();
     // Each promise had its turn.
-    let counts: [fn(&Summary) -> u64; 9] = [
+    let counts: [fn(&Summary) -> u64; 11] = [
+        |run| run.moves,
+        |run| run.old_disks,
         |run| run.snapshots,
         |run| run.on_nimble,
         |run| run.statuses_tested,

@@ -27,6 +27,8 @@ pub(crate) struct Journal {
     /// The store has finished, before a stop.
     is_closed: bool,
     journaled: Sequence,
+    /// That of the last batch which this process has journaled.
+    position: Position,
     wanted: Sequence,
 }
 
@@ -42,6 +44,7 @@ impl Journal {
             is_writing: false,
             is_closed: false,
             journaled: head.sequence,
+            position: Position::default(),
             wanted: head.sequence,
         }
     }
@@ -52,6 +55,10 @@ impl Journal {
 
     pub(crate) fn journaled(&self) -> Sequence {
         self.journaled
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        self.position
     }
 
     /// Queues the next batch. The data of those up to `durable` is durable in place.
@@ -145,7 +152,9 @@ impl Journal {
     pub(crate) fn end_write(&mut self, records: &[JournalRecord]) {
         let is_next = self.is_writing && records[0].start.sequence == self.journaled;
         assert!(is_next, "journal records are written once, and in order");
-        (self.journaled, self.is_writing) = (records[records.len() - 1].end.sequence, false);
+        let last = &records[records.len() - 1];
+        (self.journaled, self.position) = (last.end.sequence, last.batch.position());
+        self.is_writing = false;
         if !self.queue.is_empty() {
             self.signals.notify(Wake::Journal);
         }

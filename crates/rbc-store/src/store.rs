@@ -88,6 +88,12 @@ impl Store {
         self.core.lock().offer()
     }
 
+    /// Where this disk will be at least after a crash, unless it claims nothing or is overwritten.
+    pub fn journaled(&self) -> Option<Position> {
+        let state = self.core.look();
+        Some(state.journal().position().min(state.offer()?.standing.head.position))
+    }
+
     /// The final marks on this disk.
     pub fn marks(&self) -> Vec<FinalMark> {
         self.core.lock().marks()

@@ -137,6 +137,7 @@ impl Peer for GrpcPeer {
             batch: frame.batch.encode(),
             released: frame.released.0,
             checkpoint: frame.checkpoint.0,
+            journaled: frame.journaled.0,
         });
         let (mut client, frames) = (self.0.clone(), stream::iter([hello]).chain(frames));
         let acks = reply(open_stream(&mut client, frames).await)?;

@@ -110,6 +110,7 @@ impl Node for Service {
                     batch: Wire::decode(frame.batch)?,
                     released: WriteIndex(frame.released),
                     checkpoint: WriteIndex(frame.checkpoint),
+                    journaled: WriteIndex(frame.journaled),
                 })
             };
             future::ready(frame.ok().and_then(decoded))

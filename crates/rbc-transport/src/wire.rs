@@ -1,7 +1,7 @@
 //! Between rbc's types and their protobuf messages. Nothing from a peer is taken on trust.
 
 use bytes::Bytes;
-use rbc_node::{CatchUp, Condition, Consent, PeerError, Probed, WireBatch};
+use rbc_node::{CatchUp, Condition, Consent, PeerError, Probed, Sighting, WireBatch};
 use rbc_recovery::{
     Audit, Configuration, Member, NodeEntry, Reconfigure, Report, Rollback, Settle,
 };
@@ -99,7 +99,8 @@ messages! {
     Configuration => Configuration { backups, f; primary, anchor }
     Report => Report { live, marks, offer, is_flawed, consent, capacity; node }
     Rollback => Rollback { held; anchor, position }
-    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress, record_version, blocks_at_stake, version, disk_stall, exposed, device_error, ledger_error, silence }
+    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress, record_version, blocks_at_stake, version, disk_stall, exposed, device_error, ledger_error, silence, sightings }
+    Sighting => Sighting { node, ballot, index }
     Probed => Probed { ; report, condition }
     Settle => SettleRequest { ballot, to, floor, check_tree; position }
     Audit => AuditRequest { ballot, to, size, root; source }
@@ -107,7 +108,7 @@ messages! {
     Reconfigure => ReconfigureRequest { ballot, to, active, size, root; source, parent }
     CatchUp => CatchUpRequest { to, size, root, bytes_per_second; active, source }
     WireBatch => Batch { signed, data }
-    Ack => Ack { index, credit }
+    Ack => Ack { index, credit, journaled }
     Blocks => Run { start, end }
 }
 

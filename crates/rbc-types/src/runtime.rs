@@ -13,6 +13,11 @@ pub trait Runtime: Send + Sync + 'static {
     /// Time since some fixed moment. The host controls it, so only progress may depend on it.
     fn now(&self) -> Duration;
 
+    /// Seconds since 1970, only to show to people. Zero where there is no calendar.
+    fn date(&self) -> u64 {
+        0
+    }
+
     fn sleep(&self, duration: Duration) -> BoxFuture<'static, ()>;
 
     /// Runs `task` until it ends or the process does.

@@ -6,13 +6,16 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 
 use rbc_nbd::NbdClient;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use super::suite::ON_NIMBLE;
-use super::{Endorsers, command_in, eventually, in_vm, own_address, program, sh, succeed};
+use super::suite::BACKING;
+use super::{
+    Backing, Endorsers, Store, command_in, eventually, in_vm, own_address, program, sh, succeed,
+};
 
 pub(crate) struct Spec<'a> {
     /// The default is one that no other test has.
@@ -64,6 +67,7 @@ pub(crate) struct Cluster {
     namespaces: BTreeMap<String, String>,
     children: BTreeMap<String, Child>,
     endorsers: Option<Endorsers>,
+    store: Option<Arc<Store>>,
     folder: tempfile::TempDir,
 }
 
@@ -128,6 +132,7 @@ impl Cluster {
             environment: BTreeMap::new(),
             children: BTreeMap::new(),
             endorsers: None,
+            store: None,
             folder: tempfile::Builder::new().prefix("rbc-test-").tempdir_in(parent).unwrap(),
         }
     }
@@ -147,9 +152,19 @@ impl Cluster {
     pub(crate) fn create(spec: Spec) -> Self {
         let mut cluster = Self::without_files(&spec);
         let file = format!("file:{}", cluster.path("ledger").display());
-        cluster.endorsers = ON_NIMBLE.get().then(|| Endorsers::over(&file));
-        let own = cluster.endorsers.as_ref().map_or("file:ledger", |endorsers| &endorsers.url);
         let mut init = cluster.command(spec.nodes[0]);
+        let own = &match BACKING.get() {
+            None => "file:ledger".to_owned(),
+            Some(Backing::Nimble) => cluster.endorsers.insert(Endorsers::over(&file)).url.clone(),
+            Some(Backing::Bucket(provider)) => cluster
+                .store
+                .insert(Store::shared(provider))
+                .url(&cluster.addresses[spec.nodes[0]].replace(':', "-")),
+        };
+        // Nothing else gets them, so the nodes have only what is sealed.
+        init.envs(
+            [super::Provider::S3, super::Provider::Azure].map(|it| it.credentials()).concat(),
+        );
         init.args(["init", &cluster.volume, "--dir", ".", "--ledger", spec.ledger.unwrap_or(own)])
             .args(spec.init);
         init.args((!spec.machines.is_empty()).then_some("--trust-host-with=ledger,key"));
@@ -321,6 +336,18 @@ impl Cluster {
     #[track_caller]
     pub(crate) fn protected(&self, node: &str) -> Value {
         self.state(node, "protected")
+    }
+
+    /// The events of `rbc history`.
+    #[track_caller]
+    pub(crate) fn history(&self) -> Vec<Value> {
+        serde_json::from_str(&self.rbc("a", &["history", "--json"]).ok()).unwrap()
+    }
+
+    /// Those of one `kind`.
+    #[track_caller]
+    pub(crate) fn events(&self, kind: &str) -> Vec<Value> {
+        self.history().into_iter().filter(|event| event["kind"] == kind).collect()
     }
 
     /// Accepts the rollback that `node` asks about, once it does.

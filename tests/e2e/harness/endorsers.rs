@@ -37,12 +37,14 @@ impl Endorsers {
 
     /// Returns the options that name them.
     pub(crate) fn start_three(&mut self, options: &[&str]) -> String {
-        let start = |_| {
-            self.processes.push((format!("{}:7500", own_address()), None));
-            self.start(self.processes.len() - 1, options);
-            format!("--endorser {}", self.address(self.processes.len() - 1))
-        };
-        Vec::from_iter((0..3).map(start)).join(" ")
+        Vec::from_iter((0..3).map(|_| self.add(options))).join(" ")
+    }
+
+    /// Starts one more, and returns the option that names it.
+    pub(crate) fn add(&mut self, options: &[&str]) -> String {
+        self.processes.push((format!("{}:7500", own_address()), None));
+        self.start(self.processes.len() - 1, options);
+        format!("--endorser {}", self.address(self.processes.len() - 1))
     }
 
     pub(crate) fn start(&mut self, nth: usize, options: &[&str]) {
@@ -117,9 +119,12 @@ impl Endorsers {
         status
     }
 
-    fn command(&self) -> Command {
+    pub(crate) fn command(&self) -> Command {
         let mut command = Command::new(super::program());
-        command.current_dir(self.folder.path());
+        command.current_dir(self.folder.path()).env("RBC_RUN_DIR", self.path("run"));
+        command.envs(
+            [super::Provider::S3, super::Provider::Azure].map(|it| it.credentials()).concat(),
+        );
         command
     }
 }

@@ -35,8 +35,11 @@ pub(crate) fn json(cluster: &Cluster) -> Value {
     serde_json::from_slice(&entry[8..entry.len() - 32]).unwrap()
 }
 
+/// Without `history`, which every new record has.
 pub(crate) fn features(cluster: &Cluster) -> Vec<String> {
-    serde_json::from_value(json(cluster)["features"].clone()).unwrap_or_default()
+    let all: Vec<String> =
+        serde_json::from_value(json(cluster)["features"].clone()).unwrap_or_default();
+    all.into_iter().filter(|name| name != "history").collect()
 }
 
 pub(crate) fn remove(cluster: &Cluster) {

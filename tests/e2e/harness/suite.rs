@@ -53,13 +53,20 @@ pub(crate) fn small_vm_mebibytes() -> u64 {
 pub(crate) struct Suite {
     /// Each with whether it runs alone.
     trials: Vec<(bool, Trial)>,
-    /// While tests are being added for Nimble, the parts of their names that select them.
-    for_nimble: Option<&'static [&'static str]>,
+    /// While tests are being added for another ledger, the parts of their names that select them.
+    variant: Option<(Backing, &'static [&'static str])>,
+}
+
+/// A ledger in place of a file.
+#[derive(Clone, Copy)]
+pub(crate) enum Backing {
+    Nimble,
+    Bucket(super::Provider),
 }
 
 thread_local! {
-    /// Whether this test's volumes get a Nimble ledger where they would get a file.
-    pub(super) static ON_NIMBLE: Cell<bool> = const { Cell::new(false) };
+    /// What this test's volumes get where they would get a file.
+    pub(super) static BACKING: Cell<Option<Backing>> = const { Cell::new(None) };
 }
 
 static MACHINE: RwLock<()> = RwLock::new(());
@@ -138,12 +145,18 @@ impl Suite {
         test: impl FnOnce() + Send + 'static,
     ) {
         let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
-        let on_nimble = self.for_nimble.is_some();
-        if self.for_nimble.is_some_and(|parts| !parts.iter().any(|part| name.contains(part))) {
+        let backing = self.variant.map(|(backing, _)| backing);
+        if self.variant.is_some_and(|(_, parts)| !parts.iter().any(|part| name.contains(part))) {
             return;
         }
-        let name = if on_nimble { format!("on_nimble::{name}") } else { name };
-        let unmet = needs.iter().copied().find(|need| !need.is_met());
+        let (name, more) = match backing {
+            None => (name, &[][..]),
+            Some(Backing::Nimble) => (format!("on_nimble::{name}"), &[][..]),
+            Some(Backing::Bucket(it)) => {
+                (format!("on_{it:?}::").to_lowercase() + &name, it.needs())
+            }
+        };
+        let unmet = needs.iter().chain(more).copied().find(|need| !need.is_met());
         let (is_small, own_name) = (needs.contains(&Need::SmallVm), name.clone());
         let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
         let is_alone = needs.contains(&Need::Quiet) || needs.contains(&Need::Vm) || wants_vm;
@@ -157,7 +170,7 @@ impl Suite {
             let _alone = is_alone.then(|| MACHINE.write());
             let _shared = (!is_alone).then(|| MACHINE.read());
             Ok(super::watchdog::watch(&own_name.clone(), limit, move || {
-                ON_NIMBLE.set(on_nimble);
+                BACKING.set(backing);
                 if wants_vm { run_in_vm(&own_name, is_small) } else { test() }
             })?)
         });
@@ -177,11 +190,16 @@ impl Suite {
         self.add(module, &format!("timed::{name}"), &needs, move || test(true));
     }
 
-    /// Adds a module's tests once more, on Nimble: those with `parts` in their names, or in a soak all.
-    pub(crate) fn add_on_nimble(&mut self, add: fn(&mut Self), parts: &'static [&'static str]) {
-        self.for_nimble = Some(if super::scale(0, 1) == 1 { &[""] } else { parts });
+    /// Adds a module's tests once more, on `backing`: those with `parts` in their names, or in a soak all.
+    pub(crate) fn add_on(
+        &mut self,
+        backing: Backing,
+        add: fn(&mut Self),
+        parts: &'static [&'static str],
+    ) {
+        self.variant = Some((backing, if super::scale(0, 1) == 1 { &[""] } else { parts }));
         add(self);
-        self.for_nimble = None;
+        self.variant = None;
     }
 
     pub(crate) fn run(mut self) -> ExitCode {

@@ -34,6 +34,8 @@ pub(crate) struct Machine {
     /// The highest that it passes.
     pub(crate) floor: TdxFloor,
     pub(crate) warning: Option<String>,
+    /// The PPID in its certificate.
+    pub(crate) id: Vec<u8>,
 }
 
 /// `now` decides only the warning. The host owns the clock, and expiry must not stop a volume.
@@ -67,7 +69,8 @@ pub(crate) fn verify(
     let signed = &*collateral.signed;
     let claims =
         verifier.verify_with_policy(quote.as_bytes(), signed, at, &QuotePolicy::claims_only(at));
-    let tcb = claims.map_err(|error| Check::Quote.fails(format!("under {root}: {error:#}")))?.tcb;
+    let claims = claims.map_err(|error| Check::Quote.fails(format!("under {root}: {error:#}")))?;
+    let (tcb, id) = (claims.tcb, claims.platform.pck.ppid);
     trail.note(
         Check::Quote,
         format!(
@@ -94,7 +97,7 @@ pub(crate) fn verify(
     let warning = expiry.filter(|_| now > collateral.expires).map(|expiry| {
         format!("{} expired at {expiry}, so it lacks what Intel has found since; fetch it again, and raise min_tcb.tdx.evaluation if Intel has", quote.collateral())
     });
-    Ok(Machine { floor: TdxFloor { evaluation, allow: fault.into_iter().collect() }, warning })
+    Ok(Machine { floor: TdxFloor { evaluation, allow: fault.into_iter().collect() }, warning, id })
 }
 
 /// The library refuses the same, but names no check.

@@ -34,7 +34,7 @@ pub(super) async fn ledger_place(config: &Config, probe: Option<LedgerProbe>) ->
         (Some(danger), _) => Ok(Some(danger)),
         (None, Some(probe)) => probe.run().await,
         (None, None) => {
-            let why = "etcd is elsewhere, behind TLS; to see whether it takes changes from anyone, this needs the key";
+            let why = "it is elsewhere, behind TLS; to see whether it takes changes from anyone, this needs the key";
             return Verdict::Skipped.on("ledger place", why);
         }
     };
@@ -42,10 +42,8 @@ pub(super) async fn ledger_place(config: &Config, probe: Option<LedgerProbe>) ->
         Ok(Some(danger)) => Verdict::Warning.on("ledger place", danger),
         Ok(None) => Verdict::Ok.on(
             "ledger place",
-            "etcd is elsewhere, behind TLS; that the host cannot reach it is yours to ensure",
+            "it is elsewhere, behind TLS; that the host cannot reach it is yours to ensure",
         ),
-        Err(error) => {
-            Verdict::Skipped.on("ledger place", format!("etcd must answer first: {error}"))
-        }
+        Err(error) => Verdict::Skipped.on("ledger place", format!("it must answer first: {error}")),
     }
 }

@@ -19,10 +19,11 @@ use crate::access::Access;
 use crate::attester::attester;
 use crate::config::Config;
 use crate::error::CommandError;
-use crate::exposure::{ETCD_KEY_REMEDY, KEY_REMEDY, LedgerProbe, etcd_secrets};
+use crate::exposure::{ETCD_KEY_REMEDY, KEY_REMEDY, LedgerProbe, MACHINE_KEY_DANGER, etcd_secrets};
 use crate::nimble::ledger::NimbleLedger;
 use crate::nimble::survey::Health;
 use crate::target::Target;
+use crate::url::BackendUrl;
 use crate::{key, places};
 
 const NO_KEY: &str = "this needs the key, or a running node that has it";
@@ -173,7 +174,15 @@ async fn check_ledger(
             let read = async {
                 let register = ledger.register(keys.clone()).await?;
                 register.try_append(Duration::ZERO).await?;
-                let refusal = ledger.backend(Some(&keys))?.try_compaction().await;
+                let backend = ledger.backend(Some(&keys))?;
+                if matches!(ledger.url.backend, BackendUrl::Bucket(_)) {
+                    findings.push(match backend.try_conditions().await {
+                        Ok(()) => Verdict::Ok
+                            .on("conditions", "of rival writes to the bucket, one has won"),
+                        Err(error) => Verdict::Failed.on("conditions", error),
+                    });
+                }
+                let refusal = backend.try_compaction().await;
                 findings.extend(refusal.map(|why| Verdict::Warning.on("compaction", why)));
                 Ok(Some(register.record()))
             };
@@ -210,6 +219,7 @@ async fn check_endorsers(ledger: &Access, keys: Option<&Keys>) -> Vec<Finding> {
     };
     let remedy = "run them in confidential VMs, and use `rbc ledger refound --policy`";
     let place = match survey.voucher {
+        _ if survey.is_exposed => Verdict::Warning.on("ledger place", MACHINE_KEY_DANGER),
         Voucher::Hardware => Verdict::Ok.on("ledger place", survey.vouching()),
         _ => Verdict::Warning.on("ledger place", format!("{}; {remedy}", survey.vouching())),
     };

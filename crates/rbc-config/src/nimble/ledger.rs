@@ -8,9 +8,10 @@ use rbc_endorser::Hash;
 use rbc_ledger::LedgerError;
 use rbc_nimble::{Coordinator, Salvage, found};
 
+use super::heights::Heights;
 use super::recruit::Recruiting;
 use super::survey::Survey;
-use crate::access::{Access, EtcdFiles, Wiring};
+use crate::access::{Access, LedgerFiles, Wiring};
 use crate::config::Config;
 use crate::error::usage;
 use crate::key;
@@ -27,11 +28,15 @@ pub struct NimbleLedger {
 impl NimbleLedger {
     pub async fn create(
         backend: BackendUrl,
-        etcd: &EtcdFiles,
+        etcd: &LedgerFiles,
         args: &Recruiting,
     ) -> anyhow::Result<LedgerUrl> {
         let access = Access::new(&LedgerUrl { nimble: None, backend }, etcd, &current_dir()?)?;
         let Wiring { backend, network } = access.wiring(None)?;
+        backend
+            .try_conditions()
+            .await
+            .context("nothing was created, because the store has failed a trial")?;
         let recruits = args.recruit(&*network, None).await?;
         args.create_key_unless_there()?;
         let operator = args.operator(None)?;
@@ -41,7 +46,7 @@ impl NimbleLedger {
         Ok(LedgerUrl { nimble: Some(identity), ..access.url })
     }
 
-    pub fn at(url: &LedgerUrl, etcd: &EtcdFiles) -> anyhow::Result<Self> {
+    pub fn at(url: &LedgerUrl, etcd: &LedgerFiles) -> anyhow::Result<Self> {
         Self::open(&Access::new(url, etcd, &current_dir()?)?, None)
     }
 
@@ -61,9 +66,13 @@ impl NimbleLedger {
         Survey::take(&self.coordinator).await
     }
 
-    /// Without `args`, it only finishes the replacement that is under way.
+    /// Without `args`, it does what needs no key: it finishes the replacement that is under way,
+    /// and brings back endorsers that may come back by themselves.
     pub async fn replace(&self, args: Option<&Recruiting>) -> anyhow::Result<()> {
         let replaced = match args {
+            None if self.coordinator.roster().await?.lineage.is_some() => {
+                self.coordinator.rejoin().await
+            }
             None => self.coordinator.resume().await,
             Some(args) => {
                 let present = self.coordinator.roster().await?.current;
@@ -85,6 +94,11 @@ impl NimbleLedger {
     /// What the back end has, which may be old.
     pub async fn salvage(&self) -> Result<Salvage, LedgerError> {
         Salvage::from_backend(&*self.wiring.backend, self.identity).await
+    }
+
+    /// Each ledger in `salvage`, and each that only a surviving endorser knows of.
+    pub async fn heights(&self, salvage: &Salvage) -> Result<Heights, LedgerError> {
+        Ok(Heights::new(salvage, &self.coordinator.remembered().await?))
     }
 
     /// Founds a new ledger from `salvage`, if `token` consents to that.

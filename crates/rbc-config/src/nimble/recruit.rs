@@ -5,23 +5,25 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
 use futures::future::try_join_all;
-use rbc_endorser::{MAX_MEMBERS, SecretKey, Voucher};
+use rbc_attest::Attester;
+use rbc_endorser::{MAX_MEMBERS, MachineProof, SecretKey, Voucher, Warrant};
 use rbc_nimble::{Candidate, Network, Panel, Recruits};
 
-use crate::created::Created;
 use crate::error::usage;
 use crate::names::{is_loopback, machine};
 use crate::{key_file, policy};
 
 /// The endorsers that the operator wants, and what vouches for them.
 pub struct Recruiting {
-    /// Addresses, each with the key that it must offer, if one is named.
+    /// Addresses, each with the key that it must offer or that its machine must have, if one is named.
     pub endorsers: Vec<(Option<[u8; 32]>, String)>,
     /// The operator's.
     pub key: Option<PathBuf>,
     pub policy: Option<PathBuf>,
     /// Accept whichever keys answer.
     pub vouch: bool,
+    /// Let endorsers that pass the policy come back by themselves, although they have not so far.
+    pub rejoin: bool,
     /// Go on although the ledger would survive fewer losses.
     pub force: bool,
     /// Is told of a weakness that is no reason to stop.
@@ -74,12 +76,16 @@ impl Recruiting {
             wanted.iter().zip(&candidates).enumerate()
         {
             let shown = hex::encode(key.0);
+            let machine = evidence.as_ref().and_then(|it| MachineProof::read(it, *key));
+            let is_meant = |named: [u8; 32]| {
+                named == key.0 || machine.as_ref().is_some_and(|it| it.machine.0 == named)
+            };
             if let Some(twin) = candidates[..nth].iter().find(|other| other.key == *key) {
                 return Err(usage(format!("{} and {address} are the same endorser", twin.address)));
-            } else if named.is_some_and(|named| named != key.0) {
+            } else if !named.is_none_or(is_meant) {
                 bail!("endorser {address} offers the key {shown}; see the last key in its log");
             } else if let Some(attester) = &attester {
-                let evidence = evidence.as_deref();
+                let evidence = evidence.as_deref().filter(|_| machine.is_none());
                 let evidence = evidence.ok_or_else(|| {
                     anyhow!("endorser {address} has no report; start it with --policy")
                 })?;
@@ -102,7 +108,42 @@ impl Recruiting {
         if candidates.len() < 3 {
             (self.warn)("with fewer than 3 endorsers, one restart loses the ledger");
         }
-        Ok(Recruits { candidates, voucher })
+        let warrant = self.warrant(&candidates, attester.as_ref(), present)?;
+        Ok(Recruits { candidates, voucher, warrant })
+    }
+
+    /// Which endorsers may follow `candidates` without the operator.
+    fn warrant(
+        &self,
+        candidates: &[Candidate],
+        attester: Option<&Attester>,
+        present: Option<&Panel>,
+    ) -> anyhow::Result<Option<Warrant>> {
+        let has_one = present.is_some_and(|it| it.mandate.view.ties.warrant.is_some());
+        let (members, evidence): (Vec<_>, Vec<_>) =
+            candidates.iter().map(|it| (it.key, it.evidence.clone().unwrap_or_default())).unzip();
+        let proofs =
+            members.iter().zip(&evidence).filter_map(|(key, it)| MachineProof::read(it, *key));
+        let proofs = Vec::from_iter(proofs);
+        let warrant = match attester {
+            // Nodes of rbc 0.1.0 may still use this ledger, and could not read on.
+            Some(_) if present.is_some() && !has_one && !self.rejoin => return Ok(None),
+            Some(attester) => Warrant::Policy(policy::to_warrant(&attester.policy)),
+            None => Warrant::Machines {
+                keys: proofs.iter().map(|proof| proof.machine).collect(),
+                is_exposed: proofs.iter().any(|proof| proof.is_exposed),
+            },
+        };
+        let Err(why) = warrant.admit(&members, &evidence, &policy::judge) else {
+            return Ok(Some(warrant));
+        };
+        let problem =
+            format!("an endorser that restarts will not come back by itself, because {why}");
+        if (has_one || self.rejoin) && !self.force {
+            return Err(usage(format!("{problem}; mend that, or use --force")));
+        }
+        (self.warn)(&format!("{problem}; run `rbc ledger replace` after each restart"));
+        Ok(None)
     }
 
     fn key_file(&self) -> anyhow::Result<&Path> {
@@ -113,14 +154,7 @@ impl Recruiting {
 
     /// It is kept whatever follows, because an endorser serves only the first operator it meets.
     pub(super) fn create_key_unless_there(&self) -> anyhow::Result<()> {
-        let path = self.key_file()?;
-        if path.exists() {
-            return Ok(());
-        }
-        let mut created = Created::default();
-        created.add(path, 0o600, &key_file::generate()?.1)?;
-        created.keep();
-        Ok(())
+        key_file::create_unless_there(self.key_file()?)
     }
 
     /// It must be `present`'s.
@@ -132,11 +166,7 @@ impl Recruiting {
                 path.display()
             ))
         };
-        let text = key_file::read(path);
-        let text = text.map_err(|error| refuse(format!("cannot be read ({error})")))?;
-        let seed = key_file::parse(&text).ok_or_else(|| refuse("is not 64 hex digits".into()))?;
-        key_file::tighten(path);
-        let operator = SecretKey::from_seed(seed.expose());
+        let operator = key_file::read_secret(path).map_err(refuse)?;
         match present.is_none_or(|present| present.mandate.charter.operator == operator.public()) {
             true => Ok(operator),
             false => Err(refuse("is not this ledger's".into())),

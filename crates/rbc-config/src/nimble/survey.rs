@@ -1,6 +1,6 @@
 //! How a Nimble ledger is doing, for `rbc ledger status` and `rbc doctor`.
 
-use rbc_endorser::Voucher;
+use rbc_endorser::{Voucher, Warrant};
 use rbc_ledger::LedgerError;
 use rbc_nimble::{Coordinator, Roster};
 use serde::Serialize;
@@ -14,6 +14,14 @@ pub struct Survey {
     vouched_by: &'static str,
     #[serde(skip)]
     pub(crate) voucher: Voucher,
+    /// The public key, for `rbc endorser --operator`.
+    pub operator: String,
+    /// `machine-keys` or `policy`, if endorsers that restart come back by themselves.
+    pub rejoin_by: Option<&'static str>,
+    /// Those that may have a seat.
+    pub machine_keys: Vec<String>,
+    #[serde(skip)]
+    pub(crate) is_exposed: bool,
     /// The identities that it was founded anew from, each by an operator's consent.
     pub refounded_from: Vec<String>,
     pub endorsers: Vec<EndorserState>,
@@ -37,11 +45,22 @@ pub struct EndorserState {
 
 impl Survey {
     pub(crate) async fn take(coordinator: &Coordinator) -> Result<Self, LedgerError> {
-        let (Roster { current, next, .. }, failures) = coordinator.survey().await?;
+        let (Roster { current, next, lineage, .. }, failures) = coordinator.survey().await?;
         let (charter, view) = (current.mandate.charter, current.mandate.view);
         let alive = failures.iter().filter(|failure| failure.is_none()).count();
         let members = current.addresses.into_iter().zip(&view.members).zip(failures);
+        let (rejoin_by, machine_keys, is_exposed) = match lineage.map(|lineage| lineage.warrant) {
+            Some(Warrant::Machines { keys, is_exposed }) => {
+                (Some("machine-keys"), keys, is_exposed)
+            }
+            Some(Warrant::Policy(_)) => (Some("policy"), Vec::new(), false),
+            None => (None, Vec::new(), false),
+        };
         Ok(Self {
+            operator: hex::encode(charter.operator.0),
+            rejoin_by,
+            machine_keys: machine_keys.iter().map(|key| hex::encode(key.0)).collect(),
+            is_exposed,
             identity: hex::encode(charter.identity()),
             view: view.number,
             state: match next {
@@ -72,6 +91,9 @@ impl Survey {
         let alive = self.endorsers.iter().filter(|member| member.problem.is_none()).count();
         let advice = match self.state {
             Health::Healthy => "",
+            Health::Degraded if self.rejoin_by.is_some() => {
+                "; start the others. Any running node then brings them back, and so does `rbc ledger replace --resume`"
+            }
             Health::Degraded => "; run `rbc ledger replace` before another is lost",
             Health::Replacing => {
                 "; a replacement is under way, which `rbc ledger replace --resume` finishes"
@@ -85,7 +107,7 @@ impl Survey {
 
     pub fn vouching(&self) -> &'static str {
         match self.voucher {
-            Voucher::Hardware => "the endorsers have shown SEV-SNP reports",
+            Voucher::Hardware => "the endorsers have shown evidence from their hardware",
             Voucher::TestRoot => {
                 "the endorsers are not hardware-attested: their policy, or an earlier one, trusts a test root"
             }

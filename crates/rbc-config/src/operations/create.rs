@@ -3,24 +3,25 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf, absolute};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
 use rbc_crypto::Keys;
-use rbc_daemon::{Exposed, SystemRuntime, word};
-use rbc_node::{Register, RegisterError};
+use rbc_daemon::{Exposed, word};
+use rbc_node::RegisterError;
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options};
 use rbc_types::{SectorSize, VolumeId};
 
-use crate::access::{Access, EtcdFiles};
+use crate::access::{Access, LedgerFiles};
 use crate::blocking::block_on;
+use crate::bucket::credentials::Credentials;
 use crate::config::Config;
 use crate::created::Created;
 use crate::error::usage;
-use crate::exposure::{self, LedgerProbe};
 use crate::names::{check_distinct, is_loopback};
-use crate::url::LedgerUrl;
-use crate::{key, key_file, places};
+use crate::url::{BackendUrl, LedgerUrl};
+use crate::{exposure, key, key_file, places};
 
 const SETTINGS: &str = r#"
 # The rest are the defaults. Change one by uncommenting it.
@@ -58,7 +59,7 @@ const SETTINGS: &str = r#"
 pub struct NewVolume {
     pub name: String,
     pub ledger: LedgerUrl,
-    pub etcd: EtcdFiles,
+    pub ledger_files: LedgerFiles,
     /// Names and addresses, at least one. The first is the first primary.
     pub nodes: Vec<(String, String)>,
     pub blocks: Option<u64>,
@@ -112,7 +113,7 @@ pub fn create(volume: &NewVolume) -> anyhow::Result<NewFiles> {
         Some(command) => (key::from_command(command)?, None),
         None => key_file::generate().map(|(key, text)| (key, Some(text)))?,
     };
-    let (keys, files) = (key.derive(id), volume.files());
+    let (keys, files) = (Arc::new(key.derive(id)), volume.files());
     let text = render(volume, &files, &keys)?;
     let config = Config::parse(absolute(&files.config)?, &text)?;
 
@@ -120,6 +121,11 @@ pub fn create(volume: &NewVolume) -> anyhow::Result<NewFiles> {
         let key_file = files.key.as_ref().map(absolute).transpose()?;
         block_on(refuse_exposures(&config, &keys, key_file.as_deref(), &volume.trusted))?;
     }
+
+    block_on(async {
+        let trial = Access::read(&config)?.backend(Some(&keys))?.try_conditions().await;
+        trial.context("nothing was created, because the ledger's store has failed a trial")
+    })?;
 
     // The files come first: a record whose key was lost would take the name for good.
     for dir in files.key.iter().chain([&files.config]).filter_map(|file| file.parent()) {
@@ -130,10 +136,7 @@ pub fn create(volume: &NewVolume) -> anyhow::Result<NewFiles> {
     if let Some((path, text)) = files.key.as_ref().zip(key_text) {
         created.add(path, 0o600, &text)?;
     }
-    let outcome = block_on(async {
-        let (ledger, runtime) = (Access::read(&config)?.open(&keys)?, SystemRuntime::current());
-        Ok(Register::create(&*ledger, &volume.name, &keys, &*runtime, &record).await)
-    })?;
+    let outcome = block_on(async { Ok(Access::read(&config)?.slot(keys)?.create(&record).await) })?;
     if let Err(error @ RegisterError::Undecided(_)) = outcome {
         created.keep();
         bail!(
@@ -156,12 +159,9 @@ async fn refuse_exposures(
 ) -> anyhow::Result<()> {
     let mut found = Vec::new();
     if !trusted.contains(&Exposed::Ledger) {
-        let danger = match exposure::of_ledger(config) {
-            Some(danger) => Some(danger),
-            None => LedgerProbe::new(&Access::read(config)?, keys)?.run().await.context(
-                "nothing was created, because rbc cannot tell whether the ledger is in the host's reach; run this again once it answers",
-            )?,
-        };
+        let danger = exposure::of_new_ledger(config, keys).await.context(
+            "nothing was created, because rbc cannot tell whether the ledger is in the host's reach; run this again once it answers",
+        )?;
         found.extend(danger.map(|danger| (Exposed::Ledger, danger)));
     }
     if let Some(key_file) = key_file.filter(|_| !trusted.contains(&Exposed::Key)) {
@@ -218,17 +218,11 @@ fn render(volume: &NewVolume, files: &NewFiles, keys: &Keys) -> anyhow::Result<S
         authority = rbc_transport::KeyPin::of(keys)?.authority,
         ledger = quote(&ledger),
     );
-    for (key, path) in [
-        ("etcd_ca", &volume.etcd.ca),
-        ("etcd_cert", &volume.etcd.cert),
-        ("etcd_key", &volume.etcd.key),
-        ("etcd_password_file", &volume.etcd.password_file),
-    ] {
-        if let Some(path) = path {
-            text += &format!("{key} = {}\n", quote(&whole_path(path)?));
-        }
+    text.extend(volume.ledger_files.absolute()?.settings()?.into_iter().map(|line| line + "\n"));
+    if let BackendUrl::Bucket(url) = &volume.ledger.backend {
+        text += "# Only the volume's key opens this. `rbc ledger credentials` prints a new one.\n";
+        text += &(Credentials::from_variables(url)?.seal(url, keys)? + "\n");
     }
-    text.extend(volume.etcd.user.iter().map(|user| format!("etcd_user = {}\n", quote(user))));
     if !volume.sector_size.is_block() {
         text +=
             "\n# The ledger decides this too. `rbc recover` suggests it if the record is lost.\n";

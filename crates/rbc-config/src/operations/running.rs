@@ -13,7 +13,7 @@ use crate::target::Target;
 
 const POLL: Duration = Duration::from_millis(20);
 /// The longest that a node takes over a request that needs its disk, its peers or the ledger.
-const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Returns once the node's process has gone. It can `warn` before it stops that.
 pub fn detach(target: &Target, force: bool, warn: impl FnOnce(&str)) -> anyhow::Result<()> {

@@ -76,6 +76,9 @@ pub fn serve(
             RegisterError::NotFound
             | RegisterError::Forged
             | RegisterError::Damaged
+            | RegisterError::Moved(_)
+            | RegisterError::Arriving
+            | RegisterError::Destroyed
             | RegisterError::Newer(_)
             | RegisterError::UnknownFeature(_),
         ) => usage(error),

@@ -7,6 +7,7 @@ mod written;
 use std::path::{Path, PathBuf};
 
 use rbc_attest::{Attester, Certificates, Policy, Source};
+use rbc_endorser::{Hash, PublicKey};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -54,14 +55,47 @@ impl AttestationConfig {
 /// What an endorser states and measures. It has no setting that could weaken it.
 pub const ENDORSER_CONFIGURATION: [u8; 32] = [0; 32];
 
+const ENDORSER_SUBJECT: [u8; 16] = *b"rbc/1 endorser\0\0";
+const WARRANT_VERSION: u8 = 1;
+
 pub(crate) fn for_endorsers(file: &Path) -> anyhow::Result<Attester> {
     let PolicyFile { attestation } = parse(file, &read_text("policy", file)?)?;
     Ok(Attester {
         policy: attestation.policy(file)?,
         source: attestation.source(file),
-        subject: *b"rbc/1 endorser\0\0",
+        subject: ENDORSER_SUBJECT,
         configuration: ENDORSER_CONFIGURATION,
     })
+}
+
+/// A policy as a warrant has it: a version, the table, a zero byte and any test roots.
+pub(crate) fn to_warrant(policy: &Policy) -> Vec<u8> {
+    [&[WARRANT_VERSION], policy_table(policy).as_bytes(), &[0], &policy.test_roots.to_der()]
+        .concat()
+}
+
+/// Checks an endorser's `evidence` against such a policy, and names its chip.
+pub(crate) fn judge(warrant: &[u8], key: PublicKey, evidence: &[u8]) -> Result<Hash, String> {
+    let parts = warrant.strip_prefix(&[WARRANT_VERSION]).and_then(|rest| {
+        let (table, roots) = rest.split_at(rest.iter().position(|byte| *byte == 0)?);
+        let PolicyFile { attestation } = from_toml(str::from_utf8(table).ok()?).ok()?;
+        Some((attestation, Certificates::from_der(&roots[1..]).unwrap_or_default()))
+    });
+    let (AttestationConfig { pins, snp, tdx, .. }, test_roots) =
+        parts.ok_or("the ledger's policy needs a newer rbc")?;
+    let attester = Attester {
+        policy: Policy { pins: Some(pins), snp, tdx, test_roots },
+        source: Source::default(),
+        subject: ENDORSER_SUBJECT,
+        configuration: ENDORSER_CONFIGURATION,
+    };
+    match attester.check_machine(evidence, &key.0).map_err(|error| error.to_string())? {
+        (stated, _) if stated != ENDORSER_CONFIGURATION => {
+            Err("its guest has booted to run a volume".into())
+        }
+        (_, None) => Err("its host hides which chip it runs on".into()),
+        (_, Some(chip)) => Ok(rbc_endorser::hash("chip", &chip)),
+    }
 }
 
 /// `None` if the `text` of this `file` has more than the table.

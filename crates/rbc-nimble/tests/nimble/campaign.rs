@@ -63,6 +63,7 @@ impl World {
             number: earlier.as_ref().map_or(0, |earlier| earlier.view.number + 1),
             members: endorsers.iter().map(Endorser::public_key).collect(),
             voucher: Voucher::Operator,
+            ties: Default::default(),
         };
         let first = Charter {
             operator: self.operator,
@@ -256,18 +257,30 @@ impl Service for Malicious {
 }
 
 #[derive(Debug, Default)]
-struct Counts {
+pub(crate) struct Counts {
     updates: usize,
     reads: usize,
     refusals: usize,
-    handovers: usize,
-    refused_handovers: usize,
+    pub(crate) handovers: usize,
+    pub(crate) refused_handovers: usize,
 }
 
-async fn play(seed: u64, counts: &mut Counts) {
-    let service = Arc::new(Malicious(Mutex::new(World::new(seed))));
-    let identity = service.mandate().await.unwrap().charter.identity();
-    let clients = [(); 3].map(|()| Client::new(identity, &OWNER, service.clone()));
+impl Counts {
+    /// Each has happened often.
+    pub(crate) fn check(&self) {
+        println!("{} seeds: {self:?}", seeds());
+        let Self { updates, reads, refusals, handovers, refused_handovers } = *self;
+        let all = [updates, reads, refusals, handovers, refused_handovers];
+        assert!(all.iter().all(|count| *count as u64 > seeds()));
+    }
+}
+
+/// Has `clients` read and update, and fails if what they accept is not one history.
+pub(crate) async fn one_history(
+    seed: u64,
+    clients: &[Client; 3],
+    counts: &mut Counts,
+) -> Result<(), String> {
     let mut rng = Rng::with_seed(!seed);
     // For each ledger, what clients have accepted at each index.
     let mut accepted = [BTreeMap::<u64, Vec<u8>>::new(), BTreeMap::new()];
@@ -293,15 +306,27 @@ async fn play(seed: u64, counts: &mut Counts) {
             counts.refusals += 1;
             continue;
         };
-        assert!(index >= latest, "seed {seed}: entry {index} came after {latest}");
-        assert!(block.len() == usize::from(index > 0), "seed {seed}: no client wrote {block:?}");
-        assert_eq!(
-            *history.entry(index).or_insert(block.clone()),
-            block,
-            "seed {seed}: a fork at {index}"
-        );
-        assert!(!refuted.contains(&block), "seed {seed}: {block:?} was refused, and took effect");
+        let flaw = if index < latest {
+            "came after a later one"
+        } else if block.len() != usize::from(index > 0) {
+            "is no client's"
+        } else if *history.entry(index).or_insert(block.clone()) != block {
+            "is a fork"
+        } else if refuted.contains(&block) {
+            "was refused, and took effect"
+        } else {
+            continue;
+        };
+        return Err(format!("seed {seed}: entry {index}, {block:?}, {flaw}"));
     }
+    Ok(())
+}
+
+async fn play(seed: u64, counts: &mut Counts) {
+    let service = Arc::new(Malicious(Mutex::new(World::new(seed))));
+    let identity = service.mandate().await.unwrap().charter.identity();
+    let clients = [(); 3].map(|()| Client::new(identity, &OWNER, service.clone()));
+    one_history(seed, &clients, counts).await.unwrap();
     let world = service.0.lock();
     let numbers = world.activated.iter().map(|group| world.groups[*group].mandate.view.number);
     assert_eq!(
@@ -313,7 +338,7 @@ async fn play(seed: u64, counts: &mut Counts) {
     counts.refused_handovers += world.refused_handovers;
 }
 
-fn seeds() -> u64 {
+pub(crate) fn seeds() -> u64 {
     if std::env::var_os("RBC_SOAK").is_some() { 5000 } else { 150 }
 }
 
@@ -325,13 +350,7 @@ fn clients_accept_one_history_whatever_the_coordinator_does() {
             play(seed, &mut counts).await;
         }
     });
-    println!("{seeds} seeds: {counts:?}");
-    let Counts { updates, reads, refusals, handovers, refused_handovers } = counts;
-    assert!(
-        [updates, reads, refusals, handovers, refused_handovers]
-            .iter()
-            .all(|count| *count as u64 > seeds)
-    );
+    counts.check();
 }
 
 /// Callers append one block at one index, two of them through one client, and repeat a call that

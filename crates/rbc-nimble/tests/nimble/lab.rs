@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use rbc_endorser::{Hash, PublicKey, SecretKey, Voucher};
+use rbc_endorser::{Hash, MachineProof, PublicKey, SecretKey, Voucher, Warrant, hash};
 use rbc_ledger::{Backend, Ledger, LedgerError};
 use rbc_nimble::{
     Answer, Candidate, Client, Coordinator, Failure, Network, Recruits, Request, Salvage, Seat,
@@ -26,6 +26,8 @@ pub(crate) struct Lab {
     pub(crate) identity: Hash,
     pub(crate) entries: Arc<Mutex<Entries>>,
     pub(crate) seats: Arc<Mutex<BTreeMap<String, Seat>>>,
+    /// The name of each address's machine key. Where there are none, there is no warrant.
+    pub(crate) machines: Arc<Mutex<BTreeMap<String, String>>>,
     /// Endorsers that it cannot reach, and those that never answer.
     pub(crate) severed: BTreeSet<&'static str>,
     pub(crate) hung: BTreeSet<&'static str>,
@@ -39,7 +41,17 @@ pub(crate) fn operator() -> SecretKey {
     SecretKey::from_seed(&[1; 32])
 }
 
+pub(crate) fn machine(name: &str) -> SecretKey {
+    SecretKey::from_seed(&hash("machine", name))
+}
+
 impl Lab {
+    pub(crate) async fn start_with_machine_keys() -> Self {
+        let lab = Self::default();
+        lab.machines.lock().extend(FIRST.map(|address| (address.into(), address.into())));
+        lab.found(Salvage::default()).await
+    }
+
     pub(crate) async fn start() -> Self {
         let lab = Self::default();
         lab.found(Salvage::default()).await
@@ -57,7 +69,11 @@ impl Lab {
         for address in addresses {
             candidates.push(Candidate::at(self, address).await.unwrap());
         }
-        Recruits { candidates, voucher: Voucher::Operator }
+        let machines = self.machines.lock();
+        let keys = addresses.iter().map(|address| Some(machine(machines.get(*address)?).public()));
+        let warrant =
+            keys.collect::<Option<_>>().map(|keys| Warrant::Machines { keys, is_exposed: false });
+        Recruits { candidates, voucher: Voucher::Operator, warrant }
     }
 
     pub(crate) fn coordinator(&self) -> Coordinator {
@@ -112,8 +128,14 @@ impl Network for Lab {
         if self.severed.contains(address) || self.contact().await.is_err() {
             return Err(Failure::Unavailable("cut off".into()));
         }
-        let mut seats = self.seats.lock();
-        seats.entry(address.into()).or_default().handle(to, request.clone())
+        let answer =
+            self.seats.lock().entry(address.into()).or_default().handle(to, request.clone());
+        match (answer, self.machines.lock().get(address)) {
+            (Ok(Answer::Key(key, _)), Some(name)) => {
+                Ok(Answer::Key(key, Some(MachineProof::make(&machine(name), key, false))))
+            }
+            (answer, _) => answer,
+        }
     }
 }
 

@@ -2,8 +2,10 @@
 
 mod attacks;
 mod campaign;
+mod heirs;
 mod lab;
 mod progress;
+mod rejoins;
 mod updates;
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {

@@ -115,7 +115,7 @@ fn a_replacement_can_die_at_any_step() {
         let (lab, mut deaths) = (Lab::start().await, 0);
         let early = lab.client();
         assert_eq!(early.read("v").await, Ok(None));
-        for index in 1..=30 {
+        for index in 1..=33 {
             // Each time another endorser lags, and the new ones are at other addresses.
             let addresses = [["d", "e", "f"], FIRST][index as usize % 2];
             let laggard = [FIRST, ["d", "e", "f"]].concat()[index as usize % 6];
@@ -128,9 +128,9 @@ fn a_replacement_can_die_at_any_step() {
             assert_eq!((roster.next, failures), (None, vec![None; 3]), "after {index} contacts");
             assert_eq!(lab.client().read("v").await, Ok(entry(index)));
         }
-        assert!((15..30).contains(&deaths), "{deaths}");
+        assert!((18..33).contains(&deaths), "{deaths}");
         assert!(lab.coordinator().roster().await.unwrap().current.mandate.view.number > 20);
-        assert_eq!(early.read("v").await, Ok(entry(30)));
+        assert_eq!(early.read("v").await, Ok(entry(33)));
     });
 }
 
@@ -141,7 +141,7 @@ fn nothing_is_finalized_for_endorsers_that_have_gone() {
         extend(&lab, 1..=1).await;
         let recruits = lab.recruit(&["d", "e", "f"]).await;
         // As far as the announcement.
-        lab.dying_after(8).coordinator().replace(&operator(), &recruits).await.unwrap_err();
+        lab.dying_after(11).coordinator().replace(&operator(), &recruits).await.unwrap_err();
         let others = lab.recruit(&FIRST).await;
         assert_eq!(
             lab.coordinator().replace(&operator(), &others).await,
@@ -162,7 +162,7 @@ fn a_replacement_whose_endorsers_are_out_of_reach_can_be_superseded() {
         let lab = Lab::start().await;
         extend(&lab, 1..=1).await;
         let (lost, others) = (lab.recruit(&["d", "e", "f"]).await, lab.recruit(&FIRST).await);
-        lab.dying_after(8).coordinator().replace(&operator(), &lost).await.unwrap_err();
+        lab.dying_after(11).coordinator().replace(&operator(), &lost).await.unwrap_err();
         let lab = lab.without(&["d", "e"]);
         // Not once a coordinator that reaches them has said that it will finalize.
         let begun = lab.forked();
@@ -187,7 +187,7 @@ fn new_endorsers_that_start_from_different_states_go_on_together() {
         let recruits = lab.recruit(&["d", "e", "f"]).await;
         // It dies when it has activated one.
         lab.without(&["a"])
-            .dying_after(18)
+            .dying_after(21)
             .coordinator()
             .replace(&operator(), &recruits)
             .await

@@ -93,10 +93,10 @@ fn a_newer_item_is_refused_and_is_not_salvaged_as_damage() {
     block_on(async {
         let lab = Lab::start().await;
         lab.client().update("v", b"one", 1).await.unwrap();
-        edit(&lab, |item| item[0] = 3);
+        edit(&lab, |item| item[0] = 4);
         let salvage = Salvage::from_backend(&lab, lab.identity).await;
         for error in [lab.client().read("v").await.err(), salvage.err()] {
-            assert!(error.unwrap().to_string().contains("version 3, which needs a newer rbc"));
+            assert!(error.unwrap().to_string().contains("version 4, which needs a newer rbc"));
         }
     });
 }

@@ -13,6 +13,7 @@ use rbc_recovery::{
 };
 
 use crate::context::Context;
+use crate::old_disks::held_by;
 use crate::replica::Replica;
 use crate::{Peer, PeerError};
 
@@ -214,7 +215,12 @@ impl<'a> Round<'a> {
         let opening = Batch::opening(&cx.keys, ballot, self.proposer.parent()).position();
         let configuration =
             self.proposer.configuration(opening, cx.now()).expect("this node has joined");
+        let sightings = cx.sightings.all();
         let activate = |record: &mut Record| {
+            let is_out = |name: &str| configuration.members().all(|member| member.name != name);
+            record.note_disks(|record, name| {
+                held_by(name, record, &sightings).filter(|_| is_out(name))
+            });
             record.activate(&configuration).map(|()| record.set_lease(cx.timeouts.lease))
         };
         cx.register.update(activate).await?;

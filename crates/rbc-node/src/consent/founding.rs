@@ -10,7 +10,7 @@ use rbc_types::{BLOCK_BYTES, Ballot};
 
 use super::survey::{Remedy, Survey, log_rollback};
 use crate::context::Context;
-use crate::register::Entry;
+use crate::slot::Entry;
 use crate::{Founding, Outage, PeerError, RegisterError, Terms};
 
 /// How often a fence is raised past the promise of an earlier founding that came to nothing.

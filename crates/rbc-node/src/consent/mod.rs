@@ -4,7 +4,7 @@ pub(crate) mod founding;
 pub(crate) mod outage;
 mod survey;
 
-use rbc_recovery::{Blocked, Candidate, Intent, NodeEntry, candidates};
+use rbc_recovery::{Blocked, Candidate, Intent, Kind, NodeEntry, Note, Record, candidates};
 
 use self::survey::{Remedy, Survey, log_rollback};
 use crate::ballot::Supervisor;
@@ -35,14 +35,18 @@ impl<'a> Consents<'a> {
         }
         let matches = |valid: &String| valid.eq_ignore_ascii_case(token.trim());
         let remedy = remedy.filter(|_| outage.token.as_ref().is_some_and(matches));
+        let note = self.cx.note(Kind::Consent, outage.for_history(terms.reason.as_deref()));
         match remedy.ok_or("the token is not for this outage, these disks and these options; run `rbc recover` to see the present one")? {
-            Remedy::Reopen(chosen) => self.reopen(&survey, &chosen).await?,
-            Remedy::Found(chosen, record, lost) => {
+            Remedy::Reopen(chosen) => self.reopen(&survey, &chosen, &note).await?,
+            Remedy::Found(chosen, mut record, lost) => {
+                record.note(&note);
                 let intend = |consent| self.supervisor.intend(Intent::Consent(consent), true);
                 founding::found(self.cx, &survey, &chosen, *record, &lost, intend).await?;
                 self.replica.observe();
             }
             Remedy::GiveUp(node) => {
+                let noted = self.cx.limit(self.cx.timeouts.fetch, self.cx.register.add_event(&note)).await;
+                noted.ok_or("the ledger does not take the consent; mend it, and run `rbc recover` again")?.map_err(|error| error.to_string())?;
                 survey.tell(self.cx, &node, None).await?;
                 tracing::warn!(event = "blocks_given_up", "the operator gave up the damaged blocks of node {:?}", node.name);
             }
@@ -50,11 +54,11 @@ impl<'a> Consents<'a> {
         Ok(outage)
     }
 
-    async fn reopen(&self, survey: &Survey, chosen: &Candidate) -> Result<(), String> {
+    async fn reopen(&self, survey: &Survey, chosen: &Candidate, note: &Note) -> Result<(), String> {
         let rollback = chosen.rollback(&survey.record);
         survey.tell(self.cx, &chosen.node, Some(rollback)).await?;
-        let accepted = self.cx.register.update(|record| record.accept(rollback)).await;
-        let record = accepted.map_err(|error| error.to_string())?;
+        let accept = |record: &mut Record| record.accept(rollback).map(|()| record.note(note));
+        let record = self.cx.register.update(accept).await.map_err(|error| error.to_string())?;
         log_rollback(chosen);
         // The recorded primary reads the consent in the ledger. Without it, this node opens.
         let can_open = |Probed { report, .. }: &Probed| {

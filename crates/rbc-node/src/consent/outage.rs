@@ -63,11 +63,13 @@ pub struct Terms {
     pub f: Option<usize>,
     pub commit: Option<Commit>,
     pub nodes: Option<Vec<NodeEntry>>,
+    /// For the history.
+    pub reason: Option<String>,
 }
 
 impl Terms {
     pub(crate) fn are_for_a_founding(&self) -> bool {
-        *self != Self { from: self.from.clone(), ..Self::default() }
+        *self != Self { from: self.from.clone(), reason: self.reason.clone(), ..Self::default() }
     }
 }
 
@@ -95,6 +97,28 @@ impl Outage {
         self.reason = Some(reason);
         self.chosen = chosen.as_ref().map(|chosen| chosen.node.name.clone());
         Ok(chosen)
+    }
+
+    /// What the history says of a consent to this, which was given for `reason`.
+    pub(crate) fn for_history(&self, reason: Option<&str>) -> String {
+        let chosen = self.chosen.as_deref().unwrap_or_default();
+        let disk = self.disks.iter().find(|disk| disk.node == chosen);
+        let state = disk.and_then(|disk| disk.write_index.zip(disk.ballot)).unwrap_or_default();
+        let mut text = match (self.blocks_at_stake, state) {
+            (Some(blocks), _) => format!("{blocks} damaged blocks of node {chosen} are given up"),
+            (None, (index, ballot)) => format!(
+                "the volume reopens from node {chosen}; all after write {index} of ballot {ballot} is at stake"
+            ),
+        };
+        if self.founding.is_some() {
+            text += "; the record is founded anew";
+        } else if self.blocks_at_stake.is_none() {
+            text += &format!(
+                "; the ledger knew of write {} of ballot {}",
+                self.anchor_index, self.ballot
+            );
+        }
+        format!("{text}; reason: {}", reason.unwrap_or("none was given"))
     }
 
     pub(crate) fn offer_giving_up(&mut self, Probed { report, condition }: &Probed) {

@@ -6,7 +6,7 @@ use rbc_crypto::{Codec, sha256};
 use rbc_recovery::{Candidate, Member, NodeEntry, Record, Report, Rollback};
 
 use crate::context::Context;
-use crate::register::Entry;
+use crate::slot::Entry;
 use crate::{Consent, DiskState, Outage, Probed};
 
 pub(super) struct Survey {

@@ -74,7 +74,9 @@ impl Link {
         let peer = self.cx.peers.named(&self.backup.name);
         let mut acks = peer.replicate(ballot, self.backup.identity, frames.boxed()).await?;
         while let Some(ack) = acks.next().await {
-            self.volume.acknowledge((ballot, self.number), &flow, ack?);
+            let ack = ack?;
+            self.volume.acknowledge((ballot, self.number), &flow, ack);
+            self.cx.sightings.note(Some(&self.backup.name), ballot, ack.journaled);
         }
         Err(PeerError::Unreachable("the stream has ended".into()))
     }

@@ -237,6 +237,7 @@ impl Volume {
             batch: batch.map(|batch| WireBatch::new(&batch)),
             released: self.state.lock().leader.released(ballot),
             checkpoint: self.cx.store.last_checkpoint().0.index,
+            journaled: self.cx.journaled(ballot),
         }
     }
 

@@ -57,10 +57,15 @@ impl Following {
             }
         }
         cx.store.can_follow()?;
-        Ok(self.grant.acknowledge(self.replica.received(stream)?, cx.store.free_bytes()))
+        Ok(self.grant.acknowledge(
+            self.replica.received(stream)?,
+            cx.journaled(stream.ballot),
+            cx.store.free_bytes(),
+        ))
     }
 
     async fn take(&mut self, frame: Frame) -> Result<(), PeerError> {
+        self.cx.sightings.note(None, self.stream.ballot, frame.journaled);
         let batch = frame.batch.map(|batch| batch.verify(&self.cx.keys)).transpose()?;
         if let Some(batch) = &batch {
             // Credit has made room already, unless repairs took it.

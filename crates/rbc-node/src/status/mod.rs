@@ -79,6 +79,7 @@ impl Monitor {
             disk_stall: self.disk_stall(health.request_age),
             ledger_error: ledger::trouble(cx).map(|error| error.to_string()),
             silence: self.replica.silence().map(|silence| silence.as_millis() as u64),
+            sightings: cx.sightings.all(),
             exposed,
             device_error: device_error.filter(|_| serving),
             blocks_at_stake: if report.is_flawed { cx.store.blocks_at_stake(size) } else { 0 },
@@ -128,6 +129,8 @@ impl Monitor {
             damaged_blocks: health.damaged_blocks,
             copied_blocks: health.copied_blocks,
             rollbacks_accepted: record.rollbacks.len(),
+            rollbacks_detected: record.history.old_disks
+                + u64::from(cx.sightings.is_own_unrecorded()),
             safe_to_stop: stop_reason.is_none(),
             stop_reason,
             stop_needs_consent,

@@ -40,6 +40,8 @@ pub struct Status {
     pub damaged_blocks: u64,
     pub copied_blocks: u64,
     pub rollbacks_accepted: usize,
+    /// How many disks have come back older than their nodes had left them.
+    pub rollbacks_detected: u64,
     /// Whether the volume can do without this node for a while, and lose or hold up nothing.
     pub safe_to_stop: bool,
     /// Why it cannot.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rbc_crypto::{Keys, VolumeKey};
-use rbc_node::{Node, Register, Settings};
+use rbc_node::{Node, Register, Settings, Slot};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
 use rbc_testkit::{SimDisk, SimRuntime};
@@ -40,8 +40,9 @@ impl Cast {
         let keys = Arc::new(VolumeKey::new([7; 32].into()).derive(record.volume));
         let (wire, disks, nodes) = Default::default();
         let mut cast = Self { wire, disks, nodes, keys, starts: 0 };
-        let runtime = SimRuntime::new(0);
-        Register::create(&cast.wire.ledger, LABEL, &cast.keys, &*runtime, &record).await.unwrap();
+        let (ledger, keys) = (Arc::new(cast.wire.ledger.clone()), cast.keys.clone());
+        let slot = Slot { ledger, label: LABEL.into(), keys, runtime: SimRuntime::new(0) };
+        slot.create(&record).await.unwrap();
         for name in names.chars().rev() {
             cast.restart(name).await;
         }
@@ -67,7 +68,9 @@ impl Cast {
         let store =
             Store::open(disk.attach(&process), keys.clone(), process.clone(), OPTIONS).await;
         let end = Arc::new(End(self.wire.clone(), at, LEDGER));
-        let register = Register::open(end.clone(), LABEL, keys.clone(), process.clone()).await;
+        let (ledger, runtime) = (end.clone(), process.clone());
+        let register =
+            Register::open(Slot { ledger, label: LABEL.into(), keys: keys.clone(), runtime }).await;
         let settings = Settings {
             name: name.into(),
             nodes: Vec::new(),

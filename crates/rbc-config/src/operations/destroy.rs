@@ -1,0 +1,54 @@
+//! Retiring a volume. Its disks and its key stay, since snapshots open only with that.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use anyhow::Context;
+
+use super::stopped::require_stopped;
+use crate::access::Access;
+use crate::blocking::block_on;
+use crate::config::Config;
+use crate::key;
+use crate::places::installed_configurations;
+
+/// Goes on only if the operator will `confirm`. Returns where the volume's files are now.
+pub fn destroy(
+    config: &Config,
+    confirm: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<Vec<PathBuf>> {
+    let (access, keys) = (Access::read(config)?, key::require(config)?.keys);
+    let check = || {
+        block_on(async {
+            let record = access.slot(keys.clone())?.record().await?;
+            match record.fate {
+                None => require_stopped(config, &keys, &record).await,
+                Some(_) => Ok(()),
+            }
+        })
+    };
+    check()?;
+    confirm()?;
+    // The question may have waited for long.
+    check()?;
+    block_on(async { Ok(access.slot(keys.clone())?.destroy().await?) })?;
+
+    let key_of = |config: &Config| config.key_file.as_ref().map(|file| config.resolve(file));
+    let others = installed_configurations().into_iter().filter(|path| *path != config.path);
+    let mut others = others.filter_map(|path| Config::find(Some(&path), None).ok());
+    let in_the_way = config.path.with_file_name(format!("{}.key", config.name));
+    let key = key_of(config).filter(|key| *key == in_the_way && key.exists());
+    let key = key.filter(|key| !others.any(|other| key_of(&other).as_ref() == Some(key)));
+    let put_aside = |path: PathBuf| {
+        let aside = path.with_added_extension(format!("destroyed-{}", config.pin().volume));
+        let renamed = fs::rename(&path, &aside)
+            .and_then(|()| File::open(path.with_file_name(""))?.sync_all());
+        renamed.map(|()| aside).with_context(|| {
+            format!(
+                "the volume is destroyed, but {} cannot be renamed; move it yourself",
+                path.display()
+            )
+        })
+    };
+    [config.path.clone()].into_iter().chain(key).map(put_aside).collect()
+}
