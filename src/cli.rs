@@ -232,6 +232,9 @@ pub(crate) enum Command {
         /// Do not ask for the name again
         #[arg(long)]
         yes: bool,
+        /// Go on although a node does not answer, and so may still run
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         _node: IgnoredNode,
     },

@@ -8,7 +8,7 @@ use crate::output::Stderr;
 
 const MAX_ANSWER_BYTES: u64 = 1024;
 
-pub(crate) fn run(config: &Config, name: &str, yes: bool) -> anyhow::Result<()> {
+pub(crate) fn run(config: &Config, name: &str, yes: bool, force: bool) -> anyhow::Result<()> {
     if config.name != name {
         let file = config.path.display();
         return Err(usage(format!(
@@ -16,7 +16,7 @@ pub(crate) fn run(config: &Config, name: &str, yes: bool) -> anyhow::Result<()> 
             config.name
         )));
     }
-    let files = rbc_config::destroy(config, || if yes { Ok(()) } else { ask(name) })?;
+    let files = rbc_config::destroy(config, force, || if yes { Ok(()) } else { ask(name) })?;
     say!(
         "Volume {name:?} is destroyed, and its name is free. Its disks are as they were; a new volume needs --overwrite for them."
     );

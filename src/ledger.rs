@@ -90,7 +90,7 @@ fn relocate(config: Config, to: &Destination) -> anyhow::Result<()> {
     };
     let lines = move_ledger(config, to)?;
     warn!(
-        "the volume has moved. Put this into every configuration, in place of the old settings, {then}"
+        "the volume has moved. Put this into every configuration, in place of `ledger` and its TLS files and credentials, {then}"
     );
     say!("{}", lines.join("\n"));
     Ok(())
@@ -157,7 +157,9 @@ fn show_heights(Heights { ledgers, survivors }: &Heights) {
     if ledgers.iter().any(|ledger| ledger.later.is_some()) {
         say!("The store is OLD. Put back the true one if you can.");
     } else if survivors.is_empty() {
-        say!("No endorser has survived, so nothing shows whether these are the latest.");
+        say!(
+            "No endorser that answers remembers them, so nothing shows whether these are the latest."
+        );
     } else {
         say!("These endorsers have survived, and know of nothing later: {}.", survivors.join(", "));
     }
@@ -176,6 +178,15 @@ fn show(survey: &Survey) {
         ),
         None => line("restarts", "each needs `rbc ledger replace`, with the operator's key"),
     }
+    line(
+        "break-in",
+        match survey.survives_break_in {
+            true => "one machine is not enough to roll it back",
+            false => {
+                "one machine, with the host's help, is enough to roll it back; 4 or 6 endorsers prevent that"
+            }
+        },
+    );
     survey.machine_keys.iter().for_each(|key| line("machine", key));
     for old in &survey.refounded_from {
         line("refounded", &format!("from {old}, by consent"));

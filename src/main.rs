@@ -77,7 +77,9 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
         Command::Status { json, node, .. } => status::run(&common, &target(node)?, json),
         Command::List { json, node } => list::run(&common, &node, json),
         Command::History { json, .. } => history::run(&common.config()?, json),
-        Command::Destroy { volume, yes, .. } => destroy::run(&common.config()?, &volume, yes),
+        Command::Destroy { volume, yes, force, .. } => {
+            destroy::run(&common.config()?, &volume, yes, force)
+        }
         Command::Recover(args) if args.all => recover::all(common.machine(&args.node)?, &args),
         Command::Scrub { node, .. } => operate::scrub(&target(node)?),
         Command::Recover(args) => {

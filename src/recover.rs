@@ -55,7 +55,12 @@ pub(crate) fn all(machine: Machine, args: &RecoverArgs) -> anyhow::Result<()> {
             }
             say!();
         }
-        token.iter().filter(|_| consent.is_none()).for_each(|token| show_command(" --all", token));
+        token.iter().filter(|_| consent.is_none()).for_each(|token| {
+            show_command(
+                &format!(" --all{}", String::from_iter(args.reason.as_deref().map(reason_option))),
+                token,
+            )
+        });
     }
     let failed =
         Vec::from_iter(volumes.iter().filter(|it| it.error.is_some()).map(|it| it.volume.as_str()));
@@ -89,7 +94,7 @@ fn show_accepted(outage: &Outage) {
 }
 
 /// The options that stand for `terms`, each after a space.
-fn options(Terms { from, blocks, sector_size, f, commit, nodes, .. }: &Terms) -> String {
+fn options(Terms { from, blocks, sector_size, f, commit, nodes, reason }: &Terms) -> String {
     let entry = |NodeEntry { name, address, .. }: &NodeEntry| match address {
         Some(address) => format!("{name}={address}"),
         None => name.clone(),
@@ -103,8 +108,13 @@ fn options(Terms { from, blocks, sector_size, f, commit, nodes, .. }: &Terms) ->
         nodes.as_ref().map(|nodes| {
             format!(" --nodes '{}'", Vec::from_iter(nodes.iter().map(entry)).join(","))
         }),
+        reason.as_deref().map(reason_option),
     ];
     options.into_iter().flatten().collect()
+}
+
+fn reason_option(reason: &str) -> String {
+    format!(" --reason='{}'", reason.replace('\'', r"'\''"))
 }
 
 fn show(outage: &Outage) {

@@ -31,9 +31,19 @@ pub(crate) fn can_reboot(machine: &Machine, json: bool) -> anyhow::Result<()> {
             reboot_obstacles: &obstacles,
         })?;
     } else if obstacles.is_empty() {
-        say!("You can reboot this machine now.");
+        let (nodes, endorsers) = machine.count();
+        say!(
+            "You can reboot this machine now. It runs {nodes} node(s) and {endorsers} endorser(s)."
+        );
+        if nodes > 0 {
+            say!("A primary's device is away until it is back. Any etcd here is yours to weigh.");
+        }
     }
-    ensure!(obstacles.is_empty(), "do NOT reboot this machine now:\n  {}", obstacles.join("\n  "));
+    ensure!(
+        obstacles.is_empty(),
+        "do NOT reboot this machine now:\n  {}\nWhat you have stopped yourself is not weighed.",
+        obstacles.join("\n  ")
+    );
     Ok(())
 }
 

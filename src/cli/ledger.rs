@@ -128,12 +128,12 @@ pub(crate) enum LedgerCommand {
     Move {
         #[command(flatten)]
         _volume: VolumeArg,
-        /// The new ledger, as for `rbc init --ledger`. Without options for it, the configuration's hold
+        /// The new ledger, as for `rbc init --ledger`. The configuration's TLS files hold only for the same server
         #[arg(long, value_name = "URL")]
         to: LedgerUrl,
         #[command(flatten)]
         access: AccessArgs,
-        /// Go on although the host can reach the new ledger
+        /// Go on although the host can reach the new ledger, or a node does not answer
         #[arg(long)]
         force: bool,
         #[command(flatten)]

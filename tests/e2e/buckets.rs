@@ -35,6 +35,7 @@ pub(crate) fn add(suite: &mut Suite) {
         );
         suite.add_on(backing, crate::outages::add, &["a_crash_of_all"]);
         suite.add_on(backing, crate::takeover::add, &["from_a_paused_primary"]);
+        suite.add_on(backing, crate::steps::add, &[]);
         suite.add_on(backing, crate::membership::add, &[]);
     }
 }

@@ -117,6 +117,19 @@ fn a_disk_that_comes_back_older_is_named_and_an_honest_one_is_not() {
         ["a", "b"].map(|node| cluster.times_logged(node, "older than the node left it")),
         [2, 2]
     );
+
+    // Once writes are given up, nothing says that none was lost.
+    ["a", "b"].iter().for_each(|node| cluster.stop(node));
+    ["a", "b"].iter().for_each(|node| cluster.restore(node, "old"));
+    ["b", "a"].iter().for_each(|node| cluster.serve(node));
+    eventually("both are found", || {
+        (cluster.events("rollback-detected").len() == found + 2).then_some(())
+    });
+    cluster.stop("b");
+    cluster.consent("a");
+    cluster.serve("b");
+    assert_eq!(cluster.protected("a")["rollbacks_detected"], found + 2);
+    assert_eq!(cluster.events("rollback-repaired").len(), found);
 }
 
 fn a_failing_archive_blocks_nothing_and_a_changed_one_is_found() {

@@ -4,7 +4,9 @@ use std::fs;
 use std::time::Duration;
 
 use crate::harness::repo::Background;
-use crate::harness::{Cluster, Endorsers, Model, Provider, Ran, Spec, Store, Suite, eventually};
+use crate::harness::{
+    Cluster, Endorsers, Model, Provider, Ran, Signal, Spec, Store, Suite, eventually,
+};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, Provider::Azure.needs(); a_volume_goes_from_ledger_to_ledger_and_back);
@@ -93,6 +95,8 @@ fn a_move_that_cannot_work_changes_nothing() {
     let url = file(&cluster, "new");
     cluster.stop("a");
     move_to(&cluster, &url).fails(1, "these nodes still run: b.");
+    cluster.signal("b", Signal::STOP);
+    move_to(&cluster, &url).fails(1, "may still run: b.");
     cluster.stop("b");
     move_to(&cluster, &file(&cluster, "ledger")).fails(2, "names that ledger already");
     move_to(&cluster, "etcd://127.0.0.1:1").fails(1, "in the new ledger");

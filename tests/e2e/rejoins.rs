@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use crate::harness::repo::Background;
 use crate::harness::{
     Cluster, Endorsers, Model, Need, Ran, Spec, Suite, Writer, eventually, source, succeed,
 };
@@ -15,9 +16,9 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
         an_existing_ledger_is_opted_in_and_a_key_is_withdrawn,
         a_machine_key_in_the_hosts_reach_is_refused_or_shown,
-        an_endorser_alone_knows_whether_it_can_reboot,
         a_survivor_names_the_ledger_that_the_store_has_rolled_back,
     );
+    crate::tests!(suite, &[Need::DebugBuild]; an_endorser_alone_knows_whether_it_can_reboot);
     crate::tests!(suite, &[Need::Root, Need::Program("openssl")]; attested_endorsers_come_back_one_to_a_chip);
 }
 
@@ -66,25 +67,24 @@ fn three_machines_reboot_in_turn_under_load(is_timed: bool) {
     }
     let writer = Writer::start(cluster.socket("a"), Model::new());
     let can_reboot = |cluster: &Cluster, node| cluster.rbc(node, &["status", "--can-reboot"]);
+    let mut restarted = Instant::now();
     for nth in [1, 0, 2, 1, 0, 2] {
         let (node, next) = (NODES[nth], NODES[(nth + 2) % 3]);
         eventually("the machine can reboot", || {
             (can_reboot(&cluster, node).code == 0).then_some(())
         });
+        println!("the next could reboot after {:?}", restarted.elapsed());
+        assert!(!is_timed || restarted.elapsed() < Duration::from_secs(30));
         writer.advances();
         cluster.stop(node);
         endorsers.kill(nth);
         can_reboot(&cluster, next).fails(1, "the endorser here is needed");
         assert_eq!(cluster.status(next)["can_reboot"], false);
         restart(&mut endorsers, nth, node);
-        let began = Instant::now();
+        restarted = Instant::now();
         cluster.serve(node);
-        eventually("the ledger is whole", || {
-            (endorsers.status()["state"] == "healthy").then_some(())
-        });
-        println!("the ledger was whole after {:?}", began.elapsed());
-        assert!(!is_timed || began.elapsed() < Duration::from_secs(30));
     }
+    becomes_whole(&endorsers, 6);
     writer.advances();
     let status = cluster.protected("a");
     assert!(status["rollbacks_accepted"] == 0 && status["rollbacks_detected"] == 0, "{status}");
@@ -103,14 +103,17 @@ fn an_existing_ledger_is_opted_in_and_a_key_is_withdrawn() {
     let cluster =
         Cluster::start(Spec { nodes: &["a"], ledger: Some(&endorsers.url), ..Spec::default() });
     let writer = Writer::start(cluster.socket("a"), Model::new());
-    for (nth, node) in NODES.into_iter().enumerate() {
-        assert!(endorsers.status()["rejoin_by"].is_null());
-        restart(&mut endorsers, nth, node);
+    assert!(endorsers.status()["rejoin_by"].is_null());
+    restart(&mut endorsers, 0, "a");
+    endorsers.ledger(&replace).ok();
+    assert_eq!(endorsers.status()["rejoin_by"], "machine-keys");
+    // The others keep their seats without keys of their own.
+    restart(&mut endorsers, 0, "a");
+    becomes_whole(&endorsers, 2);
+    for nth in [1, 2] {
+        restart(&mut endorsers, nth, NODES[nth]);
         endorsers.ledger(&replace).ok();
     }
-    assert_eq!(endorsers.status()["rejoin_by"], "machine-keys");
-    restart(&mut endorsers, 0, "a");
-    becomes_whole(&endorsers, 4);
 
     let warns = |words: &str| {
         cluster.wait("a", words, |status| {
@@ -171,6 +174,19 @@ fn an_endorser_alone_knows_whether_it_can_reboot() {
     endorsers.ledger("replace --resume").ok();
     can_reboot(&endorsers, "a").ok();
 
+    // Between the farewells and the activation, no old endorser may go.
+    restart(&mut endorsers, 1, "b");
+    let mut paused = endorsers.ledger_command("replace --resume");
+    let paused = Background::start(paused.env("RBC_STOP_AT", "finalized"));
+    let state = format!("/proc/{}/stat", paused.0.id());
+    eventually("it has paused", || {
+        fs::read_to_string(&state).unwrap().contains(") T ").then_some(())
+    });
+    drop(paused);
+    ["a", "c"].iter().for_each(|node| can_reboot(&endorsers, node).fails(1, "handing over"));
+    endorsers.ledger("replace --resume").ok();
+    can_reboot(&endorsers, "a").ok();
+
     // One that is pinned to another operator takes no seat.
     endorsers.kill(1);
     endorsers.start(1, &["--machine-key=b.key", "--operator", &"11".repeat(32)]);
@@ -204,7 +220,7 @@ fn a_survivor_names_the_ledger_that_the_store_has_rolled_back() {
         assert!(line.contains("height 1") && line.contains("BEHIND") == is_behind, "{shown}");
     }
     restart(&mut endorsers, 2, "c");
-    assert!(endorsers.ledger("refound").ok().contains("No endorser has survived"));
+    assert!(endorsers.ledger("refound").ok().contains("No endorser that answers"));
 }
 
 fn attested_endorsers_come_back_one_to_a_chip() {

@@ -45,6 +45,7 @@ pub(crate) struct Access {
     /// The text of `bucket_ca` for a bucket, and otherwise of `etcd_ca`.
     pub(crate) authority: Option<String>,
     sealed_credentials: Option<String>,
+    is_attested: bool,
     etcd_client: Option<(Vec<u8>, Vec<u8>)>,
     etcd_login: Option<EtcdLogin>,
     compaction: Compaction,
@@ -94,6 +95,7 @@ impl Access {
             },
             volume: config.name.clone(),
             sealed_credentials: config.bucket_credentials.clone(),
+            is_attested: config.is_attested(),
             ..Self::new(&config.ledger, &etcd, &config.resolve(Path::new("")))?
         })
     }
@@ -131,6 +133,7 @@ impl Access {
                 .map(read)
                 .transpose()?,
             sealed_credentials: None,
+            is_attested: false,
             etcd_client,
             etcd_login,
             compaction: Compaction::Never,
@@ -147,9 +150,17 @@ impl Access {
     pub(crate) fn backend(&self, keys: Option<&Keys>) -> anyhow::Result<Arc<dyn Backend>> {
         if let BackendUrl::Bucket(url) = &self.url.backend {
             // The variables may well be for a repository of snapshots.
-            let credentials = match self.sealed_credentials.as_ref().zip(keys) {
-                Some((sealed, keys)) => Credentials::open(sealed, url, keys)?,
-                None => Credentials::from_variables(url)?,
+            let credentials = match (&self.sealed_credentials, keys) {
+                (Some(sealed), Some(keys)) => Credentials::open(sealed, url, keys)?,
+                (Some(_), None) => Credentials::from_variables(url)
+                    .context("bucket_credentials opens only with the volume's key")?,
+                // At some servers they decide whose bucket of that name it is.
+                (None, _) if self.is_attested && self.url.nimble.is_none() => {
+                    return Err(usage(
+                        "under an attestation policy, the configuration needs bucket_credentials; add what `rbc ledger credentials` prints",
+                    ));
+                }
+                (None, _) => Credentials::from_variables(url)?,
             };
             return Ok(Arc::new(bucket::open(url, self.authority.as_deref(), Some(credentials))?));
         }
@@ -220,7 +231,7 @@ pub fn sealed_credentials(config: &Config) -> anyhow::Result<String> {
         return Err(usage(format!("the ledger {} is not in a bucket", config.ledger)));
     };
     let (credentials, keys) = (Credentials::from_variables(url)?, key::require(config)?.keys);
-    let line = credentials.seal(url, &keys)?;
+    let line = Credentials::setting(&credentials.seal(url, &keys)?);
     let authority = Access::read(config)?.authority;
     block_on(async {
         let ledger = bucket::open(url, authority.as_deref(), Some(credentials))?;

@@ -178,6 +178,18 @@ mod tests {
     }
 
     #[test]
+    fn the_fingerprint_covers_a_buckets_endpoint_and_authority() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = format!("bucket_ca = {:?}\n{}", file.path(), text());
+        let with = |endpoint: &str, authority: &str| {
+            std::fs::write(file.path(), authority).unwrap();
+            fingerprint(&text.replace("etcd://l:1", &format!("s3://b?endpoint=https://{endpoint}")))
+        };
+        assert_eq!(with("h", "one"), with("H:443/", "one\r\n"));
+        assert!(with("h", "one") != with("i", "one") && with("h", "one") != with("h", "two"));
+    }
+
+    #[test]
     fn a_mistake_in_the_policy_is_named() {
         for (from, to, message) in [
             ("measurements", "measurement", "unknown field `measurement`"),

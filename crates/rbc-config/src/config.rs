@@ -1,6 +1,7 @@
 //! A volume's configuration file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::discriminant;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -138,9 +139,21 @@ impl Config {
         }
     }
 
-    /// What it would be with another ledger, and with other `files` for that if any are given.
-    pub(crate) fn with_ledger(self, ledger: LedgerUrl, files: LedgerFiles) -> Self {
-        let files = if files == LedgerFiles::default() { self.ledger_files() } else { files };
+    /// What it would be with another ledger. Without `files` for that, those stay that are not for
+    /// another kind or another server.
+    pub(crate) fn with_ledger(self, ledger: LedgerUrl, mut files: LedgerFiles) -> Self {
+        let (own, old, new) = (self.ledger_files(), &self.ledger.backend, &ledger.backend);
+        let shares_server = old.endpoints() == new.endpoints()
+            || old.endpoints().iter().any(|it| new.endpoints().contains(it));
+        if files == LedgerFiles::default()
+            && (discriminant(old) != discriminant(new) || shares_server)
+        {
+            files = match new {
+                BackendUrl::File(_) => files,
+                BackendUrl::Etcd(_) => LedgerFiles { bucket_ca: None, ..own },
+                BackendUrl::Bucket(_) => LedgerFiles { bucket_ca: own.bucket_ca, ..files },
+            };
+        }
         Self {
             ledger,
             bucket_ca: files.bucket_ca,

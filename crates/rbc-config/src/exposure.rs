@@ -147,7 +147,10 @@ impl LedgerProbe {
                         return Ok(Some((*danger).into()));
                     }
                     // A refusal counts only if the server was there to make it.
-                    own.try_append(label).await?;
+                    match own.read_latest(label, [0; 16]).await {
+                        Ok(_) | Err(LedgerError::NotFound) => {}
+                        Err(error) => return Err(error),
+                    }
                 }
                 None
             }

@@ -76,7 +76,7 @@ impl fmt::Display for LedgerUrl {
 }
 
 impl BackendUrl {
-    fn endpoints(&self) -> Vec<String> {
+    pub(crate) fn endpoints(&self) -> Vec<String> {
         match self {
             Self::File(_) => Vec::new(),
             Self::Etcd(endpoints) => endpoints.clone(),

@@ -4,7 +4,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::{Label, Nonce, Tail, View};
+use crate::{Keeping, Label, Nonce, Tail, View};
 
 /// A SHA-256 digest.
 pub type Hash = [u8; 32];
@@ -46,7 +46,7 @@ pub(crate) enum Statement<'a> {
     /// By a machine's long-term key.
     Machine {
         endorser: PublicKey,
-        is_exposed: bool,
+        keeping: Keeping,
     },
 }
 

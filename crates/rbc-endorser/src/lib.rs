@@ -17,5 +17,5 @@ pub use endorser::{Endorser, Refusal};
 pub use handover::{Farewell, Proof, Testimony};
 pub use keys::{Hash, PublicKey, SecretKey, Signature, hash};
 pub use ledger::{Entry, Label, Nonce, State, Tail, Vote};
-pub use succession::{Judge, Lineage, Link, MachineProof, Nomination, Parting, Warrant};
+pub use succession::{Judge, Keeping, Lineage, Link, MachineProof, Nomination, Parting, Warrant};
 pub use view::{Charter, MAX_MEMBERS, Mandate, Ties, View, Voucher};

@@ -38,9 +38,20 @@ pub enum Warrant {
 pub struct MachineProof {
     /// The long-term key.
     pub machine: PublicKey,
-    /// Whether the machine knows that the host can read that.
-    pub is_exposed: bool,
+    /// Where the machine has that.
+    pub keeping: Keeping,
     signature: Signature,
+}
+
+/// Where a machine has its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Keeping {
+    /// Out of the host's reach, as far as it can tell.
+    Safe,
+    /// Where the host can read it.
+    Exposed,
+    /// In the process alone. So it keeps its seat while others restart, but not through its own restart.
+    Memory,
 }
 
 /// An heir, with all that its forerunners need to judge it.
@@ -103,11 +114,18 @@ impl Warrant {
             let refuse = |why: &str| format!("endorser {} of {} {why}", nth + 1, members.len());
             let evidence = evidence.get(nth).map_or(&[][..], Vec::as_slice);
             let machine = match self {
-                Self::Machines { keys, .. } => match MachineProof::read(evidence, *member) {
-                    Some(proof) if keys.contains(&proof.machine) => proof.machine.0,
-                    Some(_) => return Err(refuse("has a machine key that is not pinned")),
-                    None => return Err(refuse("runs without --machine-key")),
-                },
+                Self::Machines { keys, is_exposed } => {
+                    match MachineProof::read(evidence, *member) {
+                        Some(proof) if proof.keeping == Keeping::Exposed && !is_exposed => {
+                            return Err(refuse("has its machine key where the host can read it"));
+                        }
+                        Some(proof) if keys.contains(&proof.machine) => proof.machine.0,
+                        Some(proof) if proof.keeping != Keeping::Memory => {
+                            return Err(refuse("has a machine key that is not pinned"));
+                        }
+                        _ => return Err(refuse("runs without --machine-key")),
+                    }
+                }
                 Self::Policy(policy) => judge(policy, *member, evidence)
                     .map_err(|why| refuse(&format!("is refused: {why}")))?,
             };
@@ -121,16 +139,16 @@ impl Warrant {
 
 impl MachineProof {
     /// The evidence for `endorser`.
-    pub fn make(machine: &SecretKey, endorser: PublicKey, is_exposed: bool) -> Vec<u8> {
-        let signature = machine.sign(&Statement::Machine { endorser, is_exposed });
-        let proof = Self { machine: machine.public(), is_exposed, signature };
+    pub fn make(machine: &SecretKey, endorser: PublicKey, keeping: Keeping) -> Vec<u8> {
+        let signature = machine.sign(&Statement::Machine { endorser, keeping });
+        let proof = Self { machine: machine.public(), keeping, signature };
         borsh::to_vec(&(MACHINE_PROOF, proof)).expect("it has no lists")
     }
 
     /// `None` unless `evidence` is a true one for `endorser`.
     pub fn read(evidence: &[u8], endorser: PublicKey) -> Option<Self> {
         let proof: Self = borsh::from_slice(evidence.strip_prefix(&[MACHINE_PROOF])?).ok()?;
-        let statement = Statement::Machine { endorser, is_exposed: proof.is_exposed };
+        let statement = Statement::Machine { endorser, keeping: proof.keeping };
         proof.machine.has_signed(&statement, &proof.signature).then_some(proof)
     }
 }

@@ -40,7 +40,7 @@ pub use coordinator::{Coordinator, Service};
 pub use evidence::Evidence;
 pub use founding::{Salvage, found};
 pub use grpc::{GrpcNetwork, serve};
-pub use messages::{Answer, Failure, Request};
+pub use messages::{Answer, Failure, Held, Request};
 pub use panel::{Candidate, Network, Panel, Recruits};
 pub use receipt::{Latest, Receipt};
 pub use seat::Seat;

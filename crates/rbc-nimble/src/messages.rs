@@ -39,7 +39,7 @@ pub enum Request {
     Link,
     /// Says where the members of its view listen, in their order.
     Introduce(Vec<String>),
-    /// Asks the process for the views in which it votes.
+    /// Asks the process for the views in which it votes, or is about to.
     Seats,
     /// Asks the process for the highest tails that it has had in the instance with this identity.
     Tails(Hash),
@@ -60,10 +60,21 @@ pub enum Answer {
     Farewell(Farewell),
     /// To [`Request::Link`].
     Link(Link),
-    /// The process's key in each view. A panel has no addresses if it was never told them.
-    Seats(Vec<(PublicKey, Panel)>),
+    /// To [`Request::Seats`].
+    Seats(Vec<Held>),
     /// `None` if the process has never been active in that instance.
     Tails(Option<State>),
+}
+
+/// A process's seat in one view.
+#[derive(Clone, Debug, BorshSerialize, BorshDeserialize)]
+pub struct Held {
+    /// Its own.
+    pub key: PublicKey,
+    /// It has no addresses if the process was never told them.
+    pub panel: Panel,
+    /// Otherwise a handover to that view is under way.
+    pub is_active: bool,
 }
 
 /// Why an endorser has given no [`Answer`].

@@ -14,7 +14,7 @@ use rbc_types::{Runtime, random};
 use zeroize::Zeroizing;
 
 use crate::runtime::Tokio;
-use crate::{Answer, Failure, Panel, Request};
+use crate::{Answer, Failure, Held, Panel, Request};
 
 /// Past this many, one that is not active is forgotten.
 const MAX_ENDORSERS: usize = 6;
@@ -35,6 +35,8 @@ pub struct Seat {
 struct Seated {
     endorser: Endorser,
     panel: Panel,
+    /// A coordinator has asked for its proof, as one does before it finalizes the view before.
+    is_announced: bool,
     proof: Option<Box<Proof>>,
     votes: LruCache<Tail, Vote>,
 }
@@ -93,9 +95,37 @@ impl Seat {
         Ok(answer)
     }
 
-    fn seats(&self) -> Vec<(PublicKey, Panel)> {
-        let active = self.enlisted.iter().filter(|seated| seated.endorser.is_active());
-        active.map(|seated| (seated.endorser.public_key(), seated.panel.clone())).collect()
+    fn seats(&self) -> Vec<Held> {
+        let is_refounded = |old: &Seated| {
+            let identity = old.panel.mandate.charter.identity();
+            self.active().any(|new| new.panel.mandate.charter.forebears.contains(&identity))
+        };
+        let held = self
+            .enlisted
+            .iter()
+            .filter(|it| (it.endorser.is_active() || self.is_awaited(it)) && !is_refounded(it));
+        held.map(|it| Held {
+            key: it.endorser.public_key(),
+            panel: it.panel.clone(),
+            is_active: it.endorser.is_active(),
+        })
+        .collect()
+    }
+
+    fn active(&self) -> impl Iterator<Item = &Seated> {
+        self.enlisted.iter().filter(|seated| seated.endorser.is_active())
+    }
+
+    /// Whether a handover to it may have begun, and has not ended here.
+    fn is_awaited(&self, seated: &Seated) -> bool {
+        let own = &seated.panel.mandate;
+        let has_got_as_far = |other: &Seated| {
+            let Mandate { charter, view, .. } = &other.panel.mandate;
+            other.endorser.tails().is_some()
+                && *charter == own.charter
+                && view.number >= own.view.number
+        };
+        seated.is_announced && !self.enlisted.iter().any(has_got_as_far)
     }
 
     fn tails(&self, identity: Hash) -> Option<State> {
@@ -105,13 +135,13 @@ impl Seat {
         states.max_by_key(|(number, _)| *number).map(|(_, state)| state.clone())
     }
 
-    /// The oldest that is not active. The last farewell stays, because a handover may yet need it.
+    /// The oldest that is not active. The last farewell, and one that is awaited, go after all others:
+    /// rivals can enlist any number meanwhile, and a handover that loses either may lose the instance.
     fn dispensable(&self) -> Option<usize> {
-        let is_idle = |it: &Seated| !it.endorser.is_active();
-        let last =
-            self.enlisted.iter().rposition(|it| is_idle(it) && it.endorser.tails().is_some());
-        let mut idle = (0..self.enlisted.len()).filter(|nth| is_idle(&self.enlisted[*nth]));
-        idle.find(|nth| Some(*nth) != last).or(last)
+        let idle = || self.enlisted.iter().enumerate().filter(|(_, it)| !it.endorser.is_active());
+        let farewell = idle().rfind(|(_, it)| it.endorser.tails().is_some()).map(|(nth, _)| nth);
+        let worth = |(nth, it): &(usize, &Seated)| (Some(*nth) == farewell, self.is_awaited(it));
+        idle().min_by_key(worth).map(|(nth, _)| nth)
     }
 
     /// The key of the blank endorser.
@@ -145,6 +175,7 @@ impl Seat {
         self.enlisted.extend(self.blank.take().map(|endorser| Seated {
             endorser,
             panel: Panel { mandate: mandate.clone(), addresses: Vec::new() },
+            is_announced: false,
             proof: None,
             votes: LruCache::new(KEPT_VOTES),
         }));
@@ -172,7 +203,10 @@ impl Seated {
                 self.proof.get_or_insert(proof);
                 return Ok(Answer::Done);
             }
-            Request::Proof => return Ok(Answer::Proof(self.proof.clone())),
+            Request::Proof => {
+                self.is_announced = true;
+                return Ok(Answer::Proof(self.proof.clone()));
+            }
             Request::Finalize(next) => return farewell_to(&next, self.endorser.finalize(&next)?),
             Request::Vet(heir) => return self.endorser.vet(&heir, judge).map(|()| Answer::Done),
             Request::YieldTo(heir) => {

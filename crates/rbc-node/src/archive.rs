@@ -107,8 +107,17 @@ pub(crate) async fn copy(from: &Slot, to: &Slot, record: &Record) -> Result<(), 
                 Ok(_) | Err(RegisterError::Damaged) => next = segment.previous,
                 Err(error) => return Err(MoveError::Target(error)),
             },
+            // The ledger may be unable to prove anything just now.
+            Err(error @ RegisterError::Unproved(_)) if from.entry().await.is_err() => {
+                return Err(MoveError::Source(error));
+            }
             // The volume is closed meanwhile, so it must not wait for a segment that is gone for good.
-            Ok(None) | Err(RegisterError::Unproved(_)) => {}
+            Ok(None) | Err(RegisterError::Unproved(_)) => {
+                tracing::warn!(
+                    "the ledger has lost {}, so the older history stays behind",
+                    label(from, hash)
+                );
+            }
             Err(error) => return Err(MoveError::Source(error)),
         }
     }

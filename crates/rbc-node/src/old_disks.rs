@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rbc_recovery::{Held, Kind, MAX_NODES, Record};
+use rbc_recovery::{Event, Held, Kind, MAX_NODES, Record};
 use rbc_types::{Ballot, Mutex, WriteIndex};
 
 use crate::context::Context;
@@ -102,23 +102,38 @@ async fn find_later(cx: &Context, record: &Record, found: Held) -> Option<Held> 
     left.filter(|left| *left > found)
 }
 
-async fn report(cx: &Context, before: &Record, found: Held, left: Held) {
+async fn report(cx: &Context, before: &Record, found: Held, held: Held) {
     let [found, left] =
-        [found, left].map(|it| format!("write {} of ballot {}", it.index, it.ballot.number()));
-    let detail = format!("its disk came back at {found}, and had held {left}");
+        [found, held].map(|it| format!("write {} of ballot {}", it.index, it.ballot.number()));
+    let came_back = format!("its disk came back at {found},");
     tracing::error!(
         event = "rollback_detected",
         "this node's disk is older than the node left it: it is at {found}, and had held {left}. Unless you have restored it, the host has rolled it back, or it loses synced writes"
     );
-    cx.sightings.is_own_unrecorded.store(true, Ordering::Relaxed);
-    let note = cx.note(Kind::RollbackDetected, detail);
-    let noted = cx.register.add_event(&note).await;
-    cx.sightings.is_own_unrecorded.store(!noted.is_ok_and(|it| it.version >= 2), Ordering::Relaxed);
+    // An earlier process may have found the same disk, and ended before it was repaired.
+    let is_own = |it: &&Event| {
+        it.node.as_ref() == Some(&cx.me.name)
+            && matches!(it.kind, Kind::RollbackDetected | Kind::RollbackRepaired)
+    };
+    if !before
+        .history
+        .recent
+        .iter()
+        .rfind(is_own)
+        .is_some_and(|it| it.detail.starts_with(&came_back))
+    {
+        cx.sightings.is_own_unrecorded.store(true, Ordering::Relaxed);
+        let note = cx.note(Kind::RollbackDetected, format!("{came_back} and had held {left}"));
+        let noted = cx.register.add_event(&note).await;
+        cx.sightings
+            .is_own_unrecorded
+            .store(!noted.is_ok_and(|it| it.version >= 2), Ordering::Relaxed);
+    }
     while !is_member(cx, &cx.register.record()) {
         cx.runtime.sleep(cx.timeouts.tick).await;
     }
     // A consent has its own event, and may have given those writes up.
-    if cx.register.record().rollbacks == before.rollbacks {
+    if cx.register.record().rollbacks.iter().all(|it| it.anchor.ballot < held.ballot) {
         let detail = "it is a member again, and no flushed write was lost";
         tracing::info!(event = "rollback_repaired", "this node's disk has been brought up to date");
         cx.register.add_event(&cx.note(Kind::RollbackRepaired, detail.into())).await.ok();
@@ -127,17 +142,22 @@ async fn report(cx: &Context, before: &Record, found: Held, left: Held) {
 
 /// Once all nodes have stopped, only the record can remember what their disks held.
 pub(crate) async fn note_own(cx: &Context) {
-    let (name, record) = (&cx.me.name, cx.register.record());
-    let own =
-        cx.store.journaled().map(Held::from).filter(|own| own.ballot == record.anchor().ballot);
+    let (name, own) = (&cx.me.name, cx.store.journaled().map(Held::from));
     let change = |record: &mut Record| {
-        record.note_disks(|record, other| {
-            record.history.left.get(other).copied().max(own.filter(|_| other == name))
-        });
+        if own.is_some_and(|own| own.ballot == record.anchor().ballot) && is_member(cx, record) {
+            record.note_disks(|record, other| {
+                record.history.left.get(other).copied().max(own.filter(|_| other == name))
+            });
+        }
         Ok(())
     };
-    if own.is_some() && is_member(cx, &record) && cx.register.trouble().is_none() {
-        cx.limit(cx.timeouts.probe, cx.register.update(change)).await;
+    // A backup may not have read of its own ballot yet.
+    let note = async {
+        cx.register.refresh().await.ok()?;
+        cx.register.update(change).await.ok()
+    };
+    if cx.register.trouble().is_none() {
+        cx.limit(cx.timeouts.probe, note).await;
     }
 }
 

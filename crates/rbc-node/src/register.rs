@@ -76,7 +76,7 @@ pub enum RegisterError {
     )]
     Moved(String),
     #[error(
-        "the move to this ledger has not finished; run `rbc ledger move` again, with the old ledger in the configuration. Found a new record only if that ledger is gone"
+        "the move to this ledger has not finished; run `rbc ledger move` again, with the old ledger in the configuration. Use `rbc recover` only if that ledger is gone"
     )]
     Arriving,
     #[error("the volume has been destroyed; run `rbc destroy` here too, to put its files aside")]
@@ -97,7 +97,7 @@ impl RegisterError {
     }
 
     /// Why `record` opens nothing, if it does not.
-    pub(crate) fn of_fate(record: &Record) -> Option<Self> {
+    pub fn of_fate(record: &Record) -> Option<Self> {
         record.fate.clone().map(|fate| match fate {
             Fate::Sealed { to, .. } => Self::Moved(to),
             Fate::Arriving(_) => Self::Arriving,

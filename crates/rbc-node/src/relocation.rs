@@ -22,7 +22,7 @@ pub enum MoveError {
     Source(#[source] RegisterError),
     #[error("in the new ledger")]
     Target(#[source] RegisterError),
-    #[error("the new ledger already has a record under this volume's name; choose another ledger")]
+    #[error("the new ledger already has a record under this volume's name")]
     Taken,
     #[error(
         "the move is done, but the new ledger has lost the record since. Put back its true contents, or put its URL into every configuration and run `rbc recover`"
@@ -82,7 +82,7 @@ async fn step(from: &Slot, source: &Entry, to: &Slot, url: &str) -> Result<bool,
     let found = match to.decode(&target) {
         Ok(there) => match there.fate {
             Some(Fate::Arriving(name)) if there == copy(there.fate.clone()) => Found::Arrival(name),
-            Some(Fate::Arriving(_)) => Found::Room,
+            Some(Fate::Arriving(_)) if order(&there) <= order(&copy(None)) => Found::Room,
             _ if order(&there) > order(&old) => Found::Successor,
             Some(_) => Found::Room,
             None => Found::Other,

@@ -205,7 +205,7 @@ impl Suite {
     pub(crate) fn run(mut self) -> ExitCode {
         let mut arguments = Arguments::from_args();
         // Each test runs several busy processes, whatever the number of cores.
-        arguments.test_threads.get_or_insert(3);
+        arguments.test_threads.get_or_insert(4);
         // Those that run alone come last, so that the others never wait for them.
         self.trials.sort_by_key(|(is_alone, _)| *is_alone);
         libtest_mimic::run(&arguments, self.trials.into_iter().map(|(_, trial)| trial).collect())

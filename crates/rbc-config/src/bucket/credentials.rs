@@ -75,7 +75,12 @@ impl Credentials {
         })
     }
 
-    /// The line for a configuration. They open only for this provider's endpoint.
+    /// The line of a configuration that has `sealed`.
+    pub(crate) fn setting(sealed: &str) -> String {
+        format!("bucket_credentials = {}", toml::Value::from(sealed))
+    }
+
+    /// They open only for this provider's endpoint.
     pub(crate) fn seal(&self, url: &BucketUrl, keys: &Keys) -> anyhow::Result<String> {
         if matches!(self.secret, Secret::Session(..)) {
             return Err(usage(
@@ -86,7 +91,7 @@ impl Credentials {
         getrandom::fill(&mut header[1..]).map_err(|error| anyhow!("no random bytes: {error}"))?;
         let mut sealed = header.to_vec();
         key(url, keys, &header).append(&mut sealed, &serde_json::to_vec(self)?);
-        Ok(format!("bucket_credentials = \"{}\"", BASE64.encode(sealed)))
+        Ok(BASE64.encode(sealed))
     }
 
     pub(crate) fn open(text: &str, url: &BucketUrl, keys: &Keys) -> anyhow::Result<Self> {

@@ -15,7 +15,7 @@ const MAX_NOTE_BYTES: usize = 1024;
 pub fn parse_note(text: &str) -> Result<String, String> {
     match text.len() <= MAX_NOTE_BYTES && !text.contains(char::is_control) {
         true => Ok(text.to_owned()),
-        false => Err(format!("a note is one line of at most {MAX_NOTE_BYTES} bytes")),
+        false => Err(format!("it must be one line of at most {MAX_NOTE_BYTES} bytes")),
     }
 }
 

@@ -6,12 +6,17 @@ use std::sync::Arc;
 use futures::future::join_all;
 use rbc_daemon::DaemonStatus;
 use rbc_endorser::PublicKey;
-use rbc_nimble::{Answer, Failure, GrpcNetwork, Network, Panel, Request};
+use rbc_nimble::{Answer, Failure, GrpcNetwork, Held, Network, Request};
 
 use super::{Machine, names, status_of};
 use crate::blocking::block_on;
 
 impl Machine {
+    /// How many nodes and endorsers run here.
+    pub fn count(&self) -> (usize, usize) {
+        (self.nodes.len(), self.endorsers.len())
+    }
+
     /// Why it should not reboot now. A node whose status is `known` is not asked again.
     pub fn reboot_obstacles(&self, known: Option<&DaemonStatus>) -> anyhow::Result<Vec<String>> {
         let volumes = self.each(|node| {
@@ -27,6 +32,8 @@ impl Machine {
             (!is_safe).then(|| format!("volume {:?}: {why}", names(node).0))
         });
         let mut obstacles = Vec::from_iter(volumes.into_iter().flatten());
+        let twice = self.nodes.windows(2).filter(|pair| names(&pair[0]).0 == names(&pair[1]).0);
+        obstacles.extend(twice.map(|pair| format!("volume {:?}: several of its nodes run here; in a trial, say which is this machine's with --node", names(&pair[0]).0)));
         if !self.endorsers.is_empty() {
             obstacles.extend(block_on(async { Ok(self.weigh_endorsers().await) })?);
         }
@@ -42,15 +49,19 @@ impl Machine {
                 _ => drop(obstacles.insert(format!("the endorser at {address} does not answer"))),
             }
         }
-        let here = Vec::from_iter(seats.iter().map(|(key, _)| *key));
-        let weighed = join_all(seats.iter().map(|(_, panel)| weigh(panel, &here, &network))).await;
+        let here = Vec::from_iter(seats.iter().map(|seat| seat.key));
+        let weighed = join_all(seats.iter().map(|seat| weigh(seat, &here, &network))).await;
         obstacles.extend(weighed.into_iter().flatten());
         obstacles
     }
 }
 
 /// Why the view of `panel` cannot do without the members that are `here`.
-async fn weigh(panel: &Panel, here: &[PublicKey], network: &Arc<dyn Network>) -> Option<String> {
+async fn weigh(
+    Held { panel, is_active, .. }: &Held,
+    here: &[PublicKey],
+    network: &Arc<dyn Network>,
+) -> Option<String> {
     let view = &panel.mandate.view;
     if panel.addresses.is_empty() {
         return Some(
@@ -62,6 +73,11 @@ async fn weigh(panel: &Panel, here: &[PublicKey], network: &Arc<dyn Network>) ->
     // It has been replaced or lost, and a reboot changes neither.
     if view.members.len() - gone < view.majority() {
         return None;
+    } else if !is_active {
+        return Some(
+            "the endorsers are handing over; if that lasts, run `rbc ledger replace --resume`"
+                .into(),
+        );
     }
     let others = view.members.iter().zip(panel.addresses.iter().zip(&troubles));
     let others = Vec::from_iter(others.filter(|(member, _)| !here.contains(member)).map(|it| it.1));

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Context, bail};
 use rbc_attest::{AttestError, Attester};
 use rbc_daemon::RunDir;
-use rbc_endorser::{MachineProof, PublicKey, SecretKey};
+use rbc_endorser::{Keeping, MachineProof, PublicKey, SecretKey};
 use rbc_nimble::{Evidence, Seat};
 use tokio::net::TcpListener;
 
@@ -37,13 +37,13 @@ pub async fn endorse(options: &EndorserOptions, locked: io::Result<()>) -> anyho
         tracing::warn!("{problem}");
     }
     let attester = policy.as_deref().map(policy::for_endorsers).transpose()?;
-    let machine = machine_key.as_deref().map(|file| open_machine_key(file, options)).transpose()?;
-    let evidence = Evidence::new(move |key| match (&attester, &machine) {
-        (Some(attester), _) => attest(attester, key).map(Some),
-        (None, Some((machine, is_exposed))) => {
-            Ok(Some(MachineProof::make(machine, key, *is_exposed)))
-        }
-        (None, None) => Ok(None),
+    let (machine, keeping) = match machine_key {
+        Some(file) => open_machine_key(file, options)?,
+        None => (SecretKey::from_seed(key_file::generate()?.0.expose()), Keeping::Memory),
+    };
+    let evidence = Evidence::new(move |key| match &attester {
+        Some(attester) => attest(attester, key).map(Some),
+        None => Ok(Some(MachineProof::make(&machine, key, keeping))),
     });
     rbc_daemon::raise_descriptor_limit();
     let signalled = rbc_daemon::stop_signal()?;
@@ -80,8 +80,10 @@ fn attest(attester: &Attester, key: PublicKey) -> Result<Vec<u8>, String> {
     Ok(evidence)
 }
 
-/// The key, and whether the host can read it.
-fn open_machine_key(file: &Path, options: &EndorserOptions) -> anyhow::Result<(SecretKey, bool)> {
+fn open_machine_key(
+    file: &Path,
+    options: &EndorserOptions,
+) -> anyhow::Result<(SecretKey, Keeping)> {
     key_file::check_file_name("--machine-key", file)?;
     let danger = exposure::of_secret(&absolute(file)?, "keep it on dm-crypt, or use attestation");
     if let Some(danger) = &danger {
@@ -97,7 +99,7 @@ fn open_machine_key(file: &Path, options: &EndorserOptions) -> anyhow::Result<(S
         usage(format!("the machine key {} {problem}; put the true one back, or remove it and run `rbc ledger replace`", file.display()))
     })?;
     tracing::info!("this machine's key is {}", hex::encode(key.public().0));
-    Ok((key, danger.is_some()))
+    Ok((key, if danger.is_some() { Keeping::Exposed } else { Keeping::Safe }))
 }
 
 /// It lasts until the file is closed.

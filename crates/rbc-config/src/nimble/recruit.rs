@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail};
 use futures::future::try_join_all;
 use rbc_attest::Attester;
-use rbc_endorser::{MAX_MEMBERS, MachineProof, SecretKey, Voucher, Warrant};
+use rbc_endorser::{Keeping, MAX_MEMBERS, MachineProof, SecretKey, Voucher, Warrant};
 use rbc_nimble::{Candidate, Network, Panel, Recruits};
 
 use crate::error::usage;
@@ -131,11 +131,23 @@ impl Recruiting {
             Some(attester) => Warrant::Policy(policy::to_warrant(&attester.policy)),
             None => Warrant::Machines {
                 keys: proofs.iter().map(|proof| proof.machine).collect(),
-                is_exposed: proofs.iter().any(|proof| proof.is_exposed),
+                is_exposed: proofs.iter().any(|proof| proof.keeping == Keeping::Exposed),
             },
         };
-        let Err(why) = warrant.admit(&members, &evidence, &policy::judge) else {
-            return Ok(Some(warrant));
+        let fleeting = proofs.iter().filter(|proof| proof.keeping == Keeping::Memory).count();
+        let why = match warrant.admit(&members, &evidence, &policy::judge) {
+            Ok(()) if fleeting == candidates.len() => {
+                "none has --machine-key or --policy".to_owned()
+            }
+            Ok(()) => {
+                if fleeting > 0 {
+                    (self.warn)(&format!(
+                        "{fleeting} endorser(s) without --machine-key will not come back by themselves"
+                    ));
+                }
+                return Ok(Some(warrant));
+            }
+            Err(why) => why,
         };
         let problem =
             format!("an endorser that restarts will not come back by itself, because {why}");

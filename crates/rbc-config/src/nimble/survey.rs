@@ -18,6 +18,8 @@ pub struct Survey {
     pub operator: String,
     /// `machine-keys` or `policy`, if endorsers that restart come back by themselves.
     pub rejoin_by: Option<&'static str>,
+    /// Whether any two majorities share two endorsers, so that one of those may lie.
+    pub survives_break_in: bool,
     /// Those that may have a seat.
     pub machine_keys: Vec<String>,
     #[serde(skip)]
@@ -59,6 +61,7 @@ impl Survey {
         Ok(Self {
             operator: hex::encode(charter.operator.0),
             rejoin_by,
+            survives_break_in: 2 * view.majority() >= view.members.len() + 2,
             machine_keys: machine_keys.iter().map(|key| hex::encode(key.0)).collect(),
             is_exposed,
             identity: hex::encode(charter.identity()),

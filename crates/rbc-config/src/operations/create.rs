@@ -221,7 +221,7 @@ fn render(volume: &NewVolume, files: &NewFiles, keys: &Keys) -> anyhow::Result<S
     text.extend(volume.ledger_files.absolute()?.settings()?.into_iter().map(|line| line + "\n"));
     if let BackendUrl::Bucket(url) = &volume.ledger.backend {
         text += "# Only the volume's key opens this. `rbc ledger credentials` prints a new one.\n";
-        text += &(Credentials::from_variables(url)?.seal(url, keys)? + "\n");
+        text += &(Credentials::setting(&Credentials::from_variables(url)?.seal(url, keys)?) + "\n");
     }
     if !volume.sector_size.is_block() {
         text +=

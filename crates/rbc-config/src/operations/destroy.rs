@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use anyhow::Context;
+use rbc_node::RegisterError;
 
 use super::stopped::require_stopped;
 use crate::access::Access;
@@ -15,15 +16,17 @@ use crate::places::installed_configurations;
 /// Goes on only if the operator will `confirm`. Returns where the volume's files are now.
 pub fn destroy(
     config: &Config,
+    force: bool,
     confirm: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<Vec<PathBuf>> {
     let (access, keys) = (Access::read(config)?, key::require(config)?.keys);
     let check = || {
         block_on(async {
-            let record = access.slot(keys.clone())?.record().await?;
-            match record.fate {
-                None => require_stopped(config, &keys, &record).await,
-                Some(_) => Ok(()),
+            let record = access.slot(keys.clone())?.record().await.context("nothing was destroyed. If the record is gone, or the name is in use again, only move this volume's files aside")?;
+            match RegisterError::of_fate(&record) {
+                None => require_stopped(config, &keys, &record, force).await,
+                Some(RegisterError::Destroyed) => Ok(()),
+                Some(error) => Err(error.into()),
             }
         })
     };

@@ -5,6 +5,7 @@ use std::fs;
 
 use anyhow::Context;
 use rbc_node::{MoveError, RegisterError};
+use rbc_recovery::{Fate, RECORD_VERSION};
 
 use super::stopped::require_stopped;
 use crate::access::{Access, LedgerFiles};
@@ -16,11 +17,13 @@ use crate::names::is_loopback;
 use crate::url::{BackendUrl, LedgerUrl};
 use crate::{exposure, key};
 
+const UNFINISHED: &str = "the move has not finished; mend this, and run the same command again";
+
 pub struct Destination {
     pub url: LedgerUrl,
     /// Without any, the configuration's hold there too.
     pub files: LedgerFiles,
-    /// Go on although the host can reach it.
+    /// Go on although the host can reach it, or a node is silent.
     pub force: bool,
 }
 
@@ -34,25 +37,31 @@ pub fn move_ledger(config: Config, to: &Destination) -> anyhow::Result<Vec<Strin
         ));
     }
     let mut lines = vec![format!("ledger = {}", toml::Value::from(url.to_string()))];
-    lines.extend(files.settings()?);
     let mut config = config.with_ledger(url, files);
+    lines.extend(config.ledger_files().settings()?);
     if let BackendUrl::Bucket(bucket) = &config.ledger.backend {
-        let opens = |sealed: &String| Credentials::open(sealed, bucket, &keys).is_ok();
-        match Credentials::from_variables(bucket) {
-            Ok(credentials) => {
-                lines.push(credentials.seal(bucket, &keys)?);
-                config.bucket_credentials = None;
-            }
-            Err(_) if config.bucket_credentials.as_ref().is_some_and(opens) => {}
-            Err(error) => return Err(error),
-        }
+        let kept = config
+            .bucket_credentials
+            .take()
+            .filter(|it| Credentials::open(it, bucket, &keys).is_ok());
+        let sealed = match Credentials::from_variables(bucket) {
+            Ok(credentials) => credentials.seal(bucket, &keys)?,
+            Err(error) => kept.ok_or(error)?,
+        };
+        lines.push(Credentials::setting(&sealed));
+        config.bucket_credentials = Some(sealed);
     }
     let new = Access::read(&config)?;
     block_on(async {
         let from = old.slot(keys.clone())?;
         let record = from.record().await.context("cannot read the present ledger. If it is gone for good, put the new URL into every configuration and run `rbc recover`")?;
         if record.fate.is_none() {
-            require_stopped(&config, &keys, &record).await?;
+            require_stopped(&config, &keys, &record, to.force).await?;
+            if record.version < RECORD_VERSION {
+                tracing::warn!(
+                    "rbc 0.1.0 cannot read a record that has moved, so upgrade every node before you start it"
+                );
+            }
             if let BackendUrl::File(folder) = &new.url.backend {
                 fs::create_dir_all(folder)
                     .with_context(|| format!("cannot create {}", folder.display()))?;
@@ -69,14 +78,22 @@ pub fn move_ledger(config: Config, to: &Destination) -> anyhow::Result<Vec<Strin
                 )));
             }
         }
-        match rbc_node::relocate(&from, &new.slot(keys.clone())?, &new.url.to_string()).await {
-            Ok(()) => Ok(lines),
-            Err(
-                MoveError::Source(RegisterError::Unproved(why))
-                | MoveError::Target(RegisterError::Unproved(why)),
-            ) => Err(CommandError::Unproved(format!("the move has not finished: {why}")).into()),
-            Err(error) => Err(error)
-                .context("the move has not finished; mend this, and run the same command again"),
+        let url = new.url.to_string();
+        let Err(error) = rbc_node::relocate(&from, &new.slot(keys.clone())?, &url).await else {
+            return Ok(lines);
+        };
+        let advice = match (&error, from.record().await.map(|record| record.fate)) {
+            (MoveError::Lost, _) => return Err(error.into()),
+            (_, Ok(Some(Fate::Sealed { to, .. }))) if to == url => UNFINISHED,
+            (MoveError::Source(RegisterError::Undecided(_)), _) | (_, Err(_)) => UNFINISHED,
+            (_, Ok(_)) => "nothing was changed",
+        };
+        match error {
+            MoveError::Source(RegisterError::Unproved(why))
+            | MoveError::Target(RegisterError::Unproved(why)) => {
+                Err(CommandError::Unproved(format!("{advice}: {why}")).into())
+            }
+            error => Err(error).context(advice),
         }
     })
 }

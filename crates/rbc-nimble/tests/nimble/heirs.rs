@@ -12,9 +12,9 @@ use aws_lc_rs::signature::Ed25519KeyPair;
 use borsh::BorshSerialize;
 use fastrand::Rng;
 use rbc_endorser::{
-    Charter, Endorser, Farewell, Judge, Label, Lineage, Link, MachineProof, Mandate, Nomination,
-    Nonce, Parting, Proof, PublicKey, SecretKey, Signature, State, Tail, Testimony, Ties, View,
-    Vote, Voucher, Warrant, hash,
+    Charter, Endorser, Farewell, Judge, Keeping, Label, Lineage, Link, MachineProof, Mandate,
+    Nomination, Nonce, Parting, Proof, PublicKey, SecretKey, Signature, State, Tail, Testimony,
+    Ties, View, Vote, Voucher, Warrant, hash,
 };
 use rbc_ledger::LedgerError;
 use rbc_nimble::{Client, Latest, Receipt, Service, Stored};
@@ -119,7 +119,7 @@ impl World {
                 true => Member::Forged(seed),
                 false => Member::True(Endorser::bootstrap(&seed).into()),
             };
-            let evidence = MachineProof::make(&machine(name), member.key(), false);
+            let evidence = MachineProof::make(&machine(name), member.key(), Keeping::Safe);
             (member, evidence)
         };
         machines.iter().map(start).unzip()

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use rbc_endorser::{Hash, MachineProof, PublicKey, SecretKey, Voucher, Warrant, hash};
+use rbc_endorser::{Hash, Keeping, MachineProof, PublicKey, SecretKey, Voucher, Warrant, hash};
 use rbc_ledger::{Backend, Ledger, LedgerError};
 use rbc_nimble::{
     Answer, Candidate, Client, Coordinator, Failure, Network, Recruits, Request, Salvage, Seat,
@@ -132,7 +132,7 @@ impl Network for Lab {
             self.seats.lock().entry(address.into()).or_default().handle(to, request.clone());
         match (answer, self.machines.lock().get(address)) {
             (Ok(Answer::Key(key, _)), Some(name)) => {
-                Ok(Answer::Key(key, Some(MachineProof::make(&machine(name), key, false))))
+                Ok(Answer::Key(key, Some(MachineProof::make(&machine(name), key, Keeping::Safe))))
             }
             (answer, _) => answer,
         }

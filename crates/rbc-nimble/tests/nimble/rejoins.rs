@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use rbc_endorser::Ties;
 use rbc_ledger::{Ledger, LedgerError};
-use rbc_nimble::Client;
+use rbc_nimble::{Client, Network, Request};
 
 use crate::block_on;
 use crate::lab::{FIRST, Lab, operator};
@@ -135,4 +135,30 @@ fn the_operator_signs_after_no_view_that_the_store_has_made_up() {
         let replaced = lab.coordinator().replace(&operator(), &lab.recruit(&FIRST).await).await;
         assert!(matches!(replaced, Err(LedgerError::Unproved(_))), "{replaced:?}");
     });
+}
+
+#[test]
+fn rivals_that_enlist_late_do_not_push_out_the_announced_heir() {
+    for contacts in 10..40 {
+        block_on(async {
+            let lab = Lab::start_with_machine_keys().await;
+            goes_on(&lab, &lab.client(), 0).await;
+            lab.restart("b");
+            // Each has read the roster before the announcement, and its own never arrives.
+            let rivals = Vec::from_iter((0..8).map(|_| lab.forked().dying_after(13)));
+            lab.dying_after(contacts).coordinator().rejoin().await.ok();
+            let next = lab.coordinator().roster().await.unwrap();
+            for rival in rivals {
+                rival.coordinator().rejoin().await.ok();
+            }
+            for (address, key) in
+                FIRST.into_iter().zip(next.next.iter().flat_map(|it| &it.mandate.view.members))
+            {
+                let is_there = lab.call(address, *key, &Request::Proof).await.is_ok();
+                assert!(is_there || !next.is_finalizing, "after {contacts} contacts");
+            }
+            lab.coordinator().rejoin().await.unwrap();
+            goes_on(&lab, &lab.client(), 1).await;
+        });
+    }
 }

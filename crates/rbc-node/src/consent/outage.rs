@@ -105,7 +105,7 @@ impl Outage {
         let disk = self.disks.iter().find(|disk| disk.node == chosen);
         let state = disk.and_then(|disk| disk.write_index.zip(disk.ballot)).unwrap_or_default();
         let mut text = match (self.blocks_at_stake, state) {
-            (Some(blocks), _) => format!("{blocks} damaged blocks of node {chosen} are given up"),
+            (Some(blocks), _) => format!("{blocks} damaged blocks of node {chosen} are at stake"),
             (None, (index, ballot)) => format!(
                 "the volume reopens from node {chosen}; all after write {index} of ballot {ballot} is at stake"
             ),
