@@ -126,7 +126,8 @@ fn a_disk_that_comes_back_older_is_named_and_an_honest_one_is_not() {
         (cluster.events("rollback-detected").len() == found + 2).then_some(())
     });
     cluster.stop("b");
-    cluster.consent("a");
+    cluster.state("a", "waiting");
+    cluster.accept("a", "");
     cluster.serve("b");
     assert_eq!(cluster.protected("a")["rollbacks_detected"], found + 2);
     assert_eq!(cluster.events("rollback-repaired").len(), found);

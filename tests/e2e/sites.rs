@@ -127,7 +127,7 @@ fn a_destroyed_volume_frees_its_name_and_keeps_its_key() {
 /// In a mount namespace, whose `/etc/rbc` is the cluster's folder.
 fn a_name_stands_for_its_configuration() {
     let cluster = Cluster::start(Spec { nodes: &["a"], ..Spec::default() });
-    let node = format!("--node=a={}", cluster.addresses["a"]);
+    let node = format!("--node=a={}", cluster.addresses["a"].replace(":7400", ":7401"));
     cluster.rbc("a", &["init", "other", "--config=other.toml", "--ledger=file:ledger", &node]).ok();
     let run = |line: &str| {
         let mut command = std::process::Command::new("unshare");

@@ -17,8 +17,8 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::de::DeTable;
 
-use crate::access::LedgerFiles;
 use crate::error::usage;
+use crate::ledger_files::LedgerFiles;
 use crate::memory::auto_cache_bytes;
 use crate::names::{check_distinct, parse_address, parse_name, same_name};
 use crate::places::{installed_configurations, only_configuration, searched_in_words};

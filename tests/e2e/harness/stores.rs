@@ -9,10 +9,10 @@ use object_store::ObjectStore;
 use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::prefix::PrefixStore;
-use rbc_ledger::BucketLedger;
+use rbc_ledger::{BucketLedger, Ledger, LedgerError};
 
 use super::repo::Background;
-use super::{Need, Ran, eventually, own_address};
+use super::{Need, Ran, block_on, eventually, own_address};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Provider {
@@ -132,27 +132,18 @@ impl Store {
         let endpoint = provider.endpoint(&address);
         if provider == Provider::Azure {
             Ran::of(Command::new("node").args(["-e", MAKE_CONTAINER, &endpoint, AZURE_KEY])).ok();
-        }
-        // The first object takes SeaweedFS a while.
-        for path in ["backups", "backups/first"].iter().filter(|_| provider == Provider::S3) {
+        } else {
             let mut curl = Command::new("curl");
-            curl.args([
-                "-sf",
-                "--noproxy",
-                "*",
-                "-X",
-                "PUT",
-                "--aws-sigv4",
-                "aws:amz:us-east-1:s3",
-            ]);
-            curl.args([
-                "--user",
-                &credentials.map(|it| it.1).join(":"),
-                &format!("{endpoint}/{path}"),
-            ]);
-            curl.args(path.contains('/').then_some("-dfirst"));
+            curl.args("-sf --noproxy * -X PUT --aws-sigv4 aws:amz:us-east-1:s3".split(' '));
+            curl.args(["--user", &credentials.map(|it| it.1).join(":")]);
+            curl.arg(format!("{endpoint}/backups"));
             eventually("there is a bucket", || {
                 curl.output().unwrap().status.success().then_some(())
+            });
+            // The first object takes SeaweedFS a while.
+            eventually("the bucket takes an object", || {
+                let made = block_on(provider.ledger(&address, "first").create("v", b"first"));
+                (!matches!(made, Err(LedgerError::Unavailable(_)))).then_some(())
             });
         }
         Self { provider, address, _server, folder }

@@ -11,10 +11,11 @@ use rbc_nimble::{Coordinator, Salvage, found};
 use super::heights::Heights;
 use super::recruit::Recruiting;
 use super::survey::Survey;
-use crate::access::{Access, LedgerFiles, Wiring};
+use crate::access::{Access, Wiring};
 use crate::config::Config;
 use crate::error::usage;
 use crate::key;
+use crate::ledger_files::LedgerFiles;
 use crate::url::{BackendUrl, LedgerUrl};
 
 /// One that exists. Use it inside a tokio runtime.

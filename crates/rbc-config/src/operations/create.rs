@@ -13,12 +13,13 @@ use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options};
 use rbc_types::{SectorSize, VolumeId};
 
-use crate::access::{Access, LedgerFiles};
+use crate::access::Access;
 use crate::blocking::block_on;
 use crate::bucket::credentials::Credentials;
 use crate::config::Config;
 use crate::created::Created;
 use crate::error::usage;
+use crate::ledger_files::LedgerFiles;
 use crate::names::{check_distinct, is_loopback};
 use crate::url::{BackendUrl, LedgerUrl};
 use crate::{exposure, key, key_file, places};

@@ -8,11 +8,12 @@ use rbc_node::{MoveError, RegisterError};
 use rbc_recovery::{Fate, RECORD_VERSION};
 
 use super::stopped::require_stopped;
-use crate::access::{Access, LedgerFiles};
+use crate::access::Access;
 use crate::blocking::block_on;
 use crate::bucket::credentials::Credentials;
 use crate::config::Config;
 use crate::error::{CommandError, usage};
+use crate::ledger_files::LedgerFiles;
 use crate::names::is_loopback;
 use crate::url::{BackendUrl, LedgerUrl};
 use crate::{exposure, key};
