@@ -27,19 +27,18 @@ pub(crate) fn add(suite: &mut Suite) {
     );
 }
 
-/// A process group that ends when this is dropped.
-struct Running(Child);
+/// A process group that ends, by that signal, when this is dropped.
+struct Running(Child, Signal);
 
 impl Running {
     fn start(command: &mut Command) -> Self {
-        Self(command.process_group(0).stderr(Stdio::null()).spawn().unwrap())
+        Self(command.process_group(0).stderr(Stdio::null()).spawn().unwrap(), Signal::KILL)
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // On SIGQUIT, PostgreSQL ends its children and itself without writing anything.
-        kill_process_group(Pid::from_child(&self.0), Signal::QUIT).ok();
+        kill_process_group(Pid::from_child(&self.0), self.1).ok();
         self.0.wait().unwrap();
     }
 }
@@ -196,8 +195,11 @@ impl Database for Postgres {
     fn start(&self, cycle: u64) -> Vec<Running> {
         let settings =
             "--listen_addresses= --max_wal_size=64MB --min_wal_size=32MB --shared_buffers=4MB";
-        let server =
+        let mut server =
             Running::start(self.command(&format!("postgres {settings} -k")).arg(&self.sockets));
+        // On this, it ends its children and itself without writing anything. A program with no
+        // handler would ignore it, as whatever a script has started in the background does.
+        server.1 = Signal::QUIT;
         eventually("PostgreSQL is up", || {
             self.command("pg_isready -q").status().unwrap().success().then_some(())
         });
