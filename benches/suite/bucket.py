@@ -19,7 +19,8 @@ CREDENTIALS = {"AWS_ACCESS_KEY_ID": "bench", "AWS_SECRET_ACCESS_KEY": "bench"}
 def bucket(rig: Rig) -> str:
     if not shutil.which("weed"):
         raise Skipped("SeaweedFS is not on the path")
-    os.environ.update(CREDENTIALS)
+    # Writers wait while a new server makes its first volumes.
+    os.environ.update(CREDENTIALS, WEED_MASTER_VOLUME_GROWTH_COPY_1="1")
     host = rig.address()
     rig.spawn(
         "weed", "-logtostderr", "server", "-s3", "-master.telemetry=false", f"-ip={host}",

@@ -15,7 +15,7 @@ use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use rbc_types::{Mutex, root_cause};
 use tokio::time::{Instant, sleep};
 
-use crate::{Backend, Ledger, LedgerError, Line, MAX_STORED_BYTES};
+use crate::{Backend, LONGEST_PATIENCE, Ledger, LedgerError, Line, MAX_STORED_BYTES};
 
 const MAGIC: &[u8] = b"rbc ledger\n";
 const VERSION: u8 = 1;
@@ -92,11 +92,12 @@ impl BucketLedger {
         label: &str,
         bytes: Vec<u8>,
         mode: PutMode,
+        at_least: Duration,
     ) -> Result<Option<UpdateVersion>, LedgerError> {
         let put = |store: Arc<dyn ObjectStore>| async move {
             store.put_opts(&label.into(), bytes.into(), mode.into()).await
         };
-        match self.call(Duration::ZERO, put).await? {
+        match self.call(at_least, put).await? {
             Ok(written) => Ok(Some(written.into())),
             Err(Error::Precondition { .. } | Error::AlreadyExists { .. }) => Ok(None),
             Err(error) => Err(unavailable(&error)),
@@ -117,7 +118,7 @@ impl BucketLedger {
         let token = random()?;
         let bytes = [MAGIC, &[VERSION], &index.to_le_bytes(), &token, entry].concat();
         let mode = old.map_or(PutMode::Create, |old| PutMode::Update(old.version.clone()));
-        if let Some(version) = self.put(label, bytes, mode).await? {
+        if let Some(version) = self.put(label, bytes, mode, Duration::ZERO).await? {
             self.remember(label, Object { index, token, entry: entry.to_vec(), version });
             return Ok(());
         }
@@ -159,7 +160,8 @@ impl BucketLedger {
     }
 
     async fn stage_races(&self, label: &str) -> Result<(), LedgerError> {
-        let put = async |mode| self.put(label, random()?.to_vec(), mode).await;
+        // The connections are new, and a store may make the rivals queue.
+        let put = async |mode| self.put(label, random()?.to_vec(), mode, LONGEST_PATIENCE).await;
         let mut mode = PutMode::Create;
         for what in ["create an object", "replace one version of an object"] {
             let race = || join_all((0..RIVALS).map(|_| put(mode.clone())));
@@ -240,7 +242,7 @@ impl Ledger for BucketLedger {
         if self.tried.lock().is_some_and(|at| at.elapsed() < TRIAL_LIFETIME) {
             return Ok(());
         }
-        let create = || self.put(TRIAL, Vec::new(), PutMode::Create);
+        let create = || self.put(TRIAL, Vec::new(), PutMode::Create, Duration::ZERO);
         if create().await?.is_some() && create().await?.is_some() {
             return Err(careless("an object could be created twice"));
         }

@@ -3,13 +3,14 @@
 use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use object_store::ObjectStore;
 use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::prefix::PrefixStore;
-use rbc_ledger::{BucketLedger, Ledger, LedgerError};
+use rbc_ledger::{Backend, BucketLedger};
 
 use super::repo::Background;
 use super::{Need, Ran, block_on, eventually, own_address};
@@ -26,10 +27,13 @@ pub(crate) struct Store {
     pub(crate) provider: Provider,
     /// For plain HTTP.
     pub(crate) address: String,
+    port: u16,
     _server: Background,
     folder: tempfile::TempDir,
 }
 
+const WEED_PORTS: [&str; 5] =
+    ["s3.port", "s3.port.https", "master.port", "volume.port", "filer.port"];
 const AZURE_KEY: &str = "c2VjcmV0";
 
 /// `object_store` makes no containers.
@@ -109,7 +113,7 @@ impl Store {
             let own = rcgen::generate_simple_self_signed([ip.clone()]).unwrap();
             std::fs::write(folder.path().join("ca.pem"), own.cert.pem()).unwrap();
             std::fs::write(folder.path().join("tls.key"), own.signing_key.serialize_pem()).unwrap();
-            (command, port) = (Command::new("weed"), 8333);
+            (command, port) = (Command::new("weed"), own_ports());
             command.args([
                 "-logtostderr",
                 "server",
@@ -119,8 +123,9 @@ impl Store {
             ]);
             command.args([format!("-ip={ip}"), format!("-ip.bind={ip}"), "-dir=.".into()]);
             command.args(["-master.volumeSizeLimitMB=64", "-master.raftHashicorp"]);
-            command.args(["-s3.port.https=8443", "-s3.cert.file=ca.pem", "-s3.key.file=tls.key"]);
-            command.envs(credentials);
+            command.args(["-s3.cert.file=ca.pem", "-s3.key.file=tls.key"]);
+            command.args(WEED_PORTS.iter().zip(port..).map(|(it, port)| format!("-{it}={port}")));
+            command.envs(credentials).env("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1");
         } else {
             (command, port) = (Command::new("azurite-blob"), 10000);
             command.args(["--disableTelemetry", "--skipApiVersionCheck", "--blobHost", &ip]);
@@ -140,13 +145,12 @@ impl Store {
             eventually("there is a bucket", || {
                 curl.output().unwrap().status.success().then_some(())
             });
-            // The first object takes SeaweedFS a while.
-            eventually("the bucket takes an object", || {
-                let made = block_on(provider.ledger(&address, "first").create("v", b"first"));
-                (!matches!(made, Err(LedgerError::Unavailable(_)))).then_some(())
+            // A new SeaweedFS may hold back writers for some seconds, while it makes its volumes.
+            eventually("the bucket takes rival writes", || {
+                block_on(provider.ledger(&address, "first").try_conditions()).ok()
             });
         }
-        Self { provider, address, _server, folder }
+        Self { provider, address, port, _server, folder }
     }
 
     pub(crate) fn url(&self, prefix: &str) -> String {
@@ -155,9 +159,28 @@ impl Store {
 
     /// SeaweedFS's URL over TLS, and the certificate to trust there.
     pub(crate) fn secure(&self, prefix: &str) -> (String, PathBuf) {
-        (
-            self.url(prefix).replace("http:", "https:").replace(":8333", ":8443"),
-            self.folder.path().join("ca.pem"),
-        )
+        let [plain, secure] = [self.port, self.port + 1].map(|port| format!(":{port}"));
+        let url = self.url(prefix).replace("http:", "https:").replace(&plain, &secure);
+        (url, self.folder.path().join("ca.pem"))
     }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        for port in (self.port..).take(WEED_PORTS.len()).filter(|_| self.provider == Provider::S3) {
+            for part in ["s3", "master", "volume", "filer"] {
+                for name in [format!("{port}"), format!("grpc-{}", port + 10_000)] {
+                    std::fs::remove_file(format!("/tmp/seaweedfs-{part}-{name}.sock")).ok();
+                }
+            }
+        }
+    }
+}
+
+/// SeaweedFS's parts meet at sockets in /tmp that are named by port alone, so two servers need
+/// different ports even at different addresses. Returns the first of them.
+fn own_ports() -> u16 {
+    static STARTED: AtomicU32 = AtomicU32::new(0);
+    let slot = (std::process::id() * 16 + STARTED.fetch_add(1, Ordering::Relaxed)) % 1600;
+    11_000 + slot as u16 * WEED_PORTS.len() as u16
 }
