@@ -234,7 +234,7 @@ fn a_lost_page_whose_blocks_were_all_written_again_needs_no_consent() {
 #[test]
 fn a_member_that_refuses_to_join_audits_the_source() {
     reaches("late-audit-finds-a-flaw", || {
-        assert_eq!(run_seed(6194).err().map(|it| it.to_string()), None)
+        assert_eq!(run_seed(849).err().map(|it| it.to_string()), None)
     });
 }
 
