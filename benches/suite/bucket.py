@@ -19,17 +19,15 @@ CREDENTIALS = {"AWS_ACCESS_KEY_ID": "bench", "AWS_SECRET_ACCESS_KEY": "bench"}
 def bucket(rig: Rig) -> str:
     if not shutil.which("weed"):
         raise Skipped("SeaweedFS is not on the path")
-    # Writers wait while a new server makes its first volumes.
-    os.environ.update(CREDENTIALS, WEED_MASTER_VOLUME_GROWTH_COPY_1="1")
+    os.environ.update(CREDENTIALS)
     host = rig.address()
     rig.spawn(
         "weed", "-logtostderr", "server", "-s3", "-master.telemetry=false", f"-ip={host}",
         f"-ip.bind={host}", f"-dir={rig.folder}", "-master.volumeSizeLimitMB=64",
         "-volume.max=16", "-master.raftHashicorp",
     )  # fmt: skip
-    create = ["curl", "-sf", "--noproxy", "*", "-X", "PUT", "--aws-sigv4", "aws:amz:us-east-1:s3"]
-    create += ["--user", ":".join(CREDENTIALS.values()), f"http://{host}:{PORT}/ledgers"]
-    wait_until("there is a bucket", lambda: subprocess.run(create, check=False).returncode == 0)
+    wait_until("there is a bucket", lambda: _put(host, "ledgers"))
+    wait_until("the server has warmed up", lambda: _put(host, "ledgers/first", "-d", "first"))
     link.relay(rig, (host, PORT + 1), (host, PORT), ONE_WAY_DELAY)
     ledgers = {
         "A folder": None,
@@ -46,3 +44,15 @@ def bucket(rig: Rig) -> str:
     for name, results in compete(rig, exports, fio.FLUSH).items():
         table.add(name, whole(rates(results)))
     return str(table)
+
+
+def _put(host: str, path: str, *options: str) -> bool:
+    curl = ["curl", "-sf", "--noproxy", "*", "-X", "PUT", "--aws-sigv4", "aws:amz:us-east-1:s3"]
+    curl += [
+        "--user",
+        ":".join(CREDENTIALS.values()),
+        "-H",
+        "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+    ]
+    curl += [*options, f"http://{host}:{PORT}/{path}"]
+    return subprocess.run(curl, check=False).returncode == 0

@@ -30,14 +30,11 @@ pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
     }
     let creations = join_all((0..4).map(|nth| {
         let ledger = connect();
-        async move { ledger.create("v", &[nth]).await }
+        async move { wins(&*ledger, &[nth], 1).await }
     }))
     .await;
-    assert_eq!(
-        creations.iter().filter(|created| **created == Err(LedgerError::Conflict)).count(),
-        3
-    );
-    let winner = creations.iter().position(Result::is_ok).unwrap() as u8;
+    assert_eq!(creations.iter().filter(|won| **won).count(), 1);
+    let winner = creations.iter().position(|won| *won).unwrap() as u8;
     for index in [0, 1, 3, u64::MAX] {
         assert_eq!(ledger.append("v", b"misplaced", index).await, Err(LedgerError::Conflict));
     }
@@ -54,10 +51,7 @@ pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
         while won < 25 {
             let (index, mut entry) = ledger.read_latest("v", NONCE).await.unwrap();
             entry.push(nth);
-            match ledger.append("v", &entry, index + 1).await {
-                Ok(()) => won += 1,
-                Err(error) => assert_eq!(error, LedgerError::Conflict),
-            }
+            won += u8::from(wins(&*ledger, &entry, index + 1).await);
             assert!(ledger.read_latest("v", NONCE).await.unwrap().0 > index);
         }
     };
@@ -67,6 +61,29 @@ pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
         (index, [0, 1, 2, 3].map(|nth| entry[1..].iter().filter(|byte| **byte == nth).count())),
         (101, [25; 4])
     );
+}
+
+/// Races for one index of "v", whose entries each extend the one before.
+///
+/// SeaweedFS makes rivals queue for whole seconds, so a call may end with no answer. Only then does
+/// a read decide who has won (R8).
+async fn wins(ledger: &dyn Ledger, entry: &[u8], index: u64) -> bool {
+    let mut unknown = false;
+    loop {
+        let outcome = match index {
+            1 => ledger.create("v", entry).await,
+            _ => ledger.append("v", entry, index).await,
+        };
+        match outcome {
+            Ok(()) => return true,
+            Err(LedgerError::Conflict) if unknown => {
+                return ledger.read_latest("v", NONCE).await.unwrap().1.starts_with(entry);
+            }
+            Err(LedgerError::Conflict) => return false,
+            Err(LedgerError::Unavailable(_)) => unknown = true,
+            Err(error) => panic!("entry {index}: {error}"),
+        }
+    }
 }
 
 /// A store can be emptied or restored, and then gives an index out again.

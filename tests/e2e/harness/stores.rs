@@ -125,7 +125,7 @@ impl Store {
             command.args(["-master.volumeSizeLimitMB=64", "-master.raftHashicorp"]);
             command.args(["-s3.cert.file=ca.pem", "-s3.key.file=tls.key"]);
             command.args(WEED_PORTS.iter().zip(port..).map(|(it, port)| format!("-{it}={port}")));
-            command.envs(credentials).env("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1");
+            command.envs(credentials);
         } else {
             (command, port) = (Command::new("azurite-blob"), 10000);
             command.args(["--disableTelemetry", "--skipApiVersionCheck", "--blobHost", &ip]);
@@ -145,7 +145,7 @@ impl Store {
             eventually("there is a bucket", || {
                 curl.output().unwrap().status.success().then_some(())
             });
-            // A new SeaweedFS may hold back writers for some seconds, while it makes its volumes.
+            // A new SeaweedFS holds back writers for some seconds, while it warms up.
             eventually("the bucket takes rival writes", || {
                 block_on(provider.ledger(&address, "first").try_conditions()).ok()
             });
