@@ -75,7 +75,12 @@ pub(crate) fn check(cx: Arc<Context>) -> impl Future<Output = ()> {
     let record = cx.register.record();
     async move {
         let Some(found) = found else { return };
-        if let Some(left) = find_later(&cx, &record, found).await {
+        // A ballot's copy takes unflushed writes away, and the process may end before the opening batch.
+        let copied = Held { ballot: cx.store.copied_for().await, index: WriteIndex(0) };
+        if copied > found {
+            tracing::trace!(mark = "starts-between-copy-and-opening");
+        }
+        if let Some(left) = find_later(&cx, &record, found.max(copied)).await {
             report(&cx, &record, found, left).await;
         }
     }

@@ -238,6 +238,16 @@ fn a_member_that_refuses_to_join_audits_the_source() {
     });
 }
 
+/// The old primary loses its unflushed writes to a ballot's copy, and stops before it has joined.
+#[test]
+fn a_disk_that_a_ballot_has_taken_back_raises_no_alarm() {
+    for seed in [15_832, 16_393] {
+        reaches("starts-between-copy-and-opening", || {
+            assert_eq!(run_seed(seed).err().map(|it| it.to_string()), None)
+        });
+    }
+}
+
 #[test]
 fn snapshots_are_exact_although_writes_overtake_them_and_a_prune_runs_beside_them() {
     let round: Round = &[(2500, Takeover, B), (2500, Takeover, A), (2500, Resume, A)];

@@ -4,7 +4,7 @@ use std::io;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use rbc_crypto::Keys;
-use rbc_types::{BLOCK, Blocks, Buffer, Disk, Durability, Runtime, Standing, VolumeId};
+use rbc_types::{BLOCK, Ballot, Blocks, Buffer, Disk, Durability, Runtime, Standing, VolumeId};
 
 use crate::journal_record::{Cursor, JOURNAL_LIMITS, addresses, begins_a_record};
 use crate::layout::split;
@@ -71,6 +71,7 @@ pub(crate) async fn format(
         root: ZERO,
         syncing: false,
         marks: Vec::new(),
+        copied_for: Ballot(0),
     };
     superblock.write(disk, keys, disk.blocks()?, &mut disk.blocks()?.saturating_sub(1)).await?;
     // In a sparse file or a thin volume, a first write allocates. Pay for that now, not in flushes.

@@ -5,7 +5,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use rbc_crypto::{Cipher, Leaf};
 use rbc_types::{
-    BLOCK, Blocks, Buffer, Digest, Mutex, Reach, Standing, WriteIndex, overlap, run_there,
+    BLOCK, Ballot, Blocks, Buffer, Digest, Mutex, Reach, Standing, WriteIndex, overlap, run_there,
 };
 
 use crate::checkpoint::{complete, settle};
@@ -41,15 +41,22 @@ struct Pass {
 }
 
 /// Claims the position `reach`, once a comparison has left the tree with this `root`.
-pub(crate) async fn adopt(core: &Core, root: Digest, reach: Reach) -> Result<(), StoreError> {
+pub(crate) async fn adopt(
+    core: &Core,
+    root: Digest,
+    reach: Reach,
+    ballot: Ballot,
+) -> Result<(), StoreError> {
     let writer = core.tree().writer().await;
     if core.root().hash != root {
         return Err(StoreError::Source("the roots still differ".into()));
     }
     let standing = Standing::at(reach);
     let cursor = core.lock().journal().head().relink(core.runtime());
-    complete(core, &writer, root, standing, cursor, |superblock| superblock.syncing = false)
-        .await?;
+    complete(core, &writer, root, standing, cursor, |superblock| {
+        (superblock.syncing, superblock.copied_for) = (false, ballot);
+    })
+    .await?;
     let mut state = core.lock();
     state.end_syncing(standing, cursor);
     core.tree().absent(std::mem::take);

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use rbc_crypto::{Batch, Cipher, Extent, Keys, Leaf};
 use rbc_types::{
-    Blocks, Digest, Disk, FinalMark, Offer, Plaintext, Position, Reach, Runtime, Standing,
+    Ballot, Blocks, Digest, Disk, FinalMark, Offer, Plaintext, Position, Reach, Runtime, Standing,
     Throttle, WriteIndex,
 };
 
@@ -287,16 +287,23 @@ impl Store {
         audit::written_end(&self.core).await
     }
 
-    /// Becomes the copy that `source` has at `reach`, whose tree has this `root`.
+    /// Becomes the copy that `source` has at `reach`, whose tree has this `root`, for `ballot` to
+    /// open from.
     pub async fn copy_exactly(
         &self,
         source: &dyn Source,
         size: u64,
         root: Digest,
         reach: Reach,
+        ballot: Ballot,
     ) -> Result<(), StoreError> {
         copy::compare(&self.core, source, size, root, false).await?;
-        copy::adopt(&self.core, root, reach).await
+        copy::adopt(&self.core, root, reach, ballot).await
+    }
+
+    /// The ballot of the last [`Store::copy_exactly`] on this disk, or 0.
+    pub async fn copied_for(&self) -> Ballot {
+        self.core.superblock().await.copied_for
     }
 
     /// Gets close to a `source` that is still taking writes, and claims no position afterwards.

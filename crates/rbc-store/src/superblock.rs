@@ -27,9 +27,21 @@ pub(crate) struct Superblock {
     /// A tree comparison has begun to overwrite this disk, so `standing` means nothing (R11).
     pub(crate) syncing: bool,
     pub(crate) marks: Vec<FinalMark>,
+    /// The ballot for which a tree comparison last gave this disk a position. No promise rests on
+    /// it, so it lies in what rbc 0.1 writes as zeros and does not read.
+    pub(crate) copied_for: Ballot,
 }
 
-codec!(Superblock { generation, journal_blocks, cursor, standing, root, syncing, marks });
+codec!(Superblock {
+    generation,
+    journal_blocks,
+    cursor,
+    standing,
+    root,
+    syncing,
+    marks,
+    copied_for
+});
 
 /// The ballot of the disk's checkpoint, if it has an authentic one of this volume.
 pub async fn checkpointed_ballot(disk: &dyn Disk, keys: &Keys) -> io::Result<Option<Ballot>> {

@@ -78,7 +78,7 @@ impl Joiner {
             Some(Way::Verify(root) | Way::Copy(root)) => {
                 let supplier = Supplier::new(&self, ballot, &request.source);
                 self.begin_copy(&job, &supplier, request.active.as_ref(), size, root).await?;
-                store.copy_exactly(&supplier, size, root, parent).await?;
+                store.copy_exactly(&supplier, size, root, parent, ballot).await?;
                 tracing::debug!(step = "copied");
             }
         }

@@ -191,8 +191,10 @@ fn a_half_overwritten_disk_claims_no_position_after_a_restart() {
     simulate(async {
         let disk = blank_disk();
         let driver = Driver::start(&disk, 1, WriteIndex(0)).await;
-        let copied =
-            driver.store.copy_exactly(&Away, SIZE, Digest([1; 32]), Default::default()).await;
+        let copied = driver
+            .store
+            .copy_exactly(&Away, SIZE, Digest([1; 32]), Default::default(), Default::default())
+            .await;
         assert_eq!(copied, Err(StoreError::Source("gone".into())));
         driver.process.kill();
         disk.cut_power(&mut Rng::with_seed(0));

@@ -170,7 +170,11 @@ fn a_tree_comparison_copies_only_what_differs_and_a_scrub_repairs_from_the_other
 
         let target = Driver::open(&other_disk, 2).await;
         let other = Arc::new(Other(source.store.clone()));
-        target.store.copy_exactly(&*other, SIZE, root, source.store.standing().head).await.unwrap();
+        target
+            .store
+            .copy_exactly(&*other, SIZE, root, source.store.standing().head, Default::default())
+            .await
+            .unwrap();
         assert_eq!(target.store.health().copied_blocks, 5);
 
         other_disk.restore(BTreeMap::new());

@@ -53,7 +53,10 @@ async fn catch_up(size: u64, blocks: &[u64], moving: bool) -> (u64, u32) {
     target.audit(&far, size, root).await.unwrap();
     match moving {
         true => target.copy_roughly(&far, size, root).await.unwrap(),
-        false => target.copy_exactly(&far, size, root, source.store.standing().head).await.unwrap(),
+        false => target
+            .copy_exactly(&far, size, root, source.store.standing().head, Default::default())
+            .await
+            .unwrap(),
     }
     assert_eq!(target.health().copied_blocks, blocks.len() as u64);
     assert_eq!(target.last_checkpoint().1, root);

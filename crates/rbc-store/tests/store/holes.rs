@@ -56,7 +56,11 @@ fn a_copy_frees_what_was_discarded_while_it_was_away() {
         // Between two rounds, one of them is written again.
         source.write(120..121, 2);
         let root = source.checkpoint().await;
-        target.store.copy_exactly(&other, SIZE, root, source.store.standing().head).await.unwrap();
+        target
+            .store
+            .copy_exactly(&other, SIZE, root, source.store.standing().head, Default::default())
+            .await
+            .unwrap();
         sleep(A_WHILE).await;
         assert_eq!(allocated(&other_disk), [0, 1, 120]);
         assert_eq!(target.read(120).await, Ok(2));
