@@ -19,7 +19,7 @@ use crate::world::{LEDGER_NAME, World};
 const SITES: Site = 3;
 
 impl World {
-    /// Leaves every node stopped, and the record at another site.
+    /// Leaves every node stopped, and the record at another site unless that has a later one.
     pub(crate) async fn move_ledger(&mut self) -> Result<Harm, MoveError> {
         let (mut harm, from) = (Harm::begin(self), self.ledger.home());
         harm.struck.extend(self.machines.iter().map(|machine| machine.name.clone()));
@@ -46,9 +46,23 @@ impl World {
             Some(Fate::Sealed { to, .. }) => to.parse().expect("a site's URL is its number"),
             _ => other(self),
         };
-        self.mover(&process, from, to).await?;
-        assert_eq!(self.ledger.home(), to, "a move has ended without a live record");
+        let home = match self.mover(&process, from, to).await {
+            Err(MoveError::Taken) if self.has_a_later_record(&process, from, to).await => from,
+            moved => moved.map(|()| to)?,
+        };
+        assert_eq!(self.ledger.home(), home, "a move has ended without a live record");
         Ok(harm)
+    }
+
+    /// A founding over blank disks counts its ballots anew, so an earlier home can have higher ones.
+    /// That looks like a ledger that was rolled back, and the move must refuse before it seals anything.
+    async fn has_a_later_record(&self, process: &Arc<SimRuntime>, from: Site, to: Site) -> bool {
+        let [here, there] = [from, to].map(|site| self.site(process, site));
+        let (Ok(here), Ok(there)) = (here.record().await, there.record().await) else {
+            return false;
+        };
+        tracing::trace!(mark = "move-meets-a-later-record");
+        here.fate.is_none() && there.highest_ballot() > here.highest_ballot()
     }
 
     async fn stop_all(&mut self) {

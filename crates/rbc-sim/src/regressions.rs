@@ -249,6 +249,13 @@ fn a_disk_that_a_ballot_has_taken_back_raises_no_alarm() {
 }
 
 #[test]
+fn a_move_leaves_a_later_record_of_the_volume_alone() {
+    reaches("move-meets-a-later-record", || {
+        assert_eq!(run_seed(41_694).err().map(|it| it.to_string()), None)
+    });
+}
+
+#[test]
 fn snapshots_are_exact_although_writes_overtake_them_and_a_prune_runs_beside_them() {
     let round: Round = &[(2500, Takeover, B), (2500, Takeover, A), (2500, Resume, A)];
     for mark in [
