@@ -248,6 +248,14 @@ fn a_disk_that_a_ballot_has_taken_back_raises_no_alarm() {
     }
 }
 
+/// The primary crashes during a catch-up, whose target then asks the next process to verify blocks.
+#[test]
+fn a_late_audit_puts_no_old_block_over_a_flushed_one() {
+    reaches("audit-comes-before-the-replay", || {
+        assert_eq!(run_seed(43_287).err().map(|it| it.to_string()), None)
+    });
+}
+
 #[test]
 fn a_move_leaves_a_later_record_of_the_volume_alone() {
     reaches("move-meets-a-later-record", || {

@@ -18,7 +18,7 @@ use crate::scheduler::Class;
 use crate::signals::Wake;
 use crate::spill::Spill;
 use crate::state::State;
-use crate::tree::{Root, Stake};
+use crate::tree::Root;
 use crate::{PageId, StoreError};
 
 /// The waits before asking the other nodes again. They may be a little behind or ahead.
@@ -312,7 +312,7 @@ async fn mend(
             && state.write_back().buffered(&(*block..block + 1)).is_empty()
             && !state.damage().is_repaired_since(repairs, *block)
     });
-    if writable && !fetched.is_empty() && state.stake() != Stake::Overwritten {
+    if writable && !fetched.is_empty() && state.has_current_leaves() {
         core.integrity().note(fetched.len(), format_args!("block {}", fetched[0].0), true);
         state.repair(fetched.into_iter().map(|(block, _, sealed)| (block, sealed)).collect());
     }

@@ -23,6 +23,11 @@ pub(crate) async fn blocks(core: &Core, runs: &[Blocks]) -> Result<Bytes, StoreE
 
 pub(crate) async fn verify(core: &Core, runs: &[Blocks]) -> Result<bool, StoreError> {
     check_runs(core, runs)?;
+    // The asker may have been sent by an earlier process.
+    if !core.look().has_current_leaves() {
+        tracing::trace!(mark = "audit-comes-before-the-replay");
+        return Err(StoreError::Recovering);
+    }
     let reads = runs.iter().map(|run| read_around_damage(core, Class::Peer, run.clone()));
     let damaged = futures::future::join_all(reads).await.into_iter().flat_map(|read| read.1);
     Ok(core.lock().damage_mut().contest(damaged.flat_map(|damage| damage.blocks)))

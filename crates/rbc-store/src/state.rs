@@ -226,6 +226,12 @@ impl State {
         (self.linked && !self.syncing).then(|| self.leaves.root()).ok_or(StoreError::Recovering)
     }
 
+    /// Whether the leaves say what this copy holds. Before a replay they are the checkpoint's, against
+    /// which every later write looks like damage, and an older block like its repair.
+    pub(crate) fn has_current_leaves(&self) -> bool {
+        self.replay.is_none() && !self.syncing
+    }
+
     pub(crate) fn offer(&self) -> Option<Offer> {
         let held = self.replay().map_or(self.standing.head.position.index, Replay::held);
         (!self.syncing && self.failure.is_none()).then_some(Offer { standing: self.standing, held })

@@ -73,6 +73,22 @@ fn an_older_version_is_not_put_over_a_flushed_block_that_was_misread() {
 }
 
 #[test]
+fn nothing_is_repaired_to_the_checkpoint_before_the_replay() {
+    simulate(async {
+        let [_, older, newer] = torn_block(false).await;
+        let (other, driver) = (Driver::open(&older, 3).await, Driver::open(&newer, 2).await);
+        driver.store.set_sources(vec![Arc::new(Other(other.store))]);
+        let block = 0..1;
+        let verified = driver.store.verify_blocks(std::slice::from_ref(&block)).await;
+        assert_eq!(verified, Err(StoreError::Recovering));
+        driver.store.read(block).await.ok();
+        driver.store.set_sources(Vec::new());
+        driver.store.settle(driver.store.standing().head.position.index).await.unwrap();
+        assert_eq!(driver.read(0).await, Ok(2));
+    });
+}
+
+#[test]
 fn a_superblock_is_rewritten_only_while_the_other_is_current() {
     let last = LAYOUT.disk_blocks(SIZE) - 1;
     for (spoilt, current) in [(0, last), (last, 0)] {
