@@ -127,7 +127,8 @@ impl Record {
         }
     }
 
-    fn add_event(&mut self, note: Note) {
+    /// Adds an event that is known to be new, even if the last one reads the same.
+    pub fn add_event(&mut self, note: Note) {
         if self.version >= 2 {
             self.history.push(note);
             self.name_features();

@@ -257,6 +257,11 @@ fn a_late_audit_puts_no_old_block_over_a_flushed_one() {
 }
 
 #[test]
+fn two_consents_that_read_the_same_are_both_in_the_history() {
+    assert_eq!(run_seed(58_566).map(|run| run.consents).map_err(|it| it.to_string()), Ok(2));
+}
+
+#[test]
 fn a_move_leaves_a_later_record_of_the_volume_alone() {
     reaches("move-meets-a-later-record", || {
         assert_eq!(run_seed(41_694).err().map(|it| it.to_string()), None)

@@ -39,7 +39,7 @@ impl<'a> Consents<'a> {
         match remedy.ok_or("the token is not for this outage, these disks and these options; run `rbc recover` to see the present one")? {
             Remedy::Reopen(chosen) => self.reopen(&survey, &chosen, &note).await?,
             Remedy::Found(chosen, mut record, lost) => {
-                record.note(&note);
+                record.add_event(note);
                 let intend = |consent| self.supervisor.intend(Intent::Consent(consent), true);
                 founding::found(self.cx, &survey, &chosen, *record, &lost, intend).await?;
                 self.replica.observe();
@@ -57,7 +57,16 @@ impl<'a> Consents<'a> {
     async fn reopen(&self, survey: &Survey, chosen: &Candidate, note: &Note) -> Result<(), String> {
         let rollback = chosen.rollback(&survey.record);
         survey.tell(self.cx, &chosen.node, Some(rollback)).await?;
-        let accept = |record: &mut Record| record.accept(rollback).map(|()| record.note(note));
+        let accept = |record: &mut Record| {
+            let is_new = record.rollbacks.last() != Some(&rollback);
+            record.accept(rollback)?;
+            if is_new {
+                record.add_event(note.clone())
+            } else {
+                record.note(note)
+            }
+            Ok(())
+        };
         let record = self.cx.register.update(accept).await.map_err(|error| error.to_string())?;
         log_rollback(chosen);
         // The recorded primary reads the consent in the ledger. Without it, this node opens.
