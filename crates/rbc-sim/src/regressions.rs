@@ -262,6 +262,12 @@ fn two_consents_that_read_the_same_are_both_in_the_history() {
 }
 
 #[test]
+fn an_empty_volume_on_an_unreadable_disk_is_not_protected() {
+    let run = run_seed(71_583).map_err(|it| it.to_string());
+    assert_eq!(run.map(|run| run.statuses_tested > 0), Ok(true));
+}
+
+#[test]
 fn a_move_leaves_a_later_record_of_the_volume_alone() {
     reaches("move-meets-a-later-record", || {
         assert_eq!(run_seed(41_694).err().map(|it| it.to_string()), None)
