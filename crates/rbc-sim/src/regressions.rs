@@ -248,11 +248,11 @@ fn a_disk_that_a_ballot_has_taken_back_raises_no_alarm() {
     }
 }
 
-/// The primary crashes during a catch-up, whose target then asks the next process to verify blocks.
+/// A node is asked to verify blocks by one that its earlier process had sent.
 #[test]
-fn a_late_audit_puts_no_old_block_over_a_flushed_one() {
+fn an_audit_that_comes_before_the_replay_is_refused() {
     reaches("audit-comes-before-the-replay", || {
-        assert_eq!(run_seed(43_287).err().map(|it| it.to_string()), None)
+        assert_eq!(run_seed(70_720).err().map(|it| it.to_string()), None)
     });
 }
 
