@@ -55,6 +55,8 @@ pub(crate) enum Cause {
     Pause,
     Disk,
     Clock,
+    /// The operator took over before the node had started for the first time.
+    Haste,
     /// Calls to a node may reach its twin.
     Twin,
 }

@@ -252,7 +252,11 @@ impl World {
             }
             Fault::Reconnect => self.reconnect(harm),
             Fault::Takeover => {
-                self.machines[rng.usize(..self.machines.len())].process.set_takeover(true)
+                self.machines[rng.usize(..self.machines.len())].process.set_takeover(true);
+                let started = &self.seen.lock().copies.newest;
+                let absent = self.machines.iter().filter(|it| !started.contains_key(&it.name));
+                absent.for_each(|machine| harm.hinder(&machine.name, Cause::Haste));
+                harm.relieve(|it| it.cause == Cause::Haste);
             }
             Fault::Snapshot => machine.snapshots.push(disk.image()),
             Fault::SlowDisk | Fault::HangDisk | Fault::FailReads => {
