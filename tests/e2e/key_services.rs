@@ -27,7 +27,8 @@ fn a_key_command_may_print_base64() {
     let wrong = "head -c 32 /dev/zero | base64";
     cluster.rbc("a", &["authority", "--key-command", wrong]).fails(2, "is the wrong key");
     let key = succeed(Command::new("sh").args(["-c", raw]).current_dir(cluster.path("")));
-    let mistaken = cluster.rbc("a", &["authority", "--key-command", key.trim()]);
+    // By itself, one key in five reads as an assignment, which succeeds.
+    let mistaken = cluster.rbc("a", &["authority", "--key-command", &format!("exec {key}")]);
     mistaken.fails(1, "the key command failed");
     assert!(!mistaken.stderr.contains(&key[..20]), "{mistaken:?}");
     let wrapped = succeed(Command::new("base64").arg(cluster.path("kept")));
