@@ -87,6 +87,11 @@ impl History {
         *self == Self::default()
     }
 
+    /// The number of the last event.
+    pub fn count(&self) -> u64 {
+        self.recent.last().map_or(0, |event| event.number)
+    }
+
     fn push(&mut self, Note { time, kind, node, detail }: Note) {
         let (last, before) = self.recent.last().map(|it| (it.number, it.hash)).unwrap_or_default();
         let number = last.saturating_add(1);
@@ -118,16 +123,21 @@ impl History {
 impl Record {
     /// Adds an event, unless it has just been added (R8). Version 1 has no history.
     pub fn note(&mut self, note: &Note) {
+        self.note_after(0, note);
+    }
+
+    /// The same, where the events up to number `seen` are known to be others, whatever they say.
+    pub fn note_after(&mut self, seen: u64, note: &Note) {
         let is_same = |it: &Event| {
             (it.time, it.kind, &it.node, &it.detail)
                 == (note.time, note.kind, &note.node, &note.detail)
         };
-        if !self.history.recent.iter().any(is_same) {
+        if !self.history.recent.iter().filter(|it| it.number > seen).any(is_same) {
             self.add_event(note.clone());
         }
     }
 
-    /// Adds an event that is known to be new, even if the last one reads the same.
+    /// Adds an event that is known to be new.
     pub fn add_event(&mut self, note: Note) {
         if self.version >= 2 {
             self.history.push(note);

@@ -45,7 +45,11 @@ impl<'a> Consents<'a> {
                 self.replica.observe();
             }
             Remedy::GiveUp(node) => {
-                let noted = self.cx.limit(self.cx.timeouts.fetch, self.cx.register.add_event(&note)).await;
+                let add = |record: &mut Record| {
+                    record.note_after(survey.record.history.count(), &note);
+                    Ok(())
+                };
+                let noted = self.cx.limit(self.cx.timeouts.fetch, self.cx.register.update(add)).await;
                 noted.ok_or("the ledger does not take the consent; mend it, and run `rbc recover` again")?.map_err(|error| error.to_string())?;
                 survey.tell(self.cx, &node, None).await?;
                 tracing::warn!(event = "blocks_given_up", "the operator gave up the damaged blocks of node {:?}", node.name);
@@ -58,14 +62,7 @@ impl<'a> Consents<'a> {
         let rollback = chosen.rollback(&survey.record);
         survey.tell(self.cx, &chosen.node, Some(rollback)).await?;
         let accept = |record: &mut Record| {
-            let is_new = record.rollbacks.last() != Some(&rollback);
-            record.accept(rollback)?;
-            if is_new {
-                record.add_event(note.clone())
-            } else {
-                record.note(note)
-            }
-            Ok(())
+            record.accept(rollback).map(|()| record.note_after(survey.record.history.count(), note))
         };
         let record = self.cx.register.update(accept).await.map_err(|error| error.to_string())?;
         log_rollback(chosen);
