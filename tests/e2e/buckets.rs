@@ -41,14 +41,16 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn it_conforms(store: &Store) {
+    // SeaweedFS makes rivals queue for whole seconds.
+    const UNANSWERED: usize = 20;
     let connect = |prefix| Arc::new(store.provider.ledger(&store.address, prefix));
     block_on(async {
-        conforms(|| connect("plain")).await;
+        conforms(UNANSWERED, || connect("plain")).await;
         takes_no_append_from_another_life(&*connect("plain")).await;
         connect("plain").try_conditions().await.unwrap();
         assert_eq!(connect("plain").labels("").await.unwrap(), ["v", "v.2", "w"]);
     });
-    nimble_conforms(&store.url("nimble"), || connect("nimble"));
+    nimble_conforms(&store.url("nimble"), UNANSWERED, || connect("nimble"));
 }
 
 fn it_loses_replies_and_no_write(store: &Store) {

@@ -21,8 +21,9 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &ETCD; etcd_conforms, nimble_over_etcd_conforms, etcd_over_tls_conforms_and_needs_the_certificate, a_volume_outlives_etcds_leader);
 }
 
-/// `connect` makes a client that shares nothing with the others.
-pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
+/// `connect` makes a client that shares nothing with the others. In a race, this many calls in a
+/// row may go `unanswered`.
+pub(crate) async fn conforms(unanswered: usize, connect: impl Fn() -> Arc<dyn Ledger>) {
     let ledger = connect();
     assert_eq!(ledger.read_latest("v", NONCE).await, Err(LedgerError::NotFound));
     for index in [0, 1, 2] {
@@ -30,7 +31,7 @@ pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
     }
     let creations = join_all((0..4).map(|nth| {
         let ledger = connect();
-        async move { wins(&*ledger, &[nth], 1).await }
+        async move { wins(&*ledger, &[nth], 1, unanswered).await }
     }))
     .await;
     assert_eq!(creations.iter().filter(|won| **won).count(), 1);
@@ -51,7 +52,7 @@ pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
         while won < 25 {
             let (index, mut entry) = ledger.read_latest("v", NONCE).await.unwrap();
             entry.push(nth);
-            won += u8::from(wins(&*ledger, &entry, index + 1).await);
+            won += u8::from(wins(&*ledger, &entry, index + 1, unanswered).await);
             assert!(ledger.read_latest("v", NONCE).await.unwrap().0 > index);
         }
     };
@@ -65,10 +66,9 @@ pub(crate) async fn conforms(connect: impl Fn() -> Arc<dyn Ledger>) {
 
 /// Races for one index of "v", whose entries each extend the one before.
 ///
-/// SeaweedFS makes rivals queue for whole seconds, so a call may end with no answer. Only then does
-/// a read decide who has won (R8).
-async fn wins(ledger: &dyn Ledger, entry: &[u8], index: u64) -> bool {
-    let mut unknown = false;
+/// Only after a call with no answer does a read decide who has won (R8).
+async fn wins(ledger: &dyn Ledger, entry: &[u8], index: u64, unanswered: usize) -> bool {
+    let mut unknown = 0;
     loop {
         let outcome = match index {
             1 => ledger.create("v", entry).await,
@@ -76,11 +76,11 @@ async fn wins(ledger: &dyn Ledger, entry: &[u8], index: u64) -> bool {
         };
         match outcome {
             Ok(()) => return true,
-            Err(LedgerError::Conflict) if unknown => {
+            Err(LedgerError::Conflict) if unknown > 0 => {
                 return ledger.read_latest("v", NONCE).await.unwrap().1.starts_with(entry);
             }
             Err(LedgerError::Conflict) => return false,
-            Err(LedgerError::Unavailable(_)) => unknown = true,
+            Err(LedgerError::Unavailable(_)) if unknown < unanswered => unknown += 1,
             Err(error) => panic!("entry {index}: {error}"),
         }
     }
@@ -97,7 +97,7 @@ pub(crate) async fn takes_no_append_from_another_life(store: &dyn Ledger) {
 
 fn file_conforms() {
     let folder = tempfile::tempdir().unwrap();
-    block_on(conforms(|| Arc::new(FileLedger::new(folder.path().join("new/ledger")))));
+    block_on(conforms(0, || Arc::new(FileLedger::new(folder.path().join("new/ledger")))));
     block_on(takes_no_append_from_another_life(&FileLedger::new(folder.path().into())));
     assert!(
         fs::read_dir(folder.path().join("new/ledger/v")).unwrap().count() <= 5,
@@ -141,11 +141,15 @@ fn connect(etcd: &Etcd, tls: Option<EtcdTls>) -> Arc<dyn Backend> {
     )
 }
 
-pub(crate) fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Backend>) {
+pub(crate) fn nimble_conforms(
+    store_url: &str,
+    unanswered: usize,
+    store: impl Fn() -> Arc<dyn Backend>,
+) {
     let endorsers = Endorsers::over(store_url);
     let identity = hex::FromHex::from_hex(endorsers.url.split('/').nth(2).unwrap()).unwrap();
     block_on(async {
-        conforms(|| {
+        conforms(unanswered, || {
             let coordinator = Coordinator::new(identity, store(), Arc::new(GrpcNetwork::default()));
             Arc::new(Client::new(identity, &[1; 32], Arc::new(coordinator)))
         })
@@ -161,12 +165,12 @@ pub(crate) fn nimble_conforms(store_url: &str, store: impl Fn() -> Arc<dyn Backe
 fn nimble_over_a_file_conforms() {
     let folder = tempfile::tempdir().unwrap();
     let url = format!("file:{}", folder.path().display());
-    nimble_conforms(&url, || Arc::new(FileLedger::new(folder.path().into())));
+    nimble_conforms(&url, 0, || Arc::new(FileLedger::new(folder.path().into())));
 }
 
 fn nimble_over_etcd_conforms() {
     let etcd = Etcd::start(1, false, None);
-    nimble_conforms(&etcd.url(), || connect(&etcd, None));
+    nimble_conforms(&etcd.url(), 0, || connect(&etcd, None));
 }
 
 fn etcd_conforms() {
@@ -180,7 +184,7 @@ fn etcd_conforms() {
             .success()
     };
     block_on(async {
-        conforms(|| connect(&etcd, None)).await;
+        conforms(0, || connect(&etcd, None)).await;
         assert!(has_revision(90));
         let ledger = connect(&etcd, None);
         takes_no_append_from_another_life(&*ledger).await;
@@ -203,7 +207,7 @@ fn etcd_over_tls_conforms_and_needs_the_certificate() {
         })
     };
     block_on(async {
-        conforms(|| connect(&etcd, tls(true))).await;
+        conforms(0, || connect(&etcd, tls(true))).await;
         assert!(matches!(
             connect(&etcd, tls(false)).read_latest("v", NONCE).await,
             Err(LedgerError::Unavailable(_))
