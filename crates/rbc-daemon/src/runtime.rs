@@ -3,9 +3,10 @@
 use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::BoxFuture;
+use nix::time::ClockId;
 use rbc_types::{Mutex, Runtime, share_of_descriptors};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
@@ -18,12 +19,12 @@ const WORKER_DESCRIPTORS: usize = 11;
 /// Runs a node's own tasks and timers on the tokio runtime that made it.
 pub struct SystemRuntime {
     handle: Handle,
-    started: Instant,
+    started: Duration,
 }
 
 impl SystemRuntime {
     pub fn current() -> Arc<Self> {
-        Arc::new(Self { handle: Handle::current(), started: Instant::now() })
+        Arc::new(Self { handle: Handle::current(), started: monotonic() })
     }
 
     /// One with the same clock and a thread of its own.
@@ -32,9 +33,14 @@ impl SystemRuntime {
     }
 }
 
+/// The clock of `Instant`, whose arithmetic would double the cost. A read looks at it three times.
+fn monotonic() -> Duration {
+    ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock").into()
+}
+
 impl Runtime for SystemRuntime {
     fn now(&self) -> Duration {
-        self.started.elapsed()
+        monotonic().saturating_sub(self.started)
     }
 
     fn date(&self) -> u64 {

@@ -33,7 +33,7 @@ fn is_far_above(slow: u64, fast: u64) -> bool {
 }
 
 fn step(depth: usize) -> usize {
-    DEPTHS.iter().position(|most| depth <= *most).unwrap_or(DEPTHS.len() - 1)
+    DEPTHS.partition_point(|most| *most < depth).min(DEPTHS.len() - 1)
 }
 
 fn nanos(time: Duration) -> u64 {
@@ -43,7 +43,10 @@ fn nanos(time: Duration) -> u64 {
 impl Latencies {
     /// Counts a request that began as one of `depth`. Threads that race may lose one.
     pub(crate) fn note(&self, depth: usize, took: Duration) {
-        let (step, took) = (step(depth), nanos(took));
+        self.add(step(depth), nanos(took));
+    }
+
+    fn add(&self, step: usize, took: u64) {
         let mean = self.mean(step).unwrap_or(took);
         self.0[step].store((mean - mean / MEMORY + took / MEMORY).max(1), Ordering::Relaxed);
     }
@@ -55,8 +58,9 @@ impl Latencies {
 
     /// Like `note`, but it counts for little more than twice the mean, so that a stall does not pass for a queue.
     pub(crate) fn note_gently(&self, depth: usize, took: Duration) {
-        let most = self.mean(step(depth)).map_or(LONGEST, |mean| Duration::from_nanos(2 * mean));
-        self.note(depth, took.min(most + NEGLIGIBLE));
+        let step = step(depth);
+        let most = self.mean(step).map_or(u64::MAX, |mean| 2 * mean + nanos(NEGLIGIBLE));
+        self.add(step, nanos(took).min(most));
     }
 
     /// Has the first depth that queues tried anew. Otherwise noise could only ever take slots away.

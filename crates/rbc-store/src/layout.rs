@@ -157,7 +157,7 @@ impl PageId {
     }
 
     fn width(level: u8) -> u64 {
-        FANOUT.pow(u32::from(level) + 1)
+        1 << (FANOUT.ilog2() * (u32::from(level) + 1))
     }
 }
 

@@ -13,12 +13,12 @@ use rbc_types::{BLOCK, Blocks, Buffer, Plaintext};
 use crate::core::Core;
 use crate::latencies::SMALL_BLOCKS;
 use crate::layout::{FANOUT, runs, split};
-use crate::salvage::read_in_place;
+use crate::salvage::{read_in_place, read_singly};
 use crate::scheduler::Class;
 use crate::signals::Wake;
 use crate::spill::Spill;
 use crate::state::State;
-use crate::tree::Root;
+use crate::tree::{Page, Root};
 use crate::{PageId, StoreError};
 
 /// The waits before asking the other nodes again. They may be a little behind or ahead.
@@ -38,6 +38,10 @@ pub(crate) struct View {
 impl View {
     fn is_zero(&self) -> bool {
         self.leaves.iter().all(|leaf| *leaf == Leaf::ZERO)
+    }
+
+    fn needs_ciphertext(&self) -> bool {
+        !self.is_zero() && !covers(&self.buffered, &(0..self.leaves.len() as u64))
     }
 }
 
@@ -60,13 +64,44 @@ enum Fetched {
     Elsewhere(Spill, Option<(Buffer, Duration)>),
 }
 
+/// [`read`] for a client. Most of its reads need one cached page and one request to this disk, and
+/// take the short way.
+pub(crate) async fn read_for_client(core: &Core, blocks: Blocks) -> Result<Plaintext, StoreError> {
+    const CLASS: Class = Class::Client;
+    let Some(view) = view_at_once(core, &blocks) else {
+        return Box::pin(read(core, CLASS, blocks)).await;
+    };
+    let fetched = if !view.needs_ciphertext() {
+        None
+    } else if let Some(spill) = Spill::of(core, &blocks) {
+        let answer = Box::pin(spill.fetch(core, &blocks)).await;
+        Some(Fetched::Elsewhere(spill, answer))
+    } else {
+        let (home, count) = (core.layout().data(blocks.start), view.leaves.len());
+        let mut sealed = match core.scheduler().read_for_client(home, count).await {
+            Ok(sealed) => sealed,
+            Err(_) => Box::pin(read_singly(&core.scheduler().queue(CLASS), home, count)).await.0,
+        };
+        lay_over(&mut sealed, &view.buffered);
+        let (data, failed) = core.cipher().open(blocks.start, &view.leaves, sealed);
+        if failed.is_empty() {
+            return Ok(data);
+        }
+        return whole(Box::pin(recover_all(core, CLASS, blocks.start, data, failed)).await);
+    };
+    whole(Box::pin(open(core, CLASS, blocks, view, fetched)).await)
+}
+
 pub(crate) async fn read(
     core: &Core,
     class: Class,
     blocks: Blocks,
 ) -> Result<Plaintext, StoreError> {
     assert!(!blocks.is_empty(), "a read has blocks");
-    let (data, damage) = read_around_damage(core, class, blocks).await;
+    whole(read_around_damage(core, class, blocks).await)
+}
+
+fn whole((data, damage): (Plaintext, Vec<Unreadable>)) -> Result<Plaintext, StoreError> {
     let first = damage.into_iter().next();
     first.map_or(Ok(data), |first| Err(StoreError::Damaged(first.blocks[0], first.cause)))
 }
@@ -77,6 +112,16 @@ pub(crate) async fn read_around_damage(
     blocks: Blocks,
 ) -> (Plaintext, Vec<Unreadable>) {
     let (view, fetched) = look_and_fetch(core, class, &blocks).await;
+    open(core, class, blocks, view, fetched).await
+}
+
+async fn open(
+    core: &Core,
+    class: Class,
+    blocks: Blocks,
+    view: View,
+    fetched: Option<Fetched>,
+) -> (Plaintext, Vec<Unreadable>) {
     let mut sealed = match fetched {
         None if view.is_zero() => return (Buffer::zeroed(view.leaves.len()).into(), Vec::new()),
         None => Buffer::dirty(view.leaves.len()),
@@ -90,11 +135,20 @@ pub(crate) async fn read_around_damage(
         }
     };
     lay_over(&mut sealed, &view.buffered);
-    let (mut data, failed) = core.cipher().open(blocks.start, &view.leaves, sealed);
+    let (data, failed) = core.cipher().open(blocks.start, &view.leaves, sealed);
+    recover_all(core, class, blocks.start, data, failed).await
+}
+
+async fn recover_all(
+    core: &Core,
+    class: Class,
+    first: u64,
+    mut data: Plaintext,
+    failed: Vec<u64>,
+) -> (Plaintext, Vec<Unreadable>) {
     let mut damage = Vec::new();
     for chunk in failed.chunk_by(|a, b| a / MAX_BATCH_BLOCKS == b / MAX_BATCH_BLOCKS) {
-        damage
-            .extend(Box::pin(recover(core, class, chunk.to_vec(), blocks.start, &mut data)).await);
+        damage.extend(Box::pin(recover(core, class, chunk.to_vec(), first, &mut data)).await);
     }
     (data, damage)
 }
@@ -112,11 +166,7 @@ async fn look_and_fetch(core: &Core, class: Class, blocks: &Blocks) -> (View, Op
             Either::Right((fetched, _)) => return (looking.await, Some(fetched)),
         }
     };
-    if view.is_zero() || covers(&view.buffered, blocks) {
-        (view, None)
-    } else {
-        (view, Some(fetching.await))
-    }
+    if view.needs_ciphertext() { (view, Some(fetching.await)) } else { (view, None) }
 }
 
 async fn fetch(core: &Core, class: Class, blocks: &Blocks) -> Fetched {
@@ -144,6 +194,33 @@ fn lay_over(data: &mut [u8], buffered: &[(usize, Bytes)]) {
 
 pub(crate) async fn view(core: &Core, blocks: &Blocks) -> View {
     view_for(core, Class::Background, blocks).await
+}
+
+/// The view, if `blocks` lie under one page, and that is cached or not needed.
+fn view_at_once(core: &Core, blocks: &Blocks) -> Option<View> {
+    let id = PageId::over(0, blocks.start);
+    if blocks.is_empty() || blocks.end > id.span().end {
+        return None;
+    }
+    let mut leaves = vec![Leaf::LOST; (blocks.end - blocks.start) as usize];
+    // A bit for each leaf that is newer than the tree.
+    let mut recent = 0_u128;
+    let (root, buffered) = {
+        let state = core.look();
+        state.leaves().each_recent(blocks, |offset, leaf| {
+            (leaves[offset], recent) = (leaf, recent | 1 << offset);
+        });
+        (state.leaves().root(), state.write_back().buffered(blocks))
+    };
+    if (recent.trailing_ones() as usize) < leaves.len() {
+        let fill = |page: &Page| {
+            let stored = &page.leaves()[(blocks.start % FANOUT) as usize..];
+            let pairs = leaves.iter_mut().zip(stored).enumerate();
+            pairs.filter(|(nth, _)| recent >> nth & 1 == 0).for_each(|(_, (to, from))| *to = *from);
+        };
+        core.tree().descend((PageId::ROOT, root.hash), id, fill).ok()?;
+    }
+    Some(View { leaves, root, buffered, partial: false })
 }
 
 async fn view_for(core: &Core, class: Class, blocks: &Blocks) -> View {

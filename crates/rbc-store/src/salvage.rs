@@ -15,7 +15,7 @@ pub(crate) async fn salvage(disk: &dyn Disk, addresses: Blocks) -> (Buffer, Vec<
     }
 }
 
-async fn read_singly(disk: &dyn Disk, start: u64, count: usize) -> (Buffer, Vec<u64>) {
+pub(crate) async fn read_singly(disk: &dyn Disk, start: u64, count: usize) -> (Buffer, Vec<u64>) {
     let (mut buffer, mut gaps) = (Buffer::zeroed(count), Vec::new());
     for (nth, block) in (0..).zip(buffer.chunks_exact_mut(BLOCK)) {
         match disk.read(start + nth, 1).await {

@@ -16,7 +16,7 @@ use rbc_types::{BLOCK, Buffer, Disk, Durability, Runtime, Signal, timeout};
 use tokio::sync::Semaphore;
 
 use crate::latencies::{Latencies, SMALL_BLOCKS};
-use crate::watched::WatchedDisk;
+use crate::watched::{Pending, WatchedDisk};
 
 /// Clients count as gone once they have made no request for this long.
 const QUIET: Duration = Duration::from_millis(100);
@@ -97,6 +97,8 @@ pub(crate) struct Queue<'a>(&'a Scheduler, Class);
 /// A request under way.
 struct Slot<'a> {
     scheduler: &'a Scheduler,
+    disk: &'a dyn Disk,
+    _pending: Pending<'a>,
     class: Class,
     /// How many were under way with it when it began.
     depth: usize,
@@ -142,6 +144,14 @@ impl Scheduler {
         Queue(self, class)
     }
 
+    /// A client's read never waits here.
+    pub(crate) async fn read_for_client(&self, start: u64, count: usize) -> io::Result<Buffer> {
+        let slot = self.enter(Class::Client);
+        let read = slot.disk.read(start, count).await;
+        slot.end_read(count, &read);
+        read
+    }
+
     async fn read(&self, class: Class, start: u64, count: usize) -> io::Result<Buffer> {
         let is_small = count as u64 <= SMALL_BLOCKS;
         let mut turn = None;
@@ -152,9 +162,12 @@ impl Scheduler {
         if class == Class::Peer && self.has_clients() {
             _permit = Box::pin(self.peers.acquire()).await.ok();
         }
-        let slot = self.begin(class, &self.reads).await;
-        let read = self.disk.read_at(slot.began, start, count).await;
-        let took = slot.end(Some(&self.reads).filter(|_| is_small && read.is_ok()));
+        let slot = match self.try_begin(class, &self.reads) {
+            Some(slot) => slot,
+            None => Box::pin(self.begin_in_turn(class, &self.reads)).await,
+        };
+        let read = slot.disk.read(start, count).await;
+        let took = slot.end_read(count, &read);
         if let Some(mut turn) = turn {
             let due = (count * BLOCK) as f64 / self.least_scrub_rate.load(Relaxed) as f64;
             let rest = (took * SCRUB_REST).min(Duration::from_secs_f64(due).saturating_sub(took));
@@ -172,8 +185,11 @@ impl Scheduler {
     ) -> io::Result<()> {
         let is_typical =
             (data.len() / BLOCK) as u64 <= SMALL_BLOCKS && durability == Durability::Cached;
-        let slot = self.begin(class, &self.writes).await;
-        self.disk.write_at(slot.began, start, data, durability).await?;
+        let slot = match self.try_begin(class, &self.writes) {
+            Some(slot) => slot,
+            None => Box::pin(self.begin_in_turn(class, &self.writes)).await,
+        };
+        slot.disk.write(start, data, durability).await?;
         slot.end(Some(&self.writes).filter(|_| is_typical));
         Ok(())
     }
@@ -213,15 +229,21 @@ impl Scheduler {
             || (background < (2 * slots).max(clients).max(PRESSED_DEPTH) && (self.is_pressed)())
     }
 
-    async fn begin(&self, class: Class, latencies: &Latencies) -> Slot<'_> {
-        let must_wait = matches!(class, Class::Background | Class::Scrub)
-            && (self.in_line.load(Relaxed) > 0 || !self.has_room(latencies));
-        let _turn = if must_wait { Some(Box::pin(self.await_room(latencies)).await) } else { None };
+    fn enter(&self, class: Class) -> Slot<'_> {
         self.count(class).fetch_add(1, Relaxed);
-        Slot { scheduler: self, class, depth: self.depth(), began: self.runtime.now() }
+        let (depth, began) = (self.depth(), self.runtime.now());
+        let (disk, _pending) = self.disk.at(began);
+        Slot { scheduler: self, disk, class, depth, began, _pending }
     }
 
-    async fn await_room(&self, latencies: &Latencies) -> tokio::sync::MutexGuard<'_, u64> {
+    /// `None` if it has to wait.
+    fn try_begin(&self, class: Class, latencies: &Latencies) -> Option<Slot<'_>> {
+        let must_wait = matches!(class, Class::Background | Class::Scrub)
+            && (self.in_line.load(Relaxed) > 0 || !self.has_room(latencies));
+        (!must_wait).then(|| self.enter(class))
+    }
+
+    async fn begin_in_turn(&self, class: Class, latencies: &Latencies) -> Slot<'_> {
         let _in_line = InLine::join(&self.in_line);
         let mut turn = self.line.lock().await;
         *turn += 1;
@@ -233,7 +255,7 @@ impl Scheduler {
             let room = self.other_ended.wait_until(|| self.has_room(latencies));
             timeout(&*self.runtime, RECHECK, room).await;
         }
-        turn
+        self.enter(class)
     }
 
     /// It comes after a rest, or when the clients leave a gap that a read would fit in.
@@ -295,6 +317,14 @@ impl Drop for InLine<'_> {
 }
 
 impl Slot<'_> {
+    fn end_read(self, count: usize, read: &io::Result<Buffer>) -> Duration {
+        let Scheduler { disk, reads, .. } = self.scheduler;
+        if let Err(error) = read {
+            disk.note_failed_read(error);
+        }
+        self.end(Some(reads).filter(|_| count as u64 <= SMALL_BLOCKS && read.is_ok()))
+    }
+
     /// Returns how long it took, and adds that to `latencies`.
     fn end(self, latencies: Option<&Latencies>) -> Duration {
         let now = self.scheduler.runtime.now();

@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 use rbc_crypto::Leaf;
-use rbc_types::{BLOCK_BYTES, Blocks, Digest, Disk, Throttle, overlap};
+use rbc_types::{BLOCK_BYTES, Blocks, Digest, Throttle, overlap};
 
 use crate::core::Core;
 use crate::hold::drain;
@@ -33,7 +33,7 @@ pub(crate) async fn scrub(core: &Core, size: u64, throttle: &Throttle) -> Result
     }
     // The scrub of an empty volume reads nothing, and would clear a disk that takes no reads.
     if core.disk().read_error().is_some() && core.disk().failed_reads() == failed_reads {
-        core.disk().read(0, 1).await.ok();
+        core.disk().try_reading().await;
     }
     core.disk().forgive(failed_reads);
     // The repairs must be durable before this copy counts as complete.

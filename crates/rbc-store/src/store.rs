@@ -12,7 +12,6 @@ use rbc_types::{
 };
 
 use crate::core::Core;
-use crate::scheduler::Class;
 use crate::signals::Wake;
 use crate::state::confirm;
 use crate::{
@@ -137,6 +136,12 @@ impl Store {
         self.core.wait(Wake::Room, |state| state.write_back().has_room(bytes)).await
     }
 
+    /// Whether [`Store::room`] would succeed at once.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        let state = self.core.look();
+        state.check().is_ok() && state.write_back().has_room(bytes)
+    }
+
     /// Makes a write readable, ahead of its batch.
     pub fn stage(&self, extent: &Extent) {
         self.core.lock().stage(extent);
@@ -167,7 +172,7 @@ impl Store {
     /// The plaintext of `blocks`, which count as damaged beyond the capacity. Panics if it is
     /// empty.
     pub async fn read(&self, blocks: Blocks) -> Result<Plaintext, StoreError> {
-        read::read(&self.core, Class::Client, blocks).await
+        read::read_for_client(&self.core, blocks).await
     }
 
     /// Runs from the start of `blocks` on, each with whether it is a hole. It may stop early.
@@ -341,7 +346,7 @@ impl Store {
     /// Makes one request, which shows in [`Store::health`] if it hangs. Even a failed disk is
     /// tried, because a stop writes to it.
     pub async fn try_disk(&self) {
-        self.core.disk().read(0, 1).await.ok();
+        self.core.disk().try_reading().await;
     }
 
     /// Writes the superblocks again, which shows a disk that still reads but takes no writes.

@@ -203,7 +203,7 @@ impl Tree {
     ) -> Result<Page, Missing> {
         let mut next = (PageId::ROOT, root.hash);
         loop {
-            let (missed, hash) = match self.descend(next, id) {
+            let (missed, hash) = match self.descend(next, id, Page::clone) {
                 Ok(page) => return Ok(page),
                 Err(missed) => missed,
             };
@@ -215,17 +215,22 @@ impl Tree {
         }
     }
 
-    /// Goes down from the page `next` through the cache to page `id`. The error is the
+    /// Goes down from the page `next` through the cache, and looks at page `id`. The error is the
     /// first page on the way that is not there.
-    fn descend(&self, mut next: (PageId, Digest), id: PageId) -> Result<Page, (PageId, Digest)> {
+    pub(crate) fn descend<T>(
+        &self,
+        mut next: (PageId, Digest),
+        id: PageId,
+        look: impl FnOnce(&Page) -> T,
+    ) -> Result<T, (PageId, Digest)> {
         let cache = self.cache.read();
         loop {
             if let Some(page) = Page::uniform(next.1) {
-                return Ok(page);
+                return Ok(look(&page));
             }
             let page = cache.pages.get(&next).ok_or(next)?;
             if next.0 == id {
-                return Ok(page.clone());
+                return Ok(look(page));
             }
             next = page.towards(next.0, id);
         }

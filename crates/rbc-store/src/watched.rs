@@ -1,6 +1,6 @@
 //! Remembers failed reads, and how long requests have waited. An operator should know of both.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -25,11 +25,11 @@ pub(crate) struct WatchedDisk {
     pending: ThreadLocal<Requests>,
 }
 
-/// How many requests are under way, by when they began.
-type Requests = Mutex<BTreeMap<Duration, usize>>;
+/// How many requests are under way, by when they began, oldest first.
+type Requests = Mutex<VecDeque<(Duration, usize)>>;
 
 /// A request's share of an entry.
-struct Pending<'a>(&'a Requests, Duration);
+pub(crate) struct Pending<'a>(&'a Requests, Duration);
 
 impl WatchedDisk {
     pub(crate) fn new(disk: Arc<dyn Disk>, runtime: Arc<dyn Runtime>) -> Self {
@@ -52,52 +52,44 @@ impl WatchedDisk {
 
     /// How long the oldest request has waited.
     pub(crate) fn request_age(&self) -> Duration {
-        let oldest = self.pending.iter().filter_map(|it| it.lock().keys().next().copied()).min();
+        let oldest = self.pending.iter().filter_map(|it| it.lock().front().map(|it| it.0)).min();
         oldest.map_or(Duration::ZERO, |began| self.runtime.now().saturating_sub(began))
     }
 
-    /// [`Disk::read`] for a caller that knows the time.
-    pub(crate) async fn read_at(
-        &self,
-        now: Duration,
-        start: u64,
-        count: usize,
-    ) -> io::Result<Buffer> {
-        let _pending = self.begin(now);
-        self.disk.read(start, count).await.inspect_err(|error| {
-            let mut last = self.error.lock();
-            *last = Some(error.to_string().into());
-            self.failed_reads.fetch_add(1, Ordering::Relaxed);
-        })
+    /// The disk, for a request that begins `now`. It counts as under way until the guard is dropped.
+    pub(crate) fn at(&self, now: Duration) -> (&dyn Disk, Pending<'_>) {
+        (&*self.disk, self.begin(now))
     }
 
-    pub(crate) async fn write_at(
-        &self,
-        now: Duration,
-        start: u64,
-        data: Bytes,
-        durability: Durability,
-    ) -> io::Result<()> {
-        let _pending = self.begin(now);
-        self.disk.write(start, data, durability).await
+    pub(crate) fn note_failed_read(&self, error: &io::Error) {
+        let mut last = self.error.lock();
+        *last = Some(error.to_string().into());
+        self.failed_reads.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Reads a block, which shows a disk that takes no reads.
+    pub(crate) async fn try_reading(&self) {
+        self.read(0, 1).await.ok();
     }
 
     fn begin(&self, now: Duration) -> Pending<'_> {
         let requests = self.pending.get_or_default();
         let mut pending = requests.lock();
-        let newest = pending.last_key_value().map(|(began, _)| *began);
-        let began = newest.filter(|began| now < *began + GRAIN).unwrap_or(now);
-        *pending.entry(began).or_default() += 1;
-        Pending(requests, began)
+        if let Some((began, count)) = pending.back_mut().filter(|it| now < it.0 + GRAIN) {
+            *count += 1;
+            return Pending(requests, *began);
+        }
+        pending.push_back((now, 1));
+        Pending(requests, now)
     }
 }
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         let mut pending = self.0.lock();
-        match pending.get_mut(&self.1) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(pending.remove(&self.1)),
+        match pending.iter_mut().rfind(|(began, _)| *began == self.1) {
+            Some((_, count @ 2..)) => *count -= 1,
+            _ => pending.retain(|(began, _)| *began != self.1),
         }
     }
 }
@@ -109,11 +101,13 @@ impl Disk for WatchedDisk {
     }
 
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
-        self.read_at(self.runtime.now(), start, count).await
+        let _pending = self.begin(self.runtime.now());
+        self.disk.read(start, count).await.inspect_err(|error| self.note_failed_read(error))
     }
 
     async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()> {
-        self.write_at(self.runtime.now(), start, data, durability).await
+        let _pending = self.begin(self.runtime.now());
+        self.disk.write(start, data, durability).await
     }
 
     async fn discard(&self, start: u64, count: u64) -> io::Result<()> {

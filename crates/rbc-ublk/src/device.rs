@@ -86,8 +86,10 @@ impl UblkDevice {
             Err(mpsc::RecvTimeoutError::Timeout) => return Err(hung()),
             answer => answer.map_err(io::Error::other)??,
         };
-        // With one queue the kernel would sort requests, which the store does itself.
-        std::fs::write(format!("/sys/block/ublkb{}/queue/scheduler", info.dev_id), "none").ok();
+        // The store sorts requests itself, and holds writes back for the sake of reads.
+        for (setting, off) in [("scheduler", "none"), ("wbt_lat_usec", "0")] {
+            std::fs::write(format!("/sys/block/ublkb{}/queue/{setting}", info.dev_id), off).ok();
+        }
         let fixed_size = (info.flags & UPDATE_SIZE == 0).then_some(size);
         let device = Self { id: info.dev_id, path: path.into(), device, fixed_size, thread };
         if Instant::now() < deadline {

@@ -3,8 +3,11 @@
 //! Every wait here polls all running requests, because a flush that has begun and is not polled
 //! holds up all others.
 
+use std::future::ready;
 use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use futures::future::BoxFuture;
@@ -60,9 +63,11 @@ pub(crate) fn serve_queue(
                     if completion.result() == sys::UBLK_IO_RES_OK.cast_signed() {
                         let tag = UblkIOCtx::user_data_to_tag(user_data) as u16;
                         let request = *queue.get_iod(tag);
-                        let work = execute(device, request, &buffers[usize::from(tag)], has_flush);
+                        let work = execute(device, request, &buffers[usize::from(tag)]);
+                        // A flush's journal write reaches the disk only once this thread has given way.
+                        let work = work.timed(has_flush, deadline());
                         has_flush |= request.op_flags & 0xFF == sys::UBLK_IO_OP_FLUSH;
-                        running.push(until(deadline(), work).map(move |result| (tag, result)));
+                        running.push(work.map(move |result| (tag, result)));
                     }
                 },
                 0,
@@ -117,47 +122,72 @@ enum Outcome {
     Moved(usize),
 }
 
-async fn until(
-    deadline: Option<Instant>,
-    work: impl Future<Output = Result<Outcome, DeviceError>>,
-) -> Result<Outcome, DeviceError> {
-    match deadline {
-        Some(at) => timeout_at(at.into(), work).await.unwrap_or(Err(DeviceError::Failed)),
-        None => work.await,
-    }
-}
-
 fn execute<'a>(
     device: &'a dyn BlockDevice,
     request: sys::ublksrv_io_desc,
     buffer: &IoBuf<u8>,
-    follows_flush: bool,
-) -> impl Future<Output = Result<Outcome, DeviceError>> + use<'a> {
-    let operation = request.op_flags & 0xFF;
+) -> Work<'a> {
     let fua = request.op_flags & sys::UBLK_IO_F_FUA != 0;
     // A flush carries a meaningless offset, and a discard can be far larger than the buffer.
     let offset = request.start_sector.wrapping_mul(SECTOR_BYTES);
     let length = u64::from(request.nr_sectors) * SECTOR_BYTES;
-    let in_buffer = buffer.as_slice().get(..length as usize);
-    let fits = in_buffer.is_some();
-    let payload = in_buffer.filter(|_| operation == sys::UBLK_IO_OP_WRITE).map(Plaintext::copy_of);
-    async move {
-        // The flush's journal write reaches the disk only once this thread has given way.
-        if follows_flush {
-            tokio::task::yield_now().await;
+    match (request.op_flags & 0xFF, buffer.as_slice().get(..length as usize)) {
+        (sys::UBLK_IO_OP_READ, Some(room)) => Work::Read(device.read(offset, room.len())),
+        (sys::UBLK_IO_OP_WRITE, Some(data)) => {
+            Work::Other(device.write(offset, Plaintext::copy_of(data), fua), data.len())
         }
-        match (operation, payload) {
-            (sys::UBLK_IO_OP_READ, _) if fits => {
-                device.read(offset, length as usize).await.map(Outcome::Read)
+        (sys::UBLK_IO_OP_FLUSH, _) => Work::Other(device.flush(), 0),
+        (sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES, _) => {
+            Work::Other(device.zero(offset, length, fua), 0)
+        }
+        _ => Work::Other(Box::pin(ready(Err(DeviceError::Malformed))), 0),
+    }
+}
+
+type Call<'a, T> = BoxFuture<'a, Result<T, DeviceError>>;
+
+/// A call to the device. It begins when it is polled.
+enum Work<'a> {
+    Read(Call<'a, Plaintext>),
+    /// With the bytes that it moves.
+    Other(Call<'a, ()>, usize),
+}
+
+impl Work<'_> {
+    /// Has it begin only once this thread has given way, if it `is_deferred`, and fail at the `deadline`.
+    fn timed(self, is_deferred: bool, deadline: Option<Instant>) -> Self {
+        async fn timed<T>(
+            call: Call<'_, T>,
+            is_deferred: bool,
+            deadline: Option<Instant>,
+        ) -> Result<T, DeviceError> {
+            if is_deferred {
+                tokio::task::yield_now().await;
             }
-            (sys::UBLK_IO_OP_WRITE, Some(data)) => {
-                device.write(offset, data, fua).await.map(|()| Outcome::Moved(length as usize))
+            match deadline {
+                Some(at) => timeout_at(at.into(), call).await.unwrap_or(Err(DeviceError::Failed)),
+                None => call.await,
             }
-            (sys::UBLK_IO_OP_FLUSH, _) => device.flush().await.map(|()| Outcome::Moved(0)),
-            (sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES, _) => {
-                device.zero(offset, length, fua).await.map(|()| Outcome::Moved(0))
+        }
+        match self {
+            work if !is_deferred && deadline.is_none() => work,
+            Self::Read(call) => Self::Read(Box::pin(timed(call, is_deferred, deadline))),
+            Self::Other(call, bytes) => {
+                Self::Other(Box::pin(timed(call, is_deferred, deadline)), bytes)
             }
-            _ => Err(DeviceError::Malformed),
+        }
+    }
+}
+
+impl Future for Work<'_> {
+    type Output = Result<Outcome, DeviceError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match &mut *self {
+            Self::Read(call) => call.poll_unpin(context).map_ok(Outcome::Read),
+            Self::Other(call, bytes) => {
+                call.poll_unpin(context).map_ok(|()| Outcome::Moved(*bytes))
+            }
         }
     }
 }

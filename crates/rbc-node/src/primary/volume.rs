@@ -401,6 +401,40 @@ impl Volume {
         }
     }
 
+    /// [`BlockDevice::read`] without its allocation, for a wrapper that makes one of its own.
+    pub async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
+        let read = self.cx.store.read(self.transfer(offset, length)?).await;
+        if !self.is_vouched_for() {
+            Box::pin(self.vouch()).await?;
+        }
+        read.map_err(|error| {
+            match error {
+                StoreError::Damaged(block, cause) => self.errors.note(cause, Some(block)),
+                other => self.errors.note(other.to_string(), None),
+            }
+            DeviceError::Damaged
+        })
+    }
+
+    /// The same for [`BlockDevice::write`].
+    pub async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {
+        let length = data.expose().len();
+        let mut blocks = self.transfer(offset, length)?;
+        self.pace.admit(&*self.cx.runtime, length as u64).await;
+        let (mut leaves, mut data) = self.cx.store.cipher().seal(blocks.start, data);
+        while !blocks.is_empty() {
+            let count = (blocks.end - blocks.start).min(MAX_EXTENT_BLOCKS);
+            let extent = Extent {
+                blocks: blocks.start..blocks.start + count,
+                leaves: leaves.split_to(count as usize * LEAF_BYTES),
+                data: data.split_to(count as usize * BLOCK),
+            };
+            blocks.start += count;
+            self.submit(Some(extent), fua && blocks.is_empty()).await?;
+        }
+        Ok(())
+    }
+
     /// Sets `blocks` to zeros, whether or not they are inside the device yet.
     pub(crate) async fn erase(&self, blocks: Blocks, flush: bool) -> Result<(), DeviceError> {
         self.submit(Some(Extent::zeros(blocks)), flush).await
@@ -448,7 +482,9 @@ impl Volume {
         if flush {
             waiting.turn_to(Barrier::Disk);
         }
-        self.on_store(self.cx.store.room(1)).await?;
+        if !self.cx.store.has_room(1) {
+            Box::pin(self.on_store(self.cx.store.room(1))).await?;
+        }
         let take_index = |state: &mut State| {
             if !state.leader.admits(&self.window.lock()) {
                 waiting.turn_to(if flush { Barrier::Backups } else { Barrier::Passed });
@@ -463,7 +499,9 @@ impl Volume {
             Some(flush.then(|| self.cut(state, Reason::Flush)))
         };
         match self.wait(&self.progress, take_index).await? {
-            Some((position, urgent)) => self.complete_flush(position, urgent, waiting).await,
+            Some((position, urgent)) => {
+                Box::pin(self.complete_flush(position, urgent, waiting)).await
+            }
             None => Ok(()),
         }
     }
@@ -557,10 +595,12 @@ impl Volume {
     }
 
     /// Follows a look at the store: once the device has failed, that may be someone else's backup.
+    fn is_vouched_for(&self) -> bool {
+        (self.cx.now().as_nanos() as u64) < self.vouched_until.load(Ordering::SeqCst)
+    }
+
+    /// Waits for the lease, where [`Volume::is_vouched_for`] does not settle it.
     async fn vouch(&self) -> Result<(), DeviceError> {
-        if (self.cx.now().as_nanos() as u64) < self.vouched_until.load(Ordering::SeqCst) {
-            return Ok(());
-        }
         let is_current = |state: &mut State| {
             let now = self.cx.now();
             if state.may_read_at(now + VOUCH_AHEAD) {
@@ -604,33 +644,11 @@ impl BlockDevice for Volume {
     }
 
     async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
-        let read = self.cx.store.read(self.transfer(offset, length)?).await;
-        self.vouch().await?;
-        read.map_err(|error| {
-            match error {
-                StoreError::Damaged(block, cause) => self.errors.note(cause, Some(block)),
-                other => self.errors.note(other.to_string(), None),
-            }
-            DeviceError::Damaged
-        })
+        Self::read(self, offset, length).await
     }
 
     async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {
-        let length = data.expose().len();
-        let mut blocks = self.transfer(offset, length)?;
-        self.pace.admit(&*self.cx.runtime, length as u64).await;
-        let (mut leaves, mut data) = self.cx.store.cipher().seal(blocks.start, data);
-        while !blocks.is_empty() {
-            let count = (blocks.end - blocks.start).min(MAX_EXTENT_BLOCKS);
-            let extent = Extent {
-                blocks: blocks.start..blocks.start + count,
-                leaves: leaves.split_to(count as usize * LEAF_BYTES),
-                data: data.split_to(count as usize * BLOCK),
-            };
-            blocks.start += count;
-            self.submit(Some(extent), fua && blocks.is_empty()).await?;
-        }
-        Ok(())
+        Self::write(self, offset, data, fua).await
     }
 
     async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError> {
@@ -639,7 +657,9 @@ impl BlockDevice for Volume {
 
     async fn map(&self, offset: u64, length: u64) -> Result<Vec<Stretch>, DeviceError> {
         let runs = self.cx.store.map(self.range(offset, length)?).await;
-        self.vouch().await?;
+        if !self.is_vouched_for() {
+            Box::pin(self.vouch()).await?;
+        }
         let stretch = |(run, is_hole): (Blocks, _)| Stretch {
             length: (run.end - run.start) * BLOCK_BYTES,
             is_hole,
