@@ -30,6 +30,7 @@ SECTIONS: dict[str, Callable[[Rig], str]] = {
     "other-disks": emulated.other_disks,
     "beside-flushes": emulated.beside_flushes,
     "instructions": emulated.instructions,
+    "floors": emulated.floors,
     "throughput": blocks.throughput,
     "curves": curves.curves,
     "latency": blocks.latency,

@@ -34,6 +34,16 @@ INSTRUCTIONS = {
     "write-flush": 200_000,
     "write-1M": 10_000_000,
 }
+# What `benches/shares` tells apart. All but the last make the floor.
+PARTS = {
+    "cipher": "AES-GCM",
+    "hash": "SHA-256",
+    "kernel": "Kernel",
+    "client": "Client",
+    "copies": "Copies and wipes",
+    "grpc": "gRPC and TLS",
+    "own": "rbc's own code",
+}
 MODELS = {
     "A disk of 0.1 ms with 32 slots": {"DISK_MICROS": 100, "DISK_SLOTS": 32, "DISK_MIB": 0},
     "A disk of 5 ms": {"DISK_MICROS": 5000},
@@ -107,4 +117,23 @@ def instructions(rig: Rig) -> str:
     for name, target in INSTRUCTIONS.items():
         cells = (f"{round(counts[stack, name], -2):,}" for stack in stacks)
         table.add(name, *cells, verdict(f"{target:,}", counts["ublk1", name] <= target))
+    return str(table)
+
+
+def floors(rig: Rig) -> str:
+    """Splits each count by the samples of a second run, which perf itself makes longer."""
+    figures = measure(rig, "count-instructions", [("profile",), ("ublk1",)])
+    figures |= measure(rig, "cloud-disk", [("pgbench", it) for it in ("profile", "rbc", "crypt")])
+    table = Table("Thousands of instructions", *PARTS.values(), "Floor", "Target")
+
+    def add(name: str, total: float, target: float, idle: int = 0) -> None:
+        samples = [figures["profile", f"{name}/{part}"] for part in PARTS]
+        parts = [total * it / (sum(samples) + idle) for it in samples]
+        table.add(name, *(f"{it / 1000:,.1f}" for it in (*parts, sum(parts[:-1]), target)))
+
+    for name, target in INSTRUCTIONS.items():
+        add(name, figures["ublk1", name], target)
+    # The processor has 10^9 instructions a second.
+    ours, crypt = (1e9 / figures[stack, "pgbench"] for stack in ("rbc", "crypt"))
+    add("pgbench", ours, crypt / RATIOS["pgbench"], figures["profile", "pgbench/idle"])
     return str(table)
