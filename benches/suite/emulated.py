@@ -34,14 +34,14 @@ INSTRUCTIONS = {
     "write-flush": 200_000,
     "write-1M": 10_000_000,
 }
-# What `benches/shares` tells apart. All but the last make the floor.
+# What `benches/shares` tells apart. All but the last two make the floor.
 PARTS = {
     "cipher": "AES-GCM",
     "hash": "SHA-256",
     "kernel": "Kernel",
     "client": "Client",
-    "copies": "Copies and wipes",
     "grpc": "gRPC and TLS",
+    "copies": "Copies and wipes",
     "own": "rbc's own code",
 }
 MODELS = {
@@ -129,7 +129,7 @@ def floors(rig: Rig) -> str:
     def add(name: str, total: float, target: float, idle: int = 0) -> None:
         samples = [figures["profile", f"{name}/{part}"] for part in PARTS]
         parts = [total * it / (sum(samples) + idle) for it in samples]
-        table.add(name, *(f"{it / 1000:,.1f}" for it in (*parts, sum(parts[:-1]), target)))
+        table.add(name, *(f"{it / 1000:,.1f}" for it in (*parts, sum(parts[:-2]), target)))
 
     for name, target in INSTRUCTIONS.items():
         add(name, figures["ublk1", name], target)

@@ -8,7 +8,7 @@ use futures::{FutureExt, StreamExt, stream};
 use rbc_node::PeerError;
 use rbc_recovery::{Commit, Settle};
 use rbc_testkit::simulate;
-use rbc_types::{BLOCK, BlockDevice, DeviceError, Plaintext};
+use rbc_types::{BLOCK, DeviceError, Plaintext};
 use tokio::task::JoinHandle;
 
 use crate::cast::Cast;
@@ -159,7 +159,7 @@ fn a_cached_read_takes_no_lock_that_excludes_another_threads() {
         });
         // The last is this thread's own list of requests to the disk.
         let own = (
-            std::any::type_name::<std::collections::BTreeMap<std::time::Duration, usize>>(),
+            std::any::type_name::<std::collections::VecDeque<(std::time::Duration, usize)>>(),
             false,
         );
         assert_eq!(
