@@ -146,6 +146,25 @@ pub(crate) enum Command {
         #[command(flatten)]
         node: NodeArg,
     },
+    /// Write systemd's units that mount the volume and run services wherever the primary is
+    #[command(
+        after_help = "Example, on every node:\n  rbc setup --mount /var/lib/postgresql --service postgresql@15-main"
+    )]
+    Setup(SetupArgs),
+    /// Make another node the primary, and lose no write. Run it on any node
+    #[command(after_help = "Example:\n  rbc switchover --to b")]
+    Switchover {
+        #[command(flatten)]
+        _volume: VolumeArg,
+        /// The node that is to be the primary
+        #[arg(long, value_name = "NODE", value_parser = parse_name)]
+        to: String,
+        /// Stop waiting after this long, although the switchover goes on [default: until it ends]
+        #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+        wait: Option<std::time::Duration>,
+        #[command(flatten)]
+        node: NodeArg,
+    },
     /// Show whether the volume is protected
     #[command(
         after_help = "Examples:\n  rbc status\n  rbc status pg --json\n  rbc status --can-reboot && reboot"
@@ -338,6 +357,15 @@ pub(crate) struct DiskArgs {
     /// Claim a disk that holds something else, and destroy that
     #[arg(long)]
     pub(crate) overwrite: bool,
+    /// A shell command to run whenever this node has a new device, which RBC_DEVICE names
+    #[arg(long, env = "RBC_ON_PROMOTE", value_name = "COMMAND")]
+    pub(crate) on_promote: Option<String>,
+    /// One to run before a switchover or a stop takes the device away, and after it has failed
+    #[arg(long, env = "RBC_ON_DEMOTE", value_name = "COMMAND")]
+    pub(crate) on_demote: Option<String>,
+    /// Kill either after this long
+    #[arg(long, env = "RBC_HOOK_TIMEOUT", value_name = "SECONDS", value_parser = parse_seconds, default_value = "60")]
+    pub(crate) hook_timeout: std::time::Duration,
     #[command(flatten)]
     pub(crate) log: LogArgs,
 }
@@ -354,6 +382,26 @@ pub(crate) struct AttachArgs {
     pub(crate) wait: Option<std::time::Duration>,
     #[command(flatten)]
     pub(crate) node: NodeArg,
+}
+
+#[derive(Args)]
+pub(crate) struct SetupArgs {
+    #[command(flatten)]
+    _volume: VolumeArg,
+    /// Where to mount the volume
+    #[arg(long, value_name = "PATH")]
+    pub(crate) mount: PathBuf,
+    /// Further options of that mount, such as noatime
+    #[arg(long)]
+    pub(crate) options: Option<String>,
+    /// A service that runs while it is mounted, and only then
+    #[arg(long = "service", value_name = "UNIT")]
+    pub(crate) services: Vec<String>,
+    /// Write into the system in this folder, such as an image's
+    #[arg(long, value_name = "DIR")]
+    pub(crate) root: Option<PathBuf>,
+    #[command(flatten)]
+    _node: IgnoredNode,
 }
 
 #[derive(Args)]

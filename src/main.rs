@@ -23,6 +23,7 @@ mod progress;
 mod provision;
 mod reconfigure;
 mod recover;
+mod setup;
 mod snapshot;
 mod status;
 #[cfg(test)]
@@ -33,6 +34,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use rbc_config::{block_on, client_certificate, redact, serve};
+use rbc_daemon::Commands;
 
 use crate::cli::{AttestCommand, Cli, Command, DiskArgs};
 
@@ -64,13 +66,26 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
     let target = |node| common.target(node);
     match command {
         Command::Init(args) => init::run(&common, args),
-        Command::Serve { disk: DiskArgs { disk, via, overwrite, log }, node } => {
+        Command::Serve { disk: args, node } => {
+            let DiskArgs { disk, via, overwrite, on_promote, on_demote, hook_timeout, log } = args;
+            let commands = Commands { on_promote, on_demote, limit: hook_timeout };
             backlog::start()?;
             logging::start(&log);
-            serve(target(node)?, disk.as_deref(), via.unwrap_or_default(), overwrite, locked)
+            serve(
+                target(node)?,
+                disk.as_deref(),
+                via.unwrap_or_default(),
+                overwrite,
+                commands,
+                locked,
+            )
         }
         Command::Attach(args) => attach::run(&target(args.node.clone())?, &args),
         Command::Detach { force, node, .. } => operate::detach(&target(node)?, force),
+        Command::Setup(args) => setup::run(&common.config()?, args),
+        Command::Switchover { to, wait, node, .. } => {
+            operate::switch_over(&target(node)?, &to, wait)
+        }
         Command::Status { json, can_reboot: true, node, .. } => {
             status::can_reboot(&common.machine(&node)?, json)
         }

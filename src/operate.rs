@@ -1,4 +1,4 @@
-//! Commands that a running node carries out: `detach`, `scrub` and `grow`.
+//! Commands that a running node carries out: `detach`, `switchover`, `scrub` and `grow`.
 
 use std::thread::{scope, sleep};
 use std::time::Duration;
@@ -14,6 +14,10 @@ const POLL: Duration = Duration::from_millis(200);
 
 pub(crate) fn detach(target: &Target, force: bool) -> anyhow::Result<()> {
     rbc_config::detach(target, force, |warning| warn!("{warning}"))
+}
+
+pub(crate) fn switch_over(target: &Target, to: &str, wait: Option<Duration>) -> anyhow::Result<()> {
+    rbc_config::switch_over(target, to, wait).map(|to| say!("Node {to} is the primary."))
 }
 
 pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {

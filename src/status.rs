@@ -196,6 +196,7 @@ fn describe(
     });
     let scrub = Vec::from_iter(running.into_iter().chain(last)).join("; ");
     lines.extend((!scrub.is_empty()).then_some(("scrub", scrub)));
+    lines.extend(daemon.hook_errors.iter().map(|error| ("hook", error.clone())));
     if !daemon.restart_for.is_empty() {
         let changes = daemon.restart_for.join(" and ");
         lines.push(("restart", format!("the new {changes} takes effect when this node restarts")));
@@ -212,6 +213,7 @@ fn describe(
     );
     lines.extend(status.nodes.iter().map(|node| {
         let mut text = format!("{}: {}", node.name, node.problem.as_deref().unwrap_or("complete"));
+        text.extend(node.standby.then_some("; it takes over if the primary dies"));
         text.extend(node.leaving.then_some("; it leaves once the others are complete"));
         let other_version = node.version.as_ref().filter(|other| *other != version);
         text.extend(other_version.map(|other| format!("; it runs rbc {other}")));

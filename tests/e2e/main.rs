@@ -58,6 +58,7 @@ mod snapshots;
 mod steps;
 mod stops;
 mod strangers;
+mod successions;
 mod system;
 mod systemd;
 mod takeover;
@@ -122,6 +123,7 @@ fn main() -> std::process::ExitCode {
         stops::add,
         strangers::add,
         systemd::add,
+        successions::add,
         takeover::add,
         terminal::add,
         truth::add,

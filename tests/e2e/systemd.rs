@@ -1,14 +1,16 @@
 //! The package and its unit.
 
-use std::fs::File;
+use std::collections::BTreeSet;
+use std::fs::{self, File};
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::Instant;
 
-use crate::harness::{Cluster, Need, PATIENCE, Spec, Suite, scale, source, succeed};
+use crate::harness::{Cluster, Need, PATIENCE, Spec, Suite, scale, sh, source, succeed};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; a_backup_is_ready_when_it_runs_and_a_primary_with_its_device);
+    crate::tests!(suite, &[Need::Program("systemd-escape")]; setup_replaces_its_own_units_and_no_others);
     crate::timed_tests!(suite, &[Need::Vm, Need::Program("udevadm"), Need::Program("systemctl")];
         the_package_serves_a_database_through_stops_and_crashes,
     );
@@ -43,6 +45,45 @@ fn a_backup_is_ready_when_it_runs_and_a_primary_with_its_device() {
     assert!(hears(&a, "READY=1").contains(", serving "));
     cluster.stop("a");
     hears(&a, "STOPPING=1");
+}
+
+fn setup_replaces_its_own_units_and_no_others() {
+    let cluster = Cluster::create(Spec { name: Some("my-db"), ..Spec::default() });
+    let setup = |mount: &str, service: &str| {
+        cluster.rbc("a", &["setup", "--root", "root", "--mount", mount, "--service", service])
+    };
+    let units = cluster.path("root/etc/systemd/system");
+    let listed = || {
+        let found = sh(&format!("find {} -type f -printf %P\\n", units.display()));
+        BTreeSet::from_iter(found.lines().map(str::to_owned))
+    };
+    setup("/srv/old", "old").ok();
+    setup("/srv//100% a-b/", "db@15-main").ok();
+    let written = listed();
+    let mount = r"srv-100\x25\x20a\x2db.mount";
+    assert_eq!(
+        Vec::from_iter(&written),
+        [
+            "db@15-main.service.d/rbc-my-db.conf",
+            r"dev-rbc-my\x2ddb.device.d/rbc-my-db.conf",
+            "rbc-primary@my-db.target",
+            "rbc@my-db.service.d/rbc-my-db.conf",
+            mount
+        ]
+    );
+    assert!(fs::read_to_string(units.join(mount)).unwrap().contains("\nWhere=/srv/100%% a-b\n"));
+
+    fs::write(cluster.path("root/etc/fstab"), "/dev/rbc/my-db /srv/a\\040b ext4 nofail 0 0\n")
+        .unwrap();
+    setup("/srv/a b", "db").fails(2, "is in /etc/fstab");
+    setup("srv", "db").fails(2, "absolute");
+    setup("/srv/a\nExecStart=", "db").fails(2, "cannot hold");
+    for service in ["db@", "../db", "a b", "db.socket"] {
+        setup("/srv/new", service).fails(2, "is not a service");
+    }
+    assert_eq!(listed(), written);
+    fs::write(units.join("srv-other.mount"), "[Mount]\n").unwrap();
+    setup("/srv/other", "db").fails(2, "is not from `rbc setup`");
 }
 
 fn the_package_serves_a_database_through_stops_and_crashes(is_timed: bool) {

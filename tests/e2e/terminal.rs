@@ -46,15 +46,20 @@ fn the_configuration_can_name_the_disk() {
     std::fs::write(cluster.config(), clean).unwrap();
 }
 
-/// What `command` writes to a terminal.
-fn on_screen(command: &Command) -> String {
+/// Has `command` run at a terminal.
+pub(crate) fn at_terminal(command: &Command) -> Command {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let line = Vec::from_iter(words.map(|word| word.to_str().unwrap())).join(" ");
     let variables = command.get_envs().map(|(name, value)| (name, value.unwrap()));
     let mut script = Command::new("script");
     script.envs(variables).env("TERM", "xterm").stdin(std::process::Stdio::null());
     // The node outlives the terminal, as it does a login.
-    succeed(script.args(["-qec", &format!("stty cols 100; {line}"), "/dev/null"]))
+    script.args(["-qec", &format!("stty cols 100; {line}"), "/dev/null"]);
+    script
+}
+
+fn on_screen(command: &Command) -> String {
+    succeed(&mut at_terminal(command))
 }
 
 fn long_commands_show_their_progress() {

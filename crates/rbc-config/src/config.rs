@@ -61,6 +61,8 @@ pub struct Config {
     pub(crate) metrics: Option<String>,
     #[serde(default, deserialize_with = "any_case")]
     on_backup_loss: OnBackupLoss,
+    #[serde(default, deserialize_with = "any_case")]
+    failover: Failover,
     #[serde(default, deserialize_with = "timeout")]
     timeout: Option<Duration>,
     /// `None` is "auto".
@@ -85,6 +87,14 @@ enum OnBackupLoss {
     #[default]
     Anchor,
     Block,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Failover {
+    #[default]
+    Manual,
+    Auto,
 }
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -287,6 +297,7 @@ impl Config {
             policy: None,
             timeout: self.timeout(),
             block_on_backup_loss: self.blocks_on_backup_loss(),
+            failover: self.failover == Failover::Auto,
             backlog_bytes: self.store_options().buffer_bytes,
             scrub_interval: self.scrub_interval.unwrap_or(DEFAULT_SCRUB_INTERVAL),
             scrub_bytes_per_second: rate(self.scrub_rate),

@@ -75,6 +75,12 @@ async fn handle(instance: &Arc<Instance>, request: AnyRequest) -> Result<Value, 
             instance.set_takeover(it.wanted);
             reply::<Takeover>(())
         }
+        AnyRequest::Switchover(it) => {
+            reply::<request::Switchover>(instance.node()?.switch_over(it.to).await?)
+        }
+        AnyRequest::PrimaryUser => {
+            reply::<request::PrimaryUser>(instance.node()?.primary_user().await)
+        }
         AnyRequest::Scrub => match instance.node()?.scrub().await {
             Ok(damaged) => reply::<request::Scrub>(Scrubbed(damaged)),
             Err(error) => Err(format!("cannot scrub: {error}")),

@@ -65,6 +65,7 @@ impl Endpoint {
         match uri.path() {
             // A restart cures nothing else, and costs what only this process remembers.
             "/livez" => verdict(true),
+            "/primary" => verdict(self.instance.is_serving()),
             "/readyz" if uri.query() == Some("exclude=ledger") => {
                 verdict(self.status().await.has_copy_and_device())
             }
@@ -79,7 +80,10 @@ impl Endpoint {
                     Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
                 }
             }
-            _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz or /livez\n".to_owned()),
+            _ => (
+                StatusCode::NOT_FOUND,
+                "try /metrics, /healthz, /readyz, /livez or /primary\n".to_owned(),
+            ),
         }
     }
 

@@ -1,5 +1,7 @@
 //! One volume's node and device: start, serve a device whenever the node is the primary, and stop.
 
+mod tenancy;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
@@ -13,8 +15,10 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use self::tenancy::Tenancy;
 use crate::error::StartError;
 use crate::front_end::{FrontEnd, Site};
+use crate::hooks::Hooks;
 use crate::keys::attest;
 use crate::lent::Lent;
 use crate::options::Options;
@@ -31,6 +35,8 @@ use crate::wipe::Custody;
 /// be on the disk. With the last wait for the device, that makes the 70 s that service managers allow.
 const WRITE_BACK_PATIENCE: Duration = Duration::from_secs(45);
 const MARK_PATIENCE: Duration = Duration::from_secs(65);
+/// The `--on-demote` command gets this much of the first.
+const DEMOTE_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a stop waits for the kernel to let go of the device.
 const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
 const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
@@ -50,7 +56,8 @@ pub(crate) struct Instance {
     /// Requests are measured only if someone can ask.
     timings: Option<Timings>,
     node: OnceLock<Arc<Node>>,
-    /// Held by a fill, and while a device is created.
+    hooks: Arc<Hooks>,
+    /// Held by a fill, by a switchover, and while a device is created.
     gate: Arc<tokio::sync::Mutex<()>>,
     /// Held while a front end starts, stops or is looked at.
     front_end: Arc<tokio::sync::Mutex<Option<FrontEnd>>>,
@@ -69,6 +76,8 @@ struct InstanceState {
     /// The thread for snapshots and fills, once there has been one.
     bulk_thread: Option<Handle>,
     device_error: Option<String>,
+    /// Why it could make none.
+    front_end_error: Option<String>,
     /// The size of a device that cannot grow.
     fixed_size: Option<u64>,
     inspection: Inspection,
@@ -91,6 +100,7 @@ impl Instance {
         let site = Site::new(volume, &options.run_dir, custody.threads.start_workers()?);
         let (via, inspection) = (options.via.clone(), (options.inspect)());
         let instance = Arc::new(Self {
+            hooks: Hooks::new(options.commands.clone(), &options.volume, &options.settings.name),
             options,
             custody,
             site: Arc::new(site),
@@ -98,7 +108,12 @@ impl Instance {
             node: OnceLock::new(),
             gate: Arc::default(),
             front_end: Arc::default(),
-            state: Mutex::new(InstanceState { via, inspection, ..InstanceState::default() }),
+            state: Mutex::new(InstanceState {
+                front_end_error: via.check().err(),
+                via,
+                inspection,
+                ..InstanceState::default()
+            }),
             changed: Signal::default(),
         });
         tokio::spawn(instance.clone().keep_inspecting());
@@ -123,6 +138,7 @@ impl Instance {
             start_node(&self.options, disk, &process, &self.custody, &waiting).await?
         };
         let node = self.node.get_or_init(|| node);
+        node.set_tenant(Box::new(Tenancy(Arc::downgrade(self))));
         node.set_takeover(self.state.lock().takeover.is_some());
         if let Via::Nbd(path) = &self.options.via {
             remove_dead_socket(path).ok();
@@ -158,14 +174,13 @@ impl Instance {
             let device = with_sectors(lent.clone(), node.record().sector_size);
             let device = self.timings.iter().fold(device, |it, timings| timings.measure(it));
             let started = self.site.start(&via, device, Arc::downgrade(&volume)).await;
-            drop(gate);
-            match started {
+            let path = match started {
                 Ok(started) => {
                     tracing::info!(event = "serving", "serving {}", started.path().display());
                     let mut state = self.state.lock();
                     (state.device, state.device_error) = (Some(started.path().to_owned()), None);
                     (state.fixed_size, state.lent) = (started.fixed_size(), Some(lent));
-                    *front_end = Some(started);
+                    front_end.insert(started).path().to_owned()
                 }
                 Err(error) => {
                     let has_hung = error.kind() == io::ErrorKind::TimedOut;
@@ -175,7 +190,7 @@ impl Instance {
                     {
                         tracing::error!("{error}");
                     }
-                    drop(front_end);
+                    drop((front_end, gate));
                     tokio::select! {
                         () = backoff.wait(&*SystemRuntime::current()), if !has_hung => {}
                         () = sleep(HANG_RETRY) => {}
@@ -183,14 +198,17 @@ impl Instance {
                     }
                     continue;
                 }
-            }
+            };
             drop(front_end);
+            self.hooks.promote(path).await;
+            drop(gate);
             tokio::select! {
                 () = volume.failed() => {}
                 () = self.changed.wait_until(|| self.state.lock().lent.is_none()) => {}
             }
             self.state.lock().device = None;
             self.remove_device().await;
+            self.hooks.demote().await.ok();
         }
     }
 
@@ -198,13 +216,26 @@ impl Instance {
     pub(crate) async fn begin_fill(&self) -> Result<(Fill, OwnedMutexGuard<()>), String> {
         let fill = self.node()?.fill().await?;
         let gate = self.gate.clone().lock_owned().await;
+        self.withdraw_device().await?;
+        Ok((fill, gate))
+    }
+
+    /// Removes the device unless it is in use, although the volume goes on. The caller has the gate.
+    async fn withdraw_device(&self) -> Result<(), String> {
         self.check_unused().await?;
         let lent = self.state.lock().lent.take();
         lent.inspect(|lent| lent.recall());
         self.state.lock().device = None;
         self.remove_device().await;
         self.changed.notify();
-        Ok((fill, gate))
+        Ok(())
+    }
+
+    /// Whether a load balancer should send clients here.
+    pub(crate) fn is_serving(&self) -> bool {
+        self.state.lock().device.is_some()
+            && self.hooks.is_promoted()
+            && self.node.get().is_some_and(|node| node.is_sure_primary())
     }
 
     pub(crate) fn bulk_thread(&self) -> io::Result<Handle> {
@@ -227,8 +258,11 @@ impl Instance {
         let Some(node) = self.node.get() else { return Ok(()) };
         tracing::info!("stopping");
         let (began, volume) = (Instant::now(), node.volume());
+        if timeout(DEMOTE_PATIENCE, self.hooks.demote()).await.is_err() {
+            tracing::warn!("the stop does not wait any longer for --on-demote");
+        }
         let written_back = match &volume {
-            Some(volume) => self.write_back(volume).await,
+            Some(volume) => self.write_back(volume, began + WRITE_BACK_PATIENCE).await,
             None => Ok(()),
         };
         // Removing the device may flush. If that hangs, stopping the node fails the flush.
@@ -259,8 +293,8 @@ impl Instance {
         written_back.map_err(StartError::WriteBack)
     }
 
-    async fn write_back(&self, volume: &Volume) -> Result<(), String> {
-        let flushed = timeout(WRITE_BACK_PATIENCE, self.on_front_end(FrontEnd::write_back)).await;
+    async fn write_back(&self, volume: &Volume, deadline: Instant) -> Result<(), String> {
+        let flushed = timeout_at(deadline, self.on_front_end(FrontEnd::write_back)).await;
         let outcome = match flushed {
             Err(_) => Err(format!("that took over {} s", WRITE_BACK_PATIENCE.as_secs())),
             Ok(None) => Ok(()),
@@ -291,9 +325,11 @@ impl Instance {
             logged = exposures;
             self.tell_node();
             sleep(INSPECTION_INTERVAL).await;
-            let inspect = self.options.inspect.clone();
-            if let Ok(inspection) = spawn_blocking(move || inspect()).await {
-                self.state.lock().inspection = inspection;
+            let (inspect, via) = (self.options.inspect.clone(), self.state.lock().via.clone());
+            if let Ok((inspection, usable)) = spawn_blocking(move || (inspect(), via.check())).await
+            {
+                let mut state = self.state.lock();
+                (state.inspection, state.front_end_error) = (inspection, usable.err());
             }
         }
     }
@@ -314,6 +350,7 @@ impl Instance {
         let surroundings = Surroundings {
             exposed: Vec::from_iter(exposed),
             device_error: state.device_error.clone(),
+            front_end_error: state.front_end_error.clone(),
             disk_error: state.inspection.disk_error.clone(),
         };
         self.node.get().inspect(|node| node.set_surroundings(surroundings));
@@ -446,6 +483,7 @@ impl Instance {
             disk: self.options.disk.clone(),
             device: state.device.clone().filter(|_| is_primary),
             device_error,
+            hook_errors: self.hooks.errors(),
             awaits_fill: is_primary && node.filling,
             ready: false,
             attestation: match &self.options.attester {

@@ -11,6 +11,7 @@ use rbc_node::Settings;
 use rbc_transport::{KeyPin, PinnedKey};
 
 use crate::disk::Engine;
+use crate::hooks::Commands;
 use crate::run_dir::RunDir;
 use crate::status::Inspection;
 use crate::via::Via;
@@ -42,6 +43,7 @@ pub struct Options {
     /// Claim a disk that holds something else.
     pub overwrite: bool,
     pub via: Via,
+    pub commands: Commands,
     pub run_dir: RunDir,
     /// It is called every second, and may block.
     pub inspect: Arc<dyn Fn() -> Inspection + Send + Sync>,

@@ -28,6 +28,15 @@ pub struct Takeover {
     pub wanted: bool,
 }
 
+/// The reply comes once that node is the primary.
+#[derive(Serialize, Deserialize)]
+pub struct Switchover {
+    pub to: String,
+}
+
+/// How the primary's device is in use, if it answers and it is.
+pub struct PrimaryUser;
+
 pub struct Scrub;
 
 /// The number of blocks that remain damaged.
@@ -79,6 +88,8 @@ requests! {
     Detach -> (),
     Attach(fields: Attach) -> (),
     Takeover(fields: Takeover) -> (),
+    Switchover(fields: Switchover) -> (),
+    PrimaryUser -> Option<String>,
     Scrub -> Scrubbed,
     Recover(fields: Recover) -> Outage,
     Grow(fields: Grow) -> Grown,

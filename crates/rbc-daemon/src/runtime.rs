@@ -33,7 +33,7 @@ impl SystemRuntime {
     }
 }
 
-/// The clock of `Instant`, whose arithmetic would double the cost. A read looks at it three times.
+/// A read asks for the time three times, and `Instant` would double the cost of each.
 fn monotonic() -> Duration {
     ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock").into()
 }

@@ -20,6 +20,9 @@ pub struct DaemonStatus {
     pub device: Option<PathBuf>,
     /// Why a primary has no device.
     pub device_error: Option<String>,
+    /// Why the last `--on-promote` and `--on-demote` commands have failed.
+    #[serde(default)]
+    pub hook_errors: Vec<String>,
     /// It is the primary, and has no device until a restore or an import has finished.
     #[serde(default)]
     pub awaits_fill: bool,
@@ -109,6 +112,7 @@ impl DaemonStatus {
             text += &format!(", {:.0}% copied", status.progress * 100.0);
         }
         text.extend(self.exposed_in_words().map(|what| format!(", {what} exposed to the host")));
+        text.extend(self.hook_errors.iter().map(|error| format!(", {error}")));
         text.extend(status.reason.iter().map(|reason| format!(": {reason}")));
         text
     }

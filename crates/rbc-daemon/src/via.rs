@@ -51,6 +51,15 @@ impl fmt::Display for Via {
 }
 
 impl Via {
+    /// Fails if no device could be made, as far as shows without loading a driver.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        match self {
+            Self::Nbd(_) => Ok(()),
+            Self::Auto if !rbc_ublk::is_available() => Self::Loop.resolve().map(drop),
+            _ => self.resolve().map(drop),
+        }
+    }
+
     /// Settles `Auto`, and checks what can be checked without making a device.
     pub fn resolve(&self) -> Result<Self, String> {
         let has_ublk = || {

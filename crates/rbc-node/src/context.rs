@@ -48,6 +48,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// Hold flushes while there are too few backups, instead of anchoring them.
     pub block_on_backup_loss: bool,
+    /// Replace a primary that has died, and be replaced as one.
+    pub failover: bool,
     /// Writers wait while this many bytes lack the acknowledgements that a flush needs. A backup
     /// that no flush needs is dropped at four times as many.
     pub backlog_bytes: u64,

@@ -11,6 +11,7 @@ use rbc_types::{Identity, Runtime, Signal};
 use crate::ballot::Supervisor;
 use crate::consent::Consents;
 use crate::context::Context;
+use crate::handover::{self, Handover};
 use crate::peers::Peers;
 use crate::primary::snapshot;
 use crate::replica::Replica;
@@ -19,7 +20,7 @@ use crate::service::Service;
 use crate::status::Monitor;
 use crate::{
     Fill, Network, Outage, Peer, Register, Settings, SnapshotOrder, SnapshotProgress, Status,
-    Surroundings, Terms, Timeouts, Volume, archive, growth, ledger, old_disks,
+    Surroundings, Tenant, Terms, Timeouts, Volume, archive, growth, ledger, old_disks,
 };
 
 /// One process's part in a volume.
@@ -29,6 +30,7 @@ pub struct Node {
     scrubber: Arc<Scrubber>,
     supervisor: Arc<Supervisor>,
     monitor: Arc<Monitor>,
+    handover: Arc<Handover>,
     service: Arc<Service>,
 }
 
@@ -67,11 +69,13 @@ impl Node {
             let scrubber = Scrubber::new(&cx, &replica);
             let supervisor = Supervisor::new(&cx, &replica, &scrubber);
             let monitor = Monitor::new(&cx, &replica, &scrubber, &supervisor);
-            let service = Service::new(&cx, &replica, &scrubber, &monitor);
-            parts = Some((cx, replica, scrubber, supervisor, monitor));
+            let handover = Handover::new(&cx, &replica);
+            let service = Service::new(&cx, &replica, &scrubber, &supervisor, &monitor, &handover);
+            parts = Some((cx, replica, scrubber, supervisor, monitor, handover));
             service
         });
-        let (cx, replica, scrubber, supervisor, monitor) = parts.expect("they have been made");
+        let (cx, replica, scrubber, supervisor, monitor, handover) =
+            parts.expect("they have been made");
         replica.observe();
         cx.spawn(ledger::watch(cx.clone(), replica.clone()));
         cx.spawn(ledger::try_appends(cx.clone(), replica.clone()));
@@ -83,7 +87,7 @@ impl Node {
         cx.spawn(scrubber.clone().check_spots());
         cx.spawn(replica.clone().outlive_disk());
         cx.spawn(monitor.clone().log_disk_stalls());
-        Arc::new(Self { cx, replica, scrubber, supervisor, monitor, service })
+        Arc::new(Self { cx, replica, scrubber, supervisor, monitor, handover, service })
     }
 
     /// What other nodes call.
@@ -124,6 +128,27 @@ impl Node {
     /// Makes this node try to become the primary, or stop trying.
     pub fn set_takeover(&self, wanted: bool) {
         self.supervisor.intend(Intent::Takeover, wanted && self.volume().is_none());
+    }
+
+    /// Names what has its devices, once. Until then it refuses a switchover.
+    pub fn set_tenant(&self, tenant: Box<dyn Tenant>) {
+        self.handover.tenant.set(tenant).ok();
+    }
+
+    /// Has the primary, whichever node that is, give its place to the node called `to`.
+    pub async fn switch_over(&self, to: String) -> Result<(), String> {
+        handover::request(&self.cx, to).await
+    }
+
+    /// How the primary's device is in use, if it answers and it is.
+    pub async fn primary_user(&self) -> Option<String> {
+        let primary = self.cx.peers.named(self.record().primary_name());
+        self.cx.call(self.cx.timeouts.survey, primary.user()).await.ok()?
+    }
+
+    /// Whether it is the primary, and knows of itself that it has not been replaced (R17).
+    pub fn is_sure_primary(&self) -> bool {
+        self.volume().is_some_and(|volume| volume.may_read_at(self.cx.now()))
     }
 
     /// Scrubs now, without `scrub_rate`, and returns the number of blocks that remain damaged.

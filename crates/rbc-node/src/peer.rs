@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use rbc_crypto::{Batch, BatchError, Keys};
 use rbc_recovery::{
-    Audit, Configuration, NodeEntry, Reconfigure, Refusal, Report, Rollback, Settle,
+    Audit, Configuration, NodeEntry, Reconfigure, Record, Refusal, Report, Rollback, Settle,
 };
 use rbc_replication::Ack;
 use rbc_store::{PageRequest, StoreError};
@@ -65,6 +65,15 @@ pub trait Peer: Send + Sync + 'static {
     async fn written(&self) -> Result<u64, PeerError>;
 
     async fn consent(&self, request: Consent) -> Result<(), PeerError>;
+
+    /// Has the primary give its place to the node called `to`, and returns once that has it.
+    async fn hand_over(&self, to: String) -> Result<(), PeerError>;
+
+    /// Has process `to` follow the primary of `ballot`, unless another ballot has come since.
+    async fn succeed(&self, ballot: Ballot, to: Identity) -> Result<(), PeerError>;
+
+    /// Says how the node's device is in use, if it is.
+    async fn user(&self) -> Result<Option<String>, PeerError>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -119,6 +128,12 @@ pub struct Condition {
     /// As a backup, for how many milliseconds it has heard nothing from its primary.
     pub silence: Option<u64>,
     pub sightings: Vec<Sighting>,
+    /// It is a backup that would replace a dead primary.
+    pub standby: bool,
+    /// Its primary's last frame has said that it is not to be replaced.
+    pub spares_primary: bool,
+    /// Why it could make no device, if it were the primary.
+    pub front_end_error: Option<String>,
 }
 
 /// The operator's consent, for the process whose copy it is about.
@@ -149,6 +164,8 @@ pub struct Frame {
     pub checkpoint: WriteIndex,
     /// Its journal has every batch up to here.
     pub journaled: WriteIndex,
+    /// The primary's own identity, if it is not to be replaced when it falls silent.
+    pub spare: Option<Identity>,
 }
 
 /// A batch that has not been verified.
@@ -156,6 +173,20 @@ pub struct Frame {
 pub struct WireBatch {
     pub signed: Bytes,
     pub data: Vec<Bytes>,
+}
+
+impl Probed {
+    /// What keeps this node from taking the primary's place.
+    pub(crate) fn why_unfit(&self, record: &Record) -> Option<String> {
+        let Condition { disk_stall, front_end_error, ledger_error, .. } = &self.condition;
+        if !self.report.fits(record) {
+            Some("its disk has failed or is too small".into())
+        } else if !self.report.is_live_member(record.active.as_ref()) {
+            Some("it is not a member yet".into())
+        } else {
+            [disk_stall, front_end_error, ledger_error].into_iter().find_map(Clone::clone)
+        }
+    }
 }
 
 impl WireBatch {

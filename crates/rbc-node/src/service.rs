@@ -10,7 +10,9 @@ use rbc_replication::Ack;
 use rbc_store::{PageRequest, StoreError};
 use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
 
+use crate::ballot::Supervisor;
 use crate::context::Context;
+use crate::handover::Handover;
 use crate::replica::Replica;
 use crate::replica::follow::follow;
 use crate::replica::join::Joiner;
@@ -22,7 +24,9 @@ pub(crate) struct Service {
     cx: Arc<Context>,
     replica: Arc<Replica>,
     joiner: Joiner,
+    supervisor: Arc<Supervisor>,
     monitor: Arc<Monitor>,
+    handover: Arc<Handover>,
 }
 
 impl Service {
@@ -30,10 +34,20 @@ impl Service {
         cx: &Arc<Context>,
         replica: &Arc<Replica>,
         scrubber: &Arc<Scrubber>,
+        supervisor: &Arc<Supervisor>,
         monitor: &Arc<Monitor>,
+        handover: &Arc<Handover>,
     ) -> Self {
         let joiner = Joiner::new(cx, replica, scrubber);
-        Self { cx: cx.clone(), replica: replica.clone(), joiner, monitor: monitor.clone() }
+        let (cx, replica, supervisor) = (cx.clone(), replica.clone(), supervisor.clone());
+        Self {
+            cx,
+            replica,
+            joiner,
+            supervisor,
+            monitor: monitor.clone(),
+            handover: handover.clone(),
+        }
     }
 
     /// Fails unless a request meant for process `to` has reached it.
@@ -155,5 +169,22 @@ impl Peer for Service {
             }
         }
         Ok(())
+    }
+
+    async fn hand_over(&self, to: String) -> Result<(), PeerError> {
+        let handover = self.handover.clone();
+        self.detached(async move { handover.run(to).await.map_err(PeerError::Refused) }).await
+    }
+
+    async fn succeed(&self, ballot: Ballot, to: Identity) -> Result<(), PeerError> {
+        self.addressed_in(ballot, to)?;
+        self.supervisor.succeed(ballot).await?;
+        let Some(tenant) = self.handover.tenant.get() else { return Ok(()) };
+        tenant.move_in().await.map_err(PeerError::Refused)
+    }
+
+    async fn user(&self) -> Result<Option<String>, PeerError> {
+        let Some(tenant) = self.handover.tenant.get() else { return Ok(None) };
+        Ok(tenant.user().await)
     }
 }

@@ -41,12 +41,15 @@ pub struct Timeouts {
     pub(crate) verify: Duration,
     /// How long the disk or the ledger may keep a request before that counts as a fault.
     pub(crate) stall: Duration,
+    /// A primary whose disk has kept a request for this long leaves the volume to a standby.
+    pub(crate) hang: Duration,
 }
 
 impl Timeouts {
     pub fn new(timeout: Duration) -> Self {
         let tick = (timeout / 20).min(Duration::from_millis(250));
         let patience = timeout * 3 / 4;
+        let stall = timeout.clamp(Duration::from_secs(2), Duration::from_secs(10));
         Self {
             first_probe: tick / 4,
             first_retry: tick / 2,
@@ -66,7 +69,8 @@ impl Timeouts {
             search: timeout * 6,
             settle: timeout * 12,
             verify: timeout * 16,
-            stall: timeout.clamp(Duration::from_secs(2), Duration::from_secs(10)),
+            stall,
+            hang: stall.max(timeout) * 2,
         }
     }
 }

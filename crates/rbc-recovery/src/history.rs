@@ -226,6 +226,14 @@ mod tests {
     use crate::Commit;
 
     #[test]
+    fn a_note_that_reads_like_one_that_was_seen_is_added_once() {
+        let mut record = Record::new(VolumeId([1; 16]), None, 0, Commit::Disk, vec!["a".into()]);
+        let note = Note { time: 1, kind: Kind::Consent, node: None, detail: String::new() };
+        [0, 0, 1, 1].into_iter().for_each(|seen| record.note_after(seen, &note));
+        assert_eq!(record.history.count(), 2);
+    }
+
+    #[test]
     fn a_flood_of_events_pushes_out_no_consent() {
         let mut record = Record::new(VolumeId([1; 16]), None, 0, Commit::Disk, vec!["a".into()]);
         let kinds = [Kind::Created, Kind::Consent].into_iter();

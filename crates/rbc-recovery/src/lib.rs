@@ -13,6 +13,7 @@
 mod acceptor;
 mod consent;
 mod designate;
+mod failover;
 mod fate;
 mod filling;
 mod history;
@@ -30,6 +31,7 @@ mod tests;
 pub use acceptor::{Acceptor, Refusal};
 pub use consent::{Candidate, candidates};
 pub use designate::{Blocked, Lag, Laggards, Plan, designate};
+pub use failover::{Restraint, Sighted, Suspicion};
 pub use fate::Fate;
 pub use filling::Filling;
 pub use history::{Event, Held, History, Kind, Note};

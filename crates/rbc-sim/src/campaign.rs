@@ -29,6 +29,8 @@ const SNAPSHOTS_EVERY: u64 = 3;
 const SECTORS_EVERY: u64 = 5;
 /// One in this many moves to other ledgers, unless it is on Nimble.
 const MOVES_EVERY: u64 = 7;
+/// Runs of this many seeds take turns at having automatic failover.
+const FAILOVER_RUN: u64 = NIMBLE_EVERY;
 /// How long a volume gets to become whole once the faults have ended. Backoff reaches 30 s.
 const PATIENCE: Duration = Duration::from_secs(200);
 /// How long the operator gives passing trouble before consenting to anything.
@@ -57,6 +59,9 @@ pub struct Summary {
     pub moves: u64,
     /// Disks that a node found to have come back older.
     pub old_disks: u64,
+    /// Dead primaries that were replaced in time.
+    pub failovers: u64,
+    pub switchovers: u64,
     /// 1 if the ledger was the real Nimble.
     pub on_nimble: u64,
     /// A hash of the history. The same seed gives the same one.
@@ -81,6 +86,10 @@ pub enum Failure {
     Green(String, &'static str, Ill),
     #[error("the device of ballot {0} has served a read that began after a later one had opened")]
     StaleRead(u64),
+    #[error("node {1:?} has proposed against the healthy primary {0:?}")]
+    Deposed(String, String),
+    #[error("the dead primary {0:?} was not replaced in time")]
+    Unreplaced(String),
     #[error("the snapshots have failed: {0}")]
     Snapshots(String),
     #[error("a move to another ledger has failed: {0:?}")]
@@ -96,12 +105,17 @@ struct Campaign {
 
 /// Runs everything that `seed` decides.
 pub fn run_seed(seed: u64) -> Result<Summary, Failure> {
+    run_seed_with(seed, seed / FAILOVER_RUN % 2 == 1)
+}
+
+pub(crate) fn run_seed_with(seed: u64, failover: bool) -> Result<Summary, Failure> {
     let mut rng = Rng::with_seed(seed);
     let shape = Shape {
         on_nimble: seed % NIMBLE_EVERY == NIMBLE_EVERY - 1,
         takes_snapshots: seed % SNAPSHOTS_EVERY == 1,
         sector_size: if seed % SECTORS_EVERY == 1 { SectorSize::Small } else { SectorSize::Block },
         moves: seed % MOVES_EVERY == 2,
+        failover,
         ..Shape::pick(&mut rng)
     };
     run(shape, rng, |_, world| world.plan())
@@ -194,6 +208,14 @@ impl Campaign {
                 if !self.mend(&harm).await? {
                     return Err(Failure::Destroyed);
                 }
+            }
+        }
+        if self.world.failover
+            && let Some(harm) = self.world.lose_primary().await?
+        {
+            self.summary.failovers += 1;
+            if !self.mend(&harm).await? {
+                return Err(Failure::Destroyed);
             }
         }
         self.take_a_last_snapshot().await?;
@@ -363,6 +385,7 @@ impl Campaign {
             consents: grants.len() as u64,
             foundings: grants.iter().filter(|grant| grant.outage.is_none()).count() as u64,
             snapshots: snapshots.len() as u64,
+            switchovers: self.world.seen.lock().switchovers,
             fingerprint: hasher.finish(),
             ..self.summary
         };

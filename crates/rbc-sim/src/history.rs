@@ -34,7 +34,7 @@ pub(crate) enum Origin {
 }
 
 /// When a request was made.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Moment(u64);
 
 #[derive(Clone, Debug, Hash)]

@@ -11,6 +11,7 @@ use crate::Failure;
 use crate::harm::{Cause, Harm, block_at};
 use crate::ledger::parse;
 use crate::nimble::Nimble;
+use crate::succession::Excuses;
 use crate::truth::{LIMIT, Truth};
 use crate::workload::{GROWN, SIZE};
 use crate::world::{LAYOUT, LEDGER_NAME, World};
@@ -27,6 +28,8 @@ pub(crate) enum Fault {
     Noise,
     Reconnect,
     Takeover,
+    /// To the second machine. Only rounds with automatic failover have any.
+    Switchover,
     Snapshot,
     SlowDisk,
     HangDisk,
@@ -185,6 +188,11 @@ impl World {
                 }
             }
         }
+        for _ in 0..if self.failover { self.rng.u8(..3) } else { 0 } {
+            let machines = [(); 2].map(|()| self.rng.usize(..self.machines.len()));
+            let blow = (self.rng.u64(..500), Fault::Switchover, machines);
+            blows.insert(self.rng.usize(..blows.len()), blow);
+        }
         if worst <= Class::Honest && self.rng.u8(..6) == 0 {
             blows.push((0, Fault::Disaster, [victims[0]; 2]));
         }
@@ -193,10 +201,12 @@ impl World {
 
     pub(crate) async fn attack(&mut self, blows: Vec<Blow>) -> Result<Harm, Failure> {
         let (mut harm, mut truth, mut has_rested) = (Harm::begin(self), Truth::default(), false);
+        let mut excuses = Excuses::default();
         for (pause, fault, [nth, other]) in blows {
             truth.watch(self, Duration::from_millis(pause)).await?;
             tracing::info!("{fault:?} on {}", self.machines[nth].name);
             self.inflict(&mut harm, fault, nth, other).await;
+            excuses.note(self, fault, [nth, other]);
             if fault == Fault::Lull {
                 let is_first = !std::mem::replace(&mut has_rested, true);
                 truth.watch(self, (LIMIT + Duration::from_secs(2)) * u32::from(is_first)).await?;
@@ -205,7 +215,7 @@ impl World {
         }
         self.seen.lock().is_resting = false;
         harm.statuses_tested = truth.tested;
-        Ok(harm)
+        excuses.check(self, &harm).map(|()| harm)
     }
 
     async fn inflict(&mut self, harm: &mut Harm, fault: Fault, nth: usize, other: usize) {
@@ -251,6 +261,7 @@ impl World {
                 self.machines.iter().for_each(|machine| harm.hinder(&machine.name, Cause::Network));
             }
             Fault::Reconnect => self.reconnect(harm),
+            Fault::Switchover => self.switch_over(nth, self.machines[other].name.clone()),
             Fault::Takeover => {
                 self.machines[rng.usize(..self.machines.len())].process.set_takeover(true);
                 let started = &self.seen.lock().copies.newest;

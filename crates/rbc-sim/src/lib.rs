@@ -25,6 +25,9 @@ mod regressions;
 #[cfg(test)]
 mod repositories;
 mod sectors;
+mod succession;
+#[cfg(test)]
+mod successions;
 mod threads;
 mod truth;
 mod workload;

@@ -257,7 +257,19 @@ impl Peer for Route {
     }
 
     async fn consent(&self, request: Consent) -> Result<(), PeerError> {
-        // TLS lets no call be replayed, and this is the one whose repeat would mean something else.
+        // TLS lets no call be replayed, and this and the next are those whose repeat would mean something else.
         self.round_trip(|(_, peer)| async move { peer.consent(request).await }).await
+    }
+
+    async fn hand_over(&self, to: String) -> Result<(), PeerError> {
+        self.round_trip(|(_, peer)| async move { peer.hand_over(to).await }).await
+    }
+
+    async fn succeed(&self, ballot: Ballot, to: Identity) -> Result<(), PeerError> {
+        self.call(move |peer| async move { peer.succeed(ballot, to).await }).await
+    }
+
+    async fn user(&self) -> Result<Option<String>, PeerError> {
+        self.call(|peer| async move { peer.user().await }).await
     }
 }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use rbc_recovery::Commit;
 use rbc_types::{Digest, Reach, WriteIndex};
 
-use crate::campaign::{run, run_seed};
+use crate::campaign::{run, run_seed_with};
 use crate::host::Fault::{self, *};
 use crate::marks::reaches;
 use crate::workload::SIZE;
@@ -234,7 +234,7 @@ fn a_lost_page_whose_blocks_were_all_written_again_needs_no_consent() {
 #[test]
 fn a_member_that_refuses_to_join_audits_the_source() {
     reaches("late-audit-finds-a-flaw", || {
-        assert_eq!(run_seed(849).err().map(|it| it.to_string()), None)
+        assert_eq!(run_seed_with(849, false).err().map(|it| it.to_string()), None)
     });
 }
 
@@ -243,7 +243,7 @@ fn a_member_that_refuses_to_join_audits_the_source() {
 fn a_disk_that_a_ballot_has_taken_back_raises_no_alarm() {
     for seed in [15_832, 16_393] {
         reaches("starts-between-copy-and-opening", || {
-            assert_eq!(run_seed(seed).err().map(|it| it.to_string()), None)
+            assert_eq!(run_seed_with(seed, false).err().map(|it| it.to_string()), None)
         });
     }
 }
@@ -252,25 +252,28 @@ fn a_disk_that_a_ballot_has_taken_back_raises_no_alarm() {
 #[test]
 fn an_audit_that_comes_before_the_replay_is_refused() {
     reaches("audit-comes-before-the-replay", || {
-        assert_eq!(run_seed(70_720).err().map(|it| it.to_string()), None)
+        assert_eq!(run_seed_with(70_720, false).err().map(|it| it.to_string()), None)
     });
 }
 
 #[test]
 fn two_consents_that_read_the_same_are_both_in_the_history() {
-    assert_eq!(run_seed(58_566).map(|run| run.consents).map_err(|it| it.to_string()), Ok(2));
+    assert_eq!(
+        run_seed_with(58_566, false).map(|run| run.consents).map_err(|it| it.to_string()),
+        Ok(2)
+    );
 }
 
 #[test]
 fn an_empty_volume_on_an_unreadable_disk_is_not_protected() {
-    let run = run_seed(71_583).map_err(|it| it.to_string());
+    let run = run_seed_with(71_583, false).map_err(|it| it.to_string());
     assert_eq!(run.map(|run| run.statuses_tested > 0), Ok(true));
 }
 
 #[test]
 fn a_move_leaves_a_later_record_of_the_volume_alone() {
     reaches("move-meets-a-later-record", || {
-        assert_eq!(run_seed(41_694).err().map(|it| it.to_string()), None)
+        assert_eq!(run_seed_with(41_694, false).err().map(|it| it.to_string()), None)
     });
 }
 

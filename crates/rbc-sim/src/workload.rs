@@ -54,6 +54,11 @@ pub(crate) struct Observations {
     pub(crate) sector_size: SectorSize,
     /// If there are any, each device takes snapshots.
     pub(crate) backups: Option<Arc<Backups>>,
+    /// Held by the operator's switchover.
+    pub(crate) switchover: Arc<tokio::sync::Mutex<()>>,
+    /// The era whose device a switchover has last taken away, and when.
+    pub(crate) vacated: Option<(usize, Moment)>,
+    pub(crate) switchovers: u64,
     last_value: Value,
 }
 

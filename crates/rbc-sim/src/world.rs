@@ -20,6 +20,7 @@ use crate::ledger::Remote;
 use crate::lineage::Grant;
 use crate::network::{Route, Wires};
 use crate::nimble::Nimble;
+use crate::succession::Clients;
 use crate::threads::Threads;
 use crate::workload::{Client, Observations, SIZE, use_devices};
 
@@ -40,6 +41,8 @@ pub(crate) struct Shape {
     pub(crate) takes_snapshots: bool,
     /// It goes to another ledger after each round.
     pub(crate) moves: bool,
+    /// Backups replace a dead primary, and the operator has switchovers to hand.
+    pub(crate) failover: bool,
 }
 
 pub(crate) struct World {
@@ -58,6 +61,7 @@ pub(crate) struct World {
     threads: Threads,
     pub(crate) block_on_backup_loss: bool,
     pub(crate) moves: bool,
+    pub(crate) failover: bool,
 }
 
 pub(crate) struct Machine {
@@ -89,6 +93,7 @@ impl Shape {
         sector_size: SectorSize::Block,
         takes_snapshots: false,
         moves: false,
+        failover: false,
     };
 
     pub(crate) fn pick(rng: &mut Rng) -> Self {
@@ -119,6 +124,7 @@ impl World {
             disk_blocks: LAYOUT.disk_blocks(SIZE),
             block_on_backup_loss,
             moves: shape.moves && !on_nimble,
+            failover: shape.failover,
             threads,
             rng,
         };
@@ -199,6 +205,7 @@ impl World {
             policy: None,
             timeout: TIMEOUT,
             block_on_backup_loss: self.block_on_backup_loss,
+            failover: self.failover,
             backlog_bytes: buffer_bytes,
             scrub_interval: TIMEOUT * [3, 1000][self.rng.usize(..2)],
             scrub_bytes_per_second: self.rng.bool().then_some(200_000),
@@ -239,6 +246,7 @@ impl World {
                 register,
                 network,
             );
+            node.set_tenant(Box::new(Clients(seen.clone(), identity)));
             let running = Running {
                 name: route.from.clone(),
                 runtime: runtime.clone(),

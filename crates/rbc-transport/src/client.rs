@@ -138,6 +138,7 @@ impl Peer for GrpcPeer {
             released: frame.released.0,
             checkpoint: frame.checkpoint.0,
             journaled: frame.journaled.0,
+            spare: frame.spare.encode(),
         });
         let (mut client, frames) = (self.0.clone(), stream::iter([hello]).chain(frames));
         let acks = reply(open_stream(&mut client, frames).await)?;
@@ -180,5 +181,18 @@ impl Peer for GrpcPeer {
 
     async fn consent(&self, request: Consent) -> Result<(), PeerError> {
         reply(self.0.clone().consent(request.encode()).await).map(drop)
+    }
+
+    async fn hand_over(&self, to: String) -> Result<(), PeerError> {
+        reply(self.0.clone().hand_over(proto::HandOverRequest { to }).await).map(drop)
+    }
+
+    async fn succeed(&self, ballot: Ballot, to: Identity) -> Result<(), PeerError> {
+        let request = proto::Hello { ballot: ballot.0, to: to.encode() };
+        reply(self.0.clone().succeed(request).await).map(drop)
+    }
+
+    async fn user(&self) -> Result<Option<String>, PeerError> {
+        Ok(reply(self.0.clone().user(proto::Empty {}).await)?.user)
     }
 }

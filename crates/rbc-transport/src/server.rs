@@ -111,6 +111,7 @@ impl Node for Service {
                     released: WriteIndex(frame.released),
                     checkpoint: WriteIndex(frame.checkpoint),
                     journaled: WriteIndex(frame.journaled),
+                    spare: Wire::decode(frame.spare)?,
                 })
             };
             future::ready(frame.ok().and_then(decoded))
@@ -175,5 +176,24 @@ impl Node for Service {
         request: Request<proto::ConsentRequest>,
     ) -> Result<Response<proto::Empty>, Status> {
         respond(self.0.consent(argument(request.into_inner())?).await, |()| proto::Empty {})
+    }
+
+    async fn hand_over(
+        &self,
+        request: Request<proto::HandOverRequest>,
+    ) -> Result<Response<proto::Empty>, Status> {
+        respond(self.0.hand_over(request.into_inner().to).await, |()| proto::Empty {})
+    }
+
+    async fn succeed(
+        &self,
+        request: Request<proto::Hello>,
+    ) -> Result<Response<proto::Empty>, Status> {
+        let proto::Hello { ballot, to } = request.into_inner();
+        respond(self.0.succeed(Ballot(ballot), argument(to)?).await, |()| proto::Empty {})
+    }
+
+    async fn user(&self, _: Request<proto::Empty>) -> Result<Response<proto::UserReply>, Status> {
+        respond(self.0.user().await, |user| proto::UserReply { user })
     }
 }

@@ -99,7 +99,7 @@ messages! {
     Configuration => Configuration { backups, f; primary, anchor }
     Report => Report { live, marks, offer, is_flawed, consent, capacity; node }
     Rollback => Rollback { held; anchor, position }
-    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress, record_version, blocks_at_stake, version, disk_stall, exposed, device_error, ledger_error, silence, sightings }
+    Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress, record_version, blocks_at_stake, version, disk_stall, exposed, device_error, ledger_error, silence, sightings, standby, spares_primary, front_end_error }
     Sighting => Sighting { node, ballot, index }
     Probed => Probed { ; report, condition }
     Settle => SettleRequest { ballot, to, floor, check_tree; position }

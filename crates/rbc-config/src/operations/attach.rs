@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use rbc_daemon::request::{Attach, Takeover};
+use rbc_daemon::request::{Attach, PrimaryUser, Takeover};
 use rbc_daemon::{DaemonStatus, Via};
 use rbc_node::{Role, State, Status};
 
@@ -26,6 +26,8 @@ pub struct Attachment {
     pub via: Option<Via>,
     pub takeover: bool,
     pub wait: Option<Duration>,
+    /// Asked before a takeover ends a primary that is in use, with that node's name and its user.
+    pub confirm: Option<fn(&str, &str) -> anyhow::Result<()>>,
     /// Further options of `rbc serve`.
     pub options: Vec<String>,
 }
@@ -77,7 +79,7 @@ fn check_primary(target: &Target) -> anyhow::Result<()> {
 fn wait_for_device(
     target: &Target,
     args: &Attachment,
-    started: Instant,
+    mut started: Instant,
     mut child: Option<Background>,
     mut show: impl FnMut(&Status),
 ) -> anyhow::Result<PathBuf> {
@@ -119,7 +121,14 @@ fn wait_for_device(
             if status.node.unproved && status.node.primary.is_none() {
                 return Err(give_up(status));
             }
-            if !has_asked && status.node.primary.is_some() {
+            if let Some(primary) = status.node.primary.as_ref().filter(|_| !has_asked) {
+                // A node that is too old to say is not asked about.
+                if let Some(confirm) = args.confirm.filter(|_| args.takeover)
+                    && let Ok(Some(user)) = target.ask(PrimaryUser, Some(DEFAULT_PATIENCE))
+                {
+                    confirm(primary, &user)?;
+                    (started, progress.1) = (Instant::now(), Instant::now());
+                }
                 let request =
                     Attach { takeover: args.takeover, via: args.via.as_ref().map(Via::to_string) };
                 target.ask(request, Some(DEFAULT_PATIENCE))?;

@@ -11,4 +11,5 @@ pub(crate) mod reconfigure;
 pub(crate) mod relocate;
 pub(crate) mod running;
 pub(crate) mod serve;
+pub(crate) mod setup;
 mod stopped;

@@ -1,14 +1,15 @@
-//! What a running node is asked to do: detach, grow and recover.
+//! What a running node is asked to do: detach, switch over, grow and recover.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use rbc_daemon::request::{Detach, Grow, Grown, Recover};
+use rbc_daemon::request::{Detach, Grow, Grown, Recover, Switchover};
 use rbc_node::{Outage, Terms};
 use rbc_recovery::MAX_NODES;
 
-use crate::error::usage;
+use crate::error::{CommandError, usage};
+use crate::names::same_name;
 use crate::target::Target;
 
 const POLL: Duration = Duration::from_millis(20);
@@ -44,6 +45,23 @@ pub fn detach(target: &Target, force: bool, warn: impl FnOnce(&str)) -> anyhow::
         sleep(POLL);
     }
     Ok(())
+}
+
+/// Returns the new primary's name. It does not call the switchover off when `wait` has passed.
+pub fn switch_over(target: &Target, to: &str, wait: Option<Duration>) -> anyhow::Result<String> {
+    let (began, status) = (Instant::now(), target.status()?.node);
+    let names = Vec::from_iter(status.nodes.iter().map(|node| &node.name));
+    let to = match names.iter().find(|name| same_name(name, to)) {
+        Some(name) => (*name).clone(),
+        None if names.is_empty() => to.to_owned(),
+        None => return Err(usage(format!("the volume has no node {to:?}; it has {names:?}"))),
+    };
+    match target.ask(Switchover { to: to.clone() }, wait) {
+        Err(CommandError::Unanswered(_)) if wait.is_some_and(|wait| began.elapsed() >= wait) => {
+            bail!("the switchover has not ended in time, and may yet; see `rbc status`")
+        }
+        outcome => Ok(outcome.map(|()| to)?),
+    }
 }
 
 pub fn grow(target: &Target, blocks: Option<u64>) -> anyhow::Result<Grown> {

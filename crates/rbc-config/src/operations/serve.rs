@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::anyhow;
-use rbc_daemon::{Options, StartError, Via};
+use rbc_daemon::{Commands, Options, StartError, Via};
 use rbc_node::RegisterError;
 
 use crate::access::Access;
@@ -23,6 +23,7 @@ pub fn serve(
     disk: Option<&Path>,
     via: Via,
     overwrite: bool,
+    commands: Commands,
     locked: io::Result<()>,
 ) -> anyhow::Result<()> {
     let disk = target.disk(disk)?;
@@ -56,6 +57,7 @@ pub fn serve(
         disk,
         overwrite,
         via,
+        commands,
         run_dir,
         inspect: {
             let inspector = inspector.clone();

@@ -1,18 +1,21 @@
 //! Decides when to run a ballot, and what follows from it.
 
 mod round;
+mod succession;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join;
+use futures::future::{join, select};
 use rbc_recovery::{
-    Intent, Intents, Lag, Laggards, Member, Namesake, NodeEntry, Proposer, Record, RecordError,
-    Report, Rival, Stage, designate,
+    Intent, Intents, Laggards, Member, Namesake, NodeEntry, Proposer, Record, RecordError, Report,
+    Rival, Stage, designate,
 };
-use rbc_types::{Backoff, Mutex};
+use rbc_types::{Backoff, Ballot, Mutex, Signal};
 
 use self::round::{BallotError, Round};
+use self::succession::Invitation;
 use crate::Probed;
 use crate::context::Context;
 use crate::primary::{Change, Primary};
@@ -25,6 +28,7 @@ pub(crate) struct Supervisor {
     scrubber: Arc<Scrubber>,
     intents: Mutex<Intents>,
     state: Mutex<State>,
+    invited: Signal,
 }
 
 #[derive(Default)]
@@ -35,6 +39,9 @@ struct State {
     /// The sources that its ballots have given up on, since it last opened the volume.
     slow: Laggards,
     obstacle: Option<String>,
+    invitation: Option<Invitation>,
+    /// The ballot that it last suspected, and how often it has proposed against that.
+    failovers: (Ballot, u32),
 }
 
 impl Supervisor {
@@ -45,7 +52,8 @@ impl Supervisor {
     ) -> Arc<Self> {
         let (cx, replica, scrubber) = (cx.clone(), replica.clone(), scrubber.clone());
         let intents = Mutex::new(Intents::new(cx.me.clone()));
-        Arc::new(Self { cx, replica, scrubber, intents, state: Mutex::default() })
+        let (state, invited) = Default::default();
+        Arc::new(Self { cx, replica, scrubber, intents, state, invited })
     }
 
     pub(crate) fn intend(&self, intent: Intent, is_held: bool) {
@@ -78,9 +86,11 @@ impl Supervisor {
         let mut failures = Backoff::new(cx.timeouts.first_retry, cx.timeouts.call);
         let mut probes = Backoff::new(cx.timeouts.first_probe, cx.timeouts.slow_tick);
         while !self.replica.is_stopped() {
+            let invitation = self.state.lock().invitation.take();
             let outcome = match self.primary() {
                 Some(primary) => self.lead(&primary).await,
-                None => self.try_to_open(started).await,
+                None if self.has_intent() => self.try_to_open(started).await,
+                None => self.try_to_succeed(invitation).await,
             };
             self.replica.observe();
             let obstacle = outcome.as_ref().err().map(ToString::to_string);
@@ -89,14 +99,27 @@ impl Supervisor {
             if let Some(obstacle) = obstacle.filter(|_| is_news) {
                 tracing::warn!(event = "waiting", "waiting: {obstacle}");
             }
-            match outcome {
-                Ok(()) if self.primary().is_some() => failures.reset(),
-                Ok(()) | Err(BallotError::Blocked(_) | BallotError::Namesake) => {
-                    probes.wait(&*cx.runtime).await
+            let pause = match outcome {
+                Ok(()) if self.primary().is_some() => {
+                    failures.reset();
+                    continue;
                 }
-                Err(_) => failures.wait(&*cx.runtime).await,
-            }
+                Ok(())
+                | Err(BallotError::Blocked(_) | BallotError::Namesake | BallotError::Held(_)) => {
+                    probes.wait(&*cx.runtime)
+                }
+                Err(_) => failures.wait(&*cx.runtime),
+            };
+            let is_invited = || self.state.lock().invitation.is_some();
+            select(pause, pin!(self.invited.wait_until(is_invited))).await;
         }
+    }
+
+    /// Whether the record or the operator may want this node to open the volume.
+    fn has_intent(&self) -> bool {
+        let (seen, intents) = (self.cx.register.record(), self.intents.lock());
+        self.state.lock().is_proposing = intents.may_propose(&seen, Namesake::Unknown);
+        intents.may_propose(&seen, Namesake::Gone)
     }
 
     /// Step 0. A ballot is proposed only if it can finish, so that waiting disturbs nobody.
@@ -104,9 +127,7 @@ impl Supervisor {
         let cx = &self.cx;
         let may_propose =
             |record: &Record, namesake| self.intents.lock().may_propose(record, namesake);
-        let seen = cx.register.record();
-        self.state.lock().is_proposing = may_propose(&seen, Namesake::Unknown);
-        if !may_propose(&seen, Namesake::Gone) || cx.register.refresh().await.is_err() {
+        if cx.register.refresh().await.is_err() {
             return Ok(());
         }
         let record = self.replica.observe();
@@ -119,11 +140,13 @@ impl Supervisor {
             return if namesake == Namesake::Serving { Err(BallotError::Namesake) } else { Ok(()) };
         } else if self.must_yield(&record, &probed) {
             return Ok(());
+        } else if cx.store.health().request_age > cx.timeouts.stall
+            && probed.iter().any(|it| it.condition.standby && it.report.node != cx.me)
+        {
+            // Its ballot would hang, and keep the standby waiting.
+            return Ok(());
         }
-        let stalled =
-            probed.iter().filter(|it| it.condition.disk_stall.is_some() && it.report.node != cx.me);
-        let mut laggards = self.state.lock().slow.clone();
-        laggards.extend(stalled.map(|it| (it.report.node.identity, Lag::Stalled)));
+        let laggards = self.laggards(&probed);
         let reports: Vec<_> = probed.into_iter().map(|probed| probed.report).collect();
         let Some(own) = reports.iter().find(|report| report.node == cx.me) else { return Ok(()) };
         designate(&record, own, &reports, &laggards)?;

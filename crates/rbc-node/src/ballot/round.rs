@@ -29,6 +29,8 @@ pub(super) enum BallotError {
         "another process under this node's name has just been serving the volume; if it is still there, stop one of the two, or replace it with `rbc attach --takeover`"
     )]
     Namesake,
+    #[error("this node does not replace the primary: {0}")]
+    Held(String),
 }
 
 pub(super) struct Round<'a> {

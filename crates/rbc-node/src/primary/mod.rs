@@ -47,6 +47,9 @@ impl Primary {
     ) -> Arc<Self> {
         cx.spawn(upkeep::write_anchors(cx.clone(), volume.clone()));
         cx.spawn(stall::end_stalls(cx.clone(), volume.clone()));
+        if cx.settings.failover {
+            cx.spawn(stall::give_way_if_hung(cx.clone(), volume.clone()));
+        }
         cx.spawn(upkeep::upgrade_record(cx.clone(), volume.clone()));
         cx.spawn(lease::keep(cx.clone(), replica.clone(), volume.clone()));
         cx.spawn(departure::see_off_leavers(cx.clone(), scrubber.clone(), volume.clone()));

@@ -1,4 +1,4 @@
-//! What a primary does when a checkpoint keeps waiting for a tree page that its disk has lost.
+//! What a primary does when its disk holds it up: it hangs, or has lost a page that a checkpoint needs.
 
 use std::sync::Arc;
 
@@ -6,6 +6,20 @@ use rbc_recovery::{Record, Report};
 
 use crate::Volume;
 use crate::context::Context;
+
+/// Its frames would otherwise keep the standby from ever taking over.
+pub(super) async fn give_way_if_hung(cx: Arc<Context>, volume: Arc<Volume>) {
+    let hangs = || cx.store.health().request_age > cx.timeouts.hang;
+    while volume.failure().is_none() {
+        if hangs() {
+            let probed = cx.probe(&cx.register.record().nodes, cx.timeouts.probe).await;
+            if probed.iter().flatten().any(|node| node.condition.standby) && hangs() {
+                volume.fail("its disk hangs, so a standby takes over");
+            }
+        }
+        cx.runtime.sleep(cx.timeouts.probe).await;
+    }
+}
 
 pub(super) async fn end_stalls(cx: Arc<Context>, volume: Arc<Volume>) {
     let mut since = cx.now();

@@ -6,6 +6,8 @@
 //! - A read completes only while the lease lasts (R17).
 //! - A failed volume stays failed (R7, R12). A new term as primary is a new volume.
 
+mod steering;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -13,9 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use rbc_crypto::{Extent, LEAF_BYTES};
 use rbc_recovery::{Configuration, Lease, Origin, Record, Written};
-use rbc_replication::{
-    Ack, Barrier, Flow, Flush, FlushRule, Leader, MAX_EXTENT_BLOCKS, Review, Window,
-};
+use rbc_replication::{Barrier, Flush, FlushRule, Leader, MAX_EXTENT_BLOCKS, Window};
 use rbc_store::{Duty, StoreError, Urgent};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, MAX_REQUEST_BYTES, Mutex,
@@ -26,7 +26,6 @@ use super::error_log::ErrorLog;
 use super::tap::Tap;
 use crate::context::Context;
 use crate::flush_waits::Waiting;
-use crate::{Frame, WireBatch};
 
 /// Writes that no flush has followed gather for this long before they are sent.
 const LINGER: Duration = Duration::from_millis(3);
@@ -64,6 +63,8 @@ struct State {
     lease: Lease,
     /// The last flush that has completed in this ballot, or else its opening batch.
     flushed: Position,
+    /// Frames then say that this primary is not to be replaced.
+    is_stopping: bool,
     winding_down: bool,
     failure: Option<String>,
     written_bytes: u64,
@@ -117,6 +118,7 @@ impl Volume {
                 flushed: configuration.anchor,
                 leader: lead(cx, &window, configuration, rule),
                 lease: Lease::default(),
+                is_stopping: false,
                 winding_down: false,
                 failure: None,
                 written_bytes: 0,
@@ -229,118 +231,6 @@ impl Volume {
         }
     }
 
-    /// The next batch that `flow` has credit for or, after a tick without one, an empty frame.
-    pub(crate) async fn next_frame(&self, ballot: Ballot, flow: &Mutex<Flow>) -> Frame {
-        let next = self.outgoing.wait_for(|| flow.lock().send(ballot, &self.window.lock()));
-        let batch = self.cx.limit(self.cx.timeouts.tick, next).await;
-        Frame {
-            batch: batch.map(|batch| WireBatch::new(&batch)),
-            released: self.state.lock().leader.released(ballot),
-            checkpoint: self.cx.store.last_checkpoint().0.index,
-            journaled: self.cx.journaled(ballot),
-        }
-    }
-
-    pub(crate) fn acknowledge(&self, backup: (Ballot, usize), flow: &Mutex<Flow>, ack: Ack) {
-        if flow.lock().credit(ack) {
-            self.outgoing.notify();
-        }
-        let now = self.cx.now();
-        if self.with(|it| it.leader.acknowledge(backup, ack.index, now, &mut self.window.lock())) {
-            self.progress.notify();
-        }
-    }
-
-    pub(crate) fn give_up(&self, backup: (Ballot, usize), reason: String) {
-        self.state.lock().leader.give_up(backup, reason);
-        self.progress.notify();
-        self.cx.changed.notify();
-    }
-
-    pub(crate) fn drop_backups(&self, reason: &str) {
-        let leader = &mut self.state.lock().leader;
-        for backup in 0..leader.configuration().backups.len() {
-            leader.give_up((leader.ballot(), backup), reason.to_owned());
-        }
-    }
-
-    pub(crate) fn lag_bytes(&self, name: &str) -> Option<u64> {
-        self.with(|state| state.leader.lag_bytes(name, &self.window.lock()))
-    }
-
-    /// Waits for a position that the ledger should have.
-    pub(crate) async fn wanted_anchor(&self) -> Result<Position, DeviceError> {
-        self.wait(&self.anchor_wanted, |state| state.leader.wanted_anchor()).await
-    }
-
-    pub(crate) fn note_anchor(&self, position: Position) {
-        self.state.lock().leader.note_anchor(position);
-        self.progress.notify();
-    }
-
-    /// Waits until it no longer serves in `ballot`.
-    pub(crate) async fn leaves(&self, ballot: Ballot) {
-        let has_left = |state: &mut State| (state.leader.ballot() != ballot).then_some(());
-        self.wait(&self.cx.changed, has_left).await.ok();
-    }
-
-    /// Waits for a new ballot, after which the disks show up any earlier record as old.
-    pub(super) async fn renew_ballot(&self) {
-        self.state.lock().wants_ballot = true;
-        self.cx.changed.notify();
-        self.leaves(self.ballot()).await;
-    }
-
-    /// What becomes of the backups, if there is cause for a ballot. That it `has_newcomers` is one.
-    pub(crate) fn review(&self, has_newcomers: bool) -> Option<Review> {
-        let (record, mut state) = (self.cx.register.record(), self.state.lock());
-        if state.winding_down || state.failure.is_some() {
-            return None;
-        }
-        let review = state.leader.review(&record, self.cx.now(), self.cx.timeouts.patience);
-        let is_outdated = record.outdates(state.leader.configuration(), state.recorded_blocks);
-        (is_outdated || state.wants_ballot || has_newcomers || !review.dropped.is_empty())
-            .then_some(review)
-    }
-
-    /// Holds back writes until [`Volume::resume`], and returns the last position before that.
-    pub(crate) fn pause(&self) -> Position {
-        self.with(|state| {
-            self.close_batch(state);
-            if state.failure.is_none() {
-                self.cx.store.set_duty(Duty::Paused);
-            }
-            state.leader.pause()
-        })
-    }
-
-    pub(crate) fn resume(&self, configuration: Configuration, blocks: u64) {
-        self.with(|state| {
-            state.flushed = configuration.anchor;
-            self.vouched_until.store(0, Ordering::SeqCst);
-            state.leader = lead(&self.cx, &self.window, configuration, self.rule);
-            (state.recorded_blocks, state.wants_ballot) = (blocks, false);
-            if state.failure.is_none() {
-                self.cx.store.set_duty(Duty::Serving);
-            }
-            if state.winding_down {
-                state.leader.pause();
-            }
-            self.progress.notify();
-        });
-    }
-
-    /// Takes no more writes, and gives the backups a while to receive the last of them.
-    pub(crate) async fn wind_down(&self) {
-        self.checkpoint();
-        self.state.lock().winding_down = true;
-        let head = self.pause();
-        let delivered = self.wait(&self.progress, |State { leader, .. }| {
-            (leader.released(leader.ballot()) >= head.index).then_some(())
-        });
-        self.cx.limit(self.cx.timeouts.wind_down, delivered).await;
-    }
-
     pub(crate) fn fail(&self, reason: &str) {
         let is_first = self.with(|state| {
             self.close_batch(state);
@@ -416,7 +306,7 @@ impl Volume {
         })
     }
 
-    /// The same for [`BlockDevice::write`].
+    /// [`BlockDevice::write`] without its allocation.
     pub async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {
         let length = data.expose().len();
         let mut blocks = self.transfer(offset, length)?;
@@ -594,7 +484,8 @@ impl Volume {
         }
     }
 
-    /// Follows a look at the store: once the device has failed, that may be someone else's backup.
+    /// Whether a read may complete without a look at the lease. Ask after the read: once the device
+    /// has failed, the store may be someone else's backup.
     fn is_vouched_for(&self) -> bool {
         (self.cx.now().as_nanos() as u64) < self.vouched_until.load(Ordering::SeqCst)
     }

@@ -64,14 +64,14 @@ impl Following {
         ))
     }
 
-    async fn take(&mut self, frame: Frame) -> Result<(), PeerError> {
+    async fn take(&mut self, mut frame: Frame) -> Result<(), PeerError> {
         self.cx.sightings.note(None, self.stream.ballot, frame.journaled);
-        let batch = frame.batch.map(|batch| batch.verify(&self.cx.keys)).transpose()?;
+        let batch = frame.batch.take().map(|batch| batch.verify(&self.cx.keys)).transpose()?;
         if let Some(batch) = &batch {
             // Credit has made room already, unless repairs took it.
             self.cx.store.room(1).await?;
             self.grant.receive(batch);
         }
-        self.replica.take(self.stream, batch, frame.released, frame.checkpoint)
+        self.replica.take(self.stream, batch, &frame)
     }
 }

@@ -17,11 +17,11 @@ use rbc_recovery::{
 };
 use rbc_replication::Window;
 use rbc_store::{MAX_MARKS, Sequence, Source, StoreError};
-use rbc_types::{Ballot, FinalMark, Mutex, Position, Reach, Standing, WriteIndex};
+use rbc_types::{Ballot, FinalMark, Identity, Mutex, Position, Reach, Standing, WriteIndex};
 
 use crate::context::Context;
 use crate::peers::PeerSource;
-use crate::{PeerError, Volume, WireBatch};
+use crate::{Frame, PeerError, Volume, WireBatch};
 
 const POLICY_DROPPED: &str = "the ledger's record does not allow this node's attestation policy; give the node the present configuration or, to allow this one, run `rbc provision` with it";
 /// A replay's answer stops once it has passed this cost, or that of a quarter of the backlog.
@@ -59,6 +59,8 @@ struct State {
     streams: u64,
     /// As a backup, when its primary was last heard.
     heard: Option<Duration>,
+    /// What the last frame has said. It outlasts a ballot, in which the primary may be stopping.
+    spare: Option<Identity>,
     /// While a tree comparison overwrites this disk, when it last made progress.
     copying: Option<Duration>,
     fetches: u64,
@@ -278,6 +280,13 @@ impl Replica {
         Some(self.cx.now().saturating_sub(self.state.lock().heard?))
     }
 
+    /// Whether the primary is not to be replaced. One that may run rbc 0.1.0 could not have said so.
+    pub(crate) fn spares_primary(&self) -> bool {
+        let record = self.cx.register.record();
+        let primary = record.active.as_ref().map(|active| active.primary.identity);
+        record.version < 2 || self.state.lock().spare == primary
+    }
+
     /// The index that may be acknowledged on `stream`.
     pub(crate) fn received(&self, stream: Stream) -> Result<WriteIndex, PeerError> {
         let state = self.state.lock();
@@ -285,17 +294,16 @@ impl Replica {
         Ok(self.cx.store.standing().head.position.index)
     }
 
-    /// Takes the parts of a [`crate::Frame`].
+    /// Takes a frame, whose `batch` has been verified.
     pub(crate) fn take(
         &self,
         stream: Stream,
         batch: Option<Arc<Batch>>,
-        released: WriteIndex,
-        checkpoint: WriteIndex,
+        &Frame { released, checkpoint, spare, .. }: &Frame,
     ) -> Result<(), PeerError> {
         let mut state = self.state.lock();
         state.follows(stream)?;
-        state.heard = Some(self.cx.now());
+        (state.heard, state.spare) = (Some(self.cx.now()), spare);
         self.window.lock().release(released);
         self.cx.store.keep_checkpoint(Some(checkpoint));
         let Some(batch) = batch else { return Ok(()) };

@@ -62,6 +62,7 @@ pub(crate) fn describe(
         problem,
         lag_bytes: None,
         leaving: record.leaving.contains(name),
+        standby: condition.is_some_and(|it| it.standby),
         version: condition.map(version),
         exposed: condition.map(|it| it.exposed.clone()).unwrap_or_default(),
     }

@@ -41,6 +41,8 @@ pub(crate) struct Monitor {
 pub struct Surroundings {
     pub exposed: Vec<String>,
     pub device_error: Option<String>,
+    /// Why it could make no device.
+    pub front_end_error: Option<String>,
     /// Why the disk will not be there at the next start.
     pub disk_error: Option<String>,
 }
@@ -63,9 +65,11 @@ impl Monitor {
 
     pub(crate) fn probed(&self) -> Probed {
         let (cx, report, health) = (&self.cx, self.replica.report(), self.cx.store.health());
-        let Surroundings { exposed, device_error, .. } = self.surroundings.lock().clone();
+        let Surroundings { exposed, device_error, front_end_error, .. } =
+            self.surroundings.lock().clone();
         let serving = self.replica.volume().is_some();
-        let size = cx.register.record().blocks.unwrap_or(report.capacity);
+        let (record, spares_primary) = (cx.register.record(), self.replica.spares_primary());
+        let size = record.blocks.unwrap_or(report.capacity);
         let condition = Condition {
             serving,
             proposing: self.supervisor.is_proposing(),
@@ -83,8 +87,16 @@ impl Monitor {
             exposed,
             device_error: device_error.filter(|_| serving),
             blocks_at_stake: if report.is_flawed { cx.store.blocks_at_stake(size) } else { 0 },
+            standby: false,
+            spares_primary,
+            front_end_error,
         };
-        Probed { report, condition }
+        let mut own = Probed { report, condition };
+        own.condition.standby = cx.settings.failover
+            && !spares_primary
+            && record.primary_name() != cx.me.name
+            && own.why_unfit(&record).is_none();
+        own
     }
 
     pub(crate) async fn status(&self) -> Status {

@@ -100,6 +100,8 @@ pub struct NodeStatus {
     pub lag_bytes: Option<u64>,
     /// It is removed once the others have complete copies.
     pub leaving: bool,
+    /// It would replace a dead primary by itself.
+    pub standby: bool,
     /// Of rbc, if it answers.
     pub version: Option<String>,
     /// What the host can reach there.

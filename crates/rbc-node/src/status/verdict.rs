@@ -59,6 +59,10 @@ pub(super) fn judge(findings: &Findings) -> (State, Option<String>) {
     } else if !is_open {
         let waiting = || match condition.proposing {
             true => "this node is opening the volume".to_owned(),
+            false if probed.iter().any(|it| it.condition.standby) => format!(
+                "the primary {:?} is not serving; if that lasts, a standby takes over",
+                record.primary_name()
+            ),
             false => format!(
                 "the primary {:?} is not serving; start it, or run `rbc attach --takeover`",
                 record.primary_name()

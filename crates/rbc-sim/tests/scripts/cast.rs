@@ -9,7 +9,7 @@ use rbc_node::{Node, Register, Settings, Slot};
 use rbc_recovery::{Commit, Record};
 use rbc_store::{Layout, Options, Store};
 use rbc_testkit::{SimDisk, SimRuntime};
-use rbc_types::{BLOCK, BlockDevice, DeviceError, Identity, Plaintext, VolumeId, random};
+use rbc_types::{BLOCK, DeviceError, Identity, Plaintext, VolumeId, random};
 use tokio::task::JoinHandle;
 
 use crate::wire::{End, LEDGER, Wire, settle};
@@ -80,6 +80,7 @@ impl Cast {
             policy: None,
             timeout: TIMEOUT,
             block_on_backup_loss: false,
+            failover: false,
             backlog_bytes: OPTIONS.buffer_bytes,
             scrub_interval: Duration::MAX,
             scrub_bytes_per_second: None,

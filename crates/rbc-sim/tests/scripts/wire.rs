@@ -234,4 +234,16 @@ impl Peer for End {
     async fn consent(&self, request: Consent) -> Result<(), PeerError> {
         self.send(Kind::Other).await?.consent(request).await
     }
+
+    async fn hand_over(&self, to: String) -> Result<(), PeerError> {
+        self.send(Kind::Other).await?.hand_over(to).await
+    }
+
+    async fn succeed(&self, ballot: Ballot, to: Identity) -> Result<(), PeerError> {
+        self.send(Kind::Other).await?.succeed(ballot, to).await
+    }
+
+    async fn user(&self) -> Result<Option<String>, PeerError> {
+        self.send(Kind::Other).await?.user().await
+    }
 }

@@ -1,0 +1,135 @@
+//! The primary's part in a switchover.
+//!
+//! It takes its device away and flushes, so by One history its successor has every write. It leaves
+//! its volume alone, so that it can serve again if the successor does not come.
+
+use std::sync::{Arc, OnceLock};
+
+use async_trait::async_trait;
+use rbc_recovery::Member;
+use rbc_types::BlockDevice;
+
+use crate::context::Context;
+use crate::replica::Replica;
+use crate::status::copies::describe;
+use crate::{Volume, ledger};
+
+/// There is no device until it is dropped.
+pub type Vacancy = Box<dyn Send + Sync>;
+
+/// Whatever has the primary's device.
+#[async_trait]
+pub trait Tenant: Send + Sync {
+    /// Says how the device is in use, if it is.
+    async fn user(&self) -> Option<String>;
+
+    /// Waits until a node that has just become the primary has its device, or says why it has none.
+    async fn move_in(&self) -> Result<(), String>;
+
+    /// Takes the device away, unless that would harm a user.
+    async fn vacate(&self) -> Result<Vacancy, String>;
+}
+
+pub(crate) struct Handover {
+    cx: Arc<Context>,
+    replica: Arc<Replica>,
+    pub(crate) tenant: OnceLock<Box<dyn Tenant>>,
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Handover {
+    pub(crate) fn new(cx: &Arc<Context>, replica: &Arc<Replica>) -> Arc<Self> {
+        let (tenant, turn) = Default::default();
+        Arc::new(Self { cx: cx.clone(), replica: replica.clone(), tenant, turn })
+    }
+
+    /// It must run to its end.
+    pub(crate) async fn run(self: Arc<Self>, to: String) -> Result<(), String> {
+        let cx = &self.cx;
+        let turn = self.turn.clone().try_lock_owned();
+        let turn = turn.map_err(|_| "another switchover is under way; see `rbc status`")?;
+        let (Some(volume), Some(tenant)) = (self.replica.volume(), self.tenant.get()) else {
+            return Err(format!(
+                "the primary {:?} is not serving; see `rbc status`, or run `rbc attach --takeover` on node {to:?}",
+                cx.me.name
+            ));
+        };
+        if to == cx.me.name {
+            return Ok(());
+        }
+        self.check(&to).await?;
+        // The members merge meanwhile, which the ballot would otherwise wait for.
+        volume.checkpoint();
+        let vacancy = tenant.vacate().await?;
+        // Freeing the device may have taken long.
+        let successor = self.check(&to).await?;
+        let flushed = cx.limit(cx.timeouts.fetch, volume.flush()).await;
+        flushed.and_then(Result::ok).ok_or("the last flush has not completed; see `rbc status`")?;
+        tracing::debug!(step = "vacated");
+        let peer = cx.peers.named(&to);
+        let call = peer.succeed(volume.ballot(), successor.identity);
+        let Err(error) = cx.call(cx.timeouts.settle, call).await else {
+            tracing::info!(event = "switchover", "this node has handed the volume to node {to:?}");
+            return Ok(());
+        };
+        tracing::trace!(mark = "switchover-is-called-off");
+        cx.spawn(call_off(volume, (turn, vacancy)));
+        Err(format!(
+            "node {to:?} does not serve the volume: {error}. No write is lost. Unless it has become the primary, node {:?} serves again; see `rbc status`",
+            cx.me.name
+        ))
+    }
+
+    /// The process that runs as node `to`, if it is ready.
+    async fn check(&self, to: &str) -> Result<Member, String> {
+        let cx = &self.cx;
+        if let Some(trouble) = ledger::check(cx, cx.timeouts.patience).await {
+            return Err(format!("{trouble}; a switchover needs the ledger"));
+        }
+        let record = self.replica.observe();
+        if !record.has_node(to) {
+            return Err(format!("the volume has no node {to:?}; see `rbc status`"));
+        } else if record.filling.is_some() {
+            return Err("a restore or an import has not finished; run that to its end first".into());
+        }
+        let probed = cx.call(cx.timeouts.patience, cx.peers.named(to).probe()).await;
+        let leaving = record.leaving.contains(to).then(|| "it is being removed".to_owned());
+        let problem = describe(&record, to, &probed).problem.or(leaving);
+        let refuse = |why| {
+            format!(
+                "node {to:?} is not ready: {why}; try again once `rbc status` shows it as complete"
+            )
+        };
+        let probed = probed.map_err(|error| refuse(error.to_string()))?;
+        let is_old = probed.condition.version.is_empty().then(|| "it runs rbc 0.1.0".to_owned());
+        match problem.or_else(|| probed.why_unfit(&record)).or(is_old) {
+            Some(why) => Err(refuse(why)),
+            None => Ok(probed.report.node),
+        }
+    }
+}
+
+/// The successor may yet propose, and would then cut the power of a device in use. It cannot once
+/// there is another ballot, so only then is the device let `back`.
+async fn call_off(volume: Arc<Volume>, back: impl Send) {
+    volume.renew_ballot().await;
+    drop(back);
+}
+
+/// Asks the primary for a switchover, from any node.
+pub(crate) async fn request(cx: &Context, to: String) -> Result<(), String> {
+    cx.limit(cx.timeouts.patience, cx.register.refresh()).await;
+    let primary = cx.register.record().primary_name().to_owned();
+    let peer = cx.peers.named(&primary);
+    if let Err(error) = cx.call(cx.timeouts.patience, peer.probe()).await {
+        return Err(format!(
+            "the primary {primary:?} does not answer ({error}); start it, or run `rbc attach --takeover` on node {to:?}"
+        ));
+    }
+    peer.hand_over(to).await.map_err(|error| match error {
+        crate::PeerError::Refused(why) => why,
+        other => format!(
+            "the primary {primary:?} has fallen silent ({other}); `rbc status` shows how far it got"
+        ),
+    })
+}
