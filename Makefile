@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package image check test test-image test-install test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
+.PHONY: demo build package image check test test-image test-install test-succession test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -46,6 +46,12 @@ test-image:
 	$(MAKE) image ROLE=endorser IMAGE=target/test-image/endorser
 	scripts/setup test
 	RBC_IMAGE=$(CURDIR)/target/test-image RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e image:: $(ARGS)
+
+# PostgreSQL through failovers and switchovers, under systemd in the VM. It prints the gaps in service.
+ROUNDS = 10
+test-succession: build
+	scripts/setup test
+	tests/vm/run-in-vm --count -- tests/vm/succession-test "$$(scripts/package target/release/rbc target/debian)" $(ROUNDS)
 
 # Installs the last commit as a user would, and runs the demo away from the checkout.
 test-install:
@@ -90,7 +96,7 @@ microbench:
 	cargo bench --locked --bench core
 
 # The long campaigns. docs/testing.md describes them.
-soak: simulate simulate-threads model-check adversaries workloads test-image test-timed test-upgrade fuzz mutants
+soak: simulate simulate-threads model-check adversaries workloads test-image test-succession test-timed test-upgrade fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000
