@@ -9,7 +9,7 @@ use crate::monitoring::{get, monitor};
 use crate::terminal::at_terminal;
 
 pub(crate) fn add(suite: &mut Suite) {
-    crate::tests!(suite, &[]; a_command_that_fails_or_hangs_shows_and_stops_a_switchover);
+    crate::tests!(suite, &[]; a_command_that_fails_or_hangs_shows_and_stops_a_switchover, a_stop_ends_a_promotion, a_successor_without_a_device_gives_the_volume_back);
     crate::timed_tests!(suite, &[];
         a_dead_primary_is_replaced_and_one_that_stops_is_not,
         a_switchover_keeps_unflushed_writes_and_copies_nothing,
@@ -124,6 +124,23 @@ fn a_command_that_fails_or_hangs_shows_and_stops_a_switchover() {
     cluster.protected("b");
     switch_over(&cluster, "b", "a").ok();
     fail(0);
+}
+
+fn a_stop_ends_a_promotion() {
+    let mut cluster = start(Spec::default(), ["echo +a >>notes; sleep 600", NOTES[1]], |_| {});
+    await_notes(&cluster, "+a");
+    cluster.stop("a");
+    await_notes(&cluster, "+a-a");
+}
+
+fn a_successor_without_a_device_gives_the_volume_back() {
+    let cluster = start(Spec::default(), NOTES, |_| {});
+    let data = vec![7; 1 << 20];
+    cluster.client("a").write(0, &data, false).unwrap();
+    File::create(cluster.socket("b")).unwrap();
+    switch_over(&cluster, "a", "b").fails(1, "is in the way");
+    await_notes(&cluster, "+a-a+a");
+    assert!(cluster.client("a").read(0, data.len() as _).unwrap() == data);
 }
 
 fn the_old_primary_serves_again_if_its_successor_dies() {

@@ -81,7 +81,15 @@ fn setup_replaces_its_own_units_and_no_others() {
     for service in ["db@", "../db", "a b", "db.socket"] {
         setup("/srv/new", service).fails(2, "is not a service");
     }
+    setup("/srv/new", "rbc@my-db").fails(2, "leave it out");
     assert_eq!(listed(), written);
+    let drop_in = units.join("db@15-main.service.d/rbc-my-db.conf");
+    fs::copy(&drop_in, drop_in.with_file_name("mine.conf")).unwrap();
+    std::os::unix::fs::symlink("db@15-main.service.d", units.join("alias.service.d")).unwrap();
+    for service in ["db@15-main", "alias"] {
+        setup("/srv/100% a-b", service).ok();
+        assert_eq!(listed().len(), written.len() + 1);
+    }
     fs::write(units.join("srv-other.mount"), "[Mount]\n").unwrap();
     setup("/srv/other", "db").fails(2, "is not from `rbc setup`");
 }

@@ -1,14 +1,16 @@
 //! The operator's commands, which make an application follow the device.
 
 use std::io;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rbc_types::Mutex;
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tokio::task::spawn_blocking;
 
 /// Shell commands. They take turns: one demotion follows each promotion.
@@ -28,6 +30,8 @@ pub(crate) struct Hooks {
     /// The device of the last promotion, until its demotion. It is held while a command runs.
     promoted: Arc<tokio::sync::Mutex<Option<PathBuf>>>,
     is_promoted: AtomicBool,
+    /// The process group of the promotion that runs, and whether the node is stopping.
+    promoting: Mutex<(Option<Pid>, bool)>,
     /// Why the last promotion and the last demotion have failed.
     errors: Mutex<[Option<String>; 2]>,
 }
@@ -41,8 +45,8 @@ enum Hook {
 impl Hooks {
     pub(crate) fn new(commands: Commands, volume: &str, node: &str) -> Arc<Self> {
         let variables = [("RBC_VOLUME", volume.to_owned()), ("RBC_NODE", node.to_owned())];
-        let (promoted, is_promoted, errors) = Default::default();
-        Arc::new(Self { commands, variables, promoted, is_promoted, errors })
+        let (promoted, is_promoted, promoting, errors) = Default::default();
+        Arc::new(Self { commands, variables, promoted, is_promoted, promoting, errors })
     }
 
     /// Whether a promotion has begun, and its demotion has not.
@@ -69,6 +73,26 @@ impl Hooks {
         spawn_blocking(run).await.map_err(|error| error.to_string())?
     }
 
+    /// Kills a promotion, so that the demotion need not wait for it, and lets no other begin.
+    pub(crate) fn end_promotions(&self) {
+        let (group, is_stopping) = &mut *self.promoting.lock();
+        *is_stopping = true;
+        group.and_then(|group| kill_process_group(group, Signal::KILL).ok());
+    }
+
+    /// `None` if a stop has ended it.
+    fn run_promotion(&self, shell: &mut Command) -> io::Result<Option<ExitStatus>> {
+        let mut child = match &mut *self.promoting.lock() {
+            (_, true) => return Ok(None),
+            (group, false) => shell.spawn().inspect(|it| *group = Some(Pid::from_child(it)))?,
+        };
+        // Its id is not given out again until it has been reaped.
+        let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        retry_on_intr(|| waitid(WaitId::Pid(Pid::from_child(&child)), exited)).ok();
+        self.promoting.lock().0 = None;
+        child.wait().map(|status| Some(status).filter(|_| !self.promoting.lock().1))
+    }
+
     fn run(&self, hook: Hook, device: &Path) -> Result<(), String> {
         let Commands { on_promote, on_demote, limit } = &self.commands;
         let (option, command) = match hook {
@@ -80,7 +104,13 @@ impl Hooks {
         shell.args(["--signal=KILL", &format!("{}s", limit.as_secs_f64()), "sh", "-c", command]);
         shell.envs(self.variables.clone()).env("RBC_DEVICE", device).env_remove("NOTIFY_SOCKET");
         // A pipe would stay open in whatever the command leaves running.
-        let trouble = match shell.stdin(Stdio::null()).stdout(io::stderr()).status() {
+        shell.stdin(Stdio::null()).stdout(io::stderr()).process_group(0);
+        let ended = match hook {
+            Hook::Promote => self.run_promotion(&mut shell).transpose(),
+            Hook::Demote => Some(shell.status()),
+        };
+        let Some(ended) = ended else { return Ok(()) };
+        let trouble = match ended {
             Ok(status) if status.success() => None,
             Ok(status) if status.signal() == Some(libc::SIGKILL) => {
                 Some(format!("was killed; it may take {limit:?}, unless --hook-timeout gives more"))

@@ -258,6 +258,7 @@ impl Instance {
         let Some(node) = self.node.get() else { return Ok(()) };
         tracing::info!("stopping");
         let (began, volume) = (Instant::now(), node.volume());
+        self.hooks.end_promotions();
         if timeout(DEMOTE_PATIENCE, self.hooks.demote()).await.is_err() {
             tracing::warn!("the stop does not wait any longer for --on-demote");
         }

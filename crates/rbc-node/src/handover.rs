@@ -1,18 +1,19 @@
-//! The primary's part in a switchover.
+//! A switchover, around its ballot.
 //!
-//! It takes its device away and flushes, so by One history its successor has every write. It leaves
+//! The primary takes its device away and flushes, so by One history its successor has every write. It leaves
 //! its volume alone, so that it can serve again if the successor does not come.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use rbc_recovery::Member;
-use rbc_types::BlockDevice;
+use rbc_types::{BlockDevice, Mutex};
 
 use crate::context::Context;
 use crate::replica::Replica;
 use crate::status::copies::describe;
-use crate::{Volume, ledger};
+use crate::{PeerError, Volume, ledger};
 
 /// There is no device until it is dropped.
 pub type Vacancy = Box<dyn Send + Sync>;
@@ -35,12 +36,14 @@ pub(crate) struct Handover {
     replica: Arc<Replica>,
     pub(crate) tenant: OnceLock<Box<dyn Tenant>>,
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// Until then it is taking the volume back, and does not send it away again.
+    called_off_until: Mutex<Duration>,
 }
 
 impl Handover {
     pub(crate) fn new(cx: &Arc<Context>, replica: &Arc<Replica>) -> Arc<Self> {
-        let (tenant, turn) = Default::default();
-        Arc::new(Self { cx: cx.clone(), replica: replica.clone(), tenant, turn })
+        let (tenant, turn, called_off_until) = Default::default();
+        Arc::new(Self { cx: cx.clone(), replica: replica.clone(), tenant, turn, called_off_until })
     }
 
     /// It must run to its end.
@@ -68,16 +71,41 @@ impl Handover {
         tracing::debug!(step = "vacated");
         let peer = cx.peers.named(&to);
         let call = peer.succeed(volume.ballot(), successor.identity);
-        let Err(error) = cx.call(cx.timeouts.settle, call).await else {
+        let has_reopened = || self.replica.volume().is_some_and(|it| !Arc::ptr_eq(&it, &volume));
+        let outcome = tokio::select! {
+            biased;
+            outcome = cx.call(cx.timeouts.settle, call) => outcome,
+            () = cx.changed.wait_until(has_reopened) => PeerError::silence(),
+        };
+        let Err(error) = outcome else {
             tracing::info!(event = "switchover", "this node has handed the volume to node {to:?}");
             return Ok(());
         };
         tracing::trace!(mark = "switchover-is-called-off");
+        *self.called_off_until.lock() = cx.now() + cx.timeouts.settle;
         cx.spawn(call_off(volume, (turn, vacancy)));
         Err(format!(
-            "node {to:?} does not serve the volume: {error}. No write is lost. Unless it has become the primary, node {:?} serves again; see `rbc status`",
+            "node {to:?} does not serve the volume: {error}. No write is lost, and node {:?} is to serve again; see `rbc status`",
             cx.me.name
         ))
+    }
+
+    /// Waits for the device of a node that has just followed the primary `previous`. Without one, it
+    /// gives the volume back.
+    pub(crate) async fn move_in(self: &Arc<Self>, previous: String) -> Result<(), String> {
+        let Some(tenant) = self.tenant.get() else { return Ok(()) };
+        let moved = tenant.move_in().await;
+        if moved.is_err() && self.cx.now() >= *self.called_off_until.lock() {
+            let handover = self.clone();
+            self.cx.spawn(async move {
+                // By then that node has had this answer, and has let go.
+                handover.cx.runtime.sleep(handover.cx.timeouts.tick).await;
+                if let Err(error) = handover.run(previous).await {
+                    tracing::error!("cannot give the volume back: {error}");
+                }
+            });
+        }
+        moved
     }
 
     /// The process that runs as node `to`, if it is ready.
@@ -127,7 +155,7 @@ pub(crate) async fn request(cx: &Context, to: String) -> Result<(), String> {
         ));
     }
     peer.hand_over(to).await.map_err(|error| match error {
-        crate::PeerError::Refused(why) => why,
+        PeerError::Refused(why) => why,
         other => format!(
             "the primary {primary:?} has fallen silent ({other}); `rbc status` shows how far it got"
         ),

@@ -178,9 +178,8 @@ impl Peer for Service {
 
     async fn succeed(&self, ballot: Ballot, to: Identity) -> Result<(), PeerError> {
         self.addressed_in(ballot, to)?;
-        self.supervisor.succeed(ballot).await?;
-        let Some(tenant) = self.handover.tenant.get() else { return Ok(()) };
-        tenant.move_in().await.map_err(PeerError::Refused)
+        let previous = self.supervisor.succeed(ballot).await?;
+        self.handover.move_in(previous).await.map_err(PeerError::Refused)
     }
 
     async fn user(&self) -> Result<Option<String>, PeerError> {

@@ -7,14 +7,17 @@ use std::time::Duration;
 
 use crate::{Member, Record, Report};
 
+/// In times `timeout`. It outlasts the wait of a primary whose successor has hung in a switchover.
+const PRIMARYS_TURN: u32 = 8;
+
 /// What a probe has shown of one node.
 #[derive(Clone, Copy, Debug)]
 pub struct Sighted<'a> {
     pub report: &'a Report,
     pub is_serving: bool,
     pub is_proposing: bool,
-    /// Its disk hangs.
-    pub is_stalled: bool,
+    /// Its disk hangs, or its ledger fails.
+    pub is_hindered: bool,
     /// It would replace a dead primary.
     pub is_standby: bool,
     /// The primary has told it that it does not want to be replaced.
@@ -107,17 +110,21 @@ impl Suspicion<'_> {
         if is_at_work { Err(Restraint::Rival(rival.by.name.clone())) } else { Ok(()) }
     }
 
-    /// Each node that comes first and would go ahead gets half of `timeout` to do so: a primary that
-    /// has come back, and then the backups in the record's order, with those that are leaving last.
+    /// A primary that is opening the volume again comes first. Then each standby gets half of
+    /// `timeout`, in the record's order, with those that are leaving last.
     fn await_turn(&self, record: &Record, nodes: &[Sighted]) -> Result<(), Restraint> {
+        let primary = record.primary_name();
+        let is_back = |it: &Sighted| it.report.node.name == primary && it.is_opening(record);
+        if nodes.iter().any(is_back) && self.silence < self.timeout * PRIMARYS_TURN {
+            return Err(Restraint::Rival(primary.to_owned()));
+        }
         let rank = |name: &str| {
             let place = record.nodes.iter().position(|node| node.name == name);
-            (name != record.primary_name(), record.leaving.contains(name), place)
+            (record.leaving.contains(name), place)
         };
-        let mut ahead = nodes.iter().filter(|node| {
-            (node.is_standby || node.is_opening(record))
-                && rank(&node.report.node.name) < rank(&self.me.name)
-        });
+        let is_ahead =
+            |it: &&Sighted| it.is_standby && rank(&it.report.node.name) < rank(&self.me.name);
+        let mut ahead = nodes.iter().filter(is_ahead);
         let turn = Self::delay(self.timeout) + self.timeout / 2 * ahead.clone().count() as u32;
         match ahead.next().filter(|_| self.silence < turn) {
             Some(first) => Err(Restraint::Outranked(first.report.node.name.clone())),
@@ -129,6 +136,6 @@ impl Suspicion<'_> {
 impl Sighted<'_> {
     /// A node whose disk has failed or hangs goes on trying for ever, and does not count.
     fn is_opening(&self, record: &Record) -> bool {
-        self.is_proposing && self.report.fits(record) && !self.is_stalled
+        self.is_proposing && self.report.fits(record) && !self.is_hindered
     }
 }

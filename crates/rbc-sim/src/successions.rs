@@ -96,6 +96,19 @@ fn a_broken_link_moves_nothing() {
 }
 
 #[test]
+fn a_broken_link_moves_nothing_when_the_ledger_comes_back_first() {
+    each(&[PAIR], async |world| {
+        cut(world, false, &[("a", "b"), ("b", "a")]);
+        world.ledger.set_full(true);
+        sleep(TIMEOUT * 3 + Duration::from_millis(world.rng.u64(..1000))).await;
+        world.ledger.set_full(false);
+        sleep(LONG).await;
+        assert_eq!(primaries(world), "a");
+        assert!(world.working_device().is_some());
+    });
+}
+
+#[test]
 fn a_paused_backup_and_a_short_pause_of_the_primary_move_nothing() {
     for (nth, pause) in [(1, LONG), (0, TIMEOUT * 5 / 4)] {
         each(&[PAIR, TRIO], async |world| {
@@ -190,5 +203,17 @@ fn whenever_the_successor_dies_the_old_primary_serves_again() {
                 }
             });
         }
+    });
+}
+
+#[test]
+fn the_old_primary_serves_again_if_its_successors_disk_hangs() {
+    each(&[Shape::PAIR, TRIO], async |world| {
+        world.machines[1].process.disk.hang(true);
+        let began = Instant::now();
+        assert!(switch_over(world, 0, "b").await.is_err());
+        assert!(began.elapsed() < TIMEOUT * 5, "{:?}", began.elapsed());
+        sleep(LONG).await;
+        assert_eq!(primaries(world), "aa");
     });
 }

@@ -85,7 +85,7 @@ pub fn set_up(config: &Config, setup: &Setup) -> anyhow::Result<Units> {
 
     let header =
         format!("# `rbc setup` has written this for {node}, and replaces it when it runs again.\n");
-    let files = replace(&root.join(UNITS), &header, files)?;
+    let files = replace(&root.join(UNITS), (&header, &own), files)?;
     if setup.root.is_none() && Path::new("/run/systemd/system").exists() {
         run_program("systemctl", &[], "daemon-reload".as_ref(), None)
             .context("the units are written, but `systemctl daemon-reload` has failed")?;
@@ -93,10 +93,10 @@ pub fn set_up(config: &Config, setup: &Setup) -> anyhow::Result<Units> {
     Ok(Units { node, target, files })
 }
 
-/// Writes `files` into `folder`, and removes all others there that begin with `header`.
+/// Writes `files` into `folder`, and removes every other mount and `drop_in` that begins with `header`.
 fn replace(
     folder: &Path,
-    header: &str,
+    (header, drop_in): (&str, &str),
     files: Vec<(String, String)>,
 ) -> anyhow::Result<Vec<PathBuf>> {
     let is_own = |path: &Path| {
@@ -116,8 +116,15 @@ fn replace(
     }
     let inside =
         |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path());
-    let all = inside(folder).flat_map(|entry| inside(&entry).chain([entry]));
-    for old in all.filter(|path| !paths.contains(path) && is_own(path)) {
+    // A linked folder has the files of another, and a copy under another name is the operator's.
+    let entries = inside(folder).filter(|entry| !entry.is_symlink());
+    let all = entries.map(|entry| match entry.extension() {
+        Some(kind) if kind == "mount" => entry,
+        _ => entry.join(drop_in),
+    });
+    let written = Vec::from_iter(paths.iter().flat_map(|path| path.canonicalize()));
+    let is_old = |path: &PathBuf| path.canonicalize().is_ok_and(|real| !written.contains(&real));
+    for old in all.filter(|path| is_old(path) && is_own(path)) {
         fs::remove_file(&old).with_context(|| format!("cannot remove {}", old.display()))?;
     }
     Ok(paths)
@@ -178,6 +185,9 @@ fn service(name: &str) -> anyhow::Result<String> {
         return Err(usage(format!(
             "{name:?} is not a service; name one such as postgresql@15-main"
         )));
+    }
+    if stem.starts_with("rbc@") {
+        return Err(usage(format!("{name} must run before the mount; leave it out")));
     }
     Ok(format!("{stem}.service"))
 }

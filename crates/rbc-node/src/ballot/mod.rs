@@ -16,11 +16,11 @@ use rbc_types::{Backoff, Ballot, Mutex, Signal};
 
 use self::round::{BallotError, Round};
 use self::succession::Invitation;
-use crate::Probed;
 use crate::context::Context;
 use crate::primary::{Change, Primary};
 use crate::replica::Replica;
 use crate::scrubber::Scrubber;
+use crate::{Condition, Probed};
 
 pub(crate) struct Supervisor {
     cx: Arc<Context>,
@@ -42,6 +42,7 @@ struct State {
     invitation: Option<Invitation>,
     /// The ballot that it last suspected, and how often it has proposed against that.
     failovers: (Ballot, u32),
+    ledger_steady_from: Duration,
 }
 
 impl Supervisor {
@@ -89,7 +90,9 @@ impl Supervisor {
             let invitation = self.state.lock().invitation.take();
             let outcome = match self.primary() {
                 Some(primary) => self.lead(&primary).await,
-                None if self.has_intent() => self.try_to_open(started).await,
+                None if invitation.is_none() && self.has_intent() => {
+                    self.try_to_open(started).await
+                }
                 None => self.try_to_succeed(invitation).await,
             };
             self.replica.observe();
@@ -211,9 +214,11 @@ impl Supervisor {
         let is_recent = self.cx.now() < self.replica.rival_seen() + self.cx.timeouts.lease;
         let probe =
             |rival: &Member| match probed.iter().find(|it| it.report.node.name == rival.name) {
-                Some(Probed { report, condition }) if report.node == *rival => {
-                    Rival::Running { is_proposing: condition.proposing }
-                }
+                Some(Probed { report, condition }) if report.node == *rival => match condition {
+                    // It would go on proposing for as long as its disk hangs.
+                    Condition { proposing: true, disk_stall: Some(_), .. } => Rival::Silent,
+                    _ => Rival::Running { is_proposing: condition.proposing },
+                },
                 Some(_) => Rival::Restarted,
                 None => Rival::Silent,
             };

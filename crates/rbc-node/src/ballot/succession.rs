@@ -2,19 +2,20 @@
 
 use std::time::Duration;
 
-use futures::future::join3;
+use futures::future::join;
 use rbc_recovery::{Lag, Laggards, Record, Sighted, Suspicion, designate};
 use rbc_types::Ballot;
 use tokio::sync::oneshot;
 
 use super::Supervisor;
 use super::round::BallotError;
+use crate::ledger::LEDGER_INTERVAL;
 use crate::{Condition, PeerError, Probed};
 
 /// The primary's request that this node take its place.
 pub(super) struct Invitation {
     ballot: Ballot,
-    outcome: oneshot::Sender<Result<(), String>>,
+    outcome: oneshot::Sender<Result<String, String>>,
 }
 
 fn sighted(Probed { report, condition }: &Probed) -> Sighted<'_> {
@@ -23,7 +24,7 @@ fn sighted(Probed { report, condition }: &Probed) -> Sighted<'_> {
         report,
         is_serving: serving,
         is_proposing: proposing,
-        is_stalled: condition.disk_stall.is_some(),
+        is_hindered: condition.disk_stall.is_some() || condition.ledger_error.is_some(),
         is_standby: standby,
         spares_primary,
         silence: condition.silence.map(Duration::from_millis),
@@ -31,8 +32,8 @@ fn sighted(Probed { report, condition }: &Probed) -> Sighted<'_> {
 }
 
 impl Supervisor {
-    /// Makes one attempt to follow the primary of `ballot`, and returns once that has ended.
-    pub(crate) async fn succeed(&self, ballot: Ballot) -> Result<(), PeerError> {
+    /// Makes one attempt to follow the primary of `ballot`, and returns that node's name.
+    pub(crate) async fn succeed(&self, ballot: Ballot) -> Result<String, PeerError> {
         let (outcome, ended) = oneshot::channel();
         self.state.lock().invitation = Some(Invitation { ballot, outcome });
         self.invited.notify();
@@ -56,7 +57,7 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn switch_over(&self, ballot: Ballot) -> Result<(), String> {
+    async fn switch_over(&self, ballot: Ballot) -> Result<String, String> {
         let cx = &self.cx;
         let read = cx.limit(cx.timeouts.patience, cx.register.refresh()).await;
         read.ok_or("the ledger does not answer")?.map_err(|error| error.to_string())?;
@@ -67,7 +68,7 @@ impl Supervisor {
         }
         let probed = cx.probe(&record.nodes, cx.timeouts.probe).await;
         let opened = self.open_among(&record, probed.into_iter().flatten().collect()).await;
-        opened.map_err(|error| error.to_string())
+        opened.map(|()| record.primary_name().to_owned()).map_err(|error| error.to_string())
     }
 
     async fn try_to_fail_over(&self) -> Result<(), BallotError> {
@@ -81,17 +82,17 @@ impl Supervisor {
         let Some(silence) = silence.filter(|_| is_backup(&cx.register.record())) else {
             return Ok(());
         };
-        let read = cx.limit(cx.timeouts.patience, cx.register.refresh());
         if silence < Suspicion::delay(cx.settings.timeout) {
             // A ballot of the primary's is a sign of life, which should be seen while it is fresh.
-            read.await;
+            self.has_steady_ledger().await;
             return Ok(());
         }
-        // A proposal that hangs in the ledger cannot be taken back, and could depose a primary that has long recovered.
-        let trial = cx.limit(cx.timeouts.patience, cx.register.try_append(cx.timeouts.probe));
         let nodes = cx.register.record().nodes.clone();
-        let (read, trial, probed) = join3(read, trial, cx.probe(&nodes, cx.timeouts.probe)).await;
-        let (Some(Ok(_)), Some(Ok(()))) = (read, trial) else { return Ok(()) };
+        let (is_steady, probed) =
+            join(self.has_steady_ledger(), cx.probe(&nodes, cx.timeouts.probe)).await;
+        if !is_steady {
+            return Err(BallotError::Held("the ledger has lately failed".into()));
+        }
         let (record, probed) = (replica.observe(), Vec::from_iter(probed.into_iter().flatten()));
         let suspect = record.anchor().ballot;
         let (last_suspect, attempts) = self.state.lock().failovers;
@@ -121,6 +122,20 @@ impl Supervisor {
                 suspicion.silence.as_secs_f64()
             );
         })
+    }
+
+    /// Reads the record, and returns whether the ledger has worked for long enough that a living
+    /// primary would have dropped this node. A proposal that hangs there could not be taken back.
+    async fn has_steady_ledger(&self) -> bool {
+        let (cx, register) = (&self.cx, &self.cx.register);
+        let calls = join(register.refresh(), register.try_append(cx.timeouts.probe));
+        let works = matches!(cx.limit(cx.timeouts.patience, calls).await, Some((Ok(_), Ok(()))));
+        let steady_from = &mut self.state.lock().ledger_steady_from;
+        if !works {
+            // The primary's own attempts may be that far apart.
+            *steady_from = cx.now() + LEDGER_INTERVAL + Suspicion::delay(cx.settings.timeout);
+        }
+        cx.now() >= *steady_from
     }
 
     /// Opens the volume, if the nodes that were `probed` show that the ballot can finish.
