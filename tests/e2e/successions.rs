@@ -55,6 +55,7 @@ fn a_dead_primary_is_replaced_and_one_that_stops_is_not(is_timed: bool) {
     let writer = Writer::start(cluster.socket("a"), Model::new());
     writer.advances();
     assert_eq!(answers(), [200, 503]);
+    cluster.wait("a", "b is a standby", |status| status["nodes"][1]["standby"] == true);
     assert!(cluster.rbc("a", &["status"]).ok().contains("b: complete; it takes over"));
 
     cluster.kill(&["a"]);

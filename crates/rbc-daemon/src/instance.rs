@@ -1,6 +1,6 @@
 //! One volume's node and device: start, serve a device whenever the node is the primary, and stop.
 
-mod tenancy;
+pub(crate) mod tenancy;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -8,14 +8,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rbc_node::{Fill, Node, State, Surroundings, VERSION, Volume, with_sectors};
+use rbc_node::{Fill, Node, State, Surroundings, Tenant, VERSION, Volume, with_sectors};
 use rbc_types::{Backoff, Mutex, Runtime, Signal};
 use tokio::runtime::Handle;
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::tenancy::Tenancy;
 use crate::error::StartError;
 use crate::front_end::{FrontEnd, Site};
 use crate::hooks::Hooks;
@@ -122,7 +121,10 @@ impl Instance {
     }
 
     /// Returns only if the node cannot start, or with the reason why it may no longer run.
-    pub(crate) async fn start(self: &Arc<Self>) -> Result<String, StartError> {
+    pub(crate) async fn start(
+        self: &Arc<Self>,
+        tenant: Box<dyn Tenant>,
+    ) -> Result<String, StartError> {
         let site = self.site.clone();
         spawn_blocking(move || site.remove_leftovers()).await.ok();
         let waiting = |wait: Wait| {
@@ -138,7 +140,7 @@ impl Instance {
             start_node(&self.options, disk, &process, &self.custody, &waiting).await?
         };
         let node = self.node.get_or_init(|| node);
-        node.set_tenant(Box::new(Tenancy(Arc::downgrade(self))));
+        node.set_tenant(tenant);
         node.set_takeover(self.state.lock().takeover.is_some());
         if let Via::Nbd(path) = &self.options.via {
             remove_dead_socket(path).ok();

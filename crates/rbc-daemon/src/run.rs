@@ -11,6 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::disk::never_block_this_thread;
 use crate::error::StartError;
 use crate::instance::Instance;
+use crate::instance::tenancy::Tenancy;
 use crate::options::Options;
 use crate::socket::{bind, listen};
 use crate::timed::Timings;
@@ -91,7 +92,7 @@ async fn live(options: Options, custody: Arc<Custody>) -> Result<(), StartError>
         instance.stop()
     };
     let outcome = tokio::select! {
-        dismissal = instance.start() => match dismissal {
+        dismissal = instance.start(Box::new(Tenancy(Arc::downgrade(&instance)))) => match dismissal {
             Ok(reason) => stop().await.and(Err(StartError::Dismissed(reason))),
             Err(error) => Err(error),
         },

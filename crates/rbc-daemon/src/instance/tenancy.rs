@@ -13,7 +13,7 @@ use crate::front_end::FrontEnd;
 const STOPPING: &str = "the node is stopping";
 const POLL: Duration = Duration::from_millis(5);
 
-pub(super) struct Tenancy(pub(super) Weak<Instance>);
+pub(crate) struct Tenancy(pub(crate) Weak<Instance>);
 
 #[async_trait]
 impl Tenant for Tenancy {

@@ -42,7 +42,8 @@ struct State {
     invitation: Option<Invitation>,
     /// The ballot that it last suspected, and how often it has proposed against that.
     failovers: (Ballot, u32),
-    ledger_steady_from: Duration,
+    /// When the ledger last failed it while the primary was silent.
+    ledger_failed: Option<Duration>,
 }
 
 impl Supervisor {

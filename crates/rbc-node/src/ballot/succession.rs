@@ -127,15 +127,18 @@ impl Supervisor {
     /// Reads the record, and returns whether the ledger has worked for long enough that a living
     /// primary would have dropped this node. A proposal that hangs there could not be taken back.
     async fn has_steady_ledger(&self) -> bool {
-        let (cx, register) = (&self.cx, &self.cx.register);
+        let (cx, register, began) = (&self.cx, &self.cx.register, self.cx.now());
         let calls = join(register.refresh(), register.try_append(cx.timeouts.probe));
         let works = matches!(cx.limit(cx.timeouts.patience, calls).await, Some((Ok(_), Ok(()))));
-        let steady_from = &mut self.state.lock().ledger_steady_from;
-        if !works {
-            // The primary's own attempts may be that far apart.
-            *steady_from = cx.now() + LEDGER_INTERVAL + Suspicion::delay(cx.settings.timeout);
+        let (now, silence) = (cx.now(), self.replica.silence().unwrap_or_default());
+        let failed = &mut self.state.lock().ledger_failed;
+        // A call from before the primary's last frame says nothing of this silence.
+        if !works && now <= began + silence {
+            *failed = Some(now);
         }
-        cx.now() >= *steady_from
+        // The primary's own attempts may be `LEDGER_INTERVAL` apart. Before the silence it needed none.
+        let needed = silence.min(LEDGER_INTERVAL + Suspicion::delay(cx.settings.timeout));
+        works && failed.is_none_or(|at| now >= at + needed)
     }
 
     /// Opens the volume, if the nodes that were `probed` show that the ballot can finish.
