@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::{LazyLock, Mutex, RwLock};
+use std::sync::{LazyLock, RwLock};
 use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
@@ -52,7 +52,7 @@ pub(crate) fn small_vm_mebibytes() -> u64 {
 #[derive(Default)]
 pub(crate) struct Suite {
     /// Each with whether it runs alone.
-    trials: Vec<(Company, Trial)>,
+    trials: Vec<(bool, Trial)>,
     /// While tests are being added for another ledger, the parts of their names that select them.
     variant: Option<(Backing, &'static [&'static str])>,
 }
@@ -69,17 +69,7 @@ thread_local! {
     pub(super) static BACKING: Cell<Option<Backing>> = const { Cell::new(None) };
 }
 
-/// What may run beside a test. Tests run in this order, so that the many never wait for the few.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Company {
-    Any,
-    None,
-    OneVm,
-}
-
 static MACHINE: RwLock<()> = RwLock::new(());
-/// A VM for one ublk test keeps about one core busy, so two run at a time.
-static VM_SLOTS: [Mutex<()>; 2] = [const { Mutex::new(()) }; 2];
 
 static HAS_VM: LazyLock<bool> = LazyLock::new(|| {
     let kernel = || {
@@ -169,12 +159,7 @@ impl Suite {
         let unmet = needs.iter().chain(more).copied().find(|need| !need.is_met());
         let (is_small, own_name) = (needs.contains(&Need::SmallVm), name.clone());
         let wants_vm = (is_small && !in_vm()) || (needs.contains(&Need::Ublk) && !has_ublk());
-        let company = match wants_vm {
-            _ if needs.contains(&Need::Quiet) || needs.contains(&Need::Vm) => Company::None,
-            true => Company::OneVm,
-            false => Company::Any,
-        };
-        let slot = self.trials.iter().filter(|(it, _)| *it == company).count() % VM_SLOTS.len();
+        let is_alone = needs.contains(&Need::Quiet) || needs.contains(&Need::Vm) || wants_vm;
         // A VM has a deadline of its own, which should come first.
         let has_vm = wants_vm || needs.contains(&Need::Vm) || in_vm();
         let limit = Duration::from_mins(super::scale(if has_vm { 30 } else { 10 }, 360));
@@ -182,9 +167,8 @@ impl Suite {
             if let Some(need) = unmet {
                 return Err(format!("this machine does not meet the need {need:?}").into());
             }
-            let _slot = (company == Company::OneVm).then(|| VM_SLOTS[slot].lock());
-            let _alone = (company == Company::None).then(|| MACHINE.write());
-            let _shared = (company != Company::None).then(|| MACHINE.read());
+            let _alone = is_alone.then(|| MACHINE.write());
+            let _shared = (!is_alone).then(|| MACHINE.read());
             Ok(super::watchdog::watch(&own_name.clone(), limit, move || {
                 BACKING.set(backing);
                 if wants_vm { run_in_vm(&own_name, is_small) } else { test() }
@@ -196,7 +180,7 @@ impl Suite {
                 || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));
-        self.trials.push((company, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));
+        self.trials.push((is_alone, trial.with_ignored_flag(skipped.is_some()).with_kind(kind)));
     }
 
     /// Adds `test` twice: as one that any machine passes, and as one that demands a speed too.
@@ -222,7 +206,8 @@ impl Suite {
         let mut arguments = Arguments::from_args();
         // Each test runs several busy processes, whatever the number of cores.
         arguments.test_threads.get_or_insert(4);
-        self.trials.sort_by_key(|(company, _)| *company);
+        // Those that run alone come last, so that the others never wait for them.
+        self.trials.sort_by_key(|(is_alone, _)| *is_alone);
         libtest_mimic::run(&arguments, self.trials.into_iter().map(|(_, trial)| trial).collect())
             .exit_code()
     }
