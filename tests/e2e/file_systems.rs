@@ -17,7 +17,8 @@ pub(crate) fn add(suite: &mut Suite) {
         for (kind, mkfs) in [("ext4", "mkfs.ext4"), ("xfs", "mkfs.xfs")] {
             let name = format!("{via}::{kind}_survives_kill_9_and_rollback");
             let mut needs = vec![need, Need::Program(mkfs)];
-            if (via, kind) == ("ublk", "xfs") {
+            // Each boots a VM, and the systemd test has kill -9 under ublk too.
+            if via == "ublk" {
                 needs.insert(0, Need::LongRun);
             }
             suite.add(module_path!(), &name, &needs, move || survives(via, kind));

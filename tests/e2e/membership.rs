@@ -12,7 +12,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_volume_grows_once_every_disk_has,
     );
     crate::tests!(suite, &[Need::Loop, Need::Program("mkfs.xfs")]; xfs_on_loop_grows_while_mounted);
-    crate::tests!(suite, &[Need::Ublk, Need::FixedUblk]; ublk_shows_the_new_size_at_the_next_attach);
+    crate::tests!(suite, &[Need::LongRun, Need::Ublk, Need::FixedUblk]; ublk_shows_the_new_size_at_the_next_attach);
 }
 
 fn add_node(cluster: &mut Cluster, name: &str, more: &[&str]) {

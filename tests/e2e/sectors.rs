@@ -22,7 +22,7 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop, Need::Program("mkfs.xfs"), Need::Program("sfdisk")];
         disks_that_need_them_import_and_mount,
     );
-    crate::tests!(suite, &[Need::Ublk, Need::Program("nbd-client")]; ublk_and_the_kernels_nbd_client_have_them);
+    crate::tests!(suite, &[Need::LongRun, Need::Ublk, Need::Program("nbd-client")]; ublk_and_the_kernels_nbd_client_have_them);
 }
 
 fn small(nodes: &'static [&'static str]) -> Spec<'static> {
