@@ -61,7 +61,9 @@ impl Leaves {
 
     /// Calls `visit` with the overlays' leaves inside `blocks`, by offset. The last one counts.
     pub(crate) fn each_recent(&self, blocks: &Blocks, mut visit: impl FnMut(usize, Leaf)) {
-        self.overlays().for_each(|overlay| overlay.each_leaf(blocks, &mut visit));
+        for overlay in self.overlays().filter(|overlay| overlay.runs() > 0) {
+            overlay.each_leaf(blocks, &mut visit);
+        }
     }
 
     pub(crate) fn has_recent_data(&self, blocks: &Blocks) -> bool {

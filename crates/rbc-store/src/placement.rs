@@ -37,20 +37,38 @@ impl Placement {
 
     /// Requests that leave the disk as its writes would, and may run in any order.
     pub(crate) fn requests(&self) -> Vec<(Blocks, Bytes)> {
-        if self.writes.is_sorted_by(|(a, _), (b, _)| a.end <= b.start) {
-            return gather_neighbours(self.writes.iter().cloned());
+        let mut order = Vec::from_iter(self.writes.iter().map(|it| it.0.start).zip(0_usize..));
+        order.sort_unstable_by_key(|(start, _)| *start);
+        let (mut order, mut newest) = (order.into_iter().peekable(), Vec::new());
+        let mut overlapping = Vec::new();
+        while let Some((_, first)) = order.next() {
+            let mut end = self.writes[first].0.end;
+            while let Some((_, next)) = order.next_if(|(start, _)| *start < end) {
+                end = end.max(self.writes[next].0.end);
+                overlapping.push(next);
+            }
+            if overlapping.is_empty() {
+                newest.push(self.writes[first].clone());
+                continue;
+            }
+            overlapping.push(first);
+            overlapping.sort_unstable();
+            newest.extend(lay_over(overlapping.drain(..).map(|nth| &self.writes[nth])));
         }
-        let mut newest = RangeMap::default();
-        self.writes.iter().for_each(|(blocks, data)| newest.insert(blocks.clone(), data));
-        gather_neighbours(newest.within(0..MAX_BLOCKS).map(|piece| {
-            let data = if piece.value.is_empty() {
-                Bytes::new()
-            } else {
-                piece.value.slice(piece.bytes())
-            };
-            (piece.blocks, data)
-        }))
+        gather_neighbours(newest.into_iter())
     }
+}
+
+/// What is left of `writes`, which are oldest first, in ascending order.
+fn lay_over<'a>(writes: impl Iterator<Item = &'a (Blocks, Bytes)>) -> Vec<(Blocks, Bytes)> {
+    let mut newest = RangeMap::default();
+    writes.for_each(|(blocks, data)| newest.insert(blocks.clone(), data));
+    let pieces = newest.within(0..MAX_BLOCKS).map(|piece| {
+        let data =
+            if piece.value.is_empty() { Bytes::new() } else { piece.value.slice(piece.bytes()) };
+        (piece.blocks, data)
+    });
+    pieces.collect()
 }
 
 /// Of writes in ascending order that do not overlap.
@@ -79,7 +97,7 @@ fn gather_neighbours(writes: impl Iterator<Item = (Blocks, Bytes)>) -> Vec<(Bloc
     requests
 }
 
-fn is_small(blocks: &Blocks) -> bool {
+pub(crate) fn is_small(blocks: &Blocks) -> bool {
     blocks.end - blocks.start <= SMALL_BLOCKS
 }
 

@@ -1,6 +1,8 @@
 //! Writes data in place, once its journal records are durable.
 
 use std::collections::VecDeque;
+use std::mem::take;
+use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,13 +10,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
-use rbc_replication::ConflictTree;
+use rbc_replication::{ConflictTree, Ticket};
 use rbc_types::{Blocks, Disk, Durability};
 
 use crate::StoreError;
 use crate::core::Core;
 use crate::layout::{GROUP_DATA, span, split};
-use crate::placement::Placement;
+use crate::placement::{Placement, is_small};
 use crate::scheduler::Class;
 use crate::signals::Wake;
 
@@ -24,6 +26,11 @@ const PLACE_LINGER: Duration = Duration::from_millis(20);
 const MAX_PLACING: usize = 128;
 /// The same while merges lag. They then get most of the disk, and writers slow down without a stop.
 const MAX_PLACING_BEHIND_MERGES: usize = 8;
+/// How many writes make a burst.
+const BURST: RangeInclusive<usize> = 4..=MAX_PLACING / 4;
+
+/// One that may begin, with the number of its placement.
+type Write = (Ticket, (usize, Blocks, Bytes));
 
 struct Pending {
     placement: Placement,
@@ -64,9 +71,10 @@ pub(crate) async fn run(core: Arc<Core>) {
                 break;
             }
         }
-        for (ticket, (number, blocks, data)) in ready.drain(..) {
-            in_flight.push(async move { (ticket, number, place(core, blocks, data).await) });
+        while let Some(burst) = take_burst(core, &mut ready) {
+            in_flight.push(place_all(core, burst));
         }
+        in_flight.extend(ready.drain(..).map(|write| place_all(core, vec![write])));
         while let Some(Pending { placement, .. }) = pending.pop_front_if(|it| it.unfinished == 0) {
             retired += 1;
             core.lock().write_back_mut().retire(&placement);
@@ -80,10 +88,12 @@ pub(crate) async fn run(core: Arc<Core>) {
             biased;
             Some(first) = in_flight.next() => {
                 let mut ended = Some(first);
-                while let Some((ticket, number, placed)) = ended {
-                    let Ok(()) = placed else { return };
-                    conflicts.finish(ticket, &mut ready);
-                    pending[number - retired].unfinished -= 1;
+                while let Some(placed) = ended {
+                    let Ok(placed) = placed else { return };
+                    for (ticket, (number, ..)) in placed {
+                        conflicts.finish(ticket, &mut ready);
+                        pending[number - retired].unfinished -= 1;
+                    }
                     ended = in_flight.next().now_or_never().flatten();
                 }
             }
@@ -93,6 +103,29 @@ pub(crate) async fn run(core: Arc<Core>) {
             }
         }
     }
+}
+
+/// The first of `ready`, if enough of them are small and nothing else wants the disk.
+fn take_burst(core: &Core, ready: &mut Vec<Write>) -> Option<Vec<Write>> {
+    let fits = |(_, (_, blocks, data)): &&Write| {
+        is_small(blocks) && !data.is_empty() && split(blocks.clone(), GROUP_DATA).nth(1).is_none()
+    };
+    let count = ready.iter().take(*BURST.end()).take_while(fits).count();
+    (BURST.contains(&count) && core.scheduler().is_unopposed())
+        .then(|| ready.drain(..count).collect())
+}
+
+/// Places one write or a burst, and returns them without their data.
+async fn place_all(core: &Core, mut writes: Vec<Write>) -> Result<Vec<Write>, StoreError> {
+    if let [(_, (_, blocks, data))] = &mut writes[..] {
+        place(core, blocks.clone(), take(data)).await?;
+    } else {
+        let home =
+            |(_, (_, blocks, data)): &mut Write| (core.layout().data(blocks.start), take(data));
+        let written = core.scheduler().write_burst(writes.iter_mut().map(home).collect()).await;
+        written.map_err(|error| core.fail(error))?;
+    }
+    Ok(writes)
 }
 
 async fn place(core: &Core, blocks: Blocks, data: Bytes) -> Result<(), StoreError> {

@@ -218,7 +218,7 @@ fn view_at_once(core: &Core, blocks: &Blocks) -> Option<View> {
             let pairs = leaves.iter_mut().zip(stored).enumerate();
             pairs.filter(|(nth, _)| recent >> nth & 1 == 0).for_each(|(_, (to, from))| *to = *from);
         };
-        core.tree().descend((PageId::ROOT, root.hash), id, fill).ok()?;
+        core.tree().look_at_once(root.hash, id, fill)?;
     }
     Some(View { leaves, root, buffered, partial: false })
 }

@@ -100,6 +100,8 @@ struct Slot<'a> {
     disk: &'a dyn Disk,
     _pending: Pending<'a>,
     class: Class,
+    /// One, but for a burst.
+    requests: usize,
     /// How many were under way with it when it began.
     depth: usize,
     began: Duration,
@@ -194,6 +196,21 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Whether background writes would all begin at once, however many.
+    pub(crate) fn is_unopposed(&self) -> bool {
+        self.in_line.load(Relaxed) == 0 && !self.has_clients()
+    }
+
+    /// Makes background writes that [are unopposed](Self::is_unopposed) with one call, which spares
+    /// the processor. They are small and cached, and count as under way until the last has ended.
+    pub(crate) async fn write_burst(&self, writes: Vec<(u64, Bytes)>) -> io::Result<()> {
+        tracing::trace!(mark = "writes-go-in-a-burst");
+        let slot = self.enter_as(Class::Background, writes.len());
+        slot.disk.write_all(writes).await?;
+        slot.end(Some(&self.writes));
+        Ok(())
+    }
+
     /// What a small read would take now, if it would queue at the disk.
     pub(crate) fn queued_read(&self) -> Option<Duration> {
         let ahead = self.depth();
@@ -230,10 +247,14 @@ impl Scheduler {
     }
 
     fn enter(&self, class: Class) -> Slot<'_> {
-        self.count(class).fetch_add(1, Relaxed);
+        self.enter_as(class, 1)
+    }
+
+    fn enter_as(&self, class: Class, requests: usize) -> Slot<'_> {
+        self.count(class).fetch_add(requests, Relaxed);
         let (depth, began) = (self.depth(), self.runtime.now());
         let (disk, _pending) = self.disk.at(began);
-        Slot { scheduler: self, disk, class, depth, began, _pending }
+        Slot { scheduler: self, disk, class, requests, depth, began, _pending }
     }
 
     /// `None` if it has to wait.
@@ -342,7 +363,7 @@ impl Slot<'_> {
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        self.scheduler.count(self.class).fetch_sub(1, SeqCst);
+        self.scheduler.count(self.class).fetch_sub(self.requests, SeqCst);
         if self.class != Class::Client && self.scheduler.in_line.load(SeqCst) > 0 {
             self.scheduler.other_ended.notify();
         }

@@ -8,6 +8,7 @@
 
 mod writer;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::{Arc, LazyLock};
@@ -16,6 +17,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use rbc_crypto::{Leaf, sha256};
 use rbc_types::{BLOCK, Digest, Disk, Position, RwLock};
+use thread_local::ThreadLocal;
 
 pub(crate) use self::writer::{MergeError, Stake, TreeWriter};
 use crate::absent::AbsentPages;
@@ -37,12 +39,16 @@ pub(crate) const LOST: Digest = Digest([0xFF; 32]);
 /// A merge reads leaf pages together if they are at most this far apart (64 KiB), among this many (512 KiB).
 const NEIGHBOURS_GAP: u64 = 8;
 const NEIGHBOURS: u64 = 64;
+/// A page there spans 8 GiB.
+const SHORTCUT_LEVEL: u8 = 2;
 
 pub(crate) struct Tree {
     scheduler: Arc<Scheduler>,
     integrity: Arc<Integrity>,
     layout: Layout,
     cache: RwLock<Cache>,
+    /// The page at [`SHORTCUT_LEVEL`] that each thread's last read has passed, and under which root.
+    shortcuts: ThreadLocal<RefCell<Option<(Digest, PageId, Page)>>>,
     /// The pages that are being read for clients.
     misses: Shared<(PageId, Digest), Option<Page>>,
     hints: SlotHints,
@@ -149,6 +155,7 @@ impl Tree {
         let (replaced, absent, misses, writer) = Default::default();
         let cache = RwLock::new(Cache { pages, replaced, epoch: 0, missed: false, absent });
         Self {
+            shortcuts: ThreadLocal::new(),
             scheduler,
             integrity,
             layout,
@@ -234,6 +241,25 @@ impl Tree {
             }
             next = page.towards(next.0, id);
         }
+    }
+
+    /// Looks at the leaf page `id` under `root`, if that takes no read.
+    pub(crate) fn look_at_once(
+        &self,
+        root: Digest,
+        id: PageId,
+        look: impl FnOnce(&Page),
+    ) -> Option<()> {
+        let upper = PageId::over(SHORTCUT_LEVEL, id.span().start);
+        let mut shortcut = self.shortcuts.get_or_default().borrow_mut();
+        let page = match &*shortcut {
+            Some((under, at, page)) if (*at, under) == (upper, &root) => page,
+            _ => {
+                let page = self.descend((PageId::ROOT, root), upper, Page::clone).ok()?;
+                &shortcut.insert((root, upper, page)).2
+            }
+        };
+        self.descend(page.towards(upper, id), id, look).ok()
     }
 
     /// The page with this hash, from the cache, the disk or another node.

@@ -91,6 +91,9 @@ impl WriteBack {
 
     /// What it has of `blocks`, by offset from their start.
     pub(crate) fn buffered(&self, blocks: &Blocks) -> Vec<(usize, Bytes)> {
+        if self.buffer.runs() == 0 {
+            return Vec::new();
+        }
         let pieces = self.buffer.within(blocks.clone()).map(|piece| {
             ((piece.blocks.start - blocks.start) as usize, piece.value.slice(piece.bytes()))
         });

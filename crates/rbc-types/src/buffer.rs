@@ -4,9 +4,10 @@
 //! holds a secret, not even as stale contents, and a [`Plaintext`] is wiped before it is pooled.
 
 use std::cell::RefCell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes, BytesMut};
 use memmap2::MmapMut;
 
 use crate::{BLOCK, Mutex};
@@ -33,6 +34,20 @@ enum Storage {
     /// It takes memory only as it is written, and gives that back. The allocator cannot give back
     /// what is locked.
     Mapped(MmapMut),
+    /// A part until it is dropped, and the idle parts of its [`Stock`].
+    Stocked(Option<Part>, Arc<Mutex<Vec<Part>>>),
+}
+
+/// It is boxed, so that a buffer is quick to move.
+type Part = Box<BytesMut>;
+
+/// Small buffers from one stretch of memory, which the kernel can pin once for all requests. That
+/// memory stays for as long as the stock does.
+pub struct Stock {
+    idle: Arc<Mutex<Vec<Part>>>,
+    addresses: Range<usize>,
+    /// What alignment has left over. It keeps the whole.
+    _memory: BytesMut,
 }
 
 /// Larger buffers (over 1 MiB) are mapped.
@@ -83,7 +98,39 @@ impl Storage {
         match self {
             Self::Heap(blocks) => blocks.len(),
             Self::Mapped(bytes) => bytes.len() / BLOCK,
+            Self::Stocked(..) => Stock::BYTES_EACH / BLOCK,
         }
+    }
+}
+
+impl Stock {
+    /// It has this many buffers, of up to two blocks each: 512 KiB.
+    const BUFFERS: usize = 64;
+    const BYTES_EACH: usize = 2 * BLOCK;
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.addresses.clone()
+    }
+
+    /// Like [`Buffer::dirty`], which it is if the stock has none that fits.
+    pub fn dirty(&self, blocks: usize) -> Buffer {
+        match (blocks * BLOCK <= Self::BYTES_EACH).then(|| self.idle.lock().pop()).flatten() {
+            Some(bytes) => {
+                Buffer { storage: Storage::Stocked(Some(bytes), self.idle.clone()), blocks }
+            }
+            None => Buffer::dirty(blocks),
+        }
+    }
+}
+
+impl Default for Stock {
+    fn default() -> Self {
+        let bytes = Self::BUFFERS * Self::BYTES_EACH;
+        let mut memory = BytesMut::zeroed(bytes + BLOCK);
+        memory.advance(memory.as_ptr().align_offset(BLOCK));
+        let start = memory.as_ptr().expose_provenance();
+        let idle = (0..Self::BUFFERS).map(|_| memory.split_to(Self::BYTES_EACH).into()).collect();
+        Self { idle: Arc::new(Mutex::new(idle)), addresses: start..start + bytes, _memory: memory }
     }
 }
 
@@ -168,6 +215,9 @@ impl Drop for Plaintext {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if let Storage::Stocked(bytes, idle) = &mut self.storage {
+            return idle.lock().extend(bytes.take());
+        }
         let capacity = self.storage.blocks();
         if !capacity.is_power_of_two() || capacity.ilog2() as usize >= CLASSES {
             return;
@@ -188,6 +238,7 @@ impl Deref for Buffer {
         match &self.storage {
             Storage::Heap(blocks) => bytemuck::cast_slice(&blocks[..self.blocks]),
             Storage::Mapped(bytes) => &bytes[..self.blocks * BLOCK],
+            Storage::Stocked(part, _) => part.as_ref().map_or(&[], |it| &it[..self.blocks * BLOCK]),
         }
     }
 }
@@ -197,6 +248,9 @@ impl DerefMut for Buffer {
         match &mut self.storage {
             Storage::Heap(blocks) => bytemuck::cast_slice_mut(&mut blocks[..self.blocks]),
             Storage::Mapped(bytes) => &mut bytes[..self.blocks * BLOCK],
+            Storage::Stocked(part, _) => {
+                part.as_mut().map_or(&mut [], |it| &mut it[..self.blocks * BLOCK])
+            }
         }
     }
 }
@@ -229,6 +283,23 @@ mod tests {
         let reused = Buffer::dirty(32);
         assert_eq!(reused.as_ptr(), address);
         assert!(reused.iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    fn a_stock_lends_each_part_once_and_gets_it_back_wiped() {
+        let stock = Stock::default();
+        let is_stocked = |it: &Buffer| stock.addresses().contains(&it.as_ptr().addr());
+        assert!(!is_stocked(&stock.dirty(3)));
+        for _ in 0..2 {
+            let mut taken = Vec::from_iter((0..Stock::BUFFERS).map(|_| stock.dirty(2)));
+            assert!(!is_stocked(&stock.dirty(1)));
+            for buffer in &mut taken {
+                assert!(is_stocked(buffer) && buffer.as_ptr().addr().is_multiple_of(BLOCK));
+                assert!(buffer.iter().all(|&byte| byte == 0));
+                buffer.fill(0x5A);
+            }
+            taken.into_iter().for_each(|buffer| drop(Plaintext::from(buffer)));
+        }
     }
 
     #[test]

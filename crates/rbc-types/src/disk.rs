@@ -4,6 +4,7 @@ use std::io;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::future::join_all;
 
 use crate::Buffer;
 
@@ -18,6 +19,12 @@ pub trait Disk: Send + Sync {
 
     /// Writes whole blocks from memory that began as a [`Buffer`].
     async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()>;
+
+    /// Makes cached writes that do not overlap, in any order. An error may leave some under way.
+    async fn write_all(&self, writes: Vec<(u64, Bytes)>) -> io::Result<()> {
+        let write = |(start, data)| self.write(start, data, Durability::Cached);
+        join_all(writes.into_iter().map(write)).await.into_iter().collect()
+    }
 
     /// Lets the disk free these blocks, which may then hold anything. One that cannot does nothing.
     async fn discard(&self, _start: u64, _count: u64) -> io::Result<()> {

@@ -10,7 +10,7 @@ mod mutex;
 mod range_map;
 mod runtime;
 
-pub use buffer::{Buffer, Plaintext};
+pub use buffer::{Buffer, Plaintext, Stock};
 pub use device::{BlockDevice, DeviceError, MAX_REQUEST_BYTES, SectorSize, Stretch};
 pub use disk::{Disk, Durability};
 pub use history::{Ballot, FinalMark, Offer, Position, Reach, Standing, WriteIndex};

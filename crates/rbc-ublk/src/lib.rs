@@ -3,5 +3,6 @@
 mod device;
 mod queue;
 mod run_dir;
+mod running;
 
 pub use device::{UblkDevice, is_available, remove_leftovers};

@@ -11,7 +11,6 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use futures::future::BoxFuture;
-use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use libublk::helpers::IoBuf;
 use libublk::io::{BufDesc, BufDescList, UblkDev, UblkIOCtx, UblkQueue, with_task_io_ring};
@@ -21,9 +20,11 @@ use tokio::io::{Interest, unix::AsyncFd};
 use tokio::runtime::Runtime;
 use tokio::time::timeout_at;
 
+use crate::running::{Running, TAGS};
+
 /// Requests in progress on one queue, and the largest read or write. Each has a buffer, first
 /// touched when write-back reaches it, which is when memory is short. So a queue has only 8 MiB.
-pub(crate) const DEPTH: u16 = 64;
+pub(crate) const DEPTH: u16 = TAGS;
 pub(crate) const MAX_IO_BYTES: u32 = 128 << 10;
 const SECTOR_BYTES: u64 = 512;
 
@@ -54,7 +55,7 @@ pub(crate) fn serve_queue(
             )
         }
         .map_err(std::io::Error::from)?;
-        let mut running = FuturesUnordered::new();
+        let mut running = Running::new();
         loop {
             let mut has_flush = false;
             // Commits what has finished and takes what has arrived, without waiting.
@@ -67,7 +68,7 @@ pub(crate) fn serve_queue(
                         // A flush's journal write reaches the disk only once this thread has given way.
                         let work = work.timed(has_flush, deadline());
                         has_flush |= request.op_flags & 0xFF == sys::UBLK_IO_OP_FLUSH;
-                        running.push(work.map(move |result| (tag, result)));
+                        running.push(tag, work);
                     }
                 },
                 0,

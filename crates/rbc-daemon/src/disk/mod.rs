@@ -2,6 +2,7 @@
 
 mod operation;
 mod pool;
+mod requests;
 mod uring;
 
 use std::fs::{File, OpenOptions};
@@ -12,7 +13,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::future::try_join_all;
 use rbc_types::{BLOCK_BYTES, Buffer, Disk, Durability};
+use rustix::fs::{OFlags, fcntl_setfl};
 use serde::Deserialize;
 
 use self::operation::Operation;
@@ -74,6 +77,8 @@ impl FileDisk {
                 holder.file_name().display()
             )));
         }
+        // It spares each read a look at the clock. Only the file's owner may ask for it.
+        fcntl_setfl(&file, OFlags::DIRECT | OFlags::NOATIME).ok();
         let use_uring = match (engine, check_io_uring()) {
             (Engine::Threads, _) | (Engine::Auto, Err(_)) => false,
             (_, Ok(())) => true,
@@ -87,18 +92,13 @@ impl FileDisk {
         Ok(Self { file: Arc::new(file), path: path.to_owned(), use_uring })
     }
 
-    async fn run(&self, operation: Operation) -> io::Result<Operation> {
-        let verb = match &operation {
-            Operation::Read { .. } => "read",
-            Operation::Write { .. } => "write",
-            Operation::Sync => "sync",
-        };
+    async fn run(&self, verb: &str, operation: Operation) -> io::Result<()> {
         let done = if self.use_uring {
             uring::run(&self.file, operation).await
         } else {
             Box::pin(pool::run(self.file.clone(), operation, None)).await
         };
-        done.map_err(|error| self.cannot(verb, &error))
+        done.map(drop).map_err(|error| self.cannot(verb, &error))
     }
 
     fn cannot(&self, verb: &str, error: &io::Error) -> io::Error {
@@ -113,17 +113,29 @@ impl Disk for FileDisk {
     }
 
     async fn read(&self, start: u64, count: usize) -> io::Result<Buffer> {
-        match self
-            .run(Operation::Read { offset: start * BLOCK_BYTES, into: Buffer::dirty(count) })
-            .await?
-        {
-            Operation::Read { into, .. } => Ok(into),
-            _ => unreachable!("an operation comes back as it went"),
-        }
+        let offset = start * BLOCK_BYTES;
+        let done = if self.use_uring {
+            uring::read(&self.file, offset, count).await
+        } else {
+            let read = Operation::Read { offset, into: Buffer::dirty(count) };
+            Box::pin(pool::run(self.file.clone(), read, None)).await.map(Operation::into_buffer)
+        };
+        done.map_err(|error| self.cannot("read", &error))
     }
 
     async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()> {
-        self.run(Operation::Write { offset: start * BLOCK_BYTES, data, durability }).await.map(drop)
+        self.run("write", Operation::Write { offset: start * BLOCK_BYTES, data, durability }).await
+    }
+
+    async fn write_all(&self, writes: Vec<(u64, Bytes)>) -> io::Result<()> {
+        let durability = Durability::Cached;
+        let write =
+            |(start, data)| Operation::Write { offset: start * BLOCK_BYTES, data, durability };
+        let writes = writes.into_iter().map(write);
+        if !self.use_uring {
+            return try_join_all(writes.map(|write| self.run("write", write))).await.map(drop);
+        }
+        uring::run_all(&self.file, writes).await.map_err(|error| self.cannot("write", &error))
     }
 
     async fn discard(&self, start: u64, count: u64) -> io::Result<()> {
@@ -135,7 +147,7 @@ impl Disk for FileDisk {
     }
 
     async fn sync(&self) -> io::Result<()> {
-        self.run(Operation::Sync).await.map(drop)
+        self.run("sync", Operation::Sync).await
     }
 }
 
@@ -200,6 +212,11 @@ mod tests {
                 assert_eq!(*disk.read(block, 1).await.unwrap(), [block as u8; BLOCK]);
             };
             futures::future::join_all((0..1000).map(round_trip)).await;
+            // More than a ring takes at once.
+            let turned = |block: u64| (block, Buffer::copy_of(&[!block as u8; BLOCK]).freeze());
+            disk.write_all((0..1000).map(turned).collect()).await.unwrap();
+            let all = disk.read(0, 1000).await.unwrap();
+            assert!(all.chunks(BLOCK).zip(0..).all(|(block, nth)| block == turned(nth).1));
             disk.sync().await.unwrap();
             assert_eq!(disk.blocks().unwrap(), 1000);
             let error = disk.read(999, 2).await.err().unwrap();

@@ -11,6 +11,14 @@ pub(super) enum Operation {
 }
 
 impl Operation {
+    /// Of a read.
+    pub(super) fn into_buffer(self) -> Buffer {
+        match self {
+            Self::Read { into, .. } => into,
+            _ => unreachable!("an operation comes back as it went"),
+        }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         match self {
             Self::Read { into, .. } => into.len(),

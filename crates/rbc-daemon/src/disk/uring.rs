@@ -2,38 +2,36 @@
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
+use std::future::poll_fn;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, opcode, squeue};
-use rbc_types::Durability;
-use slab::Slab;
+use rbc_types::{Buffer, Durability, Stock};
+use rustix::thread::{CapabilitySet, capabilities};
 use tokio::io::{Interest, unix::AsyncFd};
-use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use super::operation::Operation;
 use super::pool;
+use super::requests::{DEPTH, Requests, Ticket};
 
-/// Requests in the kernel at once, for each thread. As many again may queue, and then callers wait.
-const DEPTH: usize = 256;
-
-struct Request {
-    file: Arc<File>,
-    operation: Operation,
-    done: oneshot::Sender<(io::Result<usize>, Operation)>,
+struct Queue {
+    requests: Requests,
+    /// The ring's only registered buffer. A read into it spares the kernel from pinning its pages.
+    stock: Option<Stock>,
 }
 
 struct Ring {
     ring: IoUring,
-    in_flight: Slab<Request>,
+    queue: Arc<Queue>,
 }
 
 thread_local! {
-    static QUEUE: RefCell<Option<(mpsc::Sender<Request>, JoinHandle<()>)>> = const { RefCell::new(None) };
+    static QUEUE: RefCell<Option<(Arc<Queue>, JoinHandle<()>)>> = const { RefCell::new(None) };
     static FLAGS: Cell<squeue::Flags> = const { Cell::new(squeue::Flags::empty()) };
 }
 
@@ -48,20 +46,74 @@ pub fn check_io_uring() -> io::Result<()> {
     IoUring::new(2).map(drop)
 }
 
-/// What the ring cannot begin or does not finish goes to the pool, and is no fault of the disk's.
+/// Reads into memory that this thread's ring has pinned, if some is free.
+pub(super) async fn read(file: &Arc<File>, offset: u64, blocks: usize) -> io::Result<Buffer> {
+    let queue = this_threads_queue();
+    let stock = queue.as_ref().and_then(|queue| queue.stock.as_ref());
+    let into = stock.map_or_else(|| Buffer::dirty(blocks), |stock| stock.dirty(blocks));
+    let done = match begin(queue.as_deref(), file, Operation::Read { offset, into }) {
+        Ok(ticket) => match ticket.await {
+            (Ok(moved), Operation::Read { into, .. }) if moved == into.len() => return Ok(into),
+            ended => Box::pin(finish(file, ended)).await,
+        },
+        Err(read) => Box::pin(run_on(queue.as_deref(), file, read)).await,
+    };
+    done.map(Operation::into_buffer)
+}
+
 pub(super) async fn run(file: &Arc<File>, operation: Operation) -> io::Result<Operation> {
-    // It fails if descriptors or memory are short.
-    let Ok(queue) = this_threads_queue() else {
+    run_on(this_threads_queue().as_deref(), file, operation).await
+}
+
+/// Begins all of `operations` before it awaits any.
+pub(super) async fn run_all(
+    file: &Arc<File>,
+    operations: impl Iterator<Item = Operation>,
+) -> io::Result<()> {
+    let queue = this_threads_queue();
+    for begun in Vec::from_iter(operations.map(|it| begin(queue.as_deref(), file, it))) {
+        match begun {
+            Ok(ticket) => finish(file, ticket.await).await?,
+            Err(operation) => Box::pin(run_on(queue.as_deref(), file, operation)).await?,
+        };
+    }
+    Ok(())
+}
+
+/// Gives `operation` back if it cannot begin at once.
+fn begin<'a>(
+    queue: Option<&'a Queue>,
+    file: &Arc<File>,
+    operation: Operation,
+) -> Result<Ticket<'a>, Operation> {
+    match queue {
+        Some(queue) => queue.requests.add(file, operation),
+        None => Err(operation),
+    }
+}
+
+/// What a ring cannot begin or does not finish goes to the pool, and is no fault of the disk's.
+async fn run_on(
+    queue: Option<&Queue>,
+    file: &Arc<File>,
+    mut operation: Operation,
+) -> io::Result<Operation> {
+    let Some(Queue { requests, .. }) = queue else {
         return Box::pin(pool::run(file.clone(), operation, None)).await;
     };
-    let (done, result) = oneshot::channel();
-    // `queue` lives until the result has come, and keeps the ring going meanwhile.
-    let request = Request { file: file.clone(), operation, done };
-    if let Err(TrySendError::Full(request)) = queue.try_send(request) {
-        Box::pin(queue.send(request)).await.ok();
+    loop {
+        match requests.add(file, operation) {
+            Ok(ticket) => return finish(file, ticket.await).await,
+            Err(refused) => operation = refused,
+        }
+        Box::pin(requests.room()).await;
     }
-    let (moved, operation) =
-        result.await.map_err(|_| io::Error::other("this thread's io_uring has closed"))?;
+}
+
+async fn finish(
+    file: &Arc<File>,
+    (moved, operation): (io::Result<usize>, Operation),
+) -> io::Result<Operation> {
     let short_count = match moved {
         Ok(moved) if moved == operation.bytes() => return Ok(operation),
         Ok(moved) => Some(moved),
@@ -74,49 +126,60 @@ pub(super) async fn run(file: &Arc<File>, operation: Operation) -> io::Result<Op
     Box::pin(pool::run(file.clone(), operation, short_count)).await
 }
 
-fn this_threads_queue() -> io::Result<mpsc::Sender<Request>> {
-    QUEUE.with_borrow_mut(|queue| {
-        if let Some((queue, _)) = queue.as_ref().filter(|(queue, _)| !queue.is_closed()) {
-            return Ok(queue.clone());
+/// `None` if descriptors or memory are short.
+fn this_threads_queue() -> Option<Arc<Queue>> {
+    QUEUE.with_borrow_mut(|own| {
+        if let Some((queue, _)) = own.as_ref().filter(|(_, driver)| !driver.is_finished()) {
+            return Some(queue.clone());
         }
-        let (sender, requests) = mpsc::channel(DEPTH);
-        let ring = Ring { ring: IoUring::new(DEPTH as u32)?, in_flight: Slab::new() };
+        let ring = IoUring::new(DEPTH as u32).ok()?;
+        let queue = Arc::new(Queue { requests: Requests::default(), stock: pin_stock(&ring) });
+        let ring = Ring { ring, queue: queue.clone() };
         let driver = tokio::spawn(async move {
-            if let Err(error) = ring.drive(requests).await {
+            if let Err(error) = ring.drive().await {
                 tracing::error!("io_uring has failed: {error}");
             }
         });
-        Ok(queue.insert((sender, driver)).0.clone())
+        Some(own.insert((queue, driver)).0.clone())
     })
+}
+
+/// Without `CAP_IPC_LOCK`, pinned memory would use up the user's limit, which rings need too.
+#[allow(unsafe_code)]
+fn pin_stock(ring: &IoUring) -> Option<Stock> {
+    let may_pin = capabilities(None).ok()?.effective.contains(CapabilitySet::IPC_LOCK);
+    let stock = may_pin.then(Stock::default)?;
+    let iov_base = std::ptr::with_exposed_provenance_mut(stock.addresses().start);
+    let memory = libc::iovec { iov_base, iov_len: stock.addresses().len() };
+    // SAFETY: `Ring` keeps the stock, and so its memory, for as long as `ring`. The kernel touches
+    // only the part that a request names.
+    unsafe { ring.submitter().register_buffers(&[memory]) }.ok().map(|()| stock)
 }
 
 /// Waits for the requests that began on this thread and are now awaited on another. A thread must
 /// call it before it ends, or they would fail as if the disk had.
 pub(crate) async fn leave_thread() {
     if let Some((queue, driver)) = QUEUE.take() {
-        drop(queue);
+        queue.requests.leave();
         driver.await.ok();
     }
 }
 
 impl Ring {
     /// Runs after the tasks that made requests have yielded, so theirs share one system call.
-    async fn drive(mut self, mut requests: mpsc::Receiver<Request>) -> io::Result<()> {
+    async fn drive(mut self) -> io::Result<()> {
         // SAFETY: `self.ring` owns the descriptor and is never replaced, and a function's locals
         // are dropped before its parameters.
         #[allow(unsafe_code)]
         let completions =
             unsafe { AsyncFd::register_with_interest(self.ring.as_raw_fd(), Interest::READABLE) }?;
-        let mut arrived = Vec::new();
         loop {
-            let room = DEPTH - self.in_flight.len();
             tokio::select! {
                 biased;
-                count = requests.recv_many(&mut arrived, room), if room > 0 => {
-                    if count == 0 {
+                goes_on = poll_fn(|context| self.push_unsent(context)) => {
+                    if !goes_on {
                         return Ok(());
                     }
-                    arrived.drain(..).for_each(|request| self.push(request));
                 }
                 readable = completions.readable() => readable?.clear_ready(),
             }
@@ -138,40 +201,43 @@ impl Ring {
     }
 
     #[allow(unsafe_code)]
-    fn push(&mut self, mut request: Request) {
-        let entry = entry(&mut request).flags(FLAGS.get());
-        let entry = entry.user_data(self.in_flight.insert(request) as u64);
-        // SAFETY: the entry points at the request's descriptor and at its heap buffer, which does
-        // not move with it. `in_flight` owns both until `reap` has seen the completion, and `drop`
-        // leaks them if that never happens.
-        unsafe { self.ring.submission().push(&entry) }
-            .expect("the queue has room for DEPTH entries");
+    fn push_unsent(&mut self, context: &Context<'_>) -> Poll<bool> {
+        let mut submission = self.ring.submission();
+        self.queue.requests.poll_unsent(context, |key, file, operation| {
+            let entry = entry(file, operation, self.queue.stock.as_ref());
+            let entry = entry.flags(FLAGS.get()).user_data(key as u64);
+            // SAFETY: the entry points at the request's descriptor and at its heap buffer, which does
+            // not move with it. `requests` owns both until `reap` has seen the completion, and `drop`
+            // has it leak them if that never happens.
+            unsafe { submission.push(&entry) }.expect("the queue has room for DEPTH entries");
+        })
     }
 
     fn reap(&mut self) {
-        for completion in self.ring.completion() {
-            let key = completion.user_data() as usize;
-            let Some(request) = self.in_flight.try_remove(key) else { continue };
+        self.queue.requests.complete(self.ring.completion().map(|completion| {
             let moved = usize::try_from(completion.result())
                 .map_err(|_| io::Error::from_raw_os_error(-completion.result()));
-            request.done.send((moved, request.operation)).ok();
-        }
+            (completion.user_data() as usize, moved)
+        }));
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        for Request { file, operation, .. } in self.in_flight.drain() {
-            std::mem::forget((file, operation));
-        }
+        self.queue.requests.close();
     }
 }
 
-fn entry(request: &mut Request) -> squeue::Entry {
-    let fd = Fd(request.file.as_raw_fd());
-    match &mut request.operation {
+fn entry(file: &File, operation: &mut Operation, stock: Option<&Stock>) -> squeue::Entry {
+    let fd = Fd(file.as_raw_fd());
+    match operation {
         Operation::Read { offset, into } => {
-            opcode::Read::new(fd, into.as_mut_ptr(), into.len() as u32).offset(*offset).build()
+            let (at, length) = (into.as_mut_ptr(), into.len() as u32);
+            if stock.is_some_and(|stock| stock.addresses().contains(&at.addr())) {
+                opcode::ReadFixed::new(fd, at, length, 0).offset(*offset).build()
+            } else {
+                opcode::Read::new(fd, at, length).offset(*offset).build()
+            }
         }
         Operation::Write { offset, data, durability } => {
             let flags = if *durability == Durability::Synchronous { libc::RWF_DSYNC } else { 0 };
