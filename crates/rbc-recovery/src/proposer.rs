@@ -123,7 +123,8 @@ impl Proposer {
     /// The request for the plan's source.
     pub fn settle(&self) -> Settle {
         let Plan { ref source, position, floor, leaves_a_state: check_tree, .. } = *self.plan();
-        Settle { ballot: self.ballot(), to: source.identity, position, floor, check_tree }
+        let size = self.record().size();
+        Settle { ballot: self.ballot(), to: source.identity, position, floor, check_tree, size }
     }
 
     /// Takes the source's answer. Only a live primary can go on without one, and without its newcomers.

@@ -13,6 +13,7 @@ pub struct Settle {
     pub floor: WriteIndex,
     /// Another state is left behind for this one, so its tree must be seen to be there.
     pub check_tree: bool,
+    pub size: u64,
 }
 
 /// Has a node that is passed over check the source, wherever their copies differ (R16).

@@ -38,7 +38,8 @@ pub(crate) fn blocks_at_stake(core: &Core, size: u64) -> u64 {
     lost.covered(0..size)
 }
 
-pub(crate) async fn check_top(core: &Core) -> Result<(), StoreError> {
+/// A state from before a founding can have pages past `size`. No copy takes those along.
+pub(crate) async fn check_top(core: &Core, size: u64) -> Result<(), StoreError> {
     let writer = &core.tree().writer().await;
     let root = core.root();
     let (mut level, mut budget) = (vec![(PageId::ROOT, root.hash)], TOP_PAGES);
@@ -51,7 +52,9 @@ pub(crate) async fn check_top(core: &Core) -> Result<(), StoreError> {
         for (id, page) in stream::iter(loads).buffered(PARALLEL_PAGES).collect::<Vec<_>>().await {
             match core.tree().require(page.map_err(|error| core.fail(error))?) {
                 Ok(page) if id.level() > 0 => {
-                    let stored = page.children(id).filter(|(_, hash)| is_stored(*hash));
+                    let stored = page
+                        .children(id)
+                        .filter(|(id, hash)| is_stored(*hash) && id.span().start < size);
                     level.extend(stored.take(budget - level.len()));
                 }
                 Ok(_) => {}

@@ -366,8 +366,8 @@ impl Store {
     }
 
     /// Reads the tree from the root down, as far as is quick. That is where a lost page costs most.
-    pub async fn check_top(&self) -> Result<(), StoreError> {
-        flaws::check_top(&self.core).await
+    pub async fn check_top(&self, size: u64) -> Result<(), StoreError> {
+        flaws::check_top(&self.core, size).await
     }
 
     pub fn is_flawed(&self) -> bool {

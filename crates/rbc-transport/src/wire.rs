@@ -102,7 +102,7 @@ messages! {
     Condition => Condition { serving, proposing, scrubbed, damaged_blocks, read_error, fetches, progress, record_version, blocks_at_stake, version, disk_stall, exposed, device_error, ledger_error, silence, sightings, standby, spares_primary, front_end_error }
     Sighting => Sighting { node, ballot, index }
     Probed => Probed { ; report, condition }
-    Settle => SettleRequest { ballot, to, floor, check_tree; position }
+    Settle => SettleRequest { ballot, to, floor, check_tree, size; position }
     Audit => AuditRequest { ballot, to, size, root; source }
     Consent => ConsentRequest { to, rollback }
     Reconfigure => ReconfigureRequest { ballot, to, active, size, root; source, parent }

@@ -46,7 +46,7 @@ impl Joiner {
         }
         let root = store.settle(request.floor).await?;
         if request.check_tree {
-            store.check_top().await?;
+            store.check_top(request.size).await?;
         }
         tracing::debug!(step = "prepared");
         match store.standing().within(request.position.ballot) {

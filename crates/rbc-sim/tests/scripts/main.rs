@@ -133,7 +133,8 @@ fn no_peer_can_change_a_primarys_copy_in_its_own_ballot() {
         let (ballot, to, position) = (active.ballot(), active.primary.identity, active.anchor);
         // It is in the open batch when the requests come.
         volume.write(0, Plaintext::copy_of(&[1; BLOCK]), false).await.unwrap();
-        let request = Settle { ballot, to, position, floor: position.index, check_tree: false };
+        let request =
+            Settle { ballot, to, position, floor: position.index, check_tree: false, size: 0 };
         assert_eq!(service.settle(request).await, Err(refused.clone()));
         assert_eq!(
             service.replicate(ballot, to, stream::empty().boxed()).await.err(),

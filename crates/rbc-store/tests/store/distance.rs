@@ -103,3 +103,19 @@ fn a_silent_node_does_not_hold_up_a_repair_from_another() {
         assert_eq!(spared.2.load(Ordering::Relaxed), 0);
     });
 }
+
+#[test]
+fn a_copy_is_not_flawed_by_pages_past_the_end_that_it_never_took() {
+    simulate(async {
+        let (size, former_size) = (200, 400);
+        let [disk, other_disk] = [(); 2].map(|()| SimDisk::new(LAYOUT.disk_blocks(former_size)));
+        let mut source = Driver::start(&disk, 1, WriteIndex(0)).await;
+        [0, former_size - 1].into_iter().for_each(|block| source.write(block..block + 1, 1));
+        let (root, head) = (source.checkpoint().await, source.store.standing().head);
+        let target = Driver::open(&other_disk, 2).await.store;
+        let other = Other(source.store.clone());
+        target.copy_exactly(&other, size, root, head, Default::default()).await.unwrap();
+        assert_eq!(target.check_top(size).await, Ok(()));
+        assert_eq!(target.check_top(former_size).await, Err(StoreError::PageMissing));
+    });
+}
