@@ -118,7 +118,7 @@ adversaries:
 
 workloads:
 	scripts/setup test
-	for tests in backups:: databases:: file_systems:: membership::ublk sectors::ublk sequences:: low_memory:: slow_disks:: systemd:: on_nimble:: on_s3:: on_azure::; do \
+	for tests in backups:: databases:: file_systems:: membership::ublk restarts:: sectors::ublk sequences:: low_memory:: slow_disks:: systemd:: on_nimble:: on_s3:: on_azure::; do \
 		$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $$tests || exit; \
 	done
 

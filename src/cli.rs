@@ -12,7 +12,7 @@ use rbc_config::{
     Config, LedgerUrl, Machine, Target, parse_hex, parse_metadata_url, parse_name, parse_node,
     parse_note, parse_seconds, parse_sector_size, parse_volume_size, usage,
 };
-use rbc_daemon::Via;
+use rbc_daemon::{RestartStep, Via};
 use rbc_recovery::Commit;
 use rbc_types::SectorSize;
 
@@ -40,6 +40,9 @@ pub(crate) struct Cli {
     pub(crate) common: Common,
     #[command(subcommand)]
     pub(crate) command: Command,
+    /// A node that restarts gives this to the next program
+    #[arg(long, hide = true)]
+    pub(crate) restart_step: Option<RestartStep>,
 }
 
 impl Cli {
@@ -143,6 +146,23 @@ pub(crate) enum Command {
         /// Stop even if the volume may then need a consent to reopen
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Replace this node's process with the installed program and the present configuration. Its device stays
+    #[command(after_help = "Example:\n  apt-get install ./rbc.deb && rbc restart")]
+    Restart {
+        #[command(flatten)]
+        _volume: VolumeArg,
+        #[command(flatten)]
+        node: NodeArg,
+    },
+    /// Stop a ublk device once the standard input ends. Its node starts this
+    #[command(hide = true)]
+    KeepDevice { id: u32 },
+    /// Stop the ublk devices of a node that has died. The service manager runs this
+    #[command(hide = true)]
+    EndDevices {
         #[command(flatten)]
         node: NodeArg,
     },

@@ -31,10 +31,12 @@ mod tests;
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use rbc_config::{block_on, client_certificate, redact, serve};
-use rbc_daemon::Commands;
+use rbc_daemon::{Commands, end_devices, keep_device};
 
 use crate::cli::{AttestCommand, Cli, Command, DiskArgs};
 
@@ -59,7 +61,7 @@ fn main() -> ExitCode {
     code
 }
 
-fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
+fn run(Cli { common, command, restart_step }: Cli) -> anyhow::Result<()> {
     memory::forbid_dumps()?;
     // Only nodes and endorsers mind if this fails, because other commands have a key only while they run.
     let locked = memory::lock();
@@ -71,15 +73,15 @@ fn run(Cli { common, command }: Cli) -> anyhow::Result<()> {
             let commands = Commands { on_promote, on_demote, limit: hook_timeout };
             backlog::start()?;
             logging::start(&log);
-            serve(
-                target(node)?,
-                disk.as_deref(),
-                via.unwrap_or_default(),
-                overwrite,
-                commands,
-                locked,
-            )
+            let (disk, via) = (disk.as_deref(), via.unwrap_or_default());
+            let next = serve(target(node)?, disk, via, overwrite, commands, locked, restart_step)?;
+            let Some(mut next) = next else { return Ok(()) };
+            backlog::flush();
+            Err(next.exec()).context("cannot run the installed program, so the device has failed; install it again, and start the node")
         }
+        Command::Restart { node, .. } => operate::restart(&target(node)?),
+        Command::KeepDevice { id } => Ok(keep_device(id)?),
+        Command::EndDevices { node } => Ok(end_devices(&target(node)?.run_dir)?),
         Command::Attach(args) => attach::run(&target(args.node.clone())?, &args),
         Command::Detach { force, node, .. } => operate::detach(&target(node)?, force),
         Command::Setup(args) => setup::run(&common.config()?, args),

@@ -1,11 +1,11 @@
-//! Commands that a running node carries out: `detach`, `switchover`, `scrub` and `grow`.
+//! Commands that a running node carries out: `detach`, `restart`, `switchover`, `scrub` and `grow`.
 
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use anyhow::bail;
 use rbc_config::Target;
-use rbc_daemon::request::{Grown, Scrub, Scrubbed};
+use rbc_daemon::request::{Grown, Restart, Scrub, Scrubbed};
 
 use crate::output::show_size;
 use crate::progress::Progress;
@@ -14,6 +14,14 @@ const POLL: Duration = Duration::from_millis(200);
 
 pub(crate) fn detach(target: &Target, force: bool) -> anyhow::Result<()> {
     rbc_config::detach(target, force, |warning| warn!("{warning}"))
+}
+
+pub(crate) fn restart(target: &Target) -> anyhow::Result<()> {
+    target.ask(Restart, None)?;
+    let status = target.status()?;
+    let kept = status.device.map(|it| format!(", and serves {}", it.display())).unwrap_or_default();
+    say!("Node {} has restarted with rbc {}{kept}.", target.node, status.version);
+    Ok(())
 }
 
 pub(crate) fn switch_over(target: &Target, to: &str, wait: Option<Duration>) -> anyhow::Result<()> {

@@ -199,7 +199,11 @@ fn describe(
     lines.extend(daemon.hook_errors.iter().map(|error| ("hook", error.clone())));
     if !daemon.restart_for.is_empty() {
         let changes = daemon.restart_for.join(" and ");
-        lines.push(("restart", format!("the new {changes} takes effect when this node restarts")));
+        let when = match daemon.restart_for.iter().any(|it| it == "size") {
+            true => "when this node is stopped and started",
+            false => "when this node restarts; run `rbc restart`",
+        };
+        lines.push(("restart", format!("the new {changes} takes effect {when}")));
     }
     lines.extend(
         daemon.exposures.iter().map(|it| ("exposed", format!("{}: {}", word(it.what), it.detail))),

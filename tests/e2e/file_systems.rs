@@ -33,13 +33,13 @@ pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop]; a_block_device_can_be_the_disk_unless_it_is_mounted);
 }
 
-fn content(nth: usize) -> Vec<u8> {
+pub(crate) fn content(nth: usize) -> Vec<u8> {
     let mut bytes = vec![0; nth * 9973];
     fastrand::Rng::with_seed(nth as u64).fill(&mut bytes);
     bytes
 }
 
-fn write_synced(folder: &Path, nth: usize) {
+pub(crate) fn write_synced(folder: &Path, nth: usize) {
     let mut file = File::create(folder.join("new")).unwrap();
     file.write_all(&content(nth)).and_then(|()| file.sync_all()).unwrap();
     fs::rename(folder.join("new"), folder.join(nth.to_string())).unwrap();

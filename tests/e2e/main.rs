@@ -48,6 +48,7 @@ mod refusals;
 mod rejoins;
 mod released;
 mod replacement;
+mod restarts;
 mod revocation;
 mod rollback;
 mod sectors;
@@ -112,6 +113,7 @@ fn main() -> std::process::ExitCode {
         rejoins::add,
         released::add,
         replacement::add,
+        restarts::add,
         revocation::add,
         rollback::add,
         sectors::add,

@@ -294,6 +294,7 @@ impl Config {
             sector_size: self.sector_size,
             disk: String::new(),
             predecessor: None,
+            keeps_device: false,
             policy: None,
             timeout: self.timeout(),
             block_on_backup_loss: self.blocks_on_backup_loss(),

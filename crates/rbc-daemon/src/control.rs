@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc::Sender;
 
 use crate::instance::Instance;
 use crate::request::{self, AnyRequest, Attach, Grow, Recover, Request, Scrubbed, Takeover};
@@ -15,13 +16,23 @@ use crate::{filler, relay};
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: u64 = 4096;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const RESTARTING: &str = "another restart is under way; see `rbc status`";
 
-pub(crate) async fn serve(listener: UnixListener, instance: Arc<Instance>) {
-    let converse = |socket| answer(socket, instance.clone());
+/// A connection that asks for a restart goes to `restarts`, if that has room.
+pub(crate) async fn serve(
+    listener: Arc<UnixListener>,
+    instance: Arc<Instance>,
+    restarts: Sender<UnixStream>,
+) {
+    let converse = |socket| answer(socket, instance.clone(), restarts.clone());
     rbc_types::serve_connections(MAX_CONNECTIONS, || listener.accept(), converse).await;
 }
 
-async fn answer(mut socket: UnixStream, instance: Arc<Instance>) -> io::Result<()> {
+async fn answer(
+    mut socket: UnixStream,
+    instance: Arc<Instance>,
+    restarts: Sender<UnixStream>,
+) -> io::Result<()> {
     let mut line = String::new();
     let mut reader = tokio::io::BufReader::new((&mut socket).take(MAX_REQUEST_BYTES));
     tokio::time::timeout(REQUEST_TIMEOUT, reader.read_line(&mut line)).await??;
@@ -38,15 +49,22 @@ async fn answer(mut socket: UnixStream, instance: Arc<Instance>) -> io::Result<(
             }
             Err(error) => Err(error),
         },
+        Ok(AnyRequest::Restart) => match restarts.try_reserve() {
+            Ok(room) => {
+                room.send(socket);
+                return Ok(());
+            }
+            Err(_) => Err(RESTARTING.into()),
+        },
         Ok(request) => handle(&instance, request).await,
         Err(error) => Err(format!(
-            "the running node does not know this request ({error}); restart it with this version of rbc"
+            "the running node does not know this request ({error}); stop it, and start it with this version of rbc"
         )),
     };
     send(&mut socket, reply).await
 }
 
-async fn send(socket: &mut UnixStream, reply: Result<Value, String>) -> io::Result<()> {
+pub(crate) async fn send(socket: &mut UnixStream, reply: Result<Value, String>) -> io::Result<()> {
     socket.write_all(format!("{}\n", serde_json::to_string(&reply)?).as_bytes()).await
 }
 
@@ -90,7 +108,9 @@ async fn handle(instance: &Arc<Instance>, request: AnyRequest) -> Result<Value, 
             Some(token) => instance.node()?.accept_rollback(&terms, &token).await?,
         }),
         AnyRequest::Grow(it) => reply::<Grow>(instance.grow(it.blocks).await?),
-        AnyRequest::SnapshotOrder(_) | AnyRequest::Fill => Err("it needs frames".into()),
+        AnyRequest::SnapshotOrder(_) | AnyRequest::Fill | AnyRequest::Restart => {
+            Err("it needs its connection".into())
+        }
     }
 }
 

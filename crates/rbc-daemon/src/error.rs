@@ -35,6 +35,8 @@ pub enum StartError {
     Tls(#[from] TlsError),
     #[error("cannot start: {0}")]
     System(#[from] std::io::Error),
+    #[error("{0}")]
+    Restart(String),
     #[error("this node has stopped: {0}")]
     Dismissed(String),
     #[error("the node could not stop in order, so its next start is as after a crash: {0}")]

@@ -1,21 +1,27 @@
 //! Starts and stops the front end, and keeps `/dev/rbc/NAME` pointing at it.
 
 use std::io;
+use std::iter::once;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rbc_loop::LoopDevice;
-use rbc_nbd::{Admit, NbdServer};
+use rbc_nbd::{Admit, KeptConnection, NbdServer, Terms};
 use rbc_node::Volume;
 use rbc_types::{BlockDevice, VolumeId};
-use rbc_ublk::UblkDevice;
+use rbc_ublk::{Keeper, KeptUblk, Server, UblkDevice};
+use rustix::process::Pid;
+use tokio::net::UnixListener;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use crate::bequest::{KeptDevice, KeptFrontEnd};
 use crate::disk::leave_thread;
 use crate::holders;
 use crate::link::{Link, announce};
@@ -44,7 +50,36 @@ pub(crate) struct Site {
 pub(crate) enum FrontEnd {
     Ublk(UblkDevice),
     Loop(LoopDevice),
-    Nbd(NbdServer, PathBuf),
+    Nbd(NbdServer, PathBuf, Arc<Clients>),
+}
+
+/// A device that the last process has left, with its descriptors.
+pub(crate) type Kept = (KeptDevice, Vec<OwnedFd>);
+
+/// The work of `rbc keep-device`.
+pub fn keep_device(id: u32) -> io::Result<()> {
+    rbc_ublk::keep(id)
+}
+
+/// Stops the ublk devices of a node that has died together with their keepers.
+pub fn end_devices(run_dir: &RunDir) -> io::Result<()> {
+    if !run_dir.is_locked() {
+        rbc_ublk::stop_leftovers(owner(&run_dir.create()?));
+    }
+    Ok(())
+}
+
+/// `run_dir` is canonical.
+fn owner(run_dir: &RunDir) -> u64 {
+    let digest = rbc_crypto::sha256(run_dir.path().as_os_str().as_bytes()).0;
+    u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"))
+}
+
+/// By this path it is the running program, and has another name than the processes that `pkill rbc` ends.
+fn keeper(id: u32) -> Command {
+    let mut keeper = Command::new("/proc/self/exe");
+    keeper.args(["keep-device", &id.to_string()]).current_dir("/");
+    keeper
 }
 
 impl Site {
@@ -55,14 +90,12 @@ impl Site {
         run_dir: &RunDir,
         workers: Vec<Handle>,
     ) -> Self {
-        let digest = rbc_crypto::sha256(run_dir.path().as_os_str().as_bytes()).0;
-        let owner = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"));
         Self {
             link: volume.map(|(name, id)| Link::new(name, id)),
             volume: volume.map(|(_, id)| id).unwrap_or_default(),
             run_root: run_dir.path().with_file_name(""),
             mount_point: run_dir.path().join("mount"),
-            owner,
+            owner: owner(run_dir),
             workers,
         }
     }
@@ -88,11 +121,7 @@ impl Site {
         volume: Weak<Volume>,
     ) -> io::Result<FrontEnd> {
         if let Via::Nbd(path) = via {
-            let clients = Arc::new(Clients::new((&self.run_root, self.volume), volume, device)?);
-            tokio::spawn(Clients::follow_ballots(Arc::downgrade(&clients)));
-            let admit: Box<Admit> = Box::new(move |socket| clients.admit(socket));
-            let server = NbdServer::start(listen(path)?, admit, self.workers.clone());
-            return Ok(FrontEnd::Nbd(server, path.clone()));
+            return self.serve_nbd((listen(path)?, path.clone()), Vec::new(), device, volume);
         }
         let (site, via, (done, started)) = (self.clone(), via.clone(), oneshot::channel());
         spawn_blocking(move || {
@@ -111,6 +140,73 @@ impl Site {
         Ok(front_end)
     }
 
+    fn serve_nbd(
+        &self,
+        (listener, path): (UnixListener, PathBuf),
+        kept: Vec<KeptConnection>,
+        device: Arc<dyn BlockDevice>,
+        volume: Weak<Volume>,
+    ) -> io::Result<FrontEnd> {
+        let clients = Arc::new(Clients::new((&self.run_root, self.volume), volume, device)?);
+        tokio::spawn(Clients::follow_ballots(Arc::downgrade(&clients)));
+        let admitting = clients.clone();
+        let admit: Box<Admit> = Box::new(move |socket| admitting.admit(socket));
+        let server = NbdServer::start(listener, admit, self.workers.clone());
+        for connection in kept {
+            let device = clients.admit(connection.socket.as_fd())?;
+            server.go_on(connection, device)?;
+        }
+        Ok(FrontEnd::Nbd(server, path, clients))
+    }
+
+    /// Like [`Site::start`], with the device that the last process has left.
+    pub(crate) async fn go_on(
+        self: &Arc<Self>,
+        (KeptDevice { path, front_end, .. }, descriptors): Kept,
+        device: Arc<dyn BlockDevice>,
+        volume: Weak<Volume>,
+    ) -> io::Result<FrontEnd> {
+        let mut descriptors = descriptors.into_iter();
+        let mut next = || descriptors.next().ok_or(io::Error::other("a descriptor is missing"));
+        let (site, first) = (self.clone(), next()?);
+        let front_end = match front_end {
+            KeptFrontEnd::Nbd { connections } => {
+                let connection = |(structured_replies, block_status)| {
+                    let terms = Terms { structured_replies, block_status };
+                    io::Result::Ok(KeptConnection { socket: next()?, unread: next()?, terms })
+                };
+                let kept = connections.into_iter().map(connection).collect::<Result<_, _>>()?;
+                let listener = UnixListener::from_std(first.into())?;
+                return self.serve_nbd((listener, path), kept, device, volume);
+            }
+            KeptFrontEnd::Loop => {
+                let workers = site.workers.clone();
+                let kept = (path, first);
+                FrontEnd::Loop(LoopDevice::go_on(
+                    kept,
+                    device,
+                    &site.mount_point,
+                    site.owner,
+                    workers,
+                )?)
+            }
+            KeptFrontEnd::Ublk { id, fixed_size, keeper } => {
+                // It is dismissed once the device has a new one, or else the caller removes the device.
+                let _last = Pid::from_raw(keeper).map(|pid| Keeper { pid, pipe: first });
+                let kept = Some(KeptUblk { id, fixed_size });
+                let start = move || UblkDevice::start(device, site.ublk_server(), kept);
+                FrontEnd::Ublk(spawn_blocking(start).await??)
+            }
+        };
+        self.link.iter().for_each(|link| link.point_at(front_end.path()));
+        Ok(front_end)
+    }
+
+    fn ublk_server(&self) -> Server {
+        let keeper = self.link.is_some().then_some(keeper as _);
+        Server { owner: self.owner, farewell: || Box::pin(leave_thread()), keeper }
+    }
+
     fn create(&self, via: &Via, device: Arc<dyn BlockDevice>) -> io::Result<FrontEnd> {
         mappings::check_none_is_left(self.owner)?;
         let over_loop = || {
@@ -121,7 +217,7 @@ impl Site {
         if via.resolve().map_err(io::Error::other)? != Via::Ublk {
             return over_loop();
         }
-        match UblkDevice::start(device.clone(), self.owner, || Box::pin(leave_thread())) {
+        match UblkDevice::start(device.clone(), self.ublk_server(), None) {
             Err(why) if *via == Via::Auto => over_loop()
                 .inspect(|_| tracing::warn!("using a loop device, because ublk has failed: {why}"))
                 .map_err(|error| {
@@ -156,7 +252,7 @@ impl FrontEnd {
         match self {
             Self::Ublk(device) => device.stop(),
             Self::Loop(device) => device.stop(),
-            Self::Nbd(_, path) => std::fs::remove_file(path),
+            Self::Nbd(_, path, _) => std::fs::remove_file(path),
         }
     }
 
@@ -164,14 +260,55 @@ impl FrontEnd {
         match self {
             Self::Ublk(device) => device.path(),
             Self::Loop(device) => device.path(),
-            Self::Nbd(_, path) => path,
+            Self::Nbd(_, path, _) => path,
         }
+    }
+
+    /// Answers the requests that the kernel or a client would not send again, and takes no more of those.
+    pub(crate) async fn pause(&self) {
+        match self {
+            Self::Ublk(_) => {}
+            Self::Loop(device) => device.pause().await,
+            Self::Nbd(server, ..) => server.pause().begin().await,
+        }
+    }
+
+    pub(crate) fn resume(&self) {
+        match self {
+            Self::Ublk(_) => {}
+            Self::Loop(device) => device.resume(),
+            Self::Nbd(server, ..) => server.pause().end(),
+        }
+    }
+
+    /// What [`Site::go_on`] needs, during a pause.
+    pub(crate) fn bequeath(&self) -> io::Result<(KeptFrontEnd, Vec<OwnedFd>)> {
+        Ok(match self {
+            Self::Ublk(device) => {
+                let (KeptUblk { id, fixed_size }, Keeper { pid, pipe }) =
+                    device.kept().ok_or(io::ErrorKind::Unsupported)?;
+                let keeper = pid.as_raw_pid();
+                (KeptFrontEnd::Ublk { id, fixed_size, keeper }, vec![pipe.try_clone()?])
+            }
+            Self::Loop(device) => {
+                (KeptFrontEnd::Loop, vec![device.connection().try_clone_to_owned()?])
+            }
+            Self::Nbd(server, _, clients) => {
+                clients.note_ballot()?;
+                let (listener, kept) = server.keep()?;
+                let terms =
+                    kept.iter().map(|it| (it.terms.structured_replies, it.terms.block_status));
+                let connections = terms.collect();
+                let sockets = kept.into_iter().flat_map(|it| [it.socket, it.unread]);
+                (KeptFrontEnd::Nbd { connections }, once(listener).chain(sockets).collect())
+            }
+        })
     }
 
     /// Says how the device is in use, if it is. It blocks.
     pub(crate) fn user(&self) -> Option<String> {
         match self {
-            Self::Nbd(server, path) => (server.connections() > 0).then(|| {
+            Self::Nbd(server, path, _) => (server.connections() > 0).then(|| {
                 format!("{} is open in an NBD client; disconnect it first", path.display())
             }),
             _ => holders::user_of(self.path()),

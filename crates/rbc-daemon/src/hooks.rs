@@ -58,6 +58,22 @@ impl Hooks {
         self.errors.lock().iter().flatten().cloned().collect()
     }
 
+    pub(crate) fn last_errors(&self) -> [Option<String>; 2] {
+        self.errors.lock().clone()
+    }
+
+    /// No command begins until the guard is dropped. `None` if one is running.
+    pub(crate) fn hold(&self) -> Option<impl Send + use<>> {
+        self.promoted.clone().try_lock_owned().ok()
+    }
+
+    /// Goes on from the last process, which has promoted its `device`. Call it before all else.
+    pub(crate) fn inherit(&self, device: Option<PathBuf>, errors: [Option<String>; 2]) {
+        self.is_promoted.store(device.is_some(), Ordering::Relaxed);
+        *self.promoted.try_lock().expect("no command has begun") = device;
+        *self.errors.lock() = errors;
+    }
+
     /// Returns once the command has begun.
     pub(crate) async fn promote(self: &Arc<Self>, device: PathBuf) {
         let (hooks, mut promoted) = (self.clone(), self.promoted.clone().lock_owned().await);

@@ -1,5 +1,7 @@
 //! One volume's node and device: start, serve a device whenever the node is the primary, and stop.
 
+mod devices;
+pub(crate) mod restart;
 pub(crate) mod tenancy;
 
 use std::collections::BTreeSet;
@@ -8,13 +10,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rbc_node::{Fill, Node, State, Surroundings, Tenant, VERSION, Volume, with_sectors};
-use rbc_types::{Backoff, Mutex, Runtime, Signal};
+use rbc_node::{Fill, Node, State, Surroundings, Tenant, VERSION, Volume};
+use rbc_types::{Mutex, Runtime, Signal};
 use tokio::runtime::Handle;
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use self::restart::Heritage;
 use crate::error::StartError;
 use crate::front_end::{FrontEnd, Site};
 use crate::hooks::Hooks;
@@ -24,7 +27,7 @@ use crate::options::Options;
 use crate::request::Grown;
 use crate::runtime::SystemRuntime;
 use crate::socket::remove_dead_socket;
-use crate::startup::{Wait, open_disk, start_node};
+use crate::startup::{Started, Wait, open_disk, start_node};
 use crate::status::{Attestation, DaemonStatus, Exposure, Inspection, word};
 use crate::timed::Timings;
 use crate::via::Via;
@@ -40,12 +43,8 @@ const DEMOTE_PATIENCE: Duration = Duration::from_secs(30);
 const FRONT_END_PATIENCE: Duration = Duration::from_secs(5);
 const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
 const WATCH_INTERVAL: Duration = Duration::from_secs(5);
-/// A device whose creation has hung is tried again after this long, or on `rbc attach`.
-const HANG_RETRY: Duration = Duration::from_secs(60);
 /// Longer than a status takes, because `rbc attach` renews a takeover after each.
 const TAKEOVER_LEASE: Duration = Duration::from_secs(4);
-/// How often a volume that is being filled is looked at.
-const FILL_POLL: Duration = Duration::from_millis(50);
 const FILLING: &str = "the volume is closed until it has been filled; run the `rbc import` or `rbc snapshot restore` to its end, without --more";
 
 pub(crate) struct Instance {
@@ -54,7 +53,7 @@ pub(crate) struct Instance {
     site: Arc<Site>,
     /// Requests are measured only if someone can ask.
     timings: Option<Timings>,
-    node: OnceLock<Arc<Node>>,
+    started: OnceLock<Started>,
     hooks: Arc<Hooks>,
     /// Held by a fill, by a switchover, and while a device is created.
     gate: Arc<tokio::sync::Mutex<()>>,
@@ -104,7 +103,7 @@ impl Instance {
             custody,
             site: Arc::new(site),
             timings,
-            node: OnceLock::new(),
+            started: OnceLock::new(),
             gate: Arc::default(),
             front_end: Arc::default(),
             state: Mutex::new(InstanceState {
@@ -124,25 +123,32 @@ impl Instance {
     pub(crate) async fn start(
         self: &Arc<Self>,
         tenant: Box<dyn Tenant>,
+        heritage: Option<Heritage>,
     ) -> Result<String, StartError> {
-        let site = self.site.clone();
-        spawn_blocking(move || site.remove_leftovers()).await.ok();
+        if !self.options.settings.keeps_device {
+            let site = self.site.clone();
+            spawn_blocking(move || site.remove_leftovers()).await.ok();
+        }
+        let heir = heritage.map(|heritage| self.begin_as_heir(heritage));
+        tokio::spawn(self.clone().serve_devices(heir));
         let waiting = |wait: Wait| {
             let before = std::mem::replace(&mut self.state.lock().waiting, wait.clone());
             if wait != before && wait != Wait::default() {
                 tracing::warn!(event = "waiting", "waiting: {}", wait.reason);
             }
         };
-        let node = {
+        let started = {
             let disk = open_disk(&self.options).await?;
             let process = attest(&self.options, |reason| waiting(reason.into())).await?;
             self.state.lock().has_attested = true;
             start_node(&self.options, disk, &process, &self.custody, &waiting).await?
         };
-        let node = self.node.get_or_init(|| node);
+        let node = &self.started.get_or_init(|| started).node;
         node.set_tenant(tenant);
         node.set_takeover(self.state.lock().takeover.is_some());
-        if let Via::Nbd(path) = &self.options.via {
+        if let Via::Nbd(path) = &self.options.via
+            && !self.options.settings.keeps_device
+        {
             remove_dead_socket(path).ok();
         }
         tracing::info!(
@@ -151,67 +157,8 @@ impl Instance {
             self.options.volume,
             self.options.disk.display()
         );
-        tokio::spawn(self.clone().serve_devices(node.clone()));
+        self.changed.notify();
         Ok(node.dismissed().await)
-    }
-
-    /// Gives each term as primary a device of its own.
-    async fn serve_devices(self: Arc<Self>, node: Arc<Node>) {
-        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
-        loop {
-            node.serving().await;
-            let gate = self.gate.lock().await;
-            // A new primary's record is that of its ballot, or newer.
-            let Some(volume) = node.volume().filter(|_| node.record().filling.is_none()) else {
-                drop(gate);
-                sleep(FILL_POLL).await;
-                continue;
-            };
-            let mut front_end = self.front_end.lock().await;
-            if self.state.lock().stopping {
-                return;
-            }
-            let via = self.state.lock().via.clone();
-            let lent = Lent::of(&volume);
-            let device = with_sectors(lent.clone(), node.record().sector_size);
-            let device = self.timings.iter().fold(device, |it, timings| timings.measure(it));
-            let started = self.site.start(&via, device, Arc::downgrade(&volume)).await;
-            let path = match started {
-                Ok(started) => {
-                    tracing::info!(event = "serving", "serving {}", started.path().display());
-                    let mut state = self.state.lock();
-                    (state.device, state.device_error) = (Some(started.path().to_owned()), None);
-                    (state.fixed_size, state.lent) = (started.fixed_size(), Some(lent));
-                    front_end.insert(started).path().to_owned()
-                }
-                Err(error) => {
-                    let has_hung = error.kind() == io::ErrorKind::TimedOut;
-                    let error = format!("cannot create the device ({via}): {error}");
-                    if self.state.lock().device_error.replace(error.clone()).as_ref()
-                        != Some(&error)
-                    {
-                        tracing::error!("{error}");
-                    }
-                    drop((front_end, gate));
-                    tokio::select! {
-                        () = backoff.wait(&*SystemRuntime::current()), if !has_hung => {}
-                        () = sleep(HANG_RETRY) => {}
-                        () = self.changed.wait_until(|| self.state.lock().device_error.is_none()) => {}
-                    }
-                    continue;
-                }
-            };
-            drop(front_end);
-            self.hooks.promote(path).await;
-            drop(gate);
-            tokio::select! {
-                () = volume.failed() => {}
-                () = self.changed.wait_until(|| self.state.lock().lent.is_none()) => {}
-            }
-            self.state.lock().device = None;
-            self.remove_device().await;
-            self.hooks.demote().await.ok();
-        }
     }
 
     /// Removes the device of a volume that may be filled. There is none until the guard is dropped.
@@ -237,7 +184,7 @@ impl Instance {
     pub(crate) fn is_serving(&self) -> bool {
         self.state.lock().device.is_some()
             && self.hooks.is_promoted()
-            && self.node.get().is_some_and(|node| node.is_sure_primary())
+            && self.started_node().is_some_and(|node| node.is_sure_primary())
     }
 
     pub(crate) fn bulk_thread(&self) -> io::Result<Handle> {
@@ -257,7 +204,8 @@ impl Instance {
 
     pub(crate) async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
         self.state.lock().stopping = true;
-        let Some(node) = self.node.get() else { return Ok(()) };
+        self.changed.notify();
+        let Some(node) = self.started_node() else { return Ok(()) };
         tracing::info!("stopping");
         let (began, volume) = (Instant::now(), node.volume());
         self.hooks.end_promotions();
@@ -328,11 +276,14 @@ impl Instance {
             logged = exposures;
             self.tell_node();
             sleep(INSPECTION_INTERVAL).await;
-            let (inspect, via) = (self.options.inspect.clone(), self.state.lock().via.clone());
-            if let Ok((inspection, usable)) = spawn_blocking(move || (inspect(), via.check())).await
-            {
+            let inspect = self.options.inspect.clone();
+            // With ublk the check makes an io_uring, and a device that works needs none.
+            let via =
+                Some(self.state.lock()).filter(|it| it.device.is_none()).map(|it| it.via.clone());
+            let look = move || (inspect(), via.and_then(|via| via.check().err()));
+            if let Ok(looked) = spawn_blocking(look).await {
                 let mut state = self.state.lock();
-                (state.inspection, state.front_end_error) = (inspection, usable.err());
+                (state.inspection, state.front_end_error) = looked;
             }
         }
     }
@@ -356,13 +307,17 @@ impl Instance {
             front_end_error: state.front_end_error.clone(),
             disk_error: state.inspection.disk_error.clone(),
         };
-        self.node.get().inspect(|node| node.set_surroundings(surroundings));
+        self.started_node().inspect(|node| node.set_surroundings(surroundings));
+    }
+
+    fn started_node(&self) -> Option<&Arc<Node>> {
+        self.started.get().map(|started| &started.node)
     }
 
     /// The node, or why there is none yet.
     pub(crate) fn node(&self) -> Result<&Arc<Node>, String> {
         let waiting = || format!("the node is waiting: {}", self.state.lock().waiting.reason);
-        self.node.get().ok_or_else(waiting)
+        self.started_node().ok_or_else(waiting)
     }
 
     pub(crate) async fn grow(&self, blocks: Option<u64>) -> Result<Grown, String> {
@@ -409,7 +364,7 @@ impl Instance {
         if let Some(earlier) = std::mem::replace(&mut self.state.lock().takeover, lapse) {
             earlier.abort();
         }
-        self.node.get().inspect(|node| node.set_takeover(wanted));
+        self.started_node().inspect(|node| node.set_takeover(wanted));
     }
 
     async fn check_unused(&self) -> Result<(), String> {
@@ -450,11 +405,11 @@ impl Instance {
     /// The node's status, amended by what it cannot see: the device, and what else runs here.
     pub(crate) async fn status(&self) -> DaemonStatus {
         self.tell_node();
-        let mut node = match self.node.get() {
+        let mut node = match self.started_node() {
             Some(node) => node.status().await,
             None => self.state.lock().waiting.status(&self.options.settings.name),
         };
-        let is_primary = self.node.get().is_some_and(|node| node.volume().is_some());
+        let is_primary = self.started_node().is_some_and(|node| node.volume().is_some());
         let mut state = self.state.lock();
         let device_error = state.device_error.clone().filter(|_| is_primary);
         if is_primary && state.device.is_none() && node.state != State::Failed {

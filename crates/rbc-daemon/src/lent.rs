@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Once, Weak};
 
 use async_trait::async_trait;
+use futures::future::{BoxFuture, FutureExt, OptionFuture};
 use rbc_node::Volume;
-use rbc_types::{BlockDevice, DeviceError, Plaintext, Stretch};
+use rbc_types::{BlockDevice, DeviceError, Pause, Plaintext, Stretch, Worker};
 
 pub(crate) struct Lent {
     volume: Weak<Volume>,
     is_recalled: AtomicBool,
     last_size: AtomicU64,
     logged: Once,
+    /// Its workers are the requests.
+    pause: Pause,
 }
 
 impl Lent {
@@ -24,12 +27,22 @@ impl Lent {
             is_recalled,
             last_size,
             logged: Once::new(),
+            pause: Pause::default(),
         })
     }
 
     /// Fails all further requests, although the volume goes on.
     pub(crate) fn recall(&self) {
         self.is_recalled.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn pause(&self) -> &Pause {
+        &self.pause
+    }
+
+    /// Call it with a [`Worker`]. Inline, the wait would make every request's future larger.
+    fn rest(&self) -> Option<BoxFuture<'_, ()>> {
+        self.pause.is_wanted().then(|| self.pause.rest().boxed())
     }
 
     fn volume(&self) -> Result<Arc<Volume>, DeviceError> {
@@ -55,22 +68,32 @@ impl BlockDevice for Lent {
     }
 
     async fn read(&self, offset: u64, length: usize) -> Result<Plaintext, DeviceError> {
+        let _working = Worker::new(&self.pause);
+        OptionFuture::from(self.rest()).await;
         self.volume()?.read(offset, length).await
     }
 
     async fn write(&self, offset: u64, data: Plaintext, fua: bool) -> Result<(), DeviceError> {
+        let _working = Worker::new(&self.pause);
+        OptionFuture::from(self.rest()).await;
         self.volume()?.write(offset, data, fua).await
     }
 
     async fn zero(&self, offset: u64, length: u64, fua: bool) -> Result<(), DeviceError> {
+        let _working = Worker::new(&self.pause);
+        OptionFuture::from(self.rest()).await;
         self.volume()?.zero(offset, length, fua).await
     }
 
     async fn map(&self, offset: u64, length: u64) -> Result<Vec<Stretch>, DeviceError> {
+        let _working = Worker::new(&self.pause);
+        OptionFuture::from(self.rest()).await;
         self.volume()?.map(offset, length).await
     }
 
     async fn flush(&self) -> Result<(), DeviceError> {
+        let _working = Worker::new(&self.pause);
+        OptionFuture::from(self.rest()).await;
         self.volume()?.flush().await
     }
 }

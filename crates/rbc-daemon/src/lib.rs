@@ -1,5 +1,6 @@
 //! Drives a node on a real machine: threads, the disk, sockets, front ends and signals.
 
+mod bequest;
 mod connect;
 mod control;
 mod disk;
@@ -33,16 +34,19 @@ mod via;
 mod wipe;
 mod write_back;
 
+pub use bequest::{Bequest, RestartStep};
 pub use connect::call;
 pub use disk::{Engine, check_io_uring};
 pub use error::StartError;
 pub use filler::{Filler, Found};
+pub use front_end::{end_devices, keep_device};
 pub use hooks::Commands;
 pub use options::Options;
 pub use relay::{Taken, take_snapshot};
 pub use run::{raise_descriptor_limit, run, stop_signal};
 pub use run_dir::RunDir;
 pub use runtime::SystemRuntime;
+pub use startup::check_restart;
 pub use status::{Attestation, DaemonStatus, Exposed, Exposure, Inspection, word};
 pub use trial::{try_device, try_disk};
 pub use via::Via;

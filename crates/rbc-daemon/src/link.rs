@@ -25,6 +25,10 @@ impl Link {
 
     pub(crate) fn point_at(&self, device: &Path) {
         let pointed = self.claim().and_then(|()| {
+            // After a restart it is right already, and must not be away for a moment.
+            if self.path.read_link().is_ok_and(|target| target == device) {
+                return Ok(());
+            }
             fs::remove_file(&self.path).ok();
             std::os::unix::fs::symlink(device, &self.path)
         });

@@ -100,6 +100,11 @@ impl Clients {
         }
     }
 
+    /// Does at once what [`Clients::follow_ballots`] would.
+    pub(crate) fn note_ballot(&self) -> io::Result<()> {
+        self.volume.upgrade().map_or(Ok(()), |it| self.note_flushed_before(&it, it.ballot()))
+    }
+
     fn note_flushed_before(&self, volume: &Volume, ballot: Ballot) -> io::Result<()> {
         let connected = self.connected.lock();
         let flushed = |it: Written| {

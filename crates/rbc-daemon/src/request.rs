@@ -37,6 +37,9 @@ pub struct Switchover {
 /// How the primary's device is in use, if it answers and it is.
 pub struct PrimaryUser;
 
+/// The reply comes from the next process, once that has the device.
+pub struct Restart;
+
 pub struct Scrub;
 
 /// The number of blocks that remain damaged.
@@ -90,6 +93,7 @@ requests! {
     Takeover(fields: Takeover) -> (),
     Switchover(fields: Switchover) -> (),
     PrimaryUser -> Option<String>,
+    Restart -> (),
     Scrub -> Scrubbed,
     Recover(fields: Recover) -> Outage,
     Grow(fields: Grow) -> Grown,

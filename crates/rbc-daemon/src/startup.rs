@@ -7,10 +7,11 @@ use rbc_crypto::Keys;
 use rbc_node::{Node, Register, RegisterError, Settings, Slot, Status};
 use rbc_recovery::{NodeEntry, Record};
 use rbc_store::{Contents, Layout, Store};
-use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, ProcessKey};
+use rbc_transport::{Credentials, GrpcNetwork, KeyGiver, PinnedKey, ProcessKey};
 use rbc_types::{BLOCK_BYTES, Backoff, Ballot, Digest, Disk, Runtime};
 
-use crate::disk::FileDisk;
+use crate::bequest::Bequest;
+use crate::disk::{Engine, FileDisk, check_io_uring};
 use crate::error::StartError;
 use crate::keys::{Gate, await_key, offer_key};
 use crate::options::Options;
@@ -18,6 +19,13 @@ use crate::runtime::SystemRuntime;
 use crate::socket::bind;
 use crate::via::Via;
 use crate::wipe::Custody;
+
+pub(crate) struct Started {
+    pub(crate) node: Arc<Node>,
+    pub(crate) key: PinnedKey,
+    /// Where it listens.
+    pub(crate) address: String,
+}
 
 /// Why a node has not started yet.
 #[derive(Clone, PartialEq, Eq)]
@@ -56,7 +64,7 @@ impl From<String> for Wait {
 pub(crate) async fn open_disk(options: &Options) -> Result<Arc<FileDisk>, StartError> {
     let disk = FileDisk::open(&options.disk, options.engine).await?;
     // `auto` may never need a device, and is settled when it does.
-    if options.via != Via::Auto {
+    if options.via != Via::Auto && !options.settings.keeps_device {
         options.via.resolve().map_err(StartError::FrontEnd)?;
     }
     Ok(Arc::new(disk))
@@ -69,7 +77,7 @@ pub(crate) async fn start_node(
     process: &ProcessKey,
     custody: &Custody,
     waiting: impl Fn(Wait),
-) -> Result<Arc<Node>, StartError> {
+) -> Result<Started, StartError> {
     let system = SystemRuntime::current();
     let (runtime, name): (Arc<dyn Runtime>, _) = (system.clone(), &options.settings.name);
     let refuse = |reason: String| StartError::Disk(options.disk.clone(), reason);
@@ -97,7 +105,7 @@ pub(crate) async fn start_node(
     }
     check_size(&*disk, layout, record.blocks).map_err(refuse)?;
     check_contents(&*disk, &keys, options.overwrite).await.map_err(refuse)?;
-    if record.primary_name() == name {
+    if record.primary_name() == name && !options.settings.keeps_device {
         options.via.resolve().map_err(StartError::FrontEnd)?;
     }
     let listener = bind(&address).await?;
@@ -117,7 +125,7 @@ pub(crate) async fn start_node(
             held: held.unwrap_or_default(),
             limit: timeout,
         };
-        tokio::spawn(offer_key(KeyGiver::new(key, attester.clone()), options, gate));
+        tokio::spawn(offer_key(KeyGiver::new(key.clone(), attester.clone()), options, gate));
     }
     let node = Node::start(
         Settings {
@@ -134,7 +142,33 @@ pub(crate) async fn start_node(
         network,
     );
     tokio::spawn(rbc_transport::serve(listener, credentials, node.service(), timeout));
-    Ok(node)
+    Ok(Started { node, key, address })
+}
+
+/// Fails unless a process with these `options` could take the place of the one that has left `bequest`.
+pub async fn check_restart(options: Options, bequest: Bequest) -> Result<(), StartError> {
+    bequest.terms.fixed.check(&options).map_err(StartError::Restart)?;
+    let keys = options.key.as_ref().expect("a bequest has the key").keys.clone();
+    let slot = slot(&options, &keys, &(SystemRuntime::current() as _))?;
+    let record = Register::open(slot).await?.record();
+    let address = own_address(&options, &record, Ballot::default())?;
+    let wanted = options.metrics.iter().chain([&address]);
+    for address in wanted.filter(|it| !bequest.terms.addresses.contains(it)) {
+        bind(address).await?;
+    }
+    if options.engine == Engine::IoUring {
+        check_io_uring().map_err(|error| StartError::Disk(options.disk, error.to_string()))?;
+    }
+    Ok(())
+}
+
+fn slot(
+    options: &Options,
+    keys: &Arc<Keys>,
+    runtime: &Arc<dyn Runtime>,
+) -> Result<Slot, StartError> {
+    let ledger = (options.ledger)(keys).map_err(StartError::LedgerSettings)?;
+    Ok(Slot { ledger, label: options.volume.clone(), keys: keys.clone(), runtime: runtime.clone() })
 }
 
 /// A node whose disk `holds_volume` starts even if the record is lost, for `rbc recover` to use.
@@ -145,13 +179,7 @@ async fn open_register(
     holds_volume: bool,
     waiting: impl Fn(Wait),
 ) -> Result<Register, StartError> {
-    let ledger = (options.ledger)(keys).map_err(StartError::LedgerSettings)?;
-    let slot = Slot {
-        ledger,
-        label: options.volume.clone(),
-        keys: keys.clone(),
-        runtime: runtime.clone(),
-    };
+    let slot = slot(options, keys, runtime)?;
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
     loop {
         match Register::open(slot.clone()).await {

@@ -28,6 +28,11 @@ impl ByteDevice {
         self.device.size()
     }
 
+    /// Whether a block waits for its second part.
+    pub(crate) fn has_parts(&self) -> bool {
+        !self.waiting.lock().is_empty()
+    }
+
     /// Returns whole blocks, and where the range is in them.
     pub(crate) async fn read(
         &self,

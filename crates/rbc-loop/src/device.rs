@@ -5,19 +5,22 @@
 
 use std::fs;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fuser::{Config, MountOption, Session};
-use rbc_types::BlockDevice;
+use fuser::Session;
+use rbc_types::{BlockDevice, Pause};
 use rustix::mount::{UnmountFlags, unmount};
 use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 
 use crate::bytes::ByteDevice;
 use crate::file::VolumeFile;
 use crate::program::run_program;
+use crate::session;
 
 /// How long a program gets before it is killed.
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(10));
@@ -30,6 +33,9 @@ pub struct LoopDevice {
     path: PathBuf,
     mount_point: PathBuf,
     owner: u64,
+    connection: OwnedFd,
+    bytes: Arc<ByteDevice>,
+    pause: Arc<Pause>,
 }
 
 impl LoopDevice {
@@ -42,51 +48,101 @@ impl LoopDevice {
         workers: Vec<Handle>,
     ) -> io::Result<Self> {
         fs::create_dir_all(mount_point)?;
-        let mut config = Config::default();
-        config.mount_options = vec![MountOption::FSName("rbc".into())];
-        config.n_threads = Some(workers.len());
-        let (has_size, sector) = (Arc::new(AtomicBool::new(false)), device.sector_size());
-        let volume = VolumeFile {
-            name: file_name(owner),
-            device: Arc::new(ByteDevice::new(device)),
-            has_size: has_size.clone(),
-            workers,
-            next_worker: 0.into(),
+        let sector = device.sector_size();
+        let file = VolumeFile::new(file_name(owner), device, workers);
+        let (has_size, config) = (file.has_size.clone(), file.config());
+        let mount = |file| {
+            Session::new(file, mount_point, &config).map_err(|error| {
+                let place = mount_point.display();
+                io::Error::new(error.kind(), format!("cannot mount FUSE at {place}: {error}"))
+            })
         };
-        let session = Session::new(volume, mount_point, &config).map_err(|error| {
-            let place = mount_point.display();
-            io::Error::new(error.kind(), format!("cannot mount FUSE at {place}: {error}"))
-        })?;
-        std::thread::Builder::new().name("rbc-fuse".into()).spawn(move || session.run())?;
+        let mut device = Self::serve(file, mount, mount_point, owner)?;
+        match device.attach(&sector.to_string(), &has_size) {
+            Ok(()) => Ok(device),
+            Err(error) => remove_leftovers(mount_point, owner, |_| ()).and(Err(error)),
+        }
+    }
 
-        Self::attach(mount_point, owner, &sector.to_string(), &has_size)
-            .or_else(|error| remove_leftovers(mount_point, owner, |_| ()).and(Err(error)))
+    /// The same with the device at `path`, whose [`LoopDevice::connection`] the last program has left.
+    pub fn go_on(
+        (path, connection): (PathBuf, OwnedFd),
+        device: Arc<dyn BlockDevice>,
+        mount_point: &Path,
+        owner: u64,
+        workers: Vec<Handle>,
+    ) -> io::Result<Self> {
+        let file = VolumeFile::new(file_name(owner), device, workers);
+        file.has_size.store(true, Ordering::Relaxed);
+        let config = file.config();
+        let resume = |file| session::resume(file, &connection, config);
+        Ok(Self { path, ..Self::serve(file, resume, mount_point, owner)? })
+    }
+
+    /// It has no path yet.
+    fn serve(
+        file: VolumeFile,
+        session: impl FnOnce(VolumeFile) -> io::Result<Session<VolumeFile>>,
+        mount_point: &Path,
+        owner: u64,
+    ) -> io::Result<Self> {
+        let (bytes, pause) = (file.device.clone(), file.pause.clone());
+        let session = session(file)?;
+        let connection = session.as_fd().try_clone_to_owned()?;
+        std::thread::Builder::new().name("rbc-fuse".into()).spawn(move || session.run())?;
+        let (path, mount_point) = (PathBuf::new(), mount_point.into());
+        Ok(Self { path, mount_point, owner, connection, bytes, pause })
     }
 
     /// The file is empty until the device is set up. Otherwise util-linux 2.38, which sets the
     /// sector size last, would have the kernel read a partition table in the wrong unit.
-    fn attach(
-        mount_point: &Path,
-        owner: u64,
-        sector: &str,
-        has_size: &AtomicBool,
-    ) -> io::Result<Self> {
-        let file = mount_point.join(file_name(owner));
+    fn attach(&mut self, sector: &str, has_size: &AtomicBool) -> io::Result<()> {
+        let file = self.mount_point.join(file_name(self.owner));
         let options = ["--find", "--show", "--partscan", "--direct-io=on", "--sector-size", sector];
-        let path = PathBuf::from(run_program("losetup", &options, &file, PATIENCE)?.trim_end());
+        self.path = run_program("losetup", &options, &file, PATIENCE)?.trim_end().into();
         // This waits for requests in progress, and there can be none yet. A container may not write there.
-        let folder = Path::new("/sys/block").join(path.file_name().unwrap_or_default());
+        let folder = Path::new("/sys/block").join(self.path.file_name().unwrap_or_default());
         fs::write(folder.join("queue/max_sectors_kb"), MAX_REQUEST_KIBIBYTES).ok();
 
         has_size.store(true, Ordering::Relaxed);
-        let device = Self { path, mount_point: mount_point.into(), owner };
-        device.resize()?;
-        match run_program("blockdev", &["--rereadpt"], &device.path, PATIENCE) {
+        self.resize()?;
+        match run_program("blockdev", &["--rereadpt"], &self.path, PATIENCE) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(error),
             // It is refused if LVM has claimed the whole device already. A table that cannot be
             // read leaves the rest of the volume in service.
-            _ => Ok(device),
+            _ => Ok(()),
         }
+    }
+
+    /// Answers the requests that it has taken, and leaves the others in the kernel until
+    /// [`LoopDevice::resume`]. This call does not block.
+    pub async fn pause(&self) {
+        // A thread sees the pause only after a request. This one opens nothing, and the kernel takes it back if it is unread.
+        let wake_threads = async || loop {
+            let mount_point = self.mount_point.clone();
+            spawn_blocking(move || rustix::fs::statfs(mount_point).ok()).await.ok();
+        };
+        loop {
+            tokio::select! {
+                biased;
+                () = self.pause.begin() => {}
+                () = wake_threads() => {}
+            }
+            if !self.bytes.has_parts() {
+                return;
+            }
+            self.pause.end();
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    pub fn resume(&self) {
+        self.pause.end();
+    }
+
+    /// FUSE's. The device fails once nobody has it open.
+    pub fn connection(&self) -> BorrowedFd<'_> {
+        self.connection.as_fd()
     }
 
     pub fn path(&self) -> &Path {

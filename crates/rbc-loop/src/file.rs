@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{
-    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyStatfs, ReplyWrite, Request, WriteFlags,
+    Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
+    InitFlags, KernelConfig, LockOwner, MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty,
+    ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, WriteFlags,
 };
 use futures::FutureExt;
-use rbc_types::{BLOCK, DeviceError};
+use rbc_types::{BLOCK, BlockDevice, DeviceError, Pause, Worker};
 use rustix::fs::FallocateFlags;
 use tokio::runtime::Handle;
 
@@ -27,15 +27,33 @@ const FILE: INodeNo = INodeNo(2);
 const NAME_LIFETIME: Duration = Duration::from_secs(u32::MAX as u64);
 
 pub(crate) struct VolumeFile {
-    pub(crate) name: String,
+    name: String,
     pub(crate) device: Arc<ByteDevice>,
     /// Until this is set, the file is empty.
     pub(crate) has_size: Arc<AtomicBool>,
-    pub(crate) workers: Vec<Handle>,
-    pub(crate) next_worker: AtomicUsize,
+    /// Its workers are the session's threads, and the requests that they have handed on.
+    pub(crate) pause: Arc<Pause>,
+    _threads: Vec<Worker<Arc<Pause>>>,
+    workers: Vec<Handle>,
+    next_worker: AtomicUsize,
 }
 
 impl VolumeFile {
+    pub(crate) fn new(name: String, device: Arc<dyn BlockDevice>, workers: Vec<Handle>) -> Self {
+        let (has_size, pause, next_worker): (_, Arc<Pause>, _) = Default::default();
+        let _threads = workers.iter().map(|_| Worker::new(pause.clone())).collect();
+        let device = Arc::new(ByteDevice::new(device));
+        Self { name, device, has_size, pause, _threads, workers, next_worker }
+    }
+
+    /// With a thread for each worker, which the pause counts on.
+    pub(crate) fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.mount_options = vec![MountOption::FSName("rbc".into())];
+        config.n_threads = Some(self.workers.len());
+        config
+    }
+
     fn attributes(&self, ino: INodeNo) -> FileAttr {
         let size = if self.has_size.load(Ordering::Relaxed) { self.device.size() } else { 0 };
         FileAttr {
@@ -66,9 +84,23 @@ impl VolumeFile {
     /// because a flush that has begun and is not polled holds up all others.
     fn begin(&self, work: impl Future<Output = ()> + Send + 'static) {
         let (mut work, worker) = (Box::pin(work), &self.workers[0]);
-        let _entered = worker.enter();
+        let entered = worker.enter();
         if (&mut work).now_or_never().is_none() {
-            worker.spawn(work);
+            self.hand_on(worker, work);
+        }
+        drop(entered);
+        self.rest();
+    }
+
+    fn hand_on(&self, worker: &Handle, work: impl Future<Output = ()> + Send + 'static) {
+        let working = Worker::new(self.pause.clone());
+        worker.spawn(work.map(|()| drop(working)));
+    }
+
+    /// During a pause, keeps this thread from taking another request, which the next program could not answer.
+    fn rest(&self) {
+        if self.pause.is_wanted() {
+            self.workers[0].block_on(self.pause.rest());
         }
     }
 }
@@ -110,6 +142,7 @@ impl Filesystem for VolumeFile {
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         // The loop driver cuts discards at multiples of this block size.
         reply.statfs(0, 0, 0, 0, 0, BLOCK as u32, 255, BLOCK as u32);
+        self.rest();
     }
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -131,12 +164,13 @@ impl Filesystem for VolumeFile {
         reply: ReplyData,
     ) {
         let device = self.device.clone();
-        self.worker().spawn(async move {
+        self.hand_on(self.worker(), async move {
             match device.read(offset, size as usize).await {
                 Ok((blocks, wanted)) => reply.data(&blocks.expose()[wanted]),
                 Err(error) => reply.error(errno(error)),
             }
         });
+        self.rest();
     }
 
     fn write(

@@ -4,6 +4,7 @@ mod bytes;
 mod device;
 mod file;
 mod program;
+mod session;
 
 pub use device::{LoopDevice, remove_leftovers};
 pub use program::run_program;

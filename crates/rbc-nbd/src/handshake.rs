@@ -44,9 +44,9 @@ pub(crate) const ALLOCATION_ID: u32 = 1;
 
 /// What a client has asked for.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Terms {
-    pub(crate) structured_replies: bool,
-    pub(crate) block_status: bool,
+pub struct Terms {
+    pub structured_replies: bool,
+    pub block_status: bool,
 }
 
 /// `None` if the client does not go on to send requests.

@@ -7,4 +7,5 @@ mod server;
 mod transmission;
 
 pub use client::NbdClient;
-pub use server::{Admit, NbdServer, serve_connection};
+pub use handshake::Terms;
+pub use server::{Admit, KeptConnection, NbdServer, serve_connection};

@@ -3,12 +3,14 @@
 use std::io::{self, IoSlice};
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, ready};
 
 use bytes::Buf;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, StreamExt, future, stream};
-use rbc_types::{BlockDevice, MAX_REQUEST_BYTES, Plaintext};
+use rbc_types::{BlockDevice, MAX_REQUEST_BYTES, Pause, Plaintext};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -42,19 +44,23 @@ impl Reply {
 
 /// Runs until the client leaves. If it says so first, its requests are carried out and answered.
 /// Otherwise they are abandoned, because a flush can wait for a long time.
+///
+/// A `pause` ends it too, between two requests and with all earlier ones answered. It then returns true.
 pub(crate) async fn transmit(
     reader: impl AsyncBufRead + Unpin,
     mut writer: impl AsyncWrite + Unpin,
     device: &dyn BlockDevice,
     terms: Terms,
-) -> io::Result<()> {
-    let mut replies = replies(reader, device, terms);
+    pause: &Pause,
+) -> io::Result<bool> {
+    let is_paused = &AtomicBool::new(false);
+    let mut replies = replies(reader, device, terms, (pause, is_paused));
     // Requests go on while replies are written: a client may not read until it has sent all.
     let (mut ready, mut ended) = (Vec::new(), None);
     loop {
         if ready.is_empty() {
             match ended {
-                Some(outcome) => return outcome,
+                Some(outcome) => return Result::map(outcome, |()| is_paused.load(Relaxed)),
                 None => collect(replies.next().await, &mut ready, &mut ended),
             }
         }
@@ -86,9 +92,14 @@ fn replies(
     reader: impl AsyncBufRead + Unpin,
     device: &dyn BlockDevice,
     terms: Terms,
+    (pause, is_paused): (&Pause, &AtomicBool),
 ) -> impl Stream<Item = io::Result<Reply>> + Unpin {
     let budget = Arc::new(Semaphore::new(BUDGET_BYTES));
-    let requests = stream::try_unfold((reader, budget), |(mut reader, budget)| async move {
+    let requests = stream::try_unfold((reader, budget), move |(mut reader, budget)| async move {
+        if !await_request(&mut reader, pause).await? {
+            is_paused.store(true, Relaxed);
+            return Ok(None);
+        }
         let request = read_request(&mut reader, &budget).await?;
         io::Result::Ok(request.map(|request| (request, (reader, budget))))
     });
@@ -123,6 +134,18 @@ fn collect(
     match next.transpose() {
         Ok(Some(reply)) => ready.push(reply),
         end => *ended = Some(end.map(drop)),
+    }
+}
+
+/// Waits for the first byte of a request, or the end. False if a pause comes first.
+async fn await_request(
+    reader: &mut (impl AsyncBufRead + Unpin),
+    pause: &Pause,
+) -> io::Result<bool> {
+    tokio::select! {
+        biased;
+        filled = reader.fill_buf() => filled.map(|_| !pause.is_wanted()),
+        () = pause.wanted() => Ok(false),
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Settings {
     pub disk: String,
     /// The process that ran as this node on this machine before, and so has ended.
     pub predecessor: Option<Identity>,
+    /// That process has left it a device, whose requests wait.
+    pub keeps_device: bool,
     /// The fingerprint of this node's attestation policy.
     pub policy: Option<Digest>,
     /// The longest that a silent backup holds up flushes.

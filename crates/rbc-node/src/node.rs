@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use rbc_crypto::Keys;
-use rbc_recovery::{Intent, Member, Record};
+use rbc_recovery::{Intent, Member, Record, Written};
 use rbc_snapshot::{Objects, Snapshot};
 use rbc_store::{Store, StoreError};
 use rbc_types::{Identity, Runtime, Signal};
@@ -15,6 +15,7 @@ use crate::handover::{self, Handover};
 use crate::peers::Peers;
 use crate::primary::snapshot;
 use crate::replica::Replica;
+use crate::restart::{self, Restart};
 use crate::scrubber::Scrubber;
 use crate::service::Service;
 use crate::status::Monitor;
@@ -193,6 +194,17 @@ impl Node {
     /// Carries out the consent, if `token` names what would be offered now.
     pub async fn accept_rollback(&self, terms: &Terms, token: &str) -> Result<Outage, String> {
         Consents::new(&self.cx, &self.replica, &self.supervisor).accept(terms, token).await
+    }
+
+    /// Fails if a new process of this node might not take its place at once.
+    pub async fn begin_restart(&self) -> Result<Restart, String> {
+        Restart::begin(&self.cx, &self.replica, &self.supervisor, self.status().await).await
+    }
+
+    /// Waits for the volume on which a device may go on whose `last` write a restart has flushed.
+    /// It fails once there can be none.
+    pub async fn sequel(&self, last: Written) -> Result<Arc<Volume>, String> {
+        restart::sequel(&self.cx, &self.replica, last).await
     }
 
     /// Stops for good, and leaves a final mark so that the volume can reopen without this process.

@@ -15,6 +15,8 @@ use rbc_types::{Ballot, Blocks, Digest, Identity, Reach, WriteIndex};
 
 use crate::Sighting;
 
+use crate::status::copies::is_astray;
+
 pub trait Network: Send + Sync + 'static {
     /// A handle on whichever process runs as `node`. It connects when it is used.
     fn peer(&self, node: &NodeEntry) -> Arc<dyn Peer>;
@@ -178,13 +180,21 @@ pub struct WireBatch {
 impl Probed {
     /// What keeps this node from taking the primary's place.
     pub(crate) fn why_unfit(&self, record: &Record) -> Option<String> {
-        let Condition { disk_stall, front_end_error, ledger_error, .. } = &self.condition;
+        let Condition { front_end_error, ledger_error, .. } = &self.condition;
+        self.why_absent(record).or_else(|| front_end_error.clone().or(ledger_error.clone()))
+    }
+
+    /// Why it is not a member with a working disk, if it is not.
+    pub(crate) fn why_absent(&self, record: &Record) -> Option<String> {
         if !self.report.fits(record) {
             Some("its disk has failed or is too small".into())
-        } else if !self.report.is_live_member(record.active.as_ref()) {
-            Some("it is not a member yet".into())
+        } else if self.condition.disk_stall.is_some() {
+            self.condition.disk_stall.clone()
+        } else if is_astray(record, &self.report) {
+            Some(PeerError::Astray.to_string())
         } else {
-            [disk_stall, front_end_error, ledger_error].into_iter().find_map(Clone::clone)
+            let is_member = self.report.is_live_member(record.active.as_ref());
+            (!is_member).then(|| "it is not a member yet".into())
         }
     }
 }

@@ -19,6 +19,7 @@ use crate::lineage::Lineage;
 use crate::operator::Step;
 use crate::threads::{Threads, on_threads};
 use crate::truth::Ill;
+use crate::workload::Observations;
 use crate::world::{LAYOUT, Shape, World};
 
 const ROUNDS: usize = 2;
@@ -62,6 +63,8 @@ pub struct Summary {
     /// Dead primaries that were replaced in time.
     pub failovers: u64,
     pub switchovers: u64,
+    /// Devices that went on under a new process.
+    pub restarts: u64,
     /// 1 if the ledger was the real Nimble.
     pub on_nimble: u64,
     /// A hash of the history. The same seed gives the same one.
@@ -379,13 +382,15 @@ impl Campaign {
         eras.hash(&mut hasher);
         let proposals =
             log.windows(2).filter(|pair| pair[0].record.proposed != pair[1].record.proposed);
+        let Observations { switchovers, restarts, .. } = *self.world.seen.lock();
         self.summary = Summary {
             devices: eras.len() as u64,
             ballots: proposals.count() as u64,
             consents: grants.len() as u64,
             foundings: grants.iter().filter(|grant| grant.outage.is_none()).count() as u64,
             snapshots: snapshots.len() as u64,
-            switchovers: self.world.seen.lock().switchovers,
+            switchovers,
+            restarts,
             fingerprint: hasher.finish(),
             ..self.summary
         };

@@ -49,6 +49,8 @@ pub(crate) enum Fault {
     Stop,
     /// The same, while its last batches reach nobody.
     StopUnheard,
+    /// `rbc restart`, or a stop if that refuses. Only rounds with automatic failover have any.
+    Reload,
     Reconfigure,
 
     Crash,
@@ -193,6 +195,8 @@ impl World {
             let blow = (self.rng.u64(..500), Fault::Switchover, machines);
             blows.insert(self.rng.usize(..blows.len()), blow);
         }
+        let stops = blows.iter_mut().filter(|(_, fault, _)| self.failover && *fault == Fault::Stop);
+        stops.filter(|_| self.rng.bool()).for_each(|(_, fault, _)| *fault = Fault::Reload);
         if worst <= Class::Honest && self.rng.u8(..6) == 0 {
             blows.push((0, Fault::Disaster, [victims[0]; 2]));
         }
@@ -223,7 +227,10 @@ impl World {
         let machine = &mut self.machines[nth];
         let (runtime, disk) = (machine.process.runtime.clone(), machine.process.disk.clone());
         let name = machine.name.clone();
-        if matches!(fault, Fault::Stop | Fault::StopUnheard | Fault::Crash | Fault::CrashSoon) {
+        if matches!(
+            fault,
+            Fault::Stop | Fault::StopUnheard | Fault::Reload | Fault::Crash | Fault::CrashSoon
+        ) {
             harm.struck.insert(name.clone());
             harm.crashed |= matches!(fault, Fault::Crash | Fault::CrashSoon);
         }
@@ -292,6 +299,7 @@ impl World {
             }
             Fault::Grow => self.grow(),
             Fault::Stop => machine.process.stop(),
+            Fault::Reload => machine.process.reload(),
             Fault::StopUnheard => {
                 self.sever(harm, &name, false, |from, to| from == name && to != LEDGER_NAME);
                 tokio::time::sleep(Duration::from_millis(rng.u64(..200))).await;

@@ -98,7 +98,7 @@ fn main() -> ExitCode {
     let (passed, on_nimble) = (summaries.len(), total(|run| run.on_nimble));
     println!("{passed} seeds passed, {on_nimble} of them on Nimble, and {failures} failed");
     println!(
-        "{} ballots, {} devices, {} consents, {} foundings, {} snapshots, {} moves, {} timed failovers, {} switchovers, {} old disks found; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
+        "{} ballots, {} devices, {} consents, {} foundings, {} snapshots, {} moves, {} timed failovers, {} switchovers, {} restarts, {} old disks found; rounds under Resistance {}, under Outage {}, with one whole copy {}, beyond all {}",
         total(|run| run.ballots),
         total(|run| run.devices),
         total(|run| run.consents),
@@ -107,6 +107,7 @@ fn main() -> ExitCode {
         total(|run| run.moves),
         total(|run| run.failovers),
         total(|run| run.switchovers),
+        total(|run| run.restarts),
         total(|run| run.old_disks),
         total(|run| run.resisted),
         total(|run| run.outages),

@@ -1,12 +1,12 @@
-//! Checks failovers and switchovers: a healthy primary stays, a dead one is replaced in time, and a
-//! switchover keeps every write.
+//! Checks failovers, switchovers and restarts: a healthy primary stays, a dead one is replaced in
+//! time, the other two keep every write, and only the very next device goes on from a restart.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rbc_node::{Tenant, Vacancy};
+use rbc_node::{Node, Restart, Tenant, Vacancy, Volume};
 use rbc_types::{Identity, Mutex};
 use tokio::time::{Instant, sleep};
 
@@ -42,6 +42,34 @@ impl Tenant for Clients {
     }
 }
 
+/// Does what a restart does before the node stops. Unlike real ones, its clients do not pause.
+pub(crate) async fn bequeath(
+    (node, identity): &(Arc<Node>, Identity),
+    seen: &Mutex<Observations>,
+) -> Result<Restart, String> {
+    let restart = node.begin_restart().await?;
+    let own = seen.lock().devices.iter().rposition(|(client, _)| client.primary == *identity);
+    let began = own.map(|era| (era, seen.lock().devices[era].1.begin()));
+    if let Some((last, (era, began))) = restart.flush().await?.zip(began) {
+        let mut seen = seen.lock();
+        seen.devices[era].1.flushed(began);
+        seen.bequests.push((era, last));
+    }
+    Ok(restart)
+}
+
+impl Observations {
+    /// Counts the devices that a restart would go on with on the `volume` that has just opened.
+    pub(crate) fn check_sequel(&mut self, volume: &Volume) {
+        for (era, _) in self.bequests.iter().filter(|(_, last)| volume.continues(*last)) {
+            // A ledger that lies can hide a primary.
+            let is_next = *era + 1 == self.devices.len() || self.may_read_stale;
+            assert!(is_next, "the device of era {era} goes on after another primary's");
+            self.restarts += 1;
+        }
+    }
+}
+
 /// The nodes that one round has given a cause to be replaced as the primary.
 #[derive(Default)]
 pub(crate) struct Excuses {
@@ -63,7 +91,7 @@ impl Excuses {
             // Only being cut off from the ledger counts, which `check` sees for itself.
             Partition | Silence => {}
             Switchover => self.invited.extend([name(other)]),
-            Stop => self.stopped.extend([name(nth)]),
+            Stop | Reload => self.stopped.extend([name(nth)]),
             Pause | SlowDisk | HangDisk | FailReads | Isolate | StopUnheard | Crash | CrashSoon
             | RollBack | RollBackInPart | RollBackRegions | Blank | Rot | RotTree | Tear
             | FailDisk | CloneDisk | Vanish => self.unhealthy.extend([name(nth)]),

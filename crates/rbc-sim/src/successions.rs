@@ -1,8 +1,11 @@
 //! What moves the primary and what does not. In virtual time, no machine is too slow for the limits.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use rbc_node::Node;
+use rbc_recovery::{Commit, Written};
 use rbc_testkit::simulate;
 use tokio::time::{Instant, sleep};
 
@@ -215,5 +218,86 @@ fn the_old_primary_serves_again_if_its_successors_disk_hangs() {
         assert!(began.elapsed() < TIMEOUT * 5, "{:?}", began.elapsed());
         sleep(LONG).await;
         assert_eq!(primaries(world), "aa");
+    });
+}
+
+#[test]
+fn a_successor_that_proposes_late_does_not_end_the_next_device() {
+    reaches("switchover-comes-late", || {
+        each(&[Shape::PAIR], async |world| {
+            let client = world.working_device().unwrap();
+            let (ballot, active) = (client.volume.ballot(), client.volume.configuration());
+            assert!(switch_over(world, 0, "b").await.is_ok());
+            sleep(TIMEOUT).await;
+            assert!(switch_over(world, 0, "a").await.is_ok());
+            let late = async move |node: Arc<Node>| {
+                node.service().succeed(ballot, active.backups[0].identity).await
+            };
+            assert!(world.machines[1].process.ask(late).await.unwrap().is_err());
+            sleep(LIMIT).await;
+            assert_eq!(primaries(world), "aba");
+            assert!(world.working_device().is_some());
+        });
+    });
+}
+
+/// Has node a go through the first half of a restart, and returns its last write.
+async fn bequeath(world: &mut World) -> Written {
+    world.machines[0].process.reload();
+    while !world.machines[0].process.runtime.is_dead() {
+        sleep(Duration::from_millis(10)).await;
+    }
+    world.seen.lock().bequests.last().unwrap().1
+}
+
+/// Starts node a, and returns whether its device would go on from that write.
+async fn goes_on(world: &mut World, last: Written) -> bool {
+    world.restart(0);
+    loop {
+        let sequel = async move |node: Arc<Node>| node.sequel(last).await.is_ok();
+        match world.machines[0].process.ask(sequel).await {
+            Some(goes_on) => return goes_on,
+            None => sleep(Duration::from_millis(10)).await,
+        }
+    }
+}
+
+#[test]
+fn a_device_goes_on_from_a_restart_in_every_commit_mode() {
+    let alone = Shape { nodes: 1, f: 0, ..PAIR };
+    let modes = [Commit::Memory, Commit::Ledger].map(|commit| Shape { commit, ..PAIR });
+    each(&[PAIR, TRIO, alone, modes[0], modes[1]], async |world| {
+        for _ in 0..3 {
+            let last = bequeath(world).await;
+            assert!(goes_on(world, last).await);
+            sleep(TIMEOUT).await;
+        }
+        assert_eq!((primaries(world).as_str(), world.seen.lock().restarts), ("aaaa", 3));
+    });
+}
+
+#[test]
+fn a_device_does_not_go_on_after_another_primary() {
+    each(&[PAIR, TRIO], async |world| {
+        let last = bequeath(world).await;
+        world.machines[1].process.set_takeover(true);
+        sleep(LIMIT).await;
+        assert!(!goes_on(world, last).await);
+        sleep(LONG).await;
+        assert_eq!(switch_over(world, 0, "a").await, Ok(()));
+        sleep(TIMEOUT).await;
+        assert!(!goes_on(world, last).await);
+        assert_eq!(primaries(world), "aba");
+    });
+}
+
+#[test]
+fn a_restart_is_refused_without_the_ledger() {
+    each(&[PAIR], async |world| {
+        world.ledger.set_full(true);
+        sleep(TIMEOUT).await;
+        let begin = async |node: Arc<Node>| node.begin_restart().await.err();
+        let refusal = world.machines[0].process.ask(begin).await.flatten();
+        assert!(refusal.unwrap().contains("would need the ledger"));
     });
 }

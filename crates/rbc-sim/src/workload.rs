@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures::future::join_all;
 use rbc_node::{Node, Volume, with_sectors};
+use rbc_recovery::Written;
 use rbc_testkit::{SimRuntime, mark_as_plaintext};
 use rbc_types::{
     BLOCK, BLOCK_BYTES, Ballot, BlockDevice, Blocks, DeviceError, Identity, Mutex, Plaintext,
@@ -59,6 +60,10 @@ pub(crate) struct Observations {
     /// The era whose device a switchover has last taken away, and when.
     pub(crate) vacated: Option<(usize, Moment)>,
     pub(crate) switchovers: u64,
+    /// The eras that a restart has ended, each with its last write.
+    pub(crate) bequests: Vec<(usize, Written)>,
+    /// Devices that went on from one.
+    pub(crate) restarts: u64,
     last_value: Value,
 }
 
@@ -86,6 +91,7 @@ pub(crate) async fn use_devices(
         let volume = node.serving().await;
         let (opened, primary) = (volume.ballot(), volume.configuration().primary.identity);
         let device = with_sectors(volume.clone(), seen.lock().sector_size);
+        seen.lock().check_sequel(&volume);
         let client = {
             let devices = &mut seen.lock().devices;
             let twice = devices.iter().any(|(other, _)| other.opened == opened);

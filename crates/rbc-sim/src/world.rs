@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures::future::OptionFuture;
 use rbc_crypto::{Keys, VolumeKey};
 use rbc_ledger::Ledger;
 use rbc_node::{Node, Register, Settings, Slot, Terms};
@@ -20,7 +21,7 @@ use crate::ledger::Remote;
 use crate::lineage::Grant;
 use crate::network::{Route, Wires};
 use crate::nimble::Nimble;
-use crate::succession::Clients;
+use crate::succession::{Clients, bequeath};
 use crate::threads::Threads;
 use crate::workload::{Client, Observations, SIZE, use_devices};
 
@@ -202,6 +203,7 @@ impl World {
             disk: format!("of {name}"),
             sector_size: self.seen.lock().sector_size,
             predecessor: None,
+            keeps_device: false,
             policy: None,
             timeout: TIMEOUT,
             block_on_backup_loss: self.block_on_backup_loss,
@@ -356,12 +358,26 @@ impl Process {
 
     /// Like SIGTERM.
     pub(crate) fn stop(&mut self) {
+        self.end(false);
+    }
+
+    /// The same as the first half of a restart.
+    pub(crate) fn reload(&mut self) {
+        self.end(true);
+    }
+
+    fn end(&mut self, is_restart: bool) {
         if std::mem::replace(&mut self.stopping, true) {
             return;
         }
         let (node, runtime, seen) = (self.node.clone(), self.runtime.clone(), self.seen.clone());
         self.runtime.spawn(Box::pin(async move {
-            if let Some((node, identity)) = node.get() {
+            if let Some(running @ (node, identity)) = node.get() {
+                let restart =
+                    OptionFuture::from(is_restart.then(|| bequeath(running, &seen))).await;
+                // A refusal holds nothing up.
+                let _restart =
+                    restart.and_then(|it| it.inspect_err(|why| tracing::info!("{why}")).ok());
                 let stopped = node.stop().await;
                 tracing::info!("has stopped: {stopped:?}");
                 seen.lock()

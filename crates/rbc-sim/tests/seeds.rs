@@ -10,8 +10,9 @@ fn run(seed: u64) -> Summary {
 fn the_promises_hold_in_the_first_seeds() {
     let runs: Vec<_> = (0..600).map(run).collect();
     // Each promise had its turn.
-    let counts: [fn(&Summary) -> u64; 13] = [
+    let counts: [fn(&Summary) -> u64; 14] = [
         |run| run.switchovers,
+        |run| run.restarts,
         |run| run.failovers,
         |run| run.moves,
         |run| run.old_disks,

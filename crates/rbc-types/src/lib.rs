@@ -7,6 +7,7 @@ mod history;
 mod identity;
 mod listener;
 mod mutex;
+mod pause;
 mod range_map;
 mod runtime;
 
@@ -19,6 +20,7 @@ pub use listener::{serve_connections, share_of_descriptors};
 #[cfg(feature = "yields")]
 pub use mutex::yields::{inject_yields, locks_of};
 pub use mutex::{Mutex, RwLock};
+pub use pause::{Pause, Worker};
 pub use range_map::{Piece, RangeMap};
 pub use runtime::{Backoff, Runtime, Signal, Throttle, random, run_here, run_there, timeout};
 

@@ -1,10 +1,12 @@
 //! Adding and removing devices.
 //!
 //! The kernel picks the number, because adding a device with a taken one deletes the other. A
-//! device is never recovered after its process has died (R7): the next process removes it.
+//! device is recovered only in a restart (R7). If its process dies, its [`Keeper`] stops it, and
+//! the next process removes it.
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
@@ -16,6 +18,7 @@ use libublk::io::UblkDev;
 use libublk::{UblkError, UblkFlags, sys};
 use rbc_types::{BLOCK, BlockDevice};
 
+use crate::keeper::Keeper;
 use crate::queue::{DEPTH, MAX_IO_BYTES, open_queue, serve_queue};
 use crate::run_dir::{check_run_dir, secure_run_dir};
 
@@ -33,6 +36,9 @@ const START_GRACE: Duration = Duration::from_secs(5);
 /// A kernel before Linux 6.16 clears this flag in the device that it adds.
 const UPDATE_SIZE: u64 = sys::UBLK_F_UPDATE_SIZE as u64;
 
+/// Requests outlast their server, and the next one is given those that were unanswered.
+const RECOVERY: u64 = (sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE) as u64;
+
 /// A working `/dev/ublkbN`. Every call blocks.
 pub struct UblkDevice {
     id: u32,
@@ -40,6 +46,24 @@ pub struct UblkDevice {
     device: Arc<dyn BlockDevice>,
     fixed_size: Option<u64>,
     thread: JoinHandle<()>,
+    keeper: Option<Keeper>,
+}
+
+/// How a process serves its devices.
+#[derive(Clone, Copy)]
+pub struct Server {
+    /// Marks a device as this node's, for [`remove_leftovers`].
+    pub owner: u64,
+    /// Each queue's thread awaits it before it ends.
+    pub farewell: fn() -> BoxFuture<'static, ()>,
+    /// A command that calls [`crate::keep`] with this number. Without, no device survives a restart.
+    pub keeper: Option<fn(u32) -> Command>,
+}
+
+/// A device that this process served before its program was replaced.
+pub struct KeptUblk {
+    pub id: u32,
+    pub fixed_size: Option<u64>,
 }
 
 /// Whether the driver is loaded.
@@ -48,33 +72,37 @@ pub fn is_available() -> bool {
 }
 
 impl UblkDevice {
-    /// `owner` marks the device as this node's, for [`remove_leftovers`]. Each queue's thread
-    /// awaits `farewell` before it ends.
+    /// Adds a device, or goes on with the `kept` one.
     pub fn start(
         device: Arc<dyn BlockDevice>,
-        owner: u64,
-        farewell: fn() -> BoxFuture<'static, ()>,
+        server: Server,
+        kept: Option<KeptUblk>,
     ) -> io::Result<Self> {
         check_run_dir()?;
-        let (size, served) = (device.size(), device.clone());
+        let (size, served, kept_id) =
+            (device.size(), device.clone(), kept.as_ref().map(|it| it.id));
         // Without room in the channel, the thread knows whether its device was taken.
         let (started, result) = mpsc::sync_channel(0);
-        let deadline = Instant::now() + START_PATIENCE;
+        let deadline = kept.is_none().then(|| Instant::now() + START_PATIENCE);
         // libublk keeps its control ring in the thread that added the device.
         let thread = thread::Builder::new().name("rbc-ublk".into()).spawn(move || {
-            let control = match add(owner) {
-                Ok(control) => control,
-                Err(error) => return drop(started.send(Err(explain("add a ublk device", error)))),
+            let (control, keeper) = match take(server, kept_id) {
+                Ok(taken) => taken,
+                Err(error) => return drop(started.send(Err(error))),
             };
             let up = started.clone();
             let on_start = move |control: &UblkCtrl| {
-                if up.send(Ok((control.dev_info(), control.get_bdev_path()))).is_err() {
+                if up.send(Ok((control.dev_info(), control.get_bdev_path(), keeper))).is_err() {
                     control.kill_dev().ok();
                 }
             };
-            // The error goes out before `control` deletes the device, which waits for the queues.
-            if let Err(error) = run(&control, (served, size), deadline, farewell, on_start) {
+            // The error goes out before the device is deleted, which waits for the queues.
+            if let Err(error) = run(&control, (served, size), deadline, server.farewell, on_start) {
                 started.send(Err(error)).ok();
+            }
+            // Dropping `control` does that only to a device that it has added.
+            if kept_id.is_some() {
+                control.del_dev().ok();
             }
         })?;
         let hung = || {
@@ -82,21 +110,31 @@ impl UblkDevice {
                 format!("it hung for {START_PATIENCE:?}; see the kernel's log, and check the disk");
             io::Error::new(io::ErrorKind::TimedOut, hung)
         };
-        let (info, path) = match result.recv_timeout(START_PATIENCE + START_GRACE) {
+        let (info, path, keeper) = match result.recv_timeout(START_PATIENCE + START_GRACE) {
             Err(mpsc::RecvTimeoutError::Timeout) => return Err(hung()),
             answer => answer.map_err(io::Error::other)??,
         };
-        // The store sorts requests itself, and holds writes back for the sake of reads.
-        for (setting, off) in [("scheduler", "none"), ("wbt_lat_usec", "0")] {
-            std::fs::write(format!("/sys/block/ublkb{}/queue/{setting}", info.dev_id), off).ok();
+        // The store sorts requests itself, and holds writes back for the sake of reads. And one tag
+        // stays unused: before Linux 6.15, only an idle one shows the kernel at once that the server has gone.
+        let tags = (DEPTH - 1).to_string();
+        let settings = [("scheduler", "none"), ("wbt_lat_usec", "0"), ("nr_requests", &tags)];
+        for (setting, value) in settings.into_iter().filter(|_| kept.is_none()) {
+            std::fs::write(format!("/sys/block/ublkb{}/queue/{setting}", info.dev_id), value).ok();
         }
         let fixed_size = (info.flags & UPDATE_SIZE == 0).then_some(size);
-        let device = Self { id: info.dev_id, path: path.into(), device, fixed_size, thread };
-        if Instant::now() < deadline {
+        let fixed_size = kept.map_or(fixed_size, |kept| kept.fixed_size);
+        let (id, path) = (info.dev_id, path.into());
+        let device = Self { id, path, device, fixed_size, thread, keeper };
+        if deadline.is_none_or(|deadline| Instant::now() < deadline) {
             return Ok(device);
         }
         device.stop()?;
         Err(hung())
+    }
+
+    /// What the next program needs, if the device can survive this one.
+    pub fn kept(&self) -> Option<(KeptUblk, &Keeper)> {
+        Some((KeptUblk { id: self.id, fixed_size: self.fixed_size }, self.keeper.as_ref()?))
     }
 
     pub fn path(&self) -> &Path {
@@ -117,29 +155,61 @@ impl UblkDevice {
     }
 
     pub fn stop(self) -> io::Result<()> {
-        control(self.id)?.kill_dev().map_err(describe)?;
+        stop(self.id)?;
         finish_soon(move || drop(self.thread.join()));
         Ok(())
     }
 }
 
-fn add(owner: u64) -> Result<UblkCtrl, UblkError> {
+/// Adds a device or recovers number `kept`, and gives it a keeper before it serves.
+fn take(server: Server, kept: Option<u32>) -> io::Result<(UblkCtrl, Option<Keeper>)> {
+    let control = match kept {
+        None => add(server).map_err(|error| explain("add a ublk device", error))?,
+        Some(id) => recover(id).map_err(|error| explain("recover the ublk device", error))?,
+    };
+    let keeper = server.keeper.map(|command| Keeper::start(command(control.dev_info().dev_id)));
+    Ok((control, keeper.transpose()?))
+}
+
+fn add(Server { owner, keeper, .. }: Server) -> Result<UblkCtrl, UblkError> {
     let queues = thread::available_parallelism()?.get();
     UblkCtrlBuilder::default()
         .name("rbc")
         .nr_queues(u16::try_from(queues).unwrap_or(u16::MAX))
         .depth(DEPTH)
         .io_buf_bytes(MAX_IO_BYTES)
-        .ctrl_flags(UPDATE_SIZE)
+        .ctrl_flags(UPDATE_SIZE | keeper.map_or(0, |_| RECOVERY))
         .ctrl_target_flags(owner)
         .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
         .build()
 }
 
+fn recover(id: u32) -> Result<UblkCtrl, UblkError> {
+    let control = UblkCtrl::new_simple(id.cast_signed())?;
+    // It waits until the kernel has let go of the last server, and gives EBUSY if that takes too long.
+    if let code @ ..0 = control.start_user_recover()? {
+        return Err(UblkError::OtherError(code));
+    }
+    let info = control.dev_info();
+    UblkCtrlBuilder::default()
+        .name("rbc")
+        .id(id.cast_signed())
+        .nr_queues(info.nr_hw_queues)
+        .depth(info.queue_depth)
+        .io_buf_bytes(info.max_io_buf_bytes)
+        .dev_flags(UblkFlags::UBLK_DEV_F_RECOVER_DEV)
+        .build()
+}
+
+/// Fails the device's requests, and takes its block device away.
+pub(crate) fn stop(id: u32) -> io::Result<()> {
+    control(id)?.kill_dev().map(drop).map_err(describe)
+}
+
 fn run(
     control: &UblkCtrl,
     (device, size): (Arc<dyn BlockDevice>, u64),
-    deadline: Instant,
+    deadline: Option<Instant>,
     farewell: fn() -> BoxFuture<'static, ()>,
     on_start: impl FnOnce(&UblkCtrl) + Send + Sync + 'static,
 ) -> io::Result<()> {
@@ -173,7 +243,7 @@ fn run(
                 return target.notify_buffer_registration_complete(true);
             }
         };
-        let deadline = || (!has_started.load(Ordering::Relaxed)).then_some(deadline);
+        let deadline = || deadline.filter(|_| !has_started.load(Ordering::Relaxed));
         if let Err(error) = serve_queue(opened, target, &*device, deadline, farewell) {
             // Only the death of the process makes the kernel fail a queue that nobody serves.
             tracing::error!(
@@ -195,31 +265,35 @@ fn run(
     })
 }
 
-/// Removes the devices that dead processes of `owner` have left, and returns their paths. Each is
-/// first given to `release`.
-pub fn remove_leftovers(owner: u64, release: impl Fn(&Path)) -> Vec<PathBuf> {
+/// Stops the devices that dead processes of `owner` have left, and returns their numbers and paths.
+pub fn stop_leftovers(owner: u64) -> Vec<(u32, String)> {
     let entries = std::fs::read_dir("/sys/class/ublk-char").into_iter().flatten().flatten();
     let ids =
         entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("ublkc")?.parse().ok());
     let own = ids.filter_map(|id| {
-        Some((
-            id,
-            control(id)
-                .ok()
-                .filter(|device| device.dev_info().ublksrv_flags == owner)?
-                .get_bdev_path(),
-        ))
+        let device = control(id).ok().filter(|device| device.dev_info().ublksrv_flags == owner)?;
+        finish_soon(move || drop(stop(id)));
+        Some((id, device.get_bdev_path()))
     });
-    own.map(|(id, path)| {
-        release(path.as_ref());
-        finish_soon(move || {
-            if let Err(error) = control(id).and_then(|device| device.del_dev().map_err(describe)) {
-                tracing::warn!("cannot remove the leftover /dev/ublkc{id}: {error}");
-            }
-        });
-        path.into()
-    })
-    .collect()
+    own.collect()
+}
+
+/// The same, and removes them. Each is given to `release` in between.
+pub fn remove_leftovers(owner: u64, release: impl Fn(&Path)) -> Vec<PathBuf> {
+    stop_leftovers(owner)
+        .into_iter()
+        .map(|(id, path)| {
+            release(path.as_ref());
+            finish_soon(move || {
+                if let Err(error) =
+                    control(id).and_then(|device| device.del_dev().map_err(describe))
+                {
+                    tracing::warn!("cannot remove the leftover /dev/ublkc{id}: {error}");
+                }
+            });
+            path.into()
+        })
+        .collect()
 }
 
 fn control(id: u32) -> io::Result<UblkCtrl> {

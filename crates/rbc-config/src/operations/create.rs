@@ -31,6 +31,9 @@ const SETTINGS: &str = r#"
 # "block" holds flushes until a backup is back.
 # on_backup_loss = "anchor"
 
+# With "auto" on every node, a backup replaces a primary that has died.
+# failover = "manual"
+
 # The longest that a silent backup holds up flushes, in seconds.
 # timeout = 5
 

@@ -2,14 +2,16 @@
 
 use std::io;
 use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::anyhow;
-use rbc_daemon::{Commands, Options, StartError, Via};
+use anyhow::{Context, anyhow};
+use rbc_daemon::{Bequest, Commands, Options, RestartStep, StartError, Via, check_restart};
 use rbc_node::RegisterError;
 
 use crate::access::Access;
 use crate::attester::attester;
+use crate::blocking::block_on;
 use crate::error::usage;
 use crate::exposure::LedgerProbe;
 use crate::inspection::Inspector;
@@ -17,7 +19,8 @@ use crate::names::is_loopback;
 use crate::target::Target;
 use crate::{guest, key, key_file};
 
-/// Returns once the node has stopped. `locked` is how locking this process's memory went.
+/// Returns once the node has stopped, and after a restart the command that this process must
+/// become. `locked` is how locking its memory went.
 pub fn serve(
     target: Target,
     disk: Option<&Path>,
@@ -25,7 +28,10 @@ pub fn serve(
     overwrite: bool,
     commands: Commands,
     locked: io::Result<()>,
-) -> anyhow::Result<()> {
+    step: Option<RestartStep>,
+) -> anyhow::Result<Option<Command>> {
+    let bequest = step.map(|_| Bequest::receive()).transpose();
+    let bequest = bequest.context("cannot read what the running node has handed on")?;
     let disk = target.disk(disk)?;
     let Target { config, node, run_dir, .. } = target;
     let ledger = Access::read(&config)?;
@@ -34,7 +40,11 @@ pub fn serve(
     if rustix::process::geteuid().is_root() {
         stay_out_of_reclaim(matches!(via, Via::Nbd(_)));
     }
-    let key = key::for_node(&config)?;
+    let other = || usage("the configuration is now for another volume; undo that");
+    let key = match &bequest {
+        Some(bequest) => Some(config.pin().open(bequest.key.clone()).ok_or_else(other)?),
+        None => key::for_node(&config)?,
+    };
     let files = [&config.key_file, &config.etcd_key].into_iter().flatten();
     files.for_each(|file| key_file::tighten(&config.resolve(file)));
     let inspector = Inspector::new(&config, &disk);
@@ -69,7 +79,13 @@ pub fn serve(
             ledger.open(keys).map_err(|error| error.to_string())
         }),
     };
-    rbc_daemon::run(options).map_err(|error| match error {
+    let ended = match bequest {
+        Some(bequest) if step == Some(RestartStep::Check) => {
+            return block_on(async { Ok(check_restart(options, bequest).await.map(|()| None)?) });
+        }
+        bequest => rbc_daemon::run(options, bequest),
+    };
+    ended.map_err(|error| match error {
         StartError::UnknownNode(..)
         | StartError::NoAddress(_)
         | StartError::LedgerSettings(_)

@@ -1,17 +1,14 @@
 //! How a switchover gets the device away from its users.
 
 use std::sync::Weak;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use rbc_node::{Tenant, Vacancy};
-use tokio::time::sleep;
 
 use super::{Instance, InstanceState};
 use crate::front_end::FrontEnd;
 
 const STOPPING: &str = "the node is stopping";
-const POLL: Duration = Duration::from_millis(5);
 
 pub(crate) struct Tenancy(pub(crate) Weak<Instance>);
 
@@ -31,13 +28,13 @@ impl Tenant for Tenancy {
             InstanceState { device_error: Some(error), .. } => Some(Err(error.clone())),
             InstanceState { stopping, .. } => stopping.then(|| Err(STOPPING.into())),
         };
-        while instance.node()?.volume().is_some() {
-            match outcome() {
-                Some(outcome) => return outcome,
-                None => sleep(POLL).await,
-            }
+        let replaced = "it was replaced at once";
+        let volume = instance.node()?.volume().ok_or(replaced)?;
+        tokio::select! {
+            biased;
+            () = volume.failed() => Err(replaced.into()),
+            outcome = instance.changed.wait_for(outcome) => outcome,
         }
-        Err("it was replaced at once".into())
     }
 
     async fn vacate(&self) -> Result<Vacancy, String> {

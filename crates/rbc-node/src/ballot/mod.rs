@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use futures::future::{join, select};
 use rbc_recovery::{
-    Intent, Intents, Laggards, Member, Namesake, NodeEntry, Proposer, Record, RecordError, Report,
-    Rival, Stage, designate,
+    Intent, Intents, Lag, Laggards, Member, Namesake, NodeEntry, Proposer, Record, RecordError,
+    Report, Rival, Stage, designate,
 };
 use rbc_types::{Backoff, Ballot, Mutex, Signal};
+use tokio::sync::OwnedMutexGuard;
 
 use self::round::{BallotError, Round};
 use self::succession::Invitation;
@@ -29,6 +30,8 @@ pub(crate) struct Supervisor {
     intents: Mutex<Intents>,
     state: Mutex<State>,
     invited: Signal,
+    /// Held while the primary changes its configuration.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Default)]
@@ -54,8 +57,8 @@ impl Supervisor {
     ) -> Arc<Self> {
         let (cx, replica, scrubber) = (cx.clone(), replica.clone(), scrubber.clone());
         let intents = Mutex::new(Intents::new(cx.me.clone()));
-        let (state, invited) = Default::default();
-        Arc::new(Self { cx, replica, scrubber, intents, state, invited })
+        let (state, invited, turn) = Default::default();
+        Arc::new(Self { cx, replica, scrubber, intents, state, invited, turn })
     }
 
     pub(crate) fn intend(&self, intent: Intent, is_held: bool) {
@@ -83,6 +86,11 @@ impl Supervisor {
         self.state.lock().primary.clone().filter(|it| it.volume().failure().is_none())
     }
 
+    /// A primary begins no ballot until the guard is dropped.
+    pub(crate) async fn between_ballots(&self) -> OwnedMutexGuard<()> {
+        self.turn.clone().lock_owned().await
+    }
+
     pub(crate) async fn run(self: Arc<Self>) {
         let (cx, started) = (&self.cx, self.cx.now());
         let mut failures = Backoff::new(cx.timeouts.first_retry, cx.timeouts.call);
@@ -91,7 +99,7 @@ impl Supervisor {
             let invitation = self.state.lock().invitation.take();
             let outcome = match self.primary() {
                 Some(primary) => self.lead(&primary).await,
-                None if invitation.is_none() && self.has_intent() => {
+                None if invitation.is_none() && self.review_intents() => {
                     self.try_to_open(started).await
                 }
                 None => self.try_to_succeed(invitation).await,
@@ -119,8 +127,8 @@ impl Supervisor {
         }
     }
 
-    /// Whether the record or the operator may want this node to open the volume.
-    fn has_intent(&self) -> bool {
+    /// Notes whether it is proposing, and returns whether the record or the operator may want it to.
+    fn review_intents(&self) -> bool {
         let (seen, intents) = (self.cx.register.record(), self.intents.lock());
         self.state.lock().is_proposing = intents.may_propose(&seen, Namesake::Unknown);
         intents.may_propose(&seen, Namesake::Gone)
@@ -150,21 +158,35 @@ impl Supervisor {
             // Its ballot would hang, and keep the standby waiting.
             return Ok(());
         }
-        let laggards = self.laggards(&probed);
-        let reports: Vec<_> = probed.into_iter().map(|probed| probed.report).collect();
-        let Some(own) = reports.iter().find(|report| report.node == cx.me) else { return Ok(()) };
-        designate(&record, own, &reports, &laggards)?;
+        let (reports, laggards) = self.check_among(&record, probed)?;
         let is_replacing = self.intents.lock().is_taking_over();
         let is_awaited = |node: &NodeEntry| {
             !(is_replacing && node.name == record.primary_name())
                 && reports.iter().all(|report| report.node.name != node.name)
         };
-        if cx.now() < started + cx.timeouts.gather && record.nodes.iter().any(is_awaited) {
+        let may_wait = !cx.settings.keeps_device && cx.now() < started + cx.timeouts.gather;
+        if may_wait && record.nodes.iter().any(is_awaited) {
             return Ok(());
         }
         tracing::debug!(step = "probed");
-        self.state.lock().is_proposing = true;
         self.open(&record, &reports, laggards).await
+    }
+
+    /// Fails unless the nodes that were `probed` show that a ballot can finish.
+    fn check_among(
+        &self,
+        record: &Record,
+        probed: Vec<Probed>,
+    ) -> Result<(Vec<Report>, Laggards), BallotError> {
+        let stalled = probed
+            .iter()
+            .filter(|it| it.condition.disk_stall.is_some() && it.report.node != self.cx.me);
+        let mut laggards = self.state.lock().slow.clone();
+        laggards.extend(stalled.map(|it| (it.report.node.identity, Lag::Stalled)));
+        let reports = Vec::from_iter(probed.into_iter().map(|probed| probed.report));
+        let own = reports.iter().find(|report| report.node == self.cx.me);
+        designate(record, own.ok_or(BallotError::Stopping)?, &reports, &laggards)?;
+        Ok((reports, laggards))
     }
 
     /// Fails if the volume, which this node might take for closed, is served under its own name.
@@ -235,6 +257,7 @@ impl Supervisor {
         laggards: Laggards,
     ) -> Result<(), BallotError> {
         let (cx, replica) = (&self.cx, &self.replica);
+        self.state.lock().is_proposing = true;
         let mut round = Round::propose(cx, replica, seen, Proposer::opening).await?;
         let reports = round.fence(present, &laggards).await?;
         let (record, source) =
@@ -273,6 +296,7 @@ impl Supervisor {
     /// One tick as the primary.
     async fn lead(&self, primary: &Arc<Primary>) -> Result<(), BallotError> {
         let Some(change) = primary.tick().await else { return Ok(()) };
+        let _turn = self.turn.lock().await;
         let reconfigured = self.reconfigure(primary, &change).await;
         primary.conclude(&change);
         reconfigured

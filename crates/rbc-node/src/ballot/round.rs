@@ -31,6 +31,8 @@ pub(super) enum BallotError {
     Namesake,
     #[error("this node does not replace the primary: {0}")]
     Held(String),
+    #[error("this node is stopping")]
+    Stopping,
 }
 
 pub(super) struct Round<'a> {

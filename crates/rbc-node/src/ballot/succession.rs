@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join;
-use rbc_recovery::{Lag, Laggards, Record, Sighted, Suspicion, designate};
+use rbc_recovery::{Record, Sighted, Suspicion};
 use rbc_types::Ballot;
 use tokio::sync::oneshot;
 
@@ -143,21 +143,7 @@ impl Supervisor {
 
     /// Opens the volume, if the nodes that were `probed` show that the ballot can finish.
     async fn open_among(&self, record: &Record, probed: Vec<Probed>) -> Result<(), BallotError> {
-        let laggards = self.laggards(&probed);
-        let reports = Vec::from_iter(probed.into_iter().map(|probed| probed.report));
-        let own = reports.iter().find(|report| report.node == self.cx.me);
-        let own = own.ok_or_else(|| BallotError::Held("it is stopping".into()))?;
-        designate(record, own, &reports, &laggards)?;
-        self.state.lock().is_proposing = true;
+        let (reports, laggards) = self.check_among(record, probed)?;
         self.open(record, &reports, laggards).await
-    }
-
-    pub(super) fn laggards(&self, probed: &[Probed]) -> Laggards {
-        let stalled = probed
-            .iter()
-            .filter(|it| it.condition.disk_stall.is_some() && it.report.node != self.cx.me);
-        let mut laggards = self.state.lock().slow.clone();
-        laggards.extend(stalled.map(|it| (it.report.node.identity, Lag::Stalled)));
-        laggards
     }
 }

@@ -47,8 +47,8 @@ pub struct Volume {
     state: Mutex<State>,
     /// Slows writers so that a catch-up or a snapshot can overtake them.
     pace: Throttle,
-    /// Held by a snapshot or a fill.
-    pub(super) job: Arc<tokio::sync::Mutex<()>>,
+    /// Held by a snapshot, a fill or a restart.
+    pub(crate) job: Arc<tokio::sync::Mutex<()>>,
     /// An acknowledgement, an anchor or an activation came.
     progress: Signal,
     /// There is a batch to send, or credit to send it with.
@@ -66,6 +66,8 @@ struct State {
     /// Frames then say that this primary is not to be replaced.
     is_stopping: bool,
     winding_down: bool,
+    /// A restart keeps the device, so the end of this volume is no news.
+    is_bequeathed: bool,
     failure: Option<String>,
     written_bytes: u64,
     /// The size that the record had in this ballot.
@@ -120,6 +122,7 @@ impl Volume {
                 lease: Lease::default(),
                 is_stopping: false,
                 winding_down: false,
+                is_bequeathed: false,
                 failure: None,
                 written_bytes: 0,
                 recorded_blocks: record.size(),
@@ -176,6 +179,11 @@ impl Volume {
     /// Whether it is certain to have those writes, which an earlier device may have taken.
     pub fn has_kept(&self, written: Written) -> bool {
         self.origin.has_kept(written)
+    }
+
+    /// Whether a device whose `last` write was flushed may go on with this volume (R7).
+    pub fn continues(&self, last: Written) -> bool {
+        self.origin.continues(last)
     }
 
     /// Once the device has failed, a position that none of its flushes is beyond.
@@ -243,7 +251,9 @@ impl Volume {
             is_first
         });
         if is_first {
-            tracing::warn!(event = "device_closed", "the device is closed: {reason}");
+            if !self.state.lock().is_bequeathed {
+                tracing::warn!(event = "device_closed", "the device is closed: {reason}");
+            }
             tracing::trace!(mark = reason);
             let Self { progress, outgoing, anchor_wanted, opened_batch, cx, .. } = self;
             for signal in [progress, outgoing, anchor_wanted, opened_batch, &cx.changed] {

@@ -5,7 +5,7 @@ use rbc_recovery::{Blocked, Laggards, Record, Report, designate};
 use crate::{Condition, FIRST_VERSION, NodeStatus, PeerError, Probed};
 
 /// Whether its disk is kept because it has writes that `record` does not know of.
-pub(super) fn is_astray(record: &Record, report: &Report) -> bool {
+pub(crate) fn is_astray(record: &Record, report: &Report) -> bool {
     report.is_ahead_of(record) && report.live.is_none()
 }
 
@@ -30,15 +30,9 @@ pub(crate) fn describe(
 ) -> NodeStatus {
     let (member, problem) = match probed {
         Err(error) => (false, Some(error.to_string())),
-        Ok(node) if !node.report.fits(record) => {
-            (false, Some("its disk has failed or is too small".into()))
-        }
-        Ok(node @ Probed { condition: Condition { disk_stall: Some(stall), .. }, .. }) => {
-            (node.report.is_live_member(record.active.as_ref()), Some(stall.clone()))
-        }
-        Ok(node) if is_astray(record, &node.report) => (false, Some(PeerError::Astray.to_string())),
-        Ok(node) if !node.report.is_live_member(record.active.as_ref()) => {
-            (false, Some("it is not a member yet".into()))
+        Ok(node) if node.why_absent(record).is_some() => {
+            let is_member = node.report.is_live_member(record.active.as_ref());
+            (is_member && node.report.fits(record), node.why_absent(record))
         }
         Ok(node) if node.condition.read_error.is_some() => {
             (true, node.condition.read_error.clone())

@@ -77,6 +77,7 @@ impl Cast {
             disk: name.into(),
             sector_size: Default::default(),
             predecessor: None,
+            keeps_device: false,
             policy: None,
             timeout: TIMEOUT,
             block_on_backup_loss: false,

@@ -114,6 +114,10 @@ impl Volume {
         });
     }
 
+    pub(crate) fn note_bequeathed(&self) {
+        self.state.lock().is_bequeathed = true;
+    }
+
     /// Takes no more writes, and gives the backups a while to receive the last of them.
     pub(crate) async fn wind_down(&self) {
         self.state.lock().is_stopping = true;

@@ -1,0 +1,95 @@
+//! A restart, in which the next process of this node keeps the device (R7).
+//!
+//! The caller pauses the device's requests and flushes, so by One history every later primary has
+//! all that was written. The next process goes on only if it is the very next one.
+
+use std::sync::Arc;
+
+use rbc_recovery::Written;
+use rbc_types::BlockDevice;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::ballot::Supervisor;
+use crate::context::Context;
+use crate::replica::Replica;
+use crate::{Status, Volume, ledger};
+
+/// While it lasts, the primary begins no ballot, snapshot or fill.
+pub struct Restart {
+    cx: Arc<Context>,
+    serving: Option<(Arc<Volume>, [OwnedMutexGuard<()>; 2])>,
+}
+
+impl Restart {
+    /// Fails if the next process might not open the volume at once.
+    pub(crate) async fn begin(
+        cx: &Arc<Context>,
+        replica: &Replica,
+        supervisor: &Supervisor,
+        status: Status,
+    ) -> Result<Self, String> {
+        let health = cx.store.health();
+        if let Some(trouble) = ledger::check(cx, cx.timeouts.patience).await {
+            return Err(format!("{trouble}; the next process would need the ledger"));
+        } else if status.stop_needs_consent {
+            return Err(status.stop_reason.unwrap_or_default());
+        } else if health.request_age > cx.timeouts.stall {
+            return Err("its disk does not answer; see `rbc status`".into());
+        }
+        let mut restart = Self { cx: cx.clone(), serving: None };
+        let Some(volume) = replica.volume() else { return Ok(restart) };
+        if !replica.observe().has_node(&cx.me.name) {
+            return Err("it has been removed from the volume, and could not open that again".into());
+        } else if replica.report().is_flawed {
+            return Err(
+                "its copy is damaged, and could not open the volume; see `rbc status`".into()
+            );
+        }
+        let busy = "a snapshot, a restore or an import is under way; try again when it has ended";
+        let job = volume.job.clone().try_lock_owned().map_err(|_| busy)?;
+        // The members merge before the pause, which the stop would otherwise wait for.
+        volume.checkpoint();
+        cx.limit(cx.timeouts.call, cx.store.checkpoints_done()).await;
+        let turn = cx.limit(cx.timeouts.call, supervisor.between_ballots()).await;
+        let turn = turn.ok_or("its configuration is changing; see `rbc status`, and try again")?;
+        restart.serving = Some((volume, [job, turn]));
+        Ok(restart)
+    }
+
+    /// Makes every completed write durable, and returns what stands for them. `None` from a backup.
+    pub async fn flush(&self) -> Result<Option<Written>, String> {
+        let Some((volume, _)) = &self.serving else { return Ok(None) };
+        let written = Written { is_flushed: true, ..volume.written() };
+        let flushed = self.cx.limit(self.cx.timeouts.patience, volume.flush()).await;
+        flushed.and_then(Result::ok).ok_or("the last flush has not completed; see `rbc status`")?;
+        Ok(Some(written))
+    }
+
+    /// Says that the stop which follows does not close the device.
+    pub fn keep_device(&self) {
+        self.serving.iter().for_each(|(volume, _)| volume.note_bequeathed());
+    }
+}
+
+/// Waits for the volume that goes on from `written`, or until there can be none.
+pub(crate) async fn sequel(
+    cx: &Context,
+    replica: &Replica,
+    written: Written,
+) -> Result<Arc<Volume>, String> {
+    let outcome = || {
+        let (volume, record) = (replica.volume(), cx.register.record());
+        let is_own = record.active.as_ref().is_some_and(|active| active.primary == cx.me);
+        let may_come = volume.is_none() && (is_own || record.anchor().ballot == written.ballot);
+        volume.filter(|volume| volume.continues(written)).map(Ok).or_else(|| {
+            let why = "another primary or a rollback has come between the two processes";
+            (!may_come).then(|| Err(why.to_owned()))
+        })
+    };
+    loop {
+        // A rival's activation raises no promise, and so wakes nobody.
+        if let Some(outcome) = cx.limit(cx.timeouts.tick, cx.changed.wait_for(outcome)).await {
+            return outcome;
+        }
+    }
+}
