@@ -31,7 +31,6 @@ mod tests;
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::Write;
-use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -75,7 +74,7 @@ fn run(Cli { common, command, restart_step }: Cli) -> anyhow::Result<()> {
             logging::start(&log);
             let (disk, via) = (disk.as_deref(), via.unwrap_or_default());
             let next = serve(target(node)?, disk, via, overwrite, commands, locked, restart_step)?;
-            let Some(mut next) = next else { return Ok(()) };
+            let Some(next) = next else { return Ok(()) };
             backlog::flush();
             Err(next.exec()).context("cannot run the installed program, so the device has failed; install it again, and start the node")
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 use rbc_config::Target;
-use rbc_daemon::request::{Grown, Restart, Scrub, Scrubbed};
+use rbc_daemon::request::{Grown, Scrub, Scrubbed};
 
 use crate::output::show_size;
 use crate::progress::Progress;
@@ -17,7 +17,7 @@ pub(crate) fn detach(target: &Target, force: bool) -> anyhow::Result<()> {
 }
 
 pub(crate) fn restart(target: &Target) -> anyhow::Result<()> {
-    target.ask(Restart, None)?;
+    rbc_config::restart(target)?;
     let status = target.status()?;
     let kept = status.device.map(|it| format!(", and serves {}", it.display())).unwrap_or_default();
     say!("Node {} has restarted with rbc {}{kept}.", target.node, status.version);

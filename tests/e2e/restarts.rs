@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::TcpListener;
-use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::os::unix::fs::{FileExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,7 +28,11 @@ pub(crate) fn add(suite: &mut Suite) {
     );
     crate::timed_tests!(suite, &[Need::Program("fio")]; nbd_clients_go_on_with_full_queues);
     crate::tests!(suite, &[Need::Root, Need::Program("openssl")]; the_key_goes_only_to_the_same_attested_configuration);
-    crate::tests!(suite, &[Need::DebugBuild]; a_device_fails_if_another_primary_has_come_between);
+    crate::tests!(suite, &[Need::DebugBuild];
+        a_device_fails_if_another_primary_has_come_between,
+        a_signal_between_the_programs_stops_the_next_in_order,
+        a_process_that_cannot_start_ends_the_device_and_demotes,
+    );
     crate::timed_tests!(suite, &[Need::Loop, Need::DebugBuild]; a_busy_file_system_goes_on_over_loop);
     // The systemd test has a restart under ublk too.
     crate::tests!(suite, &[Need::LongRun, Need::Ublk, Need::DebugBuild]; a_busy_file_system_goes_on_over_ublk);
@@ -59,34 +63,41 @@ fn the_installed_program_and_the_present_configuration_take_over() {
     let (link, newer) = (cluster.path("rbc"), cluster.path("newer"));
     symlink(program(), &link).unwrap();
     cluster.program = link.clone();
+    let [notes, runs] = ["notes", "runs"].map(|name| cluster.path(name));
     for (name, sign) in [("RBC_ON_PROMOTE", '+'), ("RBC_ON_DEMOTE", '-')] {
-        cluster.environment.insert(("a", name), format!("echo {sign} >>notes").into());
+        cluster.environment.insert(("a", name), format!("echo {sign} >>{notes:?}").into());
     }
-    ["b", "a"].iter().for_each(|node| cluster.serve(node));
+    cluster.serve("b");
+    cluster.attach("a", &[]).ok();
     cluster.protected("a");
     let (mut client, data) = (cluster.client("a"), vec![7; 1 << 20]);
     client.write(0, &data, false).unwrap();
 
-    fs::copy(program(), &newer).unwrap();
+    // It runs once to check, and once to take over.
+    let script = format!("#!/bin/sh\necho $2 >>{runs:?}\nexec '{}' \"$@\"\n", program().display());
+    fs::write(cluster.path("script"), script).unwrap();
+    succeed(Command::new("install").arg(cluster.path("script")).arg(&newer));
+    cluster.program = program();
     fs::remove_file(&link).and_then(|()| symlink(&newer, &link)).unwrap();
     cluster.configure("failover = 'auto'");
     // The next process has no need of the key's file.
     fs::remove_file(cluster.key_file()).unwrap();
-    cluster.wait("a", "it sees the change", |it| it["restart_for"] != json!([]));
+    cluster.wait("a", "it sees the change", |it| {
+        it["restart_for"] == json!(["program", "configuration"])
+    });
     assert!(!restart(&cluster, "b").ok().contains("serves"));
     cluster.protected("a");
     assert!(restart(&cluster, "a").ok().contains("and serves"));
-    let running = fs::metadata(format!("/proc/{}/exe", cluster.pid("a")));
-    // Only root may look into the process.
-    assert!(running.is_err() || running.unwrap().ino() == fs::metadata(&newer).unwrap().ino());
+    assert_eq!(fs::read_to_string(runs).unwrap(), "check\nsucceed\n".repeat(2));
     assert_eq!(cluster.protected("a")["restart_for"], json!([]));
     cluster.wait("a", "both have the new setting", |it| it["nodes"][1]["standby"] == true);
     assert!(!cluster.log("a").contains("device_closed"));
     assert!(client.read(0, data.len() as _).unwrap() == data);
     client.flush().unwrap();
 
-    cluster.stop("a");
-    assert_eq!(fs::read_to_string(cluster.path("notes")).unwrap(), "+\n-\n");
+    drop(client);
+    cluster.detach("a");
+    assert_eq!(fs::read_to_string(notes).unwrap(), "+\n-\n");
 }
 
 fn a_refusal_changes_nothing() {
@@ -96,6 +107,9 @@ fn a_refusal_changes_nothing() {
     cluster.program = link.clone();
     ["b", "a"].iter().for_each(|node| cluster.serve(node));
     cluster.program = program();
+    cluster.protected("a");
+    sh(&format!("cp -r {0}/ledger {0}/old-ledger", cluster.path("").display()));
+    restart(&cluster, "a").ok();
     let ballot = cluster.protected("a")["ballot"].clone();
     let (mut client, mut model) = (cluster.client("a"), Model::new());
     let mut refuses = |words: &str| {
@@ -113,13 +127,19 @@ fn a_refusal_changes_nothing() {
         (format!("{sound}\ncache = 'plenty'"), "cache"),
         (format!("{sound}\nlink = 'other'"), "`link` has changed"),
         (format!("{sound}\nmetrics = '{}'", taken.local_addr().unwrap()), "cannot listen"),
-        (sound.replace("file:/", "file:/nowhere/"), "ledger"),
+        (sound.replace("file:/", "file:/nowhere/"), "no record"),
+        (sound.replace("/ledger", "/old-ledger"), "is older than"),
+        (format!("{sound}\nmetrics = '{}'", cluster.addresses["a"]), "cannot listen"),
     ] {
         fs::write(cluster.config(), text).unwrap();
         refuses(words);
     }
     fs::write(cluster.config(), &sound).unwrap();
 
+    let (disk, away) = (cluster.disk("a"), cluster.path("away"));
+    fs::rename(&disk, &away).unwrap();
+    refuses("the disk has changed");
+    fs::rename(away, disk).unwrap();
     // A client that never says what it wants cannot be handed on.
     let silent = UnixStream::connect(cluster.socket("a")).unwrap();
     refuses("requests do not end");
@@ -195,10 +215,45 @@ fn a_device_fails_if_another_primary_has_come_between() {
     let (mut client, data) = (cluster.client("a"), vec![7; 1 << 20]);
     client.write(0, &data, false).unwrap();
     let said = restart_around(&mut cluster, come_between);
-    assert!(said.contains("its device has failed"), "{said}");
+    assert!(said.contains("the device has failed"), "{said}");
     assert!(client.read(0, 4096).is_err());
     assert!(cluster.client("b").read(0, data.len() as _).unwrap() == data);
     assert_eq!(cluster.protected("a")["role"], "backup");
+}
+
+fn a_signal_between_the_programs_stops_the_next_in_order() {
+    let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
+    cluster.serve_until("a", Some("wiped"));
+    cluster.device("a");
+    let mut command = cluster.command("a").arg("restart").stderr(Stdio::null()).spawn().unwrap();
+    eventually("it has stopped", || (cluster.process_field("a", "State") == "T").then_some(()));
+    cluster.signal("a", Signal::HUP);
+    cluster.signal("a", Signal::TERM);
+    // The next program stops itself at the same step, as it ends.
+    for served in [1, 2] {
+        eventually("it has stopped", || {
+            let is_there = cluster.times_logged("a", "event=\"serving\"") == served;
+            (is_there && cluster.process_field("a", "State") == "T").then_some(())
+        });
+        cluster.signal("a", Signal::CONT);
+    }
+    cluster.reap("a");
+    command.wait().unwrap();
+    assert_eq!(cluster.times_logged("a", "stopped in order"), 1);
+}
+
+fn a_process_that_cannot_start_ends_the_device_and_demotes() {
+    let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
+    cluster.environment.insert(("a", "RBC_ON_DEMOTE"), "echo - >>notes".into());
+    cluster.serve_until("a", Some("bequeathed"));
+    let mut client = cluster.client("a");
+    let said = restart_around(&mut cluster, |cluster| {
+        File::options().write(true).open(cluster.disk("a")).unwrap().set_len(1 << 20).unwrap();
+        cluster.signal("a", Signal::CONT);
+    });
+    assert!(said.contains("because the node cannot start"), "{said}");
+    assert!(client.flush().is_err() && cluster.exit_code("a") != Some(0));
+    assert_eq!(fs::read_to_string(cluster.path("notes")).unwrap(), "-\n");
 }
 
 fn a_busy_file_system_goes_on_over_loop(is_timed: bool) {

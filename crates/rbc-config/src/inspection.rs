@@ -38,7 +38,7 @@ struct Watched {
 
 impl Inspector {
     pub(crate) fn new(config: &Config, disk: &Path) -> Arc<Self> {
-        let program = std::env::current_exe().ok();
+        let program = rbc_daemon::installed_program().ok();
         Arc::new(Self {
             exposures: exposure::of_files(config),
             ledger: Mutex::default(),

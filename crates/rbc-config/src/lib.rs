@@ -63,7 +63,7 @@ pub use operations::policies::{Revision, Unrevised};
 pub use operations::provision::{Delivery, provision};
 pub use operations::reconfigure::{Reconfiguration, reconfigure};
 pub use operations::relocate::{Destination, move_ledger};
-pub use operations::running::{detach, grow, recover, switch_over};
+pub use operations::running::{detach, grow, recover, restart, switch_over};
 pub use operations::serve::serve;
 pub use operations::setup::{Setup, Units, set_up};
 pub use places::{SYSTEM_DIR, installed_configurations};

@@ -138,9 +138,12 @@ impl Cipher {
 
 impl Lane {
     fn key(&mut self, keys: &Keys, leaf: &Leaf) -> &LessSafeKey {
-        self.keys.get_or_insert(bytemuck::cast::<_, [u32; 3]>(leaf.salt).into(), || {
-            keys.block_key(&leaf.salt)
-        })
+        let salt = bytemuck::cast::<_, [u32; 3]>(leaf.salt).into();
+        // Mostly it is the last one again, which takes no search.
+        if self.keys.peek_mru().is_none_or(|(last, _)| *last != salt) {
+            self.keys.get_or_insert(salt, || keys.block_key(&leaf.salt));
+        }
+        self.keys.peek_mru().expect("it has just been used").1
     }
 }
 

@@ -7,6 +7,7 @@ use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -47,11 +48,11 @@ pub(crate) struct Terms {
     pub(crate) fixed: Fixed,
     /// Where the last process listens.
     pub(crate) addresses: Vec<String>,
+    /// The highest that it has seen in the ledger.
+    pub(crate) ballot: Ballot,
     pub(crate) via: String,
     pub(crate) hook_errors: [Option<String>; 2],
     pub(crate) device: Option<KeptDevice>,
-    /// A signal has come meanwhile.
-    pub(crate) then_stop: bool,
 }
 
 /// What a restart cannot change, each with its name.
@@ -86,14 +87,19 @@ pub(crate) struct Program {
 }
 
 impl Fixed {
+    /// It looks at the disk, so a node calls it as it starts.
     pub(crate) fn of(options: &Options) -> Self {
         let Options { volume, link, pin, attester, settings, disk, .. } = options;
         let policy = attester.as_ref().map(|it| rbc_types::Digest(it.configuration).to_string());
+        let file = disk.metadata().ok().map(|it| match it.is_file() {
+            true => [it.dev(), it.ino()],
+            false => [it.rdev(), 0],
+        });
         let parts = [
             ("the volume", format!("{volume} {}", pin.volume)),
             ("the attested part of the configuration", policy.unwrap_or_default()),
             ("the node's name", settings.name.clone()),
-            ("the disk", disk.display().to_string()),
+            ("the disk", format!("{} {file:?}", disk.display())),
             ("`link`", link.clone()),
         ];
         Self(parts.map(|(name, value)| (name.to_owned(), value)).into())
@@ -108,13 +114,25 @@ impl Fixed {
     }
 }
 
+/// The path by which this program was started. Unlike `current_exe` it keeps links, which an upgrade
+/// may point elsewhere. Call it early, before that can have happened.
+pub fn installed_program() -> io::Result<PathBuf> {
+    let (running, name) =
+        (std::env::current_exe()?, std::env::args_os().next().unwrap_or_default());
+    let search = std::env::var_os("PATH").unwrap_or_default();
+    let folders = match name.as_encoded_bytes().contains(&b'/') {
+        true => vec![PathBuf::new()],
+        false => std::env::split_paths(&search).collect(),
+    };
+    let mut paths =
+        folders.iter().filter_map(|folder| std::path::absolute(folder.join(&name)).ok());
+    let named = paths.find(|path| path.canonicalize().is_ok_and(|file| file == running));
+    Ok(named.unwrap_or(running))
+}
+
 impl Program {
-    /// Call it early: an upgrade takes the running file's name away.
     pub(crate) fn installed() -> io::Result<Self> {
-        let mut arguments = std::env::args_os().peekable();
-        // It may be a link, which an upgrade points elsewhere.
-        let named = arguments.next().map(PathBuf::from).filter(|it| it.is_absolute());
-        let path = named.map_or_else(std::env::current_exe, Ok)?;
+        let (path, mut arguments) = (installed_program()?, std::env::args_os().skip(1).peekable());
         if arguments.next_if_eq(STEP_OPTION).is_some() {
             arguments.next();
         }

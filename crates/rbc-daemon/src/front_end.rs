@@ -56,6 +56,13 @@ pub(crate) enum FrontEnd {
 /// A device that the last process has left, with its descriptors.
 pub(crate) type Kept = (KeptDevice, Vec<OwnedFd>);
 
+/// Lets go of a kept device, which [`Site::remove_leftovers`] must then remove.
+pub(crate) fn give_up((device, mut descriptors): Kept) {
+    if let KeptFrontEnd::Ublk { keeper, .. } = device.front_end {
+        drop(Pid::from_raw(keeper).zip(descriptors.pop()).map(|(pid, pipe)| Keeper { pid, pipe }));
+    }
+}
+
 /// The work of `rbc keep-device`.
 pub fn keep_device(id: u32) -> io::Result<()> {
     rbc_ublk::keep(id)

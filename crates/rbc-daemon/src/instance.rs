@@ -18,6 +18,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::restart::Heritage;
+use crate::bequest::Fixed;
 use crate::error::StartError;
 use crate::front_end::{FrontEnd, Site};
 use crate::hooks::Hooks;
@@ -49,6 +50,7 @@ const FILLING: &str = "the volume is closed until it has been filled; run the `r
 
 pub(crate) struct Instance {
     options: Options,
+    fixed: Fixed,
     custody: Arc<Custody>,
     site: Arc<Site>,
     /// Requests are measured only if someone can ask.
@@ -83,6 +85,10 @@ struct InstanceState {
     /// The state that was last seen, and since when.
     since: Option<(State, u64)>,
     has_attested: bool,
+    /// A restart has left it a device, which neither works yet nor has been cleared away.
+    is_succeeding: bool,
+    /// Why that device is not to be waited for.
+    abandoned: Option<String>,
     stopping: bool,
     stopped: Option<Result<(), String>>,
 }
@@ -99,6 +105,7 @@ impl Instance {
         let (via, inspection) = (options.via.clone(), (options.inspect)());
         let instance = Arc::new(Self {
             hooks: Hooks::new(options.commands.clone(), &options.volume, &options.settings.name),
+            fixed: Fixed::of(&options),
             options,
             custody,
             site: Arc::new(site),
@@ -204,8 +211,13 @@ impl Instance {
 
     pub(crate) async fn stop(self: &Arc<Self>) -> Result<(), StartError> {
         self.state.lock().stopping = true;
-        self.changed.notify();
-        let Some(node) = self.started_node() else { return Ok(()) };
+        let was_succeeding = self.state.lock().is_succeeding;
+        self.abandon_device("the node is stopping".into()).await;
+        let kept = match was_succeeding && self.state.lock().device.is_none() {
+            true => Err("the stop came in the middle of a restart".to_owned()),
+            false => Ok(()),
+        };
+        let Some(node) = self.started_node() else { return kept.map_err(StartError::WriteBack) };
         tracing::info!("stopping");
         let (began, volume) = (Instant::now(), node.volume());
         self.hooks.end_promotions();
@@ -241,7 +253,7 @@ impl Instance {
                 )));
             }
         }
-        written_back.map_err(StartError::WriteBack)
+        kept.and(written_back).map_err(StartError::WriteBack)
     }
 
     async fn write_back(&self, volume: &Volume, deadline: Instant) -> Result<(), String> {
@@ -380,6 +392,7 @@ impl Instance {
     }
 
     pub(crate) async fn detach(&self) -> Result<(), String> {
+        self.succeeded().await;
         self.check_unused().await?;
         self.state.lock().stopping = true;
         self.changed.notify();
@@ -388,7 +401,11 @@ impl Instance {
 
     /// Ends once a `detach` wants the node stopped.
     pub(crate) async fn detached(&self) {
-        self.changed.wait_until(|| self.state.lock().stopping).await;
+        self.changed.wait_until(|| self.is_stopping()).await;
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.state.lock().stopping
     }
 
     /// Gives each `detach` its answer.

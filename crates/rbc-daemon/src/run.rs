@@ -4,16 +4,16 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
-use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use crate::bequest::{Bequest, Program, RestartStep};
 use crate::disk::never_block_this_thread;
@@ -23,13 +23,16 @@ use crate::instance::restart::Heritage;
 use crate::instance::tenancy::Tenancy;
 use crate::options::Options;
 use crate::socket::{bind, listen};
+use crate::successor::{Successor, watch_signals};
 use crate::timed::Timings;
 use crate::wipe::Custody;
 use crate::{control, http, systemd};
 
+const HEIRS_GRACE: Duration = Duration::from_secs(5);
+
 /// Runs a node until SIGTERM, SIGINT, `rbc detach`, `rbc restart` or its dismissal, and then wipes
-/// its key. After a restart it returns the command that this process must become.
-pub fn run(options: Options, bequest: Option<Bequest>) -> Result<Option<Command>, StartError> {
+/// its key. After a restart it returns what this process must become.
+pub fn run(options: Options, bequest: Option<Bequest>) -> Result<Option<Successor>, StartError> {
     raise_descriptor_limit();
     let main = Builder::new_current_thread().thread_name("rbc-blocking").enable_all().build()?;
     // It answers peers and operators, who need that most when the disk hangs.
@@ -78,8 +81,9 @@ async fn live(
     mut options: Options,
     bequest: Option<Bequest>,
     custody: Arc<Custody>,
-) -> Result<Option<Command>, StartError> {
-    let (mut signalled, program) = (pin!(stop_signal()?), Program::installed()?);
+) -> Result<Option<Successor>, StartError> {
+    let (signalled, is_to_stop, program) =
+        (stop_signal()?, watch_signals()?, Program::installed()?);
     let unusable = |error| StartError::RunDir(options.run_dir.path().to_owned(), error);
     let run_dir = options.run_dir.create().map_err(unusable)?;
     let socket = run_dir.control_socket();
@@ -112,12 +116,20 @@ async fn live(
         instance.stop()
     };
     let mut life = pin!(instance.start(Box::new(Tenancy(Arc::downgrade(&instance))), heritage));
+    // A device that is kept gets a moment to come back, so that the stop can write back its cache.
+    let mut signalled = pin!(async {
+        signalled.await;
+        timeout(HEIRS_GRACE, instance.succeeded()).await.ok();
+    });
     let outcome = loop {
         let mut caller = tokio::select! {
             biased;
             dismissal = &mut life => break match dismissal {
                 Ok(reason) => stop().await.and(Err(StartError::Dismissed(reason))),
-                Err(error) => Err(error),
+                Err(error) => {
+                    instance.abandon_device(format!("the node cannot start: {error}")).await;
+                    Err(error)
+                }
             },
             () = &mut signalled => break stop().await,
             () = instance.detached() => break stop().await,
@@ -129,14 +141,15 @@ async fn live(
             Err(error) => Err(error.to_string()),
         };
         match bequeathed {
-            Ok(mut bequest) => {
+            Ok(bequest) => {
                 // Further commands wait for the next process.
                 controlled.abort();
                 if let Ok(mut second) = restarts.try_recv() {
                     control::send(&mut second, Err(control::RESTARTING.into())).await.ok();
                 }
-                bequest.terms.then_stop = signalled.now_or_never().is_some();
-                return Ok(Some(bequest.leave_to(&program, RestartStep::Succeed)?));
+                is_to_stop.fetch_or(instance.is_stopping(), Ordering::SeqCst);
+                let command = bequest.leave_to(&program, RestartStep::Succeed)?;
+                return Ok(Some(Successor { command, is_to_stop }));
             }
             Err(why) => {
                 let refusal = format!("the node was not restarted, and runs on as before: {why}");

@@ -150,11 +150,20 @@ pub async fn check_restart(options: Options, bequest: Bequest) -> Result<(), Sta
     bequest.terms.fixed.check(&options).map_err(StartError::Restart)?;
     let keys = options.key.as_ref().expect("a bequest has the key").keys.clone();
     let slot = slot(&options, &keys, &(SystemRuntime::current() as _))?;
-    let record = Register::open(slot).await?.record();
-    let address = own_address(&options, &record, Ballot::default())?;
-    let wanted = options.metrics.iter().chain([&address]);
-    for address in wanted.filter(|it| !bequest.terms.addresses.contains(it)) {
-        bind(address).await?;
+    let (register, last) = (Register::open(slot).await?, &bequest.terms);
+    if register.record().highest_ballot() < last.ballot {
+        let old = "the ledger's record is older than the running node's; check `ledger` in the configuration";
+        return Err(StartError::Restart(old.into()));
+    }
+    register.try_append(Duration::ZERO).await?;
+    let address = own_address(&options, &register.record(), Ballot::default())?;
+    // Each address of the last process will be free, once.
+    let (mut freed, mut listeners) = (last.addresses.clone(), Vec::new());
+    for address in options.metrics.iter().chain([&address]) {
+        match freed.iter().position(|it| it == address) {
+            Some(nth) => drop(freed.remove(nth)),
+            None => listeners.push(bind(address).await?),
+        }
     }
     if options.engine == Engine::IoUring {
         check_io_uring().map_err(|error| StartError::Disk(options.disk, error.to_string()))?;

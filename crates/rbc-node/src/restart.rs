@@ -4,6 +4,7 @@
 //! all that was written. The next process goes on only if it is the very next one.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rbc_recovery::Written;
 use rbc_types::BlockDevice;
@@ -14,10 +15,12 @@ use crate::context::Context;
 use crate::replica::Replica;
 use crate::{Status, Volume, ledger};
 
-/// While it lasts, the primary begins no ballot, snapshot or fill.
+/// While it lasts, the primary begins no snapshot or fill, and from its flush on no ballot.
 pub struct Restart {
     cx: Arc<Context>,
-    serving: Option<(Arc<Volume>, [OwnedMutexGuard<()>; 2])>,
+    supervisor: Arc<Supervisor>,
+    volume: Option<Arc<Volume>>,
+    turns: Vec<OwnedMutexGuard<()>>,
 }
 
 impl Restart {
@@ -25,7 +28,7 @@ impl Restart {
     pub(crate) async fn begin(
         cx: &Arc<Context>,
         replica: &Replica,
-        supervisor: &Supervisor,
+        supervisor: &Arc<Supervisor>,
         status: Status,
     ) -> Result<Self, String> {
         let health = cx.store.health();
@@ -36,8 +39,9 @@ impl Restart {
         } else if health.request_age > cx.timeouts.stall {
             return Err("its disk does not answer; see `rbc status`".into());
         }
-        let mut restart = Self { cx: cx.clone(), serving: None };
-        let Some(volume) = replica.volume() else { return Ok(restart) };
+        let (volume, supervisor) = (replica.volume(), supervisor.clone());
+        let mut restart = Self { cx: cx.clone(), supervisor, volume, turns: Vec::new() };
+        let Some(volume) = &restart.volume else { return Ok(restart) };
         if !replica.observe().has_node(&cx.me.name) {
             return Err("it has been removed from the volume, and could not open that again".into());
         } else if replica.report().is_flawed {
@@ -46,29 +50,34 @@ impl Restart {
             );
         }
         let busy = "a snapshot, a restore or an import is under way; try again when it has ended";
-        let job = volume.job.clone().try_lock_owned().map_err(|_| busy)?;
-        // The members merge before the pause, which the stop would otherwise wait for.
+        restart.turns.push(volume.job.clone().try_lock_owned().map_err(|_| busy)?);
+        // Before the pause, a silent backup is dropped and the members merge.
+        flush_within(cx, cx.timeouts.fetch, volume).await?;
         volume.checkpoint();
         cx.limit(cx.timeouts.call, cx.store.checkpoints_done()).await;
-        let turn = cx.limit(cx.timeouts.call, supervisor.between_ballots()).await;
-        let turn = turn.ok_or("its configuration is changing; see `rbc status`, and try again")?;
-        restart.serving = Some((volume, [job, turn]));
         Ok(restart)
     }
 
     /// Makes every completed write durable, and returns what stands for them. `None` from a backup.
-    pub async fn flush(&self) -> Result<Option<Written>, String> {
-        let Some((volume, _)) = &self.serving else { return Ok(None) };
+    pub async fn flush(&mut self) -> Result<Option<Written>, String> {
+        let (cx, Some(volume)) = (&self.cx, &self.volume) else { return Ok(None) };
+        let turn = cx.limit(cx.timeouts.last_flush, self.supervisor.between_ballots()).await;
+        self.turns
+            .push(turn.ok_or("its configuration is changing; see `rbc status`, and try again")?);
         let written = Written { is_flushed: true, ..volume.written() };
-        let flushed = self.cx.limit(self.cx.timeouts.patience, volume.flush()).await;
-        flushed.and_then(Result::ok).ok_or("the last flush has not completed; see `rbc status`")?;
-        Ok(Some(written))
+        flush_within(cx, cx.timeouts.last_flush, volume).await.map(|()| Some(written))
     }
 
-    /// Says that the stop which follows does not close the device.
+    /// Says that the stop which follows is only a pause: the device stays, and a standby is to
+    /// take over if no process comes.
     pub fn keep_device(&self) {
-        self.serving.iter().for_each(|(volume, _)| volume.note_bequeathed());
+        self.volume.iter().for_each(|volume| volume.note_bequeathed());
     }
+}
+
+async fn flush_within(cx: &Context, limit: Duration, volume: &Volume) -> Result<(), String> {
+    let flushed = cx.limit(limit, volume.flush()).await.and_then(Result::ok);
+    flushed.ok_or_else(|| "a flush has not completed; see `rbc status`".into())
 }
 
 /// Waits for the volume that goes on from `written`, or until there can be none.
@@ -80,7 +89,8 @@ pub(crate) async fn sequel(
     let outcome = || {
         let (volume, record) = (replica.volume(), cx.register.record());
         let is_own = record.active.as_ref().is_some_and(|active| active.primary == cx.me);
-        let may_come = volume.is_none() && (is_own || record.anchor().ballot == written.ballot);
+        let is_next = record.anchor().ballot == written.ballot || !cx.register.has_record();
+        let may_come = volume.is_none() && (is_own || is_next);
         volume.filter(|volume| volume.continues(written)).map(Ok).or_else(|| {
             let why = "another primary or a rollback has come between the two processes";
             (!may_come).then(|| Err(why.to_owned()))

@@ -21,6 +21,10 @@ pub struct Timeouts {
     pub(crate) gather: Duration,
     /// A stop waits this long for the backups, which leaves time for the final mark.
     pub(crate) wind_down: Duration,
+    /// A restart waits this long for its flush. No backup is dropped meanwhile, and none must yet fail over.
+    pub(crate) last_flush: Duration,
+    /// The process after a restart waits this long for a node that is no member, while requests wait.
+    pub(crate) heirs_probe: Duration,
     /// The lease is renewed once less than this is left.
     pub(crate) renewal: Duration,
     /// How long a backup may be silent. The rest of `timeout` is for the ballot that drops it.
@@ -60,6 +64,8 @@ impl Timeouts {
             survey: timeout / 2,
             gather: timeout / 2,
             wind_down: (timeout / 2).min(Duration::from_secs(5)),
+            last_flush: timeout / 2,
+            heirs_probe: tick,
             renewal: timeout * 2 / 3,
             patience,
             call: timeout,

@@ -47,13 +47,14 @@ pub(crate) async fn bequeath(
     (node, identity): &(Arc<Node>, Identity),
     seen: &Mutex<Observations>,
 ) -> Result<Restart, String> {
-    let restart = node.begin_restart().await?;
+    let mut restart = node.begin_restart().await?;
     let own = seen.lock().devices.iter().rposition(|(client, _)| client.primary == *identity);
     let began = own.map(|era| (era, seen.lock().devices[era].1.begin()));
     if let Some((last, (era, began))) = restart.flush().await?.zip(began) {
         let mut seen = seen.lock();
         seen.devices[era].1.flushed(began);
         seen.bequests.push((era, last));
+        restart.keep_device();
     }
     Ok(restart)
 }
@@ -91,7 +92,9 @@ impl Excuses {
             // Only being cut off from the ledger counts, which `check` sees for itself.
             Partition | Silence => {}
             Switchover => self.invited.extend([name(other)]),
-            Stop | Reload => self.stopped.extend([name(nth)]),
+            // Its next process comes only with a later fault.
+            Reload => self.unhealthy.extend([name(nth)]),
+            Stop => self.stopped.extend([name(nth)]),
             Pause | SlowDisk | HangDisk | FailReads | Isolate | StopUnheard | Crash | CrashSoon
             | RollBack | RollBackInPart | RollBackRegions | Blank | Rot | RotTree | Tear
             | FailDisk | CloneDisk | Vanish => self.unhealthy.extend([name(nth)]),

@@ -292,6 +292,15 @@ fn a_device_does_not_go_on_after_another_primary() {
 }
 
 #[test]
+fn a_standby_takes_over_if_no_process_comes_after_a_restart() {
+    each(&[PAIR, TRIO], async |world| {
+        bequeath(world).await;
+        sleep(LIMIT).await;
+        assert_eq!(primaries(world), "ab");
+    });
+}
+
+#[test]
 fn a_restart_is_refused_without_the_ledger() {
     each(&[PAIR], async |world| {
         world.ledger.set_full(true);

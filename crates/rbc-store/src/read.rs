@@ -9,6 +9,7 @@ use futures::StreamExt;
 use futures::future::{Either, select};
 use rbc_crypto::{Leaf, MAX_BATCH_BLOCKS};
 use rbc_types::{BLOCK, Blocks, Buffer, Plaintext};
+use smallvec::{SmallVec, smallvec};
 
 use crate::core::Core;
 use crate::latencies::SMALL_BLOCKS;
@@ -27,7 +28,7 @@ const REPAIR_RETRIES: [Duration; 3] =
 
 /// The leaves of some blocks at one moment.
 pub(crate) struct View {
-    pub(crate) leaves: Vec<Leaf>,
+    pub(crate) leaves: SmallVec<[Leaf; 2]>,
     root: Root,
     /// The ciphertext that was not yet in place, by offset in blocks.
     pub(crate) buffered: Vec<(usize, Bytes)>,
@@ -186,7 +187,7 @@ fn covers(buffered: &[(usize, Bytes)], blocks: &Blocks) -> bool {
     bytes == (blocks.end - blocks.start) as usize * BLOCK
 }
 
-fn lay_over(data: &mut [u8], buffered: &[(usize, Bytes)]) {
+fn lay_over(data: &mut Buffer, buffered: &[(usize, Bytes)]) {
     for (offset, piece) in buffered {
         data[offset * BLOCK..][..piece.len()].copy_from_slice(piece);
     }
@@ -202,7 +203,7 @@ fn view_at_once(core: &Core, blocks: &Blocks) -> Option<View> {
     if blocks.is_empty() || blocks.end > id.span().end {
         return None;
     }
-    let mut leaves = vec![Leaf::LOST; (blocks.end - blocks.start) as usize];
+    let mut leaves = smallvec![Leaf::LOST; (blocks.end - blocks.start) as usize];
     // A bit for each leaf that is newer than the tree.
     let mut recent = 0_u128;
     let (root, buffered) = {

@@ -12,7 +12,7 @@ use rbc_types::{Buffer, Disk, Durability, Mutex, Runtime};
 use thread_local::ThreadLocal;
 
 /// Requests that begin within this time share an entry, so that there are few.
-const GRAIN: Duration = Duration::from_millis(50);
+const GRAIN: u64 = Duration::from_millis(50).as_nanos() as u64;
 
 pub(crate) struct WatchedDisk {
     disk: Arc<dyn Disk>,
@@ -25,11 +25,11 @@ pub(crate) struct WatchedDisk {
     pending: ThreadLocal<Requests>,
 }
 
-/// How many requests are under way, by when they began, oldest first.
-type Requests = Mutex<VecDeque<(Duration, usize)>>;
+/// How many requests are under way, by the nanosecond when they began, oldest first.
+type Requests = Mutex<VecDeque<(u64, usize)>>;
 
 /// A request's share of an entry.
-pub(crate) struct Pending<'a>(&'a Requests, Duration);
+pub(crate) struct Pending<'a>(&'a Requests, u64);
 
 impl WatchedDisk {
     pub(crate) fn new(disk: Arc<dyn Disk>, runtime: Arc<dyn Runtime>) -> Self {
@@ -53,7 +53,9 @@ impl WatchedDisk {
     /// How long the oldest request has waited.
     pub(crate) fn request_age(&self) -> Duration {
         let oldest = self.pending.iter().filter_map(|it| it.lock().front().map(|it| it.0)).min();
-        oldest.map_or(Duration::ZERO, |began| self.runtime.now().saturating_sub(began))
+        oldest.map_or(Duration::ZERO, |began| {
+            self.runtime.now().saturating_sub(Duration::from_nanos(began))
+        })
     }
 
     /// The disk, for a request that begins `now`. It counts as under way until the guard is dropped.
@@ -73,7 +75,7 @@ impl WatchedDisk {
     }
 
     fn begin(&self, now: Duration) -> Pending<'_> {
-        let requests = self.pending.get_or_default();
+        let (requests, now) = (self.pending.get_or_default(), now.as_nanos() as u64);
         let mut pending = requests.lock();
         if let Some((began, count)) = pending.back_mut().filter(|it| now < it.0 + GRAIN) {
             *count += 1;

@@ -163,6 +163,11 @@ impl Buffer {
         buffer
     }
 
+    /// The same as its slice's length, and quicker.
+    pub fn bytes(&self) -> usize {
+        self.blocks * BLOCK
+    }
+
     /// Makes the buffer shareable without moving it.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
@@ -203,7 +208,7 @@ impl Plaintext {
 
 impl From<Buffer> for Plaintext {
     fn from(buffer: Buffer) -> Self {
-        Self { length: buffer.len(), buffer }
+        Self { length: buffer.bytes(), buffer }
     }
 }
 

@@ -57,7 +57,7 @@ impl Background {
 
     fn spawn(target: &Target, disk: &Path, options: &[String], log: &Path) -> io::Result<Self> {
         fs::rename(log, log.with_extension("old")).ok();
-        let mut serve = Command::new(std::env::current_exe()?);
+        let mut serve = Command::new(rbc_daemon::installed_program()?);
         serve.arg("serve").arg(disk).arg("--config").arg(&target.config.path);
         serve.arg("--run-dir").arg(&target.run_root).args(["--node", &target.node]);
         serve.args(options);

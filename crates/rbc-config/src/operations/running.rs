@@ -1,10 +1,10 @@
-//! What a running node is asked to do: detach, switch over, grow and recover.
+//! What a running node is asked to do: detach, restart, switch over, grow and recover.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use rbc_daemon::request::{Detach, Grow, Grown, Recover, Switchover};
+use rbc_daemon::request::{Detach, Grow, Grown, Recover, Restart, Switchover};
 use rbc_node::{Outage, Terms};
 use rbc_recovery::MAX_NODES;
 
@@ -45,6 +45,18 @@ pub fn detach(target: &Target, force: bool, warn: impl FnOnce(&str)) -> anyhow::
         sleep(POLL);
     }
     Ok(())
+}
+
+/// Returns once the next process runs, and has the device if there was one.
+pub fn restart(target: &Target) -> anyhow::Result<()> {
+    let had_device = target.status()?.device.is_some();
+    match rbc_daemon::call(&target.run_dir, Restart, None) {
+        Ok(outcome) => outcome.map_err(anyhow::Error::msg),
+        Err(_) if had_device => bail!(
+            "the node has ended in the restart, and its device has failed; see its log, unmount the device, and start the node"
+        ),
+        Err(_) => bail!("the node has ended in the restart; see its log, and start it"),
+    }
 }
 
 /// Returns the new primary's name. It does not call the switchover off when `wait` has passed.

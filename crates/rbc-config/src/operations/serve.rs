@@ -2,11 +2,12 @@
 
 use std::io;
 use std::path::Path;
-use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
-use rbc_daemon::{Bequest, Commands, Options, RestartStep, StartError, Via, check_restart};
+use rbc_daemon::{
+    Bequest, Commands, Options, RestartStep, StartError, Successor, Via, check_restart,
+};
 use rbc_node::RegisterError;
 
 use crate::access::Access;
@@ -19,7 +20,7 @@ use crate::names::is_loopback;
 use crate::target::Target;
 use crate::{guest, key, key_file};
 
-/// Returns once the node has stopped, and after a restart the command that this process must
+/// Returns once the node has stopped, and after a restart what this process must
 /// become. `locked` is how locking its memory went.
 pub fn serve(
     target: Target,
@@ -29,7 +30,7 @@ pub fn serve(
     commands: Commands,
     locked: io::Result<()>,
     step: Option<RestartStep>,
-) -> anyhow::Result<Option<Command>> {
+) -> anyhow::Result<Option<Successor>> {
     let bequest = step.map(|_| Bequest::receive()).transpose();
     let bequest = bequest.context("cannot read what the running node has handed on")?;
     let disk = target.disk(disk)?;
@@ -65,7 +66,8 @@ pub fn serve(
             .get(&node)
             .is_some_and(|own| !is_loopback(own) && config.ledger.backend.is_only_at(own)),
         disk,
-        overwrite,
+        // It was meant for the disk as that was then.
+        overwrite: overwrite && step.is_none(),
         via,
         commands,
         run_dir,

@@ -53,7 +53,7 @@ pub(super) async fn read(file: &Arc<File>, offset: u64, blocks: usize) -> io::Re
     let into = stock.map_or_else(|| Buffer::dirty(blocks), |stock| stock.dirty(blocks));
     let done = match begin(queue.as_deref(), file, Operation::Read { offset, into }) {
         Ok(ticket) => match ticket.await {
-            (Ok(moved), Operation::Read { into, .. }) if moved == into.len() => return Ok(into),
+            (Ok(moved), Operation::Read { into, .. }) if moved == into.bytes() => return Ok(into),
             ended => Box::pin(finish(file, ended)).await,
         },
         Err(read) => Box::pin(run_on(queue.as_deref(), file, read)).await,
@@ -232,7 +232,7 @@ fn entry(file: &File, operation: &mut Operation, stock: Option<&Stock>) -> squeu
     let fd = Fd(file.as_raw_fd());
     match operation {
         Operation::Read { offset, into } => {
-            let (at, length) = (into.as_mut_ptr(), into.len() as u32);
+            let (at, length) = (into.as_mut_ptr(), into.bytes() as u32);
             if stock.is_some_and(|stock| stock.addresses().contains(&at.addr())) {
                 opcode::ReadFixed::new(fd, at, length, 0).offset(*offset).build()
             } else {

@@ -22,8 +22,10 @@ const FILL_POLL: Duration = Duration::from_millis(50);
 
 impl Instance {
     pub(super) async fn serve_devices(self: Arc<Self>, heir: Option<Heir>) {
-        if let Some(heir) = heir {
-            self.see_out(self.succeed(heir).await.as_deref()).await;
+        if let Some(heir) = heir
+            && let Some(volume) = self.succeed(heir).await
+        {
+            self.see_out(&volume).await;
         }
         let node = self.changed.wait_for(|| self.started_node()).await;
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
@@ -41,7 +43,7 @@ impl Instance {
                 Ok(Some(path)) => {
                     self.hooks.promote(path).await;
                     drop(gate);
-                    self.see_out(Some(&volume)).await;
+                    self.see_out(&volume).await;
                 }
                 Err(error) => {
                     let has_hung = error.kind() == io::ErrorKind::TimedOut;
@@ -94,12 +96,10 @@ impl Instance {
     }
 
     /// Waits until the device of `volume` has failed or is withdrawn, and clears up after it.
-    async fn see_out(&self, volume: Option<&Volume>) {
-        if let Some(volume) = volume {
-            tokio::select! {
-                () = volume.failed() => {}
-                () = self.changed.wait_until(|| self.state.lock().lent.is_none()) => {}
-            }
+    async fn see_out(&self, volume: &Volume) {
+        tokio::select! {
+            () = volume.failed() => {}
+            () = self.changed.wait_until(|| self.state.lock().lent.is_none()) => {}
         }
         self.state.lock().device = None;
         self.remove_device().await;

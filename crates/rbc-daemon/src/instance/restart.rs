@@ -14,15 +14,16 @@ use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::{Instance, MARK_PATIENCE};
-use crate::bequest::{Bequest, Fixed, KeptDevice, Program, RestartStep, Terms};
+use super::{DEMOTE_PATIENCE, Instance, MARK_PATIENCE};
+use crate::bequest::{Bequest, KeptDevice, Program, RestartStep, Terms};
 use crate::control;
-use crate::front_end::{FrontEnd, Kept};
+use crate::front_end::{FrontEnd, Kept, give_up};
 use crate::lent::Lent;
 
 /// For the installed program to check the configuration and the ledger.
 const CHECK_PATIENCE: Duration = Duration::from_secs(20);
-/// A kept device fails if the volume has not opened this long after the new process has started.
+/// A kept device fails if the volume has not opened this long after the new process has started,
+/// or after twice `timeout` if that is longer.
 const KEEP_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What an instance gets of a [`Bequest`].
@@ -37,7 +38,6 @@ pub(crate) struct Heritage {
 pub(super) struct Heir {
     kept: Option<Kept>,
     caller: UnixStream,
-    then_stop: bool,
 }
 
 impl Instance {
@@ -50,12 +50,12 @@ impl Instance {
     ) -> Result<Bequest, String> {
         let (node, started) = (self.node()?, self.started.get().expect("there is a node"));
         let terms = || Terms {
-            fixed: Fixed::of(&self.options),
+            fixed: self.fixed.clone(),
+            ballot: node.record().highest_ballot(),
             addresses: self.options.metrics.iter().chain([&started.address]).cloned().collect(),
             via: self.state.lock().via.to_string(),
             hook_errors: self.hooks.last_errors(),
             device: None,
-            then_stop: false,
         };
         let bequest =
             |descriptors| Bequest { key: started.key.key.clone(), terms: terms(), descriptors };
@@ -66,14 +66,19 @@ impl Instance {
         let gate = self.gate.clone().try_lock_owned().map_err(|_| busy)?;
         let running = "its --on-promote or --on-demote command is still running; try again";
         let hooks = self.hooks.hold().ok_or(running)?;
-        let restart = node.begin_restart().await?;
+        let mut restart = node.begin_restart().await?;
         let patience = self.options.settings.timeout;
         let front_end = timeout(patience, self.front_end.clone().lock_owned()).await;
         let front_end = front_end.map_err(|_| "its device does not answer; see `rbc status`")?;
+        if self.is_stopping() {
+            return Err("it is stopping".into());
+        } else if front_end.is_none() && self.hooks.is_promoted() {
+            return Err("its device has just failed; try again".into());
+        }
         let mut bequest = bequest(own);
         let lent = self.state.lock().lent.clone();
         if let Some((front_end, lent)) = front_end.as_ref().zip(lent) {
-            let kept = keep(front_end, &lent, &restart, patience).await.inspect_err(|_| {
+            let kept = keep(front_end, &lent, &mut restart, patience).await.inspect_err(|_| {
                 lent.pause().end();
                 front_end.resume();
             });
@@ -95,24 +100,40 @@ impl Instance {
     }
 
     pub(super) fn begin_as_heir(&self, Heritage { terms, caller, descriptors }: Heritage) -> Heir {
-        let Terms { via, hook_errors, device, then_stop, .. } = terms;
+        let Terms { via, hook_errors, device, .. } = terms;
         self.hooks.inherit(device.as_ref().map(|it| it.path.clone()), hook_errors);
         via.parse().into_iter().for_each(|via| self.state.lock().via = via);
-        Heir { kept: device.map(|device| (device, descriptors)), caller, then_stop }
+        self.state.lock().is_succeeding = device.is_some();
+        Heir { kept: device.map(|device| (device, descriptors)), caller }
     }
 
     /// Ends the restart and answers its caller. Returns the volume of the kept device, if that works.
     pub(super) async fn succeed(&self, heir: Heir) -> Option<Arc<Volume>> {
-        let Heir { kept, mut caller, then_stop } = heir;
+        let Heir { kept, mut caller } = heir;
         let outcome = match kept {
             Some(kept) => self.inherit(kept).await.map(Some),
             None => Ok(self.changed.wait_for(|| self.started_node().map(|_| None)).await),
         };
         let reply = outcome.as_ref().map(|_| Value::Null).map_err(Clone::clone);
         control::send(&mut caller, reply).await.ok();
-        self.state.lock().stopping |= then_stop;
+        if outcome.is_err() {
+            self.hooks.demote().await.ok();
+        }
+        self.state.lock().is_succeeding = false;
         self.changed.notify();
         outcome.ok().flatten()
+    }
+
+    /// Waits until a device that a restart has kept works, or has been cleared away.
+    pub(crate) async fn succeeded(&self) {
+        self.changed.wait_until(|| !self.state.lock().is_succeeding).await;
+    }
+
+    /// Ends such a device, unless it works already.
+    pub(crate) async fn abandon_device(&self, why: String) {
+        self.state.lock().abandoned = Some(why);
+        self.changed.notify();
+        timeout(DEMOTE_PATIENCE, self.succeeded()).await.ok();
     }
 
     /// Serves the kept device if the volume goes on from its last write, and otherwise ends it.
@@ -124,21 +145,25 @@ impl Instance {
             let volume = node.sequel(Written { ballot, index, is_flushed: true }).await?;
             Ok((node, volume))
         };
-        let is_stopping = || self.state.lock().stopping;
+        let patience = KEEP_PATIENCE.max(2 * self.options.settings.timeout);
         let opened = tokio::select! {
-            opened = timeout(KEEP_PATIENCE, sequel) => opened.unwrap_or_else(|_| {
-                Err(format!("the volume has not opened within {KEEP_PATIENCE:?}"))
+            opened = timeout(patience, sequel) => opened.unwrap_or_else(|_| {
+                Err(format!("the volume has not opened within {patience:?}"))
             }),
-            () = self.changed.wait_until(is_stopping) => Err("the node is stopping".to_owned()),
+            why = self.changed.wait_for(|| self.state.lock().abandoned.clone()) => Err(why),
         };
         let why = match opened {
             Ok((node, volume)) => match self.open_device(node, &volume, Some(kept)).await {
-                Ok(Some(_)) => return Ok(volume),
+                Ok(Some(_)) => {
+                    // The restart may have cut `rbc grow` short.
+                    self.on_front_end(FrontEnd::resize).await;
+                    return Ok(volume);
+                }
                 Ok(None) => "the node is stopping".to_owned(),
                 Err(error) => error.to_string(),
             },
             Err(why) => {
-                drop(kept);
+                give_up(kept);
                 why
             }
         };
@@ -146,7 +171,7 @@ impl Instance {
         let site = self.site.clone();
         spawn_blocking(move || site.remove_leftovers()).await.ok();
         Err(format!(
-            "the node has restarted, but its device has failed, because {why}. Every write that it had completed was flushed. Unmount it, and see `rbc status`"
+            "the device has failed in the restart, because {why}. Every write that it had completed was flushed. Unmount it, and see `rbc status`"
         ))
     }
 }
@@ -155,7 +180,7 @@ impl Instance {
 async fn keep(
     front_end: &FrontEnd,
     lent: &Lent,
-    restart: &Restart,
+    restart: &mut Restart,
     patience: Duration,
 ) -> Result<Kept, String> {
     let pause = async {

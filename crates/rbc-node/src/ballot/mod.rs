@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{join, select};
+use futures::future::{join, join_all, select};
 use rbc_recovery::{
     Intent, Intents, Lag, Laggards, Member, Namesake, NodeEntry, Proposer, Record, RecordError,
     Report, Rival, Stage, designate,
@@ -143,8 +143,15 @@ impl Supervisor {
             return Ok(());
         }
         let record = self.replica.observe();
-        let (probed, is_answering) =
-            join(cx.probe(&record.nodes, cx.timeouts.probe), self.reaches_namesake(&record)).await;
+        let is_early = cx.now() < started + cx.timeouts.gather;
+        let is_hurried = is_early && cx.settings.keeps_device;
+        let probes = record.nodes.iter().map(|node| {
+            let mut members = record.active.iter().flat_map(|active| active.members());
+            let is_minor = is_hurried && !members.any(|member| member.name == node.name);
+            let limit = if is_minor { cx.timeouts.heirs_probe } else { cx.timeouts.probe };
+            async move { cx.call(limit, cx.peers.get(node).probe()).await }
+        });
+        let (probed, is_answering) = join(join_all(probes), self.reaches_namesake(&record)).await;
         let probed: Vec<_> = probed.into_iter().flatten().collect();
         let namesake =
             if is_answering { Namesake::Serving } else { self.namesake(&record, &probed) };

@@ -66,7 +66,7 @@ struct State {
     /// Frames then say that this primary is not to be replaced.
     is_stopping: bool,
     winding_down: bool,
-    /// A restart keeps the device, so the end of this volume is no news.
+    /// A restart keeps the device, so the end of this volume is no news, and the primary is not to be spared.
     is_bequeathed: bool,
     failure: Option<String>,
     written_bytes: u64,

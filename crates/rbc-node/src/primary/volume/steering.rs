@@ -15,7 +15,8 @@ impl Volume {
     pub(crate) async fn next_frame(&self, ballot: Ballot, flow: &Mutex<Flow>) -> Frame {
         let next = self.outgoing.wait_for(|| flow.lock().send(ballot, &self.window.lock()));
         let batch = self.cx.limit(self.cx.timeouts.tick, next).await;
-        let (released, is_stopping) = self.with(|it| (it.leader.released(ballot), it.is_stopping));
+        let (released, is_stopping) =
+            self.with(|it| (it.leader.released(ballot), it.is_stopping && !it.is_bequeathed));
         Frame {
             batch: batch.map(|batch| WireBatch::new(&batch)),
             released,
