@@ -196,11 +196,13 @@ fn the_key_goes_only_to_the_same_attested_configuration() {
     let mut client = cluster.client("a");
     fs::remove_dir_all(cluster.path("operator")).unwrap();
     let strict = fs::read_to_string(cluster.config()).unwrap();
-    for laxer in [&strict.replace("24", "23"), strict.split("[attestation]").next().unwrap()] {
+    for laxer in
+        [&strict.replace("snp = 24", "snp = 23"), strict.split("[attestation]").next().unwrap()]
+    {
         fs::write(cluster.config(), laxer).unwrap();
         let refused = restart(&cluster, "a");
         refused.fails(1, "runs on as before");
-        assert!(["attested part", "another volume"].iter().any(|it| refused.stderr.contains(it)));
+        refused.fails(1, "attested part");
     }
     fs::write(cluster.config(), strict).unwrap();
     restart(&cluster, "a").ok();
@@ -225,7 +227,7 @@ fn a_signal_between_the_programs_stops_the_next_in_order() {
     let mut cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
     cluster.serve_until("a", Some("wiped"));
     cluster.device("a");
-    let mut command = cluster.command("a").arg("restart").stderr(Stdio::null()).spawn().unwrap();
+    let mut command = cluster.command("a").arg("restart").stdout(Stdio::null()).spawn().unwrap();
     eventually("it has stopped", || (cluster.process_field("a", "State") == "T").then_some(()));
     cluster.signal("a", Signal::HUP);
     cluster.signal("a", Signal::TERM);

@@ -18,6 +18,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
 
 use crate::options::Options;
 
@@ -40,6 +41,15 @@ pub struct Bequest {
     pub key: VolumeKey,
     pub(crate) terms: Terms,
     /// The run directory's lock, the control socket, the caller's connection, and then the device's.
+    pub(crate) descriptors: Vec<OwnedFd>,
+}
+
+/// What an instance gets of a [`Bequest`].
+pub(crate) struct Heritage {
+    pub(crate) terms: Terms,
+    /// `rbc restart`, which waits for its answer.
+    pub(crate) caller: UnixStream,
+    /// The device's.
     pub(crate) descriptors: Vec<OwnedFd>,
 }
 

@@ -1,7 +1,7 @@
 //! One volume's node and device: start, serve a device whenever the node is the primary, and stop.
 
 mod devices;
-pub(crate) mod restart;
+mod restart;
 pub(crate) mod tenancy;
 
 use std::collections::BTreeSet;
@@ -17,8 +17,7 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::restart::Heritage;
-use crate::bequest::Fixed;
+use crate::bequest::{Fixed, Heritage};
 use crate::error::StartError;
 use crate::front_end::{FrontEnd, Site};
 use crate::hooks::Hooks;

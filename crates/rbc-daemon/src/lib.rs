@@ -40,7 +40,7 @@ pub use connect::call;
 pub use disk::{Engine, check_io_uring};
 pub use error::StartError;
 pub use filler::{Filler, Found};
-pub use front_end::{end_devices, keep_device};
+pub use front_end::kept::{end_devices, keep_device};
 pub use hooks::Commands;
 pub use options::Options;
 pub use relay::{Taken, take_snapshot};

@@ -15,11 +15,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::bequest::{Bequest, Program, RestartStep};
+use crate::bequest::{Bequest, Heritage, Program, RestartStep};
 use crate::disk::never_block_this_thread;
 use crate::error::StartError;
 use crate::instance::Instance;
-use crate::instance::restart::Heritage;
 use crate::instance::tenancy::Tenancy;
 use crate::options::Options;
 use crate::socket::{bind, listen};

@@ -10,9 +10,8 @@ fn run(seed: u64) -> Summary {
 fn the_promises_hold_in_the_first_seeds() {
     let runs: Vec<_> = (0..600).map(run).collect();
     // Each promise had its turn.
-    let counts: [fn(&Summary) -> u64; 14] = [
+    let counts: [fn(&Summary) -> u64; 13] = [
         |run| run.switchovers,
-        |run| run.restarts,
         |run| run.failovers,
         |run| run.moves,
         |run| run.old_disks,
@@ -29,6 +28,8 @@ fn the_promises_hold_in_the_first_seeds() {
     for count in counts {
         assert!(runs.iter().map(count).sum::<u64>() >= 20);
     }
+    // Few restarts are followed by their own node's next process, with no other fault in between.
+    assert!(runs.iter().map(|run| run.restarts).sum::<u64>() >= 10);
 }
 
 #[test]

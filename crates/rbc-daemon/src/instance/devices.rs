@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::Instance;
 use super::restart::Heir;
-use crate::front_end::Kept;
+use crate::front_end::kept::Kept;
 use crate::lent::Lent;
 use crate::runtime::SystemRuntime;
 

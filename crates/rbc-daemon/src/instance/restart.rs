@@ -15,9 +15,10 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{DEMOTE_PATIENCE, Instance, MARK_PATIENCE};
-use crate::bequest::{Bequest, KeptDevice, Program, RestartStep, Terms};
+use crate::bequest::{Bequest, Heritage, KeptDevice, Program, RestartStep, Terms};
 use crate::control;
-use crate::front_end::{FrontEnd, Kept, give_up};
+use crate::front_end::FrontEnd;
+use crate::front_end::kept::{Kept, give_up};
 use crate::lent::Lent;
 
 /// For the installed program to check the configuration and the ledger.
@@ -25,15 +26,6 @@ const CHECK_PATIENCE: Duration = Duration::from_secs(20);
 /// A kept device fails if the volume has not opened this long after the new process has started,
 /// or after twice `timeout` if that is longer.
 const KEEP_PATIENCE: Duration = Duration::from_secs(60);
-
-/// What an instance gets of a [`Bequest`].
-pub(crate) struct Heritage {
-    pub(crate) terms: Terms,
-    /// `rbc restart`, which waits for its answer.
-    pub(crate) caller: UnixStream,
-    /// The device's.
-    pub(crate) descriptors: Vec<OwnedFd>,
-}
 
 pub(super) struct Heir {
     kept: Option<Kept>,
