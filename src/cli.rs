@@ -158,10 +158,10 @@ pub(crate) enum Command {
         node: NodeArg,
     },
     /// Stop a ublk device once the standard input ends. Its node starts this
-    #[command(hide = true)]
+    #[command(hide = true, after_help = "Example:\n  rbc keep-device 0")]
     KeepDevice { id: u32 },
     /// Stop the ublk devices of a node that has died. The service manager runs this
-    #[command(hide = true)]
+    #[command(hide = true, after_help = "Example:\n  rbc end-devices --config /etc/rbc/pg.toml")]
     EndDevices {
         #[command(flatten)]
         node: NodeArg,

@@ -158,11 +158,21 @@ impl Tpm {
             tpm_marshal_command(command, tag, sessions, writer)
         })?)?;
         let mut answer = [0; TPM_MAX_COMMAND_SIZE];
-        let count = self.0.read(&mut answer)?;
+        let count = read_once(&mut self.0, &mut answer)?;
         let answer = TpmResponse::cast(&answer[..count])?;
         match answer.rc()? {
             code if code.value() == 0 => Ok(answer.unmarshal()?),
             code => Err(Failure::Refused(code)),
+        }
+    }
+}
+
+/// A socket with a timeout gives EINTR even without a handler, as when the kernel takes an io_uring down.
+fn read_once(from: &mut impl Read, into: &mut [u8]) -> io::Result<usize> {
+    loop {
+        match from.read(into) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            read => return read,
         }
     }
 }
@@ -173,4 +183,28 @@ fn marshalled(
     let mut bytes = [0; TPM_MAX_COMMAND_SIZE];
     let mut writer = TpmWriter::new(&mut bytes);
     write(&mut writer).map(|()| writer.as_bytes().to_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::ErrorKind;
+
+    use super::*;
+
+    /// Gives these outcomes, from the last one on.
+    struct Script(Vec<io::Result<usize>>);
+
+    impl Read for Script {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            self.0.pop().unwrap()
+        }
+    }
+
+    #[test]
+    fn an_interrupted_read_is_repeated_and_one_that_times_out_is_not() {
+        let (late, interrupted) = (ErrorKind::WouldBlock.into(), ErrorKind::Interrupted.into());
+        let mut tpm = Script(vec![Err(late), Ok(10), Err(interrupted)]);
+        assert_eq!(read_once(&mut tpm, &mut []).unwrap(), 10);
+        assert!(read_once(&mut tpm, &mut []).is_err());
+    }
 }
