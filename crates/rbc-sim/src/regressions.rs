@@ -241,11 +241,9 @@ fn a_member_that_refuses_to_join_audits_the_source() {
 /// The old primary loses its unflushed writes to a ballot's copy, and stops before it has joined.
 #[test]
 fn a_disk_that_a_ballot_has_taken_back_raises_no_alarm() {
-    for seed in [15_832, 16_393] {
-        reaches("starts-between-copy-and-opening", || {
-            assert_eq!(run_seed_with(seed, false).err().map(|it| it.to_string()), None)
-        });
-    }
+    let round: Round = &[(500, StopUnheard, A), (100, CrashSoon, A), (600, Restart, A)];
+    let shape = Shape { commit: Commit::Ledger, ..PAIR };
+    holds("starts-between-copy-and-opening", shape, 150, &[[round; 2]]);
 }
 
 /// A node is asked to verify blocks by one that its earlier process had sent.
@@ -294,4 +292,11 @@ fn snapshots_are_exact_although_writes_overtake_them_and_a_prune_runs_beside_the
 fn a_snapshot_takes_a_damaged_block_from_a_backup() {
     let round: Round = &[(900, Rest, A), (300, RollBackRegions, A), (2000, Resume, A)];
     holds("snapshot-repairs-a-block", Shape { takes_snapshots: true, ..PAIR }, 30, &[[round; 2]]);
+}
+
+#[test]
+fn a_snapshot_needs_no_page_that_an_unfinished_growth_has_left() {
+    reaches("snapshot-leaves-out-a-page-past-the-end", || {
+        run_seed_with(15_598, true).unwrap();
+    });
 }

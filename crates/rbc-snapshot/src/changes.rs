@@ -65,6 +65,7 @@ impl Repository {
         groups: &'a mut Vec<Group>,
     ) -> BoxFuture<'a, Result<()>> {
         async move {
+            let (old, new) = (old.or_zeros(), new.or_zeros());
             if old.hash() == new.hash() || overlap(&id.span(), blocks).is_empty() {
                 return Ok(());
             } else if id.level() == 1 {
@@ -88,9 +89,10 @@ impl Repository {
         share: f64,
     ) -> Result<Vec<Step>> {
         let (old, new) = (old.children(&self.packs).await?, new.children(&self.packs).await?);
-        let differs = |id: &PageId| old[id.entry()].hash() != new[id.entry()].hash();
+        let pair = |id: &PageId| [&old, &new].map(|it| it[id.entry()].or_zeros());
+        let differs = |id: &PageId| pair(id)[0].hash() != pair(id)[1].hash();
         let ids = Vec::from_iter(id.children().filter(differs));
-        let both = Vec::from_iter(ids.iter().flat_map(|id| [old[id.entry()], new[id.entry()]]));
+        let both = Vec::from_iter(ids.iter().flat_map(pair));
         let pages = Page::read_all(&self.packs, &both).await?;
         let (mut zeros, mut data) = (Vec::new(), Vec::new());
         for (id, pair) in ids.iter().zip(pages.chunks_exact(2)) {

@@ -35,7 +35,11 @@ impl Goal<'_> {
                     return Err(lost(id.span().start));
                 }
                 Some(uniform) => Want::Ready(uniform),
-                None if hash == have.hash() => Want::Ready(have),
+                None if id.span().start >= *size => {
+                    tracing::trace!(mark = "snapshot-leaves-out-a-page-past-the-end");
+                    Want::Ready(Child::past_the_end(hash))
+                }
+                None if hash == have.or_zeros().hash() => Want::Ready(have),
                 None => Want::Changed(hash),
             },
             Self::Writes(writes) => match writes.within(id.span()).next() {

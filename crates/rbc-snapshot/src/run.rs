@@ -166,7 +166,9 @@ impl<'a> Run<'a> {
             for (id, want) in id.children().zip(goal.children(id, &children, hash).await?) {
                 match want {
                     Want::Ready(child) => children[id.entry()] = child,
-                    Want::Changed(hash) => changed.push((id, children[id.entry()], hash)),
+                    Want::Changed(hash) => {
+                        changed.push((id, children[id.entry()].or_zeros(), hash))
+                    }
                 }
             }
             let share = share / changed.len().max(1) as f64;

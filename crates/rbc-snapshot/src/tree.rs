@@ -17,7 +17,7 @@ const ENTRIES: usize = FANOUT as usize;
 /// scattered writes cost about a fifth of their size in leaves, and not a page each.
 const MAX_PATCH: u32 = 20;
 
-/// A subtree. One that is all zeros or all lost has no blob.
+/// A subtree. One that is all zeros, all lost or past the volume's end has no blob.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct Child {
     hash: [u8; 32],
@@ -76,6 +76,16 @@ impl Child {
     pub(crate) fn uniform(hash: Digest) -> Option<Self> {
         let is_uniform = [Leaf::ZERO, Leaf::LOST].contains(&bytemuck::cast(hash));
         is_uniform.then_some(Self { hash: hash.0, blob: None })
+    }
+
+    /// For a subtree past the end, as a growth that was cut short can leave. No node need have its pages.
+    pub(crate) fn past_the_end(hash: Digest) -> Self {
+        Self { hash: hash.0, blob: None }
+    }
+
+    /// Itself, or zeros if it was past the end and so has only its hash.
+    pub(crate) fn or_zeros(self) -> Self {
+        self.blob.map_or_else(|| Self::uniform(self.hash()).unwrap_or_default(), |_| self)
     }
 
     pub(crate) fn hash(self) -> Digest {

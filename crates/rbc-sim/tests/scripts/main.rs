@@ -159,10 +159,7 @@ fn a_cached_read_takes_no_lock_that_excludes_another_threads() {
             !guarded.contains("rbc_testkit") && !guarded.contains("fastrand")
         });
         // The last is this thread's own list of requests to the disk.
-        let own = (
-            std::any::type_name::<std::collections::VecDeque<(std::time::Duration, usize)>>(),
-            false,
-        );
+        let own = (std::any::type_name::<std::collections::VecDeque<(u64, usize)>>(), false);
         assert_eq!(
             locks,
             [("rbc_store::state::State", true), ("rbc_store::tree::Cache", true), own, own]
