@@ -210,6 +210,7 @@ impl Node {
     /// Stops for good, and leaves a final mark so that the volume can reopen without this process.
     /// It needs neither the ledger nor any peer. An error means that the disk lacks its last writes.
     pub async fn stop(&self) -> Result<(), StoreError> {
+        self.supervisor.await_activation().await;
         let stopped = self.replica.stop().await;
         old_disks::note_own(&self.cx).await;
         stopped

@@ -300,3 +300,10 @@ fn a_snapshot_needs_no_page_that_an_unfinished_growth_has_left() {
         run_seed_with(15_598, true).unwrap();
     });
 }
+
+#[test]
+fn a_snapshot_has_the_blocks_that_a_growth_adds_meanwhile() {
+    for seed in [34_183, 41_350] {
+        assert!(run_seed_with(seed, false).unwrap().snapshots > 0);
+    }
+}

@@ -222,6 +222,23 @@ fn the_old_primary_serves_again_if_its_successors_disk_hangs() {
 }
 
 #[test]
+fn a_successor_that_is_stopped_at_any_moment_causes_no_failover() {
+    reaches("stopping-node-does-not-activate", || {
+        for millis in (0..100).step_by(7) {
+            each(&[TRIO], async |world| {
+                world.switch_over(0, "b".into());
+                sleep(Duration::from_millis(millis)).await;
+                world.machines[1].process.stop();
+                sleep(LIMIT * 2).await;
+                let record = world.ledger.record();
+                let has_moved = primaries(world).contains('b');
+                assert_eq!(record.primary_name(), if has_moved { "b" } else { "a" }, "{millis} ms");
+            });
+        }
+    });
+}
+
+#[test]
 fn a_successor_that_proposes_late_does_not_end_the_next_device() {
     reaches("switchover-comes-late", || {
         each(&[Shape::PAIR], async |world| {

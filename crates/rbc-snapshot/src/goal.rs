@@ -9,8 +9,8 @@ use crate::error::{Result, SnapshotError};
 use crate::tree::{Child, Entry};
 
 pub(crate) enum Goal<'a> {
-    /// Of a volume with this many blocks, which is being written meanwhile.
-    Store(&'a Store, u64),
+    /// Of a volume that had this many blocks, and is being written meanwhile. The last gives its present size.
+    Store(&'a Store, u64, &'a (dyn Fn() -> u64 + Sync)),
     Writes(&'a RangeMap<Extent>),
 }
 
@@ -30,12 +30,13 @@ impl Goal<'_> {
     /// For the subtree at `id`, which has that `hash` in a store.
     pub(crate) fn want(&self, id: PageId, have: Child, hash: Digest) -> Result<Want> {
         Ok(match self {
-            Self::Store(_, size) => match Child::uniform(hash) {
+            Self::Store(_, size, present_size) => match Child::uniform(hash) {
                 Some(_) if hash != Digest::default() && id.span().start < *size => {
                     return Err(lost(id.span().start));
                 }
                 Some(uniform) => Want::Ready(uniform),
-                None if id.span().start >= *size => {
+                // `hash` may be from a newer page, which has writes that followed a growth.
+                None if id.span().start >= present_size() => {
                     tracing::trace!(mark = "snapshot-leaves-out-a-page-past-the-end");
                     Want::Ready(Child::past_the_end(hash))
                 }
@@ -59,7 +60,7 @@ impl Goal<'_> {
         hash: Digest,
     ) -> Result<Vec<Want>> {
         let page = match self {
-            Self::Store(store, _) => page(store, id, hash).await?,
+            Self::Store(store, ..) => page(store, id, hash).await?,
             Self::Writes(_) => vec![0; BLOCK].into(),
         };
         let children = id.children().zip(have).zip(bytemuck::cast_slice::<_, Digest>(&page));
@@ -75,7 +76,7 @@ impl Goal<'_> {
         hash: Digest,
     ) -> Result<Vec<Edit>> {
         let (store, size) = match self {
-            Self::Store(store, size) => (store, *size),
+            Self::Store(store, size, _) => (store, *size),
             Self::Writes(writes) => return Ok(written(writes, id)),
         };
         let page = page(store, id, hash).await?;

@@ -108,8 +108,14 @@ impl<'a> Run<'a> {
     }
 
     /// Stores what differs from the checkpoint with this `root`, as far as that holds still.
-    pub async fn copy(&self, store: &Store, blocks: u64, root: Digest) -> Result<()> {
-        self.pursue(&Goal::Store(store, blocks), root).await
+    /// `blocks` gives the volume's present size.
+    pub async fn copy(
+        &self,
+        store: &Store,
+        blocks: impl Fn() -> u64 + Sync,
+        root: Digest,
+    ) -> Result<()> {
+        self.pursue(&Goal::Store(store, blocks(), &blocks), root).await
     }
 
     /// Stores `writes`, which are in their order.

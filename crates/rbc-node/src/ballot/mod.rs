@@ -32,6 +32,8 @@ pub(crate) struct Supervisor {
     invited: Signal,
     /// Held while the primary changes its configuration.
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// Held from the activation of a ballot that opens the volume until there is a primary.
+    activation: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -57,8 +59,8 @@ impl Supervisor {
     ) -> Arc<Self> {
         let (cx, replica, scrubber) = (cx.clone(), replica.clone(), scrubber.clone());
         let intents = Mutex::new(Intents::new(cx.me.clone()));
-        let (state, invited, turn) = Default::default();
-        Arc::new(Self { cx, replica, scrubber, intents, state, invited, turn })
+        let (state, invited, turn, activation) = Default::default();
+        Arc::new(Self { cx, replica, scrubber, intents, state, invited, turn, activation })
     }
 
     pub(crate) fn intend(&self, intent: Intent, is_held: bool) {
@@ -89,6 +91,14 @@ impl Supervisor {
     /// A primary begins no ballot until the guard is dropped.
     pub(crate) async fn between_ballots(&self) -> OwnedMutexGuard<()> {
         self.turn.clone().lock_owned().await
+    }
+
+    /// Lets a node that is just becoming the primary do so, since only a primary can tell its
+    /// backups that the silence to come is no death.
+    pub(crate) async fn await_activation(&self) {
+        if self.cx.settings.failover && self.activation.try_lock().is_err() {
+            self.cx.limit(self.cx.timeouts.wind_down, self.activation.lock()).await;
+        }
     }
 
     pub(crate) async fn run(self: Arc<Self>) {
@@ -282,6 +292,12 @@ impl Supervisor {
         let refused = round.join(cx.timeouts.join, cx.timeouts.patience).await?;
         round.pass_over(&refused).await?;
         round.outwait_lease(|why| self.state.lock().obstacle = Some(why.into())).await?;
+        let _activation = self.activation.lock().await;
+        // Its backups would never hear that it has stopped in order.
+        if cx.settings.failover && replica.is_stopped() {
+            tracing::trace!(mark = "stopping-node-does-not-activate");
+            return Err(BallotError::Stopping);
+        }
         let configuration = round.activate().await?;
 
         // Otherwise a ledger that goes back to this ballot's proposal could undo what reads have shown.

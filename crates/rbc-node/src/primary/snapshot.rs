@@ -133,7 +133,7 @@ impl Attempt {
             let (began, added) = (cx.now(), run.added_bytes());
             volume.tap(|tap| *tap = Some(Tap::new(tap_bytes)));
             let (_, root) = self.job.checkpoint().await?;
-            run.copy(&cx.store, volume.blocks(), root).await.map_err(explain)?;
+            run.copy(&cx.store, || volume.blocks(), root).await.map_err(explain)?;
             if !volume.tap(|tap| tap.as_ref().is_some_and(Tap::has_overflowed)) {
                 // Blocks that a growth adds are zeros before the size says so.
                 let (blocks, at) = (volume.blocks(), cx.now());
