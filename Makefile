@@ -1,6 +1,6 @@
 # Each target installs what it needs on Debian or Ubuntu.
 TOOLS = $(CURDIR)/target/tools
-export PATH := $(HOME)/.cargo/bin:$(TOOLS)/usr/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/kubernetes/bin:$(TOOLS)/deny/bin:$(TOOLS)/sbin:$(TOOLS)/stores/bin:$(TOOLS)/restic/bin
+export PATH := $(HOME)/.cargo/bin:$(TOOLS)/usr/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/helm/bin:$(TOOLS)/deny/bin:$(TOOLS)/sbin:$(TOOLS)/stores/bin:$(TOOLS)/restic/bin
 # The newest PostgreSQL's programs are not on the path, and may not be there until the set-up has run.
 WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
 PYTHON = target/tools/python/bin/python
@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package image check test test-image test-install test-succession test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
+.PHONY: demo build package image container check test test-image test-install test-kubernetes test-succession test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -25,6 +25,11 @@ IMAGE = target/image
 image: build
 	scripts/setup image
 	deploy/image/build "$$(scripts/package target/release/rbc target/debian)" $(IMAGE)
+
+# The chart's image, as an OCI archive.
+container: build
+	scripts/setup container
+	scripts/container-image target/release/rbc target/rbc-image.tar
 
 # The quick loop: every test that needs no root, no VM and no other program.
 check:
@@ -67,6 +72,13 @@ test-upgrade: $(RBC_RELEASED)
 	scripts/setup build
 	RBC_RELEASED=$(abspath $(RBC_RELEASED)) cargo test --locked --workspace --test e2e upgrades:: $(ARGS)
 
+# The chart under real kubelets, in two VMs, and the CSI driver under csi-sanity. CASES is `upgrade`, `life` or both.
+test-kubernetes: export PATH := $(PATH):$(TOOLS)/kubernetes/bin:$(TOOLS)/containers/usr/bin:$(TOOLS)/csi/bin
+test-kubernetes: $(RELEASE_BUILD)/build/debug/rbc
+	scripts/setup test kubernetes
+	RBC_CSI_SANITY=csi-sanity RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e csi::
+	tests/kubernetes/run target/debug/rbc $< $(RELEASE_BUILD)/source target/kubernetes $(CASES)
+
 $(RELEASE_BUILD)/build/debug/rbc:
 	scripts/setup build
 	mkdir -p $(RELEASE_BUILD)/source
@@ -80,7 +92,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --all-features -p rbc-endorser -p rbc-lcm -p rbc-ledger -p rbc-nimble
 	cargo deny --locked check --deny warnings licenses bans sources
-	git grep -lE '^#!.*(ba)?sh$$' | xargs shellcheck
+	git grep -lE '^(#!.*|# shellcheck shell=)(ba)?sh$$' | xargs shellcheck
 	$(PYTHON) -m ruff format --check benches
 	$(PYTHON) -m ruff check benches
 	$(PYTHON) -m mypy --strict --cache-dir target/mypy benches/suite
@@ -96,7 +108,7 @@ microbench:
 	cargo bench --locked --bench core
 
 # The long campaigns. docs/testing.md describes them.
-soak: simulate simulate-threads model-check adversaries workloads test-image test-succession test-timed test-upgrade fuzz mutants
+soak: simulate simulate-threads model-check adversaries workloads test-image test-kubernetes test-succession test-timed test-upgrade fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000

@@ -1,5 +1,6 @@
 //! The command line.
 
+pub(crate) mod kubernetes;
 pub(crate) mod ledger;
 pub(crate) mod shared;
 pub(crate) mod snapshot;
@@ -16,6 +17,7 @@ use rbc_daemon::{RestartStep, Via};
 use rbc_recovery::Commit;
 use rbc_types::SectorSize;
 
+use self::kubernetes::KubernetesCommand;
 use self::ledger::{AccessArgs, EndorserArgs, LedgerCommand};
 use self::shared::{IgnoredNode, LogArgs, NodeArg, Trust, VolumeArg};
 use self::snapshot::SnapshotCommand;
@@ -301,6 +303,9 @@ pub(crate) enum Command {
     /// Move a volume to another ledger, or look after a Nimble ledger, which the host cannot roll back
     #[command(subcommand)]
     Ledger(LedgerCommand),
+    /// What the Helm chart runs beside nodes and endorsers
+    #[command(subcommand, hide = true)]
+    Kubernetes(KubernetesCommand),
     /// Check this machine, its disk, the key, the ledger and the other nodes
     #[command(after_help = "Examples:\n  rbc doctor\n  rbc doctor /dev/nvme1n1")]
     Doctor {

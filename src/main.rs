@@ -13,6 +13,7 @@ mod doctor;
 mod exit;
 mod history;
 mod init;
+mod kubernetes;
 mod ledger;
 mod list;
 mod logging;
@@ -118,6 +119,7 @@ fn run(Cli { common, command, restart_step }: Cli) -> anyhow::Result<()> {
             attest::measure(&common, endorser)
         }
         Command::Endorser(args) => ledger::endorse(&common, args, locked),
+        Command::Kubernetes(command) => kubernetes::run(&common, command),
         Command::Ledger(command) => ledger::run(&common, command),
         Command::Doctor { disk, json, node } => {
             doctor::run(&common, node, disk.as_deref(), json, &locked)

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use indicatif::BinaryBytes;
-use rbc_config::{Bucket, Config, Library, Target, Watcher, Which, usage};
+use rbc_config::{Bucket, CommandError, Config, Library, Target, Watcher, Which, usage};
 use rbc_node::{SnapshotOrder, SnapshotProgress};
 use rbc_snapshot::{Pruned, Repository, Retention, Snapshot, SnapshotError, Verifier};
 use rbc_types::BLOCK_BYTES;
@@ -45,12 +45,20 @@ pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Re
     // Otherwise each of the threads that read a folder holds on to several huge pages.
     rustix::thread::disable_transparent_huge_pages(true).ok();
     match command {
-        SnapshotCommand::Create { repo, note, rate, full, keep, node } => {
+        SnapshotCommand::Create { repo, note, rate, full, if_primary, keep, node } => {
             let (note, bytes_per_second) = (note.unwrap_or_default(), rate.filter(|it| *it > 0));
             let order =
                 SnapshotOrder { note, bytes_per_second, is_full: full, ..Default::default() };
             let retention = retention(keep)?;
-            create(&common.target(node)?, repo.clone(), order).await?;
+            match create(&common.target(node)?, repo.clone(), order).await {
+                Err(error)
+                    if if_primary
+                        && matches!(error.downcast_ref(), Some(CommandError::Elsewhere(_))) =>
+                {
+                    return Ok(());
+                }
+                created => created?,
+            }
             let Some(retention) = retention else { return Ok(()) };
             let pruned = async { own(common, repo)?.prune(Some(retention), &[], false).await };
             let pruned = pruned.await.context("the snapshot is taken, but pruning has failed")?;

@@ -14,7 +14,7 @@ type Imports = BTreeMap<Module, BTreeSet<Module>>;
 #[test]
 fn files_import_each_other_in_no_circle() {
     let mut circles = Vec::new();
-    for folder in ["src", "crates/rbc-daemon/src", "crates/rbc-config/src"] {
+    for folder in ["src", "crates/rbc-daemon/src", "crates/rbc-config/src", "crates/rbc-csi/src"] {
         let mut sources = BTreeMap::new();
         read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join(folder), &[], &mut sources);
         assert!(sources.len() > 1, "{folder} has no modules");

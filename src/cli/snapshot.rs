@@ -25,6 +25,9 @@ pub(crate) enum SnapshotCommand {
         /// Store every block anew, as after damage to the repository
         #[arg(long)]
         full: bool,
+        /// On a backup, do nothing and succeed
+        #[arg(long)]
+        if_primary: bool,
         #[command(flatten)]
         keep: KeepArgs,
         #[command(flatten)]

@@ -164,7 +164,11 @@ fn demo(options: &[&str], medium: &str) -> usize {
         .collect();
     assert_eq!(after, ["0, unlocked", "10, still locked"], "{output}");
     assert!(output.contains(medium), "{output}");
-    assert!(!fs::read_to_string("/proc/mounts").unwrap().contains(folder.path().to_str().unwrap()));
+    assert!(
+        !fs::read_to_string("/proc/thread-self/mounts")
+            .unwrap()
+            .contains(folder.path().to_str().unwrap())
+    );
     fs::read_dir(folder.path()).unwrap().count()
 }
 

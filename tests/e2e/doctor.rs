@@ -151,7 +151,7 @@ fn a_loop_device_that_hangs_fails_in_time_and_leaves_nothing() {
     });
     assert!(began.elapsed() < PATIENCE);
     let folder = cluster.path("").display().to_string();
-    for list in [sh("losetup --list"), fs::read_to_string("/proc/mounts").unwrap()] {
+    for list in [sh("losetup --list"), fs::read_to_string("/proc/thread-self/mounts").unwrap()] {
         assert!(!list.contains(&folder), "{list}");
     }
     fs::remove_file(&stuck).unwrap();

@@ -11,6 +11,7 @@ mod buckets;
 mod clouds;
 mod commands;
 mod consents;
+mod csi;
 mod damage;
 mod databases;
 mod defaults;
@@ -79,6 +80,7 @@ fn main() -> std::process::ExitCode {
         clouds::add,
         commands::add,
         consents::add,
+        csi::add,
         damage::add,
         databases::add,
         defaults::add,

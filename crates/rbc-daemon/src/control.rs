@@ -99,6 +99,8 @@ async fn handle(instance: &Arc<Instance>, request: AnyRequest) -> Result<Value, 
         AnyRequest::PrimaryUser => {
             reply::<request::PrimaryUser>(instance.node()?.primary_user().await)
         }
+        AnyRequest::Reserve(it) => reply::<request::Reserve>(instance.reserve(&it.holder).await?),
+        AnyRequest::IsBlank => reply::<request::IsBlank>(instance.node()?.is_blank().await?),
         AnyRequest::Scrub => match instance.node()?.scrub().await {
             Ok(damaged) => reply::<request::Scrub>(Scrubbed(damaged)),
             Err(error) => Err(format!("cannot scrub: {error}")),

@@ -1,6 +1,7 @@
 //! One volume's node and device: start, serve a device whenever the node is the primary, and stop.
 
 mod devices;
+mod reservation;
 mod restart;
 pub(crate) mod tenancy;
 
@@ -132,8 +133,7 @@ impl Instance {
         heritage: Option<Heritage>,
     ) -> Result<String, StartError> {
         if !self.options.settings.keeps_device {
-            let site = self.site.clone();
-            spawn_blocking(move || site.remove_leftovers()).await.ok();
+            self.remove_leftovers().await;
         }
         let heir = heritage.map(|heritage| self.begin_as_heir(heritage));
         tokio::spawn(self.clone().serve_devices(heir));
@@ -199,7 +199,15 @@ impl Instance {
         Ok(slot.insert(started?).clone())
     }
 
+    /// Of the last process.
+    async fn remove_leftovers(&self) {
+        self.options.run_dir.end_reservation();
+        let site = self.site.clone();
+        spawn_blocking(move || site.remove_leftovers()).await.ok();
+    }
+
     async fn remove_device(&self) {
+        self.options.run_dir.end_reservation();
         let mut slot = self.front_end.lock().await;
         if let Some(front_end) = slot.take()
             && let Err(error) = self.site.stop(front_end).await
@@ -381,7 +389,7 @@ impl Instance {
     async fn check_unused(&self) -> Result<(), String> {
         // A client that has just left, or udev's look at a new device, is gone in a moment.
         for attempt in (0..10).rev() {
-            match self.on_front_end(FrontEnd::user).await.flatten() {
+            match self.user().await {
                 Some(user) if attempt == 0 => return Err(user),
                 Some(_) => sleep(Duration::from_millis(50)).await,
                 None => break,

@@ -47,6 +47,7 @@ pub use relay::{Taken, take_snapshot};
 pub use run::{raise_descriptor_limit, run, stop_signal};
 pub use run_dir::RunDir;
 pub use runtime::SystemRuntime;
+pub use socket::listen;
 pub use startup::check_restart;
 pub use status::{Attestation, DaemonStatus, Exposed, Exposure, Inspection, word};
 pub use successor::Successor;

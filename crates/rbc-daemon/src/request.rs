@@ -1,5 +1,7 @@
 //! What the control socket can be asked, and each reply's type. Other releases read this JSON too.
 
+use std::path::PathBuf;
+
 use rbc_node::{Outage, SnapshotOrder, Terms};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -39,6 +41,16 @@ pub struct PrimaryUser;
 
 /// The reply comes from the next process, once that has the device.
 pub struct Restart;
+
+/// The reply is the device. It counts as in use until it ends, or [`RunDir::end_reservation`](crate::RunDir).
+#[derive(Serialize, Deserialize)]
+pub struct Reserve {
+    /// What those are told who are refused the device.
+    pub holder: String,
+}
+
+/// Whether the authenticated tree says that no block holds data.
+pub struct IsBlank;
 
 pub struct Scrub;
 
@@ -94,6 +106,8 @@ requests! {
     Switchover(fields: Switchover) -> (),
     PrimaryUser -> Option<String>,
     Restart -> (),
+    Reserve(fields: Reserve) -> PathBuf,
+    IsBlank -> bool,
     Scrub -> Scrubbed,
     Recover(fields: Recover) -> Outage,
     Grow(fields: Grow) -> Grown,

@@ -66,6 +66,19 @@ impl RunDir {
         file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
+    /// Who has reserved the device. That means nothing unless [a node runs](Self::is_locked).
+    pub fn reservation(&self) -> Option<String> {
+        fs::read_to_string(self.0.join("reservation")).ok()
+    }
+
+    pub(crate) fn reserve(&self, holder: &str) -> io::Result<()> {
+        fs::write(self.0.join("reservation"), holder)
+    }
+
+    pub fn end_reservation(&self) {
+        fs::remove_file(self.0.join("reservation")).ok();
+    }
+
     /// Notes which process holds the lock now, and returns the one that held it before.
     pub(crate) fn succeed(&self, identity: Identity) -> Option<Identity> {
         let file = self.0.join("identity");

@@ -45,7 +45,7 @@ pub(crate) fn remove_dead_socket(path: &Path) -> io::Result<()> {
 }
 
 /// Listens at `path`. Nobody can connect before it has mode 0600.
-pub(crate) fn listen(path: &Path) -> io::Result<UnixListener> {
+pub fn listen(path: &Path) -> io::Result<UnixListener> {
     remove_dead_socket(path)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;

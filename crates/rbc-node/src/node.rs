@@ -182,6 +182,11 @@ impl Node {
         Fill::begin(&self.cx, self.served()?).await
     }
 
+    /// Whether the authenticated tree says that no block holds data.
+    pub async fn is_blank(&self) -> Result<bool, String> {
+        Fill::is_blank(&self.cx, &*self.served()?).await
+    }
+
     fn served(&self) -> Result<Arc<Volume>, &'static str> {
         self.volume().ok_or("this node does not serve the volume; see `rbc status`")
     }

@@ -4,4 +4,4 @@ description: Block devices for confidential nodes that the host cannot roll back
 type: application
 version: 0.2.0
 appVersion: 0.2.0
-kubeVersion: ">=1.25.0-0"
+kubeVersion: ">=1.26.0-0"

@@ -1,5 +1,5 @@
 image:
-  # Build it from the Containerfile, and push it to a registry of your own.
+  # Build it with `make container`, and push it to a registry of your own.
   repository: rbc
   # The default is the chart's appVersion.
   tag: ""
@@ -20,9 +20,23 @@ resources:
     cpu: 250m
     memory: 512Mi
 
-# Replacing the primary's pod ends the application's mount, so with OnDelete you choose when.
-# RollingUpdate replaces one pod at a time, mounted or not.
+# Replacing the pod of a primary that is in use restarts its application, so with OnDelete you choose when.
+# RollingUpdate goes through the machines one by one, each once the volumes and the ledger can do without it.
 updateStrategy: OnDelete
+
+# With Default, names in a ledger's URL resolve as on the node, and need nothing that runs in the cluster.
+dnsPolicy: Default
+
+csi:
+  kubeletDir: /var/lib/kubelet
+  # Kubernetes' own program, which introduces the driver to the kubelet.
+  registrarImage: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.15.0
+
+# A PrometheusRule with the alerts and a PodMonitor, which need the Prometheus Operator.
+monitoring:
+  enabled: false
+  # Whatever your Prometheus selects them by.
+  labels: {}
 
 # A Nimble ledger's endorsers, if you name three or more nodes. See docs/nimble.md.
 endorsers:
@@ -43,7 +57,6 @@ volumes: {}
 #    authority: 0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef
 #    ledger: etcd://ledger.example:2379
 #    size: 100Gi
-#    primary: node-a
 #    nodes:
 #      node-a: {address: "10.0.0.1:7400", disk: /dev/nvme1n1}
 #      node-b: {address: "10.0.0.2:7400", disk: /dev/nvme1n1}
@@ -52,3 +65,4 @@ volumes: {}
 #      min_tcb: {milan: {bootloader: 4, tee: 0, snp: 24, microcode: 219}}
 #    # Or, although whoever can read Secrets can then read the volume:
 #    # keySecret: pg-key
+#    snapshots: {repo: "s3://backups/pg", schedule: "0 2 * * *", envSecret: pg-backups}

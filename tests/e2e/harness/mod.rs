@@ -6,7 +6,6 @@ mod etcd;
 mod faulty_disk;
 pub(crate) mod guest;
 pub(crate) mod http_faults;
-pub(crate) mod kubernetes;
 mod mount;
 pub(crate) mod network;
 pub(crate) mod newcomer;

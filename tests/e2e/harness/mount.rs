@@ -3,7 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{MountPropagationFlags, mount_change};
+
 use super::succeed;
+
+/// Gives this thread, and all that it starts, mounts of their own. A test that makes a mount
+/// namespace would otherwise copy the other tests' mounts, and keep them alive after their `umount`.
+pub(super) fn keep_mounts_apart() {
+    unshare(CloneFlags::CLONE_NEWNS).unwrap();
+    mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE).unwrap();
+}
 
 pub(crate) struct Mount(pub(crate) PathBuf);
 
@@ -24,7 +34,14 @@ impl Drop for Mount {
                 .output()
                 .is_ok_and(|output| output.status.success())
         };
-        let _ = unmount(&[]) || unmount(&["--lazy"]);
+        // A process that another test is starting has this one's open files until its exec.
+        for _ in 0..if std::thread::panicking() { 1 } else { 100 } {
+            if unmount(&[]) {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+        unmount(&["--lazy"]);
     }
 }
 

@@ -38,6 +38,8 @@ pub(crate) enum Need {
     Image,
     /// `RBC_RELEASED` names the last release's binary. Only `make test-upgrade` builds that.
     Released,
+    /// `RBC_CSI_SANITY` names that program. Only `make test-kubernetes` builds it.
+    CsiSanity,
     /// `RBC_TIMED` says that this machine is idle and fast enough for a test to demand a speed.
     Timed,
     /// `RBC_SOAK` or `RBC_TIMED` is set. It runs alone for a minute, and a quicker test covers most of it.
@@ -130,6 +132,7 @@ impl Need {
                 .is_some_and(|folder| Path::new(&folder).join("snp").exists()),
             Self::Image => std::env::var_os("RBC_IMAGE").is_some(),
             Self::Released => super::released().is_some(),
+            Self::CsiSanity => std::env::var_os("RBC_CSI_SANITY").is_some(),
             Self::Timed => std::env::var_os("RBC_TIMED").is_some(),
             Self::LongRun => super::scale(0, 1) == 1 || Self::Timed.is_met(),
         }
@@ -171,12 +174,18 @@ impl Suite {
             let _shared = (!is_alone).then(|| MACHINE.read());
             Ok(super::watchdog::watch(&own_name.clone(), limit, move || {
                 BACKING.set(backing);
+                if Need::Root.is_met() {
+                    super::mount::keep_mounts_apart();
+                }
                 if wants_vm { run_in_vm(&own_name, is_small) } else { test() }
             })?)
         });
         let skipped = unmet.filter(|need| {
             matches!(need, Need::GenuineReports | Need::Image | Need::Released | Need::Timed)
-                || matches!(need, Need::GrowingUblk | Need::FixedUblk | Need::LongRun)
+                || matches!(
+                    need,
+                    Need::GrowingUblk | Need::FixedUblk | Need::LongRun | Need::CsiSanity
+                )
                 || std::env::var_os("RBC_REQUIRE_ALL").is_none()
         });
         let kind = skipped.map_or_else(String::new, |need| format!("skipped: needs {need:?}"));

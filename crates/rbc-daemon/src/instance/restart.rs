@@ -160,8 +160,7 @@ impl Instance {
             }
         };
         tracing::error!(event = "device_closed", "the restart could not keep the device: {why}");
-        let site = self.site.clone();
-        spawn_blocking(move || site.remove_leftovers()).await.ok();
+        self.remove_leftovers().await;
         Err(format!(
             "the device has failed in the restart, because {why}. Every write that it had completed was flushed. Unmount it, and see `rbc status`"
         ))

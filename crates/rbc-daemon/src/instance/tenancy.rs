@@ -6,7 +6,6 @@ use async_trait::async_trait;
 use rbc_node::{Tenant, Vacancy};
 
 use super::{Instance, InstanceState};
-use crate::front_end::FrontEnd;
 
 const STOPPING: &str = "the node is stopping";
 
@@ -15,7 +14,7 @@ pub(crate) struct Tenancy(pub(crate) Weak<Instance>);
 #[async_trait]
 impl Tenant for Tenancy {
     async fn user(&self) -> Option<String> {
-        self.0.upgrade()?.on_front_end(FrontEnd::user).await.flatten()
+        self.0.upgrade()?.user().await
     }
 
     async fn move_in(&self) -> Result<(), String> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rbc_recovery::Filling;
 use rbc_types::{BLOCK_BYTES, BlockDevice, Blocks, DeviceError, Digest, Plaintext};
 
-use super::job::Job;
+use super::job::{Job, checkpoint};
 use crate::Volume;
 use crate::context::Context;
 
@@ -18,10 +18,15 @@ impl Fill {
         fill.look().await.map(|_| fill)
     }
 
+    /// Whether no block holds data, with every write so far. Unlike a fill, it runs beside a snapshot.
+    pub(crate) async fn is_blank(cx: &Context, volume: &Volume) -> Result<bool, String> {
+        Ok(checkpoint(cx, volume).await?.1 == Digest::default())
+    }
+
     /// `None` if the volume is open, and has only zeros.
     async fn look(&self) -> Result<Option<Filling>, String> {
         let filling = self.0.record(|_| Ok(())).await?.filling;
-        if filling.is_none() && self.0.checkpoint().await?.1 != Digest::default() {
+        if filling.is_none() && !Self::is_blank(&self.0.cx, &self.0.volume).await? {
             return Err(
                 "the volume holds data, so it is left as it is; fill a new one from `rbc init`"
                     .into(),

@@ -21,6 +21,24 @@ pub(super) struct Job {
     _turn: OwnedMutexGuard<()>,
 }
 
+fn closed(volume: &Volume) -> String {
+    let why = volume.failure().unwrap_or_default();
+    format!("the device has closed meanwhile ({why}); run this again on the primary")
+}
+
+/// A completed checkpoint that has every write so far, and its root.
+pub(super) async fn checkpoint(
+    cx: &Context,
+    volume: &Volume,
+) -> Result<(Position, Digest), String> {
+    volume.cut_checkpoint().await.map_err(|_| closed(volume))?;
+    let done = cx.store.checkpoints_done().await;
+    done.map_err(|error| format!("{error}; see `rbc status`"))?;
+    let checkpoint = cx.store.last_checkpoint();
+    // Otherwise the store may follow another primary by now.
+    volume.failure().map_or(Ok(checkpoint), |_| Err(closed(volume)))
+}
+
 impl Job {
     pub(super) async fn begin(cx: &Arc<Context>, volume: Arc<Volume>) -> Result<Self, String> {
         let turn = cx.limit(HANDOVER, volume.job.clone().lock_owned()).await;
@@ -29,18 +47,11 @@ impl Job {
     }
 
     pub(super) fn closed(&self) -> String {
-        let why = self.volume.failure().unwrap_or_default();
-        format!("the device has closed meanwhile ({why}); run this again on the primary")
+        closed(&self.volume)
     }
 
-    /// A completed checkpoint that has every write so far, and its root.
     pub(super) async fn checkpoint(&self) -> Result<(Position, Digest), String> {
-        self.volume.cut_checkpoint().await.map_err(|_| self.closed())?;
-        let done = self.cx.store.checkpoints_done().await;
-        done.map_err(|error| format!("{error}; see `rbc status`"))?;
-        let checkpoint = self.cx.store.last_checkpoint();
-        // Otherwise the store may follow another primary by now.
-        self.volume.failure().map_or(Ok(checkpoint), |_| Err(self.closed()))
+        checkpoint(&self.cx, &self.volume).await
     }
 
     pub(super) async fn flush(&self) -> Result<(), String> {

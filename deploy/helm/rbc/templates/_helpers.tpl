@@ -27,6 +27,12 @@ metrics = {{ printf "%s:%d" (.metricsHost | default "0.0.0.0") (.metricsPort | d
 {{- if .keySecret }}
 key_file = "key"
 {{- end }}
+{{- if .bucketCA }}
+bucket_ca = "bucket-ca.pem"
+{{- end }}
+{{- with .bucketCredentials }}
+bucket_credentials = {{ toJson . }}
+{{- end }}
 {{- if .etcdCA }}
 etcd_ca = "etcd-ca.pem"
 {{- end }}
@@ -80,14 +86,18 @@ min_tcb = {{ toJson .min_tcb }}
 {{- end }}
 {{- end }}
 
-{{/* What every pod has in common. It takes a dict of root and nodes, a list of names. */}}
+{{/* What every pod has in common. It takes a dict of root, a list of nodes and, if it calls the API server, an account. */}}
 {{- define "rbc.placement" -}}
 # The nodes' own addresses are in the configuration, and a flush must not depend on a network plugin.
 hostNetwork: true
-dnsPolicy: ClusterFirstWithHostNet
+{{- with .account }}
+serviceAccountName: {{ quote . }}
+{{- else }}
 automountServiceAccountToken: false
+{{- end }}
 enableServiceLinks: false
 {{- with .root.Values }}
+dnsPolicy: {{ .dnsPolicy }}
 priorityClassName: {{ .priorityClassName | quote }}
 imagePullSecrets: {{ toJson .imagePullSecrets }}
 nodeSelector: {{ toJson .nodeSelector }}
@@ -126,4 +136,54 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - {name: certs, hostPath: {path: {{ toJson . }}, type: Directory}}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* The files of /etc/rbc. It takes a dict of root, name and volume. */}}
+{{- define "rbc.configVolume" -}}
+- name: config
+  projected:
+    defaultMode: 256
+    sources:
+      - configMap: {name: {{ include "rbc.name" . | quote }}}
+      {{- with .volume.keySecret }}
+      - secret: {name: {{ quote . }}, items: [{key: {{ $.name }}.key, path: key}]}
+      {{- end }}
+      {{- with .volume.etcdClientSecret }}
+      - secret: {name: {{ quote . }}}
+      {{- end }}
+      {{- with .volume.etcdPasswordSecret }}
+      - secret: {name: {{ quote . }}, items: [{key: password, path: etcd-password}]}
+      {{- end }}
+{{- end }}
+
+{{/* These two take nothing. */}}
+{{- define "rbc.runVolume" -}}
+- {name: run, hostPath: {path: /run/rbc, type: DirectoryOrCreate}}
+{{- end }}
+
+{{- define "rbc.environment" -}}
+- name: RBC_NODE
+  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+- {name: RBC_LOG_FORMAT, value: json}
+{{- end }}
+
+{{/* This one takes the root. */}}
+{{- define "rbc.driver" -}}
+{{ .Release.Name }}.csi.rbc
+{{- end }}
+
+{{/* A role for the account of the same name. It takes a dict of root, name, kind and rules. */}}
+{{- define "rbc.role" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ .kind }}
+metadata:
+  {{- include "rbc.metadata" . | nindent 2 }}
+rules: {{ toJson .rules }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ .kind }}Binding
+metadata:
+  {{- include "rbc.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ .kind }}, name: {{ include "rbc.name" . | quote }}}
+subjects: [{kind: ServiceAccount, name: {{ include "rbc.name" . | quote }}, namespace: {{ quote .root.Release.Namespace }}}]
 {{- end }}

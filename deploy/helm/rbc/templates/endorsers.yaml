@@ -19,12 +19,14 @@ spec:
   selector:
     matchLabels:
       {{- include "rbc.selector" $this | nindent 6 }}
-  # An endorser that restarts is blank, so a rolling update would lose the ledger.
+  # An endorser that restarts is blank, so only the guards can tell when the next may go.
   updateStrategy: {type: OnDelete}
   template:
     metadata:
       labels:
         {{- include "rbc.selector" $this | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "rbc.attestation" .attestation | sha256sum | quote }}
     spec:
       {{- include "rbc.placement" (dict "root" $ "nodes" .nodes) | nindent 6 }}
       containers:
@@ -39,26 +41,33 @@ spec:
             {{- end }}
           ports:
             - {name: grpc, containerPort: {{ int .port }}}
-          # There is no liveness probe, for the same reason.
+          # There is no liveness probe, because it would restart blank.
           readinessProbe:
             tcpSocket: {port: grpc}
           resources: {{ toJson .resources }}
           securityContext:
             readOnlyRootFilesystem: true
-          {{- if .attestation }}
+            {{- if .attestation }}
             # To get attestation reports, and to lock its memory, without which it does not start.
             privileged: true
-          volumeMounts:
-            - {name: config, mountPath: /etc/rbc, readOnly: true}
-            {{- include "rbc.attestationMounts" .attestation | indent 12 }}
-      volumes:
-        - name: config
-          configMap: {name: {{ include "rbc.name" $this | quote }}}
-        {{- include "rbc.attestationVolumes" .attestation | indent 8 }}
-          {{- else }}
+            {{- else }}
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL], add: [IPC_LOCK]}
             seccompProfile: {type: RuntimeDefault}
-          {{- end }}
+            {{- end }}
+          volumeMounts:
+            # There it shows the guard that it runs.
+            - {name: run, mountPath: /run/rbc}
+            {{- if .attestation }}
+            - {name: config, mountPath: /etc/rbc, readOnly: true}
+            {{- include "rbc.attestationMounts" .attestation | indent 12 }}
+            {{- end }}
+      volumes:
+        {{- include "rbc.runVolume" . | nindent 8 }}
+        {{- if .attestation }}
+        - name: config
+          configMap: {name: {{ include "rbc.name" $this | quote }}}
+        {{- include "rbc.attestationVolumes" .attestation | indent 8 }}
+        {{- end }}
 {{- end }}
 {{- end }}

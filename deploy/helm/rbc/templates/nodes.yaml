@@ -15,6 +15,9 @@ metadata:
   {{- include "rbc.metadata" $this | nindent 2 }}
 data:
   {{ $name }}.toml: {{ include "rbc.config" $this | toJson }}
+  {{- with $volume.bucketCA }}
+  bucket-ca.pem: {{ toJson . }}
+  {{- end }}
   {{- with $volume.etcdCA }}
   etcd-ca.pem: {{ toJson . }}
   {{- end }}
@@ -27,17 +30,14 @@ spec:
   selector:
     matchLabels:
       {{- include "rbc.selector" $this | nindent 6 }}
-  updateStrategy:
-    type: {{ $.Values.updateStrategy }}
-    {{- if eq $.Values.updateStrategy "RollingUpdate" }}
-    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
-    {{- end }}
+  # The guards replace the pods, since only they can tell when that is safe.
+  updateStrategy: {type: OnDelete}
   template:
     metadata:
       labels:
         {{- include "rbc.selector" $this | nindent 8 }}
       annotations:
-        checksum/config: {{ print (include "rbc.config" $this) $volume.etcdCA | sha256sum | quote }}
+        checksum/config: {{ print (include "rbc.config" $this) $volume.etcdCA $volume.bucketCA | sha256sum | quote }}
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ quote $port }}
     spec:
@@ -53,18 +53,13 @@ spec:
           {{- include "rbc.image" $ | nindent 10 }}
           command: [/usr/bin/rbc, serve]
           env:
-            - name: RBC_NODE
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- include "rbc.environment" . | nindent 12 }}
             - {name: RBC_VIA, value: {{ $volume.via | default "auto" }}}
-            - {name: RBC_LOG_FORMAT, value: json}
           ports:
             - {name: metrics, containerPort: {{ $port }}}
-          # Ready once this node has a complete copy, whatever the others have. A rolling update replaces
-          # all unready pods at once, so there the ledger's trouble must not make all unready.
+          # Ready once this node has a complete copy, whatever the others have.
           readinessProbe:
-            httpGet:
-              path: /readyz{{ if eq $.Values.updateStrategy "RollingUpdate" }}?exclude=ledger{{ end }}
-              port: metrics
+            httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
           # Not over HTTP, where anyone on the network could crowd it out and have the node killed.
@@ -86,22 +81,9 @@ spec:
             - {name: ublk, mountPath: /run/ublksrvd}
             {{- include "rbc.attestationMounts" $volume.attestation | indent 12 }}
       volumes:
-        - name: config
-          projected:
-            defaultMode: 256
-            sources:
-              - configMap: {name: {{ include "rbc.name" $this | quote }}}
-              {{- with $volume.keySecret }}
-              - secret: {name: {{ quote . }}, items: [{key: {{ $name }}.key, path: key}]}
-              {{- end }}
-              {{- with $volume.etcdClientSecret }}
-              - secret: {name: {{ quote . }}}
-              {{- end }}
-              {{- with $volume.etcdPasswordSecret }}
-              - secret: {name: {{ quote . }}, items: [{key: password, path: etcd-password}]}
-              {{- end }}
+        {{- include "rbc.configVolume" $this | nindent 8 }}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
-        - {name: run, hostPath: {path: /run/rbc, type: DirectoryOrCreate}}
+        {{- include "rbc.runVolume" . | nindent 8 }}
         - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
         - {name: ublk, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         {{- include "rbc.attestationVolumes" $volume.attestation | indent 8 }}

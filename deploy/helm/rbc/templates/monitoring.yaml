@@ -1,0 +1,25 @@
+{{- if .Values.monitoring.enabled }}
+{{- $this := dict "root" $ "name" "node.monitoring" }}
+{{- range $kind := list "PrometheusRule" "PodMonitor" }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: {{ $kind }}
+metadata:
+  {{- include "rbc.metadata" $this | nindent 2 }}
+    {{- range $key, $value := $.Values.monitoring.labels }}
+    {{ toJson $key }}: {{ toJson $value }}
+    {{- end }}
+spec:
+  {{- if eq $kind "PrometheusRule" }}
+  {{- $.Files.Get "alerts.yml" | nindent 2 }}
+  {{- else }}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: rbc
+      app.kubernetes.io/instance: {{ quote $.Release.Name }}
+  podMetricsEndpoints:
+    # The rules need the series' own `node`.
+    - {port: metrics, honorLabels: true}
+  {{- end }}
+{{- end }}
+{{- end }}
