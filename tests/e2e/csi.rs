@@ -12,7 +12,7 @@ use rbc_csi::proto::{
     Created, Empty, ExpandRequest, PathRequest, PublishRequest, StageRequest, VolumeCapability,
     created, expand_request,
 };
-use tonic::transport::{Channel, Server};
+use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Code, Request, Response, Status};
 
 use crate::harness::repo::Background;
@@ -63,8 +63,9 @@ impl Kubelet {
         call: impl AsyncFnOnce(&mut NodeClient<Channel>) -> Result<Response<T>, Status>,
     ) -> Result<T, Status> {
         block_on(async {
-            let client = NodeClient::connect(format!("unix://{}", self.socket.display())).await;
-            call(&mut client.unwrap()).await.map(Response::into_inner)
+            let socket =
+                Endpoint::from_shared(format!("unix://{}", self.socket.display())).unwrap();
+            call(&mut NodeClient::new(socket.connect_lazy())).await.map(Response::into_inner)
         })
     }
 

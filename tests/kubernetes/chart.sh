@@ -69,7 +69,7 @@ spec:
     spec:
       hostNetwork: true
       automountServiceAccountToken: false
-      containers: [{name: main, image: "rbc.test/writer:1", args: [$target, "http://$CONTROL:9000/$1"], $use}]
+      containers: [{name: main, image: "rbc.test/writer:1", args: [$target, $1, $CONTROL], $use}]
   volumeClaimTemplates:
     - metadata: {name: data}
       spec: {storageClassName: $2, volumeMode: $3, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}

@@ -207,8 +207,9 @@ impl Instance {
     }
 
     async fn remove_device(&self) {
-        self.options.run_dir.end_reservation();
+        // A restart that keeps the device never lets go of this.
         let mut slot = self.front_end.lock().await;
+        self.options.run_dir.end_reservation();
         if let Some(front_end) = slot.take()
             && let Err(error) = self.site.stop(front_end).await
         {
