@@ -19,8 +19,9 @@ pub(crate) fn run(common: &Common, command: KubernetesCommand) -> anyhow::Result
             let volumes = own.map(String::from).collect();
             block_on(rbc_csi::drive(DriverOptions { name, node, volumes, socket, run_root }))
         }
-        Guard { namespace, release, volumes, update: updates, .. } => {
-            let options = GuardOptions { namespace, release, node, volumes, updates, run_root };
+        Guard { namespace, release, volumes, update: updates, ready_file, .. } => {
+            let options =
+                GuardOptions { namespace, release, node, volumes, updates, ready_file, run_root };
             block_on(rbc_csi::guard(options))
         }
     }

@@ -42,6 +42,9 @@ pub(crate) enum KubernetesCommand {
         /// Replace the release's outdated pods, one machine at a time
         #[arg(long)]
         update: bool,
+        /// What it creates once it is ready
+        #[arg(long, value_name = "FILE", default_value = "/tmp/ready")]
+        ready_file: PathBuf,
         #[command(flatten)]
         pod: PodArgs,
     },

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use rbc_csi::proto::controller_server::{Controller, ControllerServer};
 use rbc_csi::proto::node_client::NodeClient;
@@ -15,8 +16,12 @@ use rbc_csi::proto::{
 use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Code, Request, Response, Status};
 
+use crate::harness::network::address;
 use crate::harness::repo::Background;
-use crate::harness::{Cluster, Need, Ran, Spec, Suite, block_on, eventually, own_address, sh};
+use crate::harness::{
+    Cluster, Need, Network, Ran, Spec, Suite, block_on, eventually, outlast, own_address, sh,
+    succeed,
+};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Loop];
@@ -24,7 +29,10 @@ pub(crate) fn add(suite: &mut Suite) {
         only_a_volume_that_was_never_written_is_formatted,
         an_ended_device_is_staged_anew_and_nothing_is_consented_to,
     );
-    crate::tests!(suite, &[Need::Loop, Need::Program("mkfs.xfs")]; xfs_is_made_and_grows);
+    crate::tests!(suite, &[Need::Loop, Need::Program("mkfs.xfs")]; xfs_is_made_and_grows_and_is_mounted_beside_a_dead_one);
+    crate::tests!(suite, &[Need::Loop, Need::Program("ip"), Need::Program("nft")];
+        a_broken_link_takes_no_device_from_a_pod,
+    );
     crate::tests!(suite, &[Need::Loop, Need::CsiSanity]; it_passes_csi_sanity);
 }
 
@@ -124,7 +132,7 @@ impl Kubelet {
         let request = ExpandRequest {
             volume_id: self.handle.clone(),
             volume_path: self.target.clone(),
-            capacity_range: Some(expand_request::Range { required_bytes, limit_bytes: 0 }),
+            capacity_range: Some(expand_request::Range { required_bytes }),
         };
         self.call(async |it| it.node_expand_volume(request).await).map(|it| it.capacity_bytes)
     }
@@ -216,11 +224,18 @@ fn an_ended_device_is_staged_anew_and_nothing_is_consented_to() {
     cluster.kill(&["a"]);
     cluster.serve("a");
     cluster.protected("a");
-    refused(a.publish(), Code::FailedPrecondition, "must be replaced");
+    refused(a.publish(), Code::Unavailable, "must be replaced");
     a.unpublish();
     a.publish().unwrap();
     assert!(has(&file, "kept"));
-    a.end_pod();
+    // As if the driver had died before the mount, and the kubelet had forgotten the call.
+    succeed(Command::new("umount").arg(&a.target));
+    eventually("the volume is unstaged", || {
+        a.call(async |it| it.node_unstage_volume(a.at(&a.staging)).await).ok()
+    });
+    let reservation = cluster.path(&format!("run/{}@a/reservation", cluster.volume));
+    fs::write(&reservation, "a pod has the volume (from a call that came late)").unwrap();
+    eventually("that reservation has ended", || (!reservation.exists()).then_some(()));
 
     cluster.kill(&["a", "b"]);
     ["a", "b"].iter().for_each(|node| cluster.serve(node));
@@ -230,12 +245,12 @@ fn an_ended_device_is_staged_anew_and_nothing_is_consented_to() {
     assert!(cluster.events("consent").is_empty());
 }
 
-fn xfs_is_made_and_grows() {
-    let cluster = pair(320);
-    let a = Kubelet::start(&cluster, "a", file_system("xfs"));
+fn xfs_is_made_and_grows_and_is_mounted_beside_a_dead_one() {
+    let mut cluster = pair(320);
+    let mut a = Kubelet::start(&cluster, "a", file_system("xfs"));
     write_synced(&a.start_pod().join("file"), "kept");
     let before = a.total_bytes();
-    refused(a.expand(400 << 20), Code::Internal, "enlarge it first");
+    refused(a.expand(400 << 20), Code::FailedPrecondition, "enlarge it first");
     for node in ["a", "b"] {
         File::options().write(true).open(cluster.disk(node)).unwrap().set_len(600 << 20).unwrap();
     }
@@ -245,7 +260,42 @@ fn xfs_is_made_and_grows() {
     assert!(
         a.total_bytes() > before + (70 << 20) && has(&Path::new(&a.target).join("file"), "kept")
     );
+    cluster.kill(&["a"]);
+    cluster.serve("a");
+    let (dead, next) = (a.target.clone(), format!("{} 2", a.target));
+    a.target = next;
+    assert!(has(&a.start_pod().join("file"), "kept"));
     a.end_pod();
+    a.target = dead;
+    a.unpublish();
+}
+
+/// While a second pod waits for the volume on the other node.
+fn a_broken_link_takes_no_device_from_a_pod() {
+    let network = Network::new();
+    let [a, b] = ["a", "b"].map(|host| (network.namespace(host), address(host)));
+    let machines = &[(&*a.0, &*a.1), (&*b.0, &*b.1)];
+    let cluster = Cluster::start(Spec {
+        machines,
+        via: Some("loop"),
+        settings: "timeout = 2",
+        ..Spec::default()
+    });
+    let [a, b] = ["a", "b"].map(|node| Kubelet::start(&cluster, node, AccessType::Block(Empty {})));
+    let device = a.start_pod();
+    std::thread::scope(|scope| {
+        network.sever(&[("a", "b"), ("b", "a")]);
+        cluster.wait("b", "it has been dropped", |status| status["unproved"] == true);
+        let staging = scope.spawn(|| b.stage().or_else(|_| b.stage()).unwrap());
+        outlast(Duration::from_secs(7), || write_synced(device, "cut off"));
+        network.heal();
+        cluster.protected("a");
+        write_synced(device, "healed");
+        a.end_pod();
+        staging.join().unwrap();
+    });
+    assert!(has(b.start_pod(), "healed"));
+    b.end_pod();
 }
 
 /// Gives csi-sanity the one volume for each that it asks for.

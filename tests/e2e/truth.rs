@@ -32,9 +32,8 @@ fn start_monitored(cluster: &mut Cluster) -> String {
 }
 
 #[track_caller]
-fn answers(address: &str, expected: [u16; 3]) {
-    let codes =
-        || ["/healthz", "/readyz", "/readyz?exclude=ledger"].map(|path| get(address, path).0);
+fn answers(address: &str, expected: [u16; 2]) {
+    let codes = || ["/healthz", "/readyz"].map(|path| get(address, path).0);
     eventually(&format!("it answers {expected:?}"), || (codes() == expected).then_some(()));
 }
 
@@ -86,7 +85,7 @@ fn a_full_etcd_is_not_green() {
     assert!(status["state"] == "degraded" && status["safe_to_stop"] == false, "{status}");
     // Each status reads the ledger, which still works, and tries an append again.
     (0..20).for_each(|_| assert!(is_shown(&cluster.status("b"))));
-    answers(&address, [503, 503, 200]);
+    answers(&address, [503, 503]);
     assert!(cluster.rbc("a", &["doctor"]).stdout.contains("takes no changes"));
     etcd.make_room();
     cluster.wait("b", "all is green again", is_green);
@@ -101,12 +100,12 @@ fn a_blank_endorser_is_not_green() {
     endorsers.kill(0);
     endorsers.start(0, &[]);
     cluster.wait("b", "it is not safe to stop", |status| status["safe_to_stop"] == false);
-    answers(&address, [503, 503, 200]);
+    answers(&address, [503, 503]);
     endorsers.ledger("status").fails(1, "2 of 3 endorsers");
 
     let named = Vec::from_iter((0..3).map(|nth| format!("--endorser {}", endorsers.address(nth))));
     endorsers.ledger(&format!("replace --key key --vouch {}", named.join(" "))).ok();
-    answers(&address, [200; 3]);
+    answers(&address, [200; 2]);
     (0..3).for_each(|nth| endorsers.kill(nth));
     ["status", "status --json"].iter().for_each(|line| endorsers.ledger(line).fails(3, "0 of 3"));
 }
@@ -124,10 +123,10 @@ fn a_primary_without_its_device_is_not_ready() {
         status["device_error"].is_string() && status["nodes"][0]["complete"] == true
     };
     assert_eq!(cluster.wait("a", "it has a copy and no device", is_stuck)["ready"], false);
-    answers(&address, [503; 3]);
+    answers(&address, [503; 2]);
     assert_eq!(cluster.reason("b", "cannot create the device")["state"], "degraded");
     fs::remove_file(cluster.socket("a")).unwrap();
-    answers(&address, [200; 3]);
+    answers(&address, [200; 2]);
 }
 
 fn a_backup_that_flushes_would_wait_for_is_not_safe_to_stop() {

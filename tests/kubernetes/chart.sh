@@ -46,6 +46,7 @@ have_pods() { are_ready "$1" pods $(of "${@:2}"); }
 pod_on() { pods_of "${@:2}" | jq -er --arg node "$1" '.items[] | select(.spec.nodeName == $node) | .metadata.name'; }
 # in_pod NODE RELEASE VOLUME RBC_ARGUMENT...
 in_pod() { kubectl exec --namespace=kube-system "$(pod_on "$1" "$2" "$3")" -- rbc "${@:4}"; }
+guard_log() { kubectl logs --namespace=kube-system "$(pod_on "$1" "$2" node.guard)"; }
 delete_pod() { kubectl delete pod --namespace=kube-system "$(pod_on "$@")" --wait=false >/dev/null; }
 
 # metric NODE PORT SERIES: from the node itself, which takes the emulator less than a command.

@@ -37,6 +37,9 @@ outlast() {
 }
 
 not() { ! "$@"; }
+# says TEXT COMMAND..., and the same for one that must fail.
+says() { local said && said=$("${@:2}" 2>&1) && grep -F "$1" <<<"$said"; }
+refuses() { local said && ! said=$("${@:2}" 2>&1) && echo "$said" && grep -F "$1" <<<"$said"; }
 
 # holds JQ_TEST COMMAND... With no input, jq 1.6 would succeed.
 holds() { local json && json=$("${@:2}") && [[ -n $json ]] && jq -e "$1" <<<"$json"; }
@@ -68,6 +71,10 @@ start_control_plane() {
     ip link set lo up
     ip link add switch up type bridge
     ip address add $CONTROL/24 dev switch
+    # The nodes see this file too.
+    echo "nameserver $CONTROL" >resolv.conf
+    mount --bind resolv.conf /etc/resolv.conf
+    launch names dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --local=/test/ --host-record=ledger.test,$CONTROL
     # RSA, because the API server cannot read an EC key in PKCS#8 as a public key.
     openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=authority -keyout ca.key -out ca.crt 2>/dev/null
     openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -CA ca.crt -CAkey ca.key \

@@ -2,7 +2,8 @@
 # Two applications keep every synced record through all that happens to a cluster.
 #
 # `pg` is a file system on ublk, whose nodes are attested. `raw` is a raw device on loop, with its key in a Secret.
-# Their ledger is Nimble, with an endorser on each node and a third outside the cluster.
+# Their ledger is Nimble, with an endorser on each node and a third outside the cluster. Its store has a name
+# that the nodes' DNS knows, while the cluster's does not answer.
 
 PG=9741 RAW=9742
 
@@ -18,7 +19,7 @@ install_release() {
     deploy rbc ".csi.registrarImage = \"rbc.test/registrar:1\" | .endorsers = {nodes: [\"a\", \"b\"], attestation: $policy}"
     launch endorser "$RBC" endorser --listen "$CONTROL:7500" --policy endorser.policy --run-dir run
     await "the endorsers and the guards run" have_pods 4 rbc
-    await "the ledger is founded" "$RBC" ledger init --store "etcd://$CONTROL:2379" --key ledger.key --policy endorser.policy \
+    await "the ledger is founded" "$RBC" ledger init --store etcd://ledger.test:2379 --key ledger.key --policy endorser.policy \
         --endorser "${ADDRESS[a]}:7500" --endorser "${ADDRESS[b]}:7500" --endorser "$CONTROL:7500"
     ledger=$(grep -o '^nimble://.*' logs/last)
 
@@ -31,7 +32,6 @@ install_release() {
     await "a node of pg gets the key" "$RBC" provision a --config pg.toml
     await "all pods run" have_pods 10 rbc
     expect "pg is on ublk" holds '.device | startswith("/dev/ublk")' in_pod a rbc pg status --json
-    expect "no pod asks the cluster's DNS" holds 'all(.items[]; .spec.dnsPolicy == "Default")' pods_of rbc
 }
 
 are_protected() { is_protected a $PG && is_protected a $RAW && have_pods 10 rbc; }
@@ -44,7 +44,7 @@ first_use() {
     kubectl uncordon a
     expect "pg's primary has followed its pod" is_primary b $PG
     expect "so has raw's" is_primary b $RAW
-    expect "a pod's raw device is not taken away" not in_pod a rbc raw switchover --to a
+    expect "a pod's raw device is not taken away" refuses "a pod has the volume" in_pod a rbc raw switchover --to a
     await "the kubelet has statistics" holds '[.pods[].volume[]? | select(.pvcRef.name == "data-pg-0")] | .[0].usedBytes > 0' \
         kubectl get --raw=/api/v1/nodes/b/proxy/stats/summary
 }
@@ -58,10 +58,11 @@ replace_driver() {
 has_size() { [[ $(kubectl exec raw-0 -- blockdev --getsize64 /dev/data) == "$1" ]]; }
 
 expand() {
-    deploy rbc '.volumes.raw.size = "96Mi"'
+    deploy rbc '.volumes[].size = "96Mi"'
     await "the claim has grown" holds '.status.capacity.storage == "96Mi"' get pvc data-raw-0
     expect "and so has the pod's device" has_size $((96 << 20))
-    go_on raw
+    await "pg has grown, but not its ublk device" holds '.restart_for | index("size")' in_pod b rbc pg status --json
+    go_on pg raw
 }
 
 has_snapshot() { [[ -n $(metric "$(node_of raw)" $RAW rbc_snapshot_age_seconds) ]]; }
@@ -87,6 +88,8 @@ lose_pods() {
     local name
     for name in pg raw; do delete_pod "$(node_of $name)" rbc $name; done
     come_back pg raw
+    await "pg's claim has grown with its new device" holds '.status.capacity.storage == "96Mi"' get pvc data-pg-0
+    expect "and so has its file system" holds '. > 80000' kubectl exec pg-0 -- sh -c "df -k /data | awk 'END { print \$2 }'"
     await "both volumes are protected" are_protected
     for name in pg raw; do
         on "$(node_of $name)" "kill -KILL \$(awk -v inode=\$(stat -c %i /run/rbc/$name@*/lock) \
@@ -104,8 +107,10 @@ drain() {
     for name in pg raw; do [[ $(node_of $name) != "$node" ]] || moved+=("$name"); done
     end endorser
     launch drain kubectl drain "$node" --ignore-daemonsets
-    outlast 40 "a drain waits while an endorser is missing" is_draining
-    expect "a second drain is refused" not kubectl drain "$other" --ignore-daemonsets --pod-selector=app.kubernetes.io/name=rbc --timeout=10s
+    await "the guard misses an endorser" says "$CONTROL:7500 is missing" guard_log "$node" rbc
+    outlast 20 "the drain waits for it" is_draining
+    expect "a second drain is refused" refuses "disruption budget" \
+        kubectl drain "$other" --ignore-daemonsets --pod-selector=app.kubernetes.io/name=rbc --timeout=10s
     kubectl uncordon "$other"
     launch endorser "$RBC" endorser --listen "$CONTROL:7500" --policy endorser.policy --run-dir run
     await "the drain ends" not is_draining
@@ -122,7 +127,7 @@ are_updated() {
     local pods
     pods=$(pods_of rbc | jq '[.items[] | select(.spec.containers[0].name | IN("rbc", "endorser"))]')
     jq -e '[.[] | select(.metadata.deletionTimestamp) | .spec.nodeName] | unique | length < 2' <<<"$pods" ||
-        fail "pods on both machines are stopping"
+        touch overlap
     jq -e 'length == 6 and all(.spec.priorityClassName == "system-cluster-critical")' <<<"$pods" && are_protected
 }
 
@@ -133,11 +138,13 @@ update() {
     end endorser
     deploy rbc '.updateStrategy = "RollingUpdate" | .priorityClassName = "system-cluster-critical"'
     await "the new guards run" kubectl rollout status --namespace=kube-system deployment/rbc-node.guard
-    outlast 40 "an update waits while an endorser is missing" holds '[.items[] | select(.spec.containers[0].name | IN("rbc", "endorser")) |
+    await "a's guard misses an endorser" says "$CONTROL:7500 is missing" guard_log a rbc
+    outlast 20 "the update waits for it" holds '[.items[] | select(.spec.containers[0].name | IN("rbc", "endorser")) |
         select(.metadata.deletionTimestamp == null and .spec.priorityClassName == "system-node-critical")] | length == 6' pods_of rbc
     launch endorser "$RBC" endorser --listen "$CONTROL:7500" --policy endorser.policy --run-dir run
     await "a's idle primary moves first" is_primary b $RAW
     await "every node and endorser is replaced" are_updated
+    expect "never on both machines at once" test ! -e overlap
     expect "the ledger is whole" "$RBC" ledger status --config raw.toml
     kubectl scale statefulset raw --replicas=1
     come_back pg raw

@@ -14,19 +14,20 @@ test_upgrade() {
     come_back db
     claim=$(get pvc data-db-0 | jq -r .metadata.uid)
 
-    deploy old '.csi.registrarImage = "rbc.test/registrar:1"'
-    await "the guards run" have_pods 2 old node.guard
+    # That chart's default was RollingUpdate.
+    helm upgrade old "$CHART" --namespace=kube-system --reuse-values >>logs/helm
+    await "the update leaves a primary of 0.1.0 alone" says "runs rbc 0.1.0" guard_log a old
     go_on db
 
     kubectl scale statefulset db --replicas=0
     kubectl wait --for=delete pod/db-0 --timeout=400s
-    deploy old '.updateStrategy = "RollingUpdate"'
-    await "the guards have replaced both pods" is_replaced
+    delete_pod a old db
+    await "the guard replaces the other pod" is_replaced
     kubectl scale statefulset db --replicas=1
     come_back db
 
-    local unpin='del(.volumes.db.primary) | .volumes.db.persistentVolume = "old-db-a"'
-    expect "a claimed volume is not unpinned by mistake" not deploy old "$unpin"
+    local unpin='.csi.registrarImage = "rbc.test/registrar:1" | del(.volumes.db.primary) | .volumes.db.persistentVolume = "old-db-a"'
+    expect "a claimed volume is not unpinned by mistake" refuses "is claimed as" deploy old "$unpin"
     kubectl scale statefulset db --replicas=0
     kubectl wait --for=delete pod/db-0 --timeout=400s
     kubectl delete pv old-db-a --wait=false

@@ -62,6 +62,7 @@ pub(crate) struct PodSpec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PodStatus {
+    phase: String,
     container_statuses: Vec<Container>,
 }
 
@@ -95,13 +96,20 @@ impl Pod {
         self.metadata.deletion_timestamp.is_some()
     }
 
+    /// A node's shutdown leaves such pods behind.
+    pub(crate) fn has_ended(&self) -> bool {
+        ["Succeeded", "Failed"].contains(&self.status.phase.as_str())
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
         self.status.container_statuses.first().is_some_and(|it| it.ready) && !self.is_leaving()
     }
 
-    /// It has no process, as after a crash or while its image is missing.
+    /// It has no process, as after a crash, while its image is missing, or while it fits on no node.
     pub(crate) fn is_waiting(&self) -> bool {
-        self.status.container_statuses.first().is_some_and(|it| it.state.contains_key("waiting"))
+        let container = self.status.container_statuses.first();
+        self.spec.node_name.is_empty()
+            || container.is_some_and(|it| it.state.contains_key("waiting"))
     }
 }
 
@@ -145,7 +153,7 @@ impl Api {
     }
 
     async fn call(&self, method: Method, url: Url, body: String) -> anyhow::Result<Vec<u8>> {
-        // The kubelet renews it.
+        // The kubelet renews it, until the pod is told to stop.
         let token = fs::read_to_string(format!("{ACCOUNT}/token"))?;
         let request = self.client.request(method, url).bearer_auth(token.trim());
         let answer = request.header("content-type", "application/json").body(body).send().await?;

@@ -1,5 +1,5 @@
-//! rbc under Kubernetes. Neither part is on the data path or has a key: both only talk to this
-//! machine's nodes, over their control sockets, and to the API server.
+//! rbc under Kubernetes. Neither part is on the data path or has a key: they talk to this
+//! machine's nodes over their control sockets, to the API server, and the guard to endorsers.
 
 mod api;
 mod driver;

@@ -66,9 +66,6 @@ impl Endpoint {
             // A restart cures nothing else, and costs what only this process remembers.
             "/livez" => verdict(true),
             "/primary" => verdict(self.instance.is_serving()),
-            "/readyz" if uri.query() == Some("exclude=ledger") => {
-                verdict(self.status().await.has_copy_and_device())
-            }
             "/readyz" => verdict(self.status().await.ready),
             "/healthz" => {
                 let status = self.status().await.node;

@@ -456,6 +456,7 @@ impl Instance {
         let (_, since) = *state.since.get_or_insert((node.state, SystemRuntime::current().date()));
         let mut status = DaemonStatus {
             since: Some(since),
+            timeout_seconds: self.options.settings.timeout.as_secs_f64(),
             volume: self.options.volume.clone(),
             id: Some(self.options.pin.volume),
             version: VERSION.to_owned(),

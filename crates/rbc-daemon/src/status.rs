@@ -40,6 +40,9 @@ pub struct DaemonStatus {
     pub restart_for: Vec<String>,
     /// When the node's state last changed, in seconds since 1970. rbc 0.1.0 does not say.
     pub since: Option<u64>,
+    /// The setting `timeout`. rbc 0.1.0 does not say.
+    #[serde(default)]
+    pub timeout_seconds: f64,
     #[serde(flatten)]
     pub node: rbc_node::Status,
 }

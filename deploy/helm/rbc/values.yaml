@@ -27,10 +27,10 @@ updateStrategy: OnDelete
 # With Default, names in a ledger's URL resolve as on the node, and need nothing that runs in the cluster.
 dnsPolicy: Default
 
-csi:
-  kubeletDir: /var/lib/kubelet
-  # Kubernetes' own program, which introduces the driver to the kubelet.
-  registrarImage: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.15.0
+csi: {}
+#  kubeletDir: /var/lib/kubelet
+#  # Kubernetes' own program, which introduces the driver to the kubelet. The default is its published image.
+#  registrarImage: registry.example/csi-node-driver-registrar:v2.15.0
 
 # A PrometheusRule with the alerts and a PodMonitor, which need the Prometheus Operator.
 monitoring:

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, bail, ensure};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statfs, statvfs, statx};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountFlags, UnmountFlags};
 
 use crate::proto::statistics::{Unit, Usage};
 
@@ -32,10 +32,19 @@ pub(super) fn mount(
     kind: Option<&str>,
     options: &[String],
 ) -> anyhow::Result<()> {
+    let probed = Command::new("blkid").args(["-p", "-sTYPE", "-ovalue"]).arg(device).output()?;
+    let found = String::from_utf8_lossy(&probed.stdout).trim().to_owned();
+    ensure!(
+        !found.is_empty(),
+        "the volume holds data but no file system, so it is not formatted; see rbc's manual"
+    );
     fs::create_dir_all(path)?;
     let mut mount = Command::new("mount");
-    mount.args(["--no-mtab", "-t", kind.unwrap_or("auto")]);
+    mount.args(["--no-mtab", "-t", kind.unwrap_or(&found)]);
+    // A pod that is going may still have this one on a dead device.
+    mount.args((found == "xfs").then_some("-onouuid"));
     run(mount.args(options.iter().flat_map(|it| ["-o", it])).arg(device).arg(path))
+        .with_context(|| format!("the volume has {found}; check fsType and mountOptions"))
 }
 
 /// Shows a folder or a device at `path` too.
@@ -44,13 +53,28 @@ pub(super) fn bind(source: &Path, path: &Path, is_read_only: bool) -> anyhow::Re
         true => fs::create_dir_all(path)?,
         false => drop(File::create(path)?),
     }
-    let options = if is_read_only { "bind,ro" } else { "bind" };
-    run(Command::new("mount").args(["--no-mtab", "-o", options]).arg(source).arg(path))
+    rustix::mount::mount_bind(source, path)
+        .with_context(|| format!("cannot mount {}", path.display()))?;
+    if is_read_only {
+        // A remount drops what it does not repeat. These have the same bits in both.
+        let kept = MountFlags::from_bits_retain(statvfs(path)?.f_flag.bits() as _)
+            & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+        rustix::mount::mount_remount(path, kept | MountFlags::BIND | MountFlags::RDONLY, "")?;
+    }
+    Ok(())
 }
 
+/// Only a dead file system gives an error.
 pub(super) fn is_mounted(path: &Path) -> bool {
-    let found = statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-    found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+    match statx(
+        CWD,
+        path,
+        AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC,
+        StatxFlags::empty(),
+    ) {
+        Ok(found) => found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+        Err(error) => error != Errno::NOENT,
+    }
 }
 
 /// It does not look at `path` first, since a dead file system may not answer.

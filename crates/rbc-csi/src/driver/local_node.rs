@@ -12,8 +12,8 @@ use rbc_node::State;
 pub(super) const POLL: Duration = Duration::from_millis(500);
 /// The kubelet gives a call two minutes, and then repeats it.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A primary that is only restarting gets this long.
-const ABSENCE: Duration = Duration::from_secs(10);
+/// How the text of each of the driver's reservations begins.
+pub(super) const HOLDER: &str = "a pod has the volume";
 
 pub(super) struct LocalNode {
     /// The volume's name and id.
@@ -51,17 +51,26 @@ impl LocalNode {
         self.run_dir.is_locked() && self.run_dir.reservation().is_some_and(|it| it == holder)
     }
 
-    pub(super) fn release(&self, holder: &str) {
-        if self.run_dir.reservation().is_some_and(|it| it == holder) {
-            self.run_dir.end_reservation();
-        }
+    /// The reservation, if a driver has made it.
+    pub(super) fn holder(&self) -> Option<String> {
+        self.run_dir.reservation().filter(|it| it.starts_with(HOLDER))
+    }
+
+    pub(super) fn release(&self) {
+        self.holder().inspect(|_| self.run_dir.end_reservation());
     }
 
     /// Makes this node the primary, and returns its device, which no switchover takes until a `release`.
     pub(super) fn reserve(&self, holder: &str) -> anyhow::Result<PathBuf> {
-        let (began, mut absent_since) = (Instant::now(), None);
+        let (began, mut absent_since, mut patience) = (Instant::now(), None, PATIENCE);
         let reserved = loop {
-            let step = match self.status() {
+            let status = self.status();
+            if let Ok(Ok(takeover)) =
+                status.as_ref().map(|it| Duration::try_from_secs_f64(4.0 * it.timeout_seconds))
+            {
+                patience = PATIENCE.max(takeover);
+            }
+            let step = match status {
                 Ok(status) if status.node.state == State::NeedsConsent => {
                     let reason = status.node.reason.unwrap_or_default();
                     break Err(anyhow!("{reason}. Only a person can consent; see `rbc recover`"));
@@ -76,7 +85,7 @@ impl LocalNode {
                 Err(error) if !error.is::<std::io::Error>() => break Err(error),
                 Err(error) => Err(error),
             };
-            if step.is_ok() || began.elapsed() >= PATIENCE {
+            if step.is_ok() || began.elapsed() >= patience {
                 break step;
             }
             sleep(POLL);
@@ -91,21 +100,30 @@ impl LocalNode {
     /// Neither can consent to anything.
     fn call_primary(
         &self,
-        DaemonStatus { node: status, .. }: &DaemonStatus,
+        DaemonStatus { node: status, timeout_seconds, .. }: &DaemonStatus,
         absent_since: &mut Option<Instant>,
     ) -> anyhow::Result<()> {
         let Some(primary) = status.primary.as_ref().filter(|it| **it != status.node) else {
             return Ok(());
         };
-        if status.nodes.iter().any(|it| it.name == *primary && it.member) {
+        let is_there = status.nodes.iter().any(|it| it.name == *primary && it.member);
+        // A takeover that cannot begin now would strike when a broken link to a living primary heals.
+        if is_there || status.unproved {
             if absent_since.take().is_some() {
                 self.ask(Takeover { wanted: false })?;
             }
-            self.ask(Switchover { to: status.node.clone() })
-        } else if absent_since.get_or_insert_with(Instant::now).elapsed() >= ABSENCE {
-            self.ask(Attach { takeover: true, via: None })
-        } else {
-            Ok(())
+            ensure!(
+                is_there,
+                "the primary {primary:?} is out of reach, and this node may lack its last writes; see `rbc status` there"
+            );
+            return self.ask(Switchover { to: status.node.clone() });
         }
+        // By then a primary that is restarting is back, and one that has only lost this node has dropped it.
+        if absent_since.get_or_insert_with(Instant::now).elapsed().as_secs_f64()
+            >= 2.0 * timeout_seconds
+        {
+            self.ask(Attach { takeover: true, via: None })?;
+        }
+        Ok(())
     }
 }

@@ -43,7 +43,7 @@ impl Driver {
     }
 
     /// One at a time for each volume, and to its end even if the kubelet gives up.
-    async fn change<T: Send + 'static>(
+    pub(super) async fn change<T: Send + 'static>(
         &self,
         handle: String,
         work: impl FnOnce(&mut Volume) -> anyhow::Result<T> + Send + 'static,

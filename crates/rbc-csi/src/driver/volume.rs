@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::access::Access;
 use super::file_system;
-use super::local_node::LocalNode;
+use super::local_node::{HOLDER, LocalNode};
 use super::shared::Shared;
 use super::staging::{Note, Staging, Target};
 use crate::api::PodId;
@@ -51,7 +51,7 @@ impl Volume {
             return Ok(());
         }
         self.unstage()?;
-        let holder = format!("a pod has the volume (staging {:016x})", getrandom::u64()?);
+        let holder = format!("{HOLDER} (staging {:016x})", getrandom::u64()?);
         let mut staging = Staging { holder, path: path.into(), access, device: None };
         self.note.staging = Some(staging.clone());
         self.save()?;
@@ -68,7 +68,9 @@ impl Volume {
         let (device, name) = (self.node.reserve(holder)?, &self.node.name);
         if let Access::Mount { kind, options } = access {
             // Another volume's device may have got the name of one that has ended.
-            let _pinned = std::fs::File::open(&device)?;
+            let pinned = std::fs::File::open(&device)?;
+            // What the kernel has cached counts as data too.
+            pinned.sync_all()?;
             let is_blank = self.node.ask(IsBlank)?;
             ensure!(self.node.is_reserved_by(holder), "the device has ended meanwhile");
             if is_blank {
@@ -78,19 +80,35 @@ impl Volume {
                 );
                 file_system::make(&device, kind.as_deref())?;
             }
-            file_system::mount(&device, path, kind.as_deref(), options).context(
-                "the volume holds data, so it is not formatted; check it on this node with fsck, or empty it with blkdiscard",
-            )?;
+            file_system::mount(&device, path, kind.as_deref(), options)?;
         }
         tracing::info!(event = "staged", "volume {name:?} is staged on {}", device.display());
         Ok(device)
     }
 
     fn unstage(&mut self) -> anyhow::Result<()> {
-        let Some(staging) = self.note.staging.take() else { return Ok(()) };
-        file_system::unmount(&staging.path)?;
-        self.node.release(&staging.holder);
+        if let Some(staging) = self.note.staging.take() {
+            file_system::unmount(&staging.path)?;
+        }
+        self.node.release();
         self.save()
+    }
+
+    /// Whether a call has been cut short, which the kubelet may never repeat or undo. It is also true during a call.
+    pub(super) fn is_untidy(&self) -> bool {
+        self.has_half_staging() || self.note.targets.keys().any(|it| !file_system::is_mounted(it))
+    }
+
+    fn has_half_staging(&self) -> bool {
+        match &self.note.staging {
+            Some(staging) => staging.device.is_none(),
+            None => self.node.holder().is_some(),
+        }
+    }
+
+    pub(super) fn tidy(&mut self) -> anyhow::Result<()> {
+        self.note.targets.retain(|path, _| file_system::is_mounted(path));
+        if self.has_half_staging() { self.unstage() } else { self.save() }
     }
 
     pub(super) fn unstage_from(&mut self, path: &Path) -> anyhow::Result<()> {
@@ -110,8 +128,9 @@ impl Volume {
         pod: Option<PodId>,
     ) -> anyhow::Result<()> {
         if let Some(target) = self.note.targets.get(path) {
-            // Its containers would keep the dead mount, whatever is put in its place.
-            ensure!(self.node.is_reserved_by(&target.holder), Status::failed_precondition(DEAD));
+            // Its containers would keep the dead mount, whatever is put in its place. After a final
+            // error the kubelet would forget that mount, and never undo it.
+            ensure!(self.node.is_reserved_by(&target.holder), Status::unavailable(DEAD));
             let other = || Status::already_exists("it is published there already, in another way");
             ensure!(target.is_read_only == is_read_only, other());
             if file_system::is_mounted(path) {
@@ -150,17 +169,23 @@ impl Volume {
     /// Grows the volume to at least `bytes`, and its file system. Returns the size.
     pub(super) fn expand(&self, path: &Path, bytes: u64) -> anyhow::Result<u64> {
         let (staging, device) = self.behind(path)?;
-        if file_system::size_of(&device)? < bytes {
+        // After any other error the kubelet would start no pod with this volume until it has grown.
+        let refusal = |error| Status::failed_precondition(format!("{error:#}")).into();
+        self.grow(&staging, &device, bytes).map_err(refusal)
+    }
+
+    fn grow(&self, staging: &Staging, device: &Path, bytes: u64) -> anyhow::Result<u64> {
+        if file_system::size_of(device)? < bytes {
             let known = self.node.status()?.node.size.unwrap_or(0);
             self.node.ask(Grow { blocks: Some(bytes.max(known).div_ceil(BLOCK_BYTES)) })?;
         }
-        let size = file_system::size_of(&device)?;
+        let size = file_system::size_of(device)?;
         ensure!(
             size >= bytes,
             "the volume has grown, but ublk cannot show that before Linux 6.16; delete rbc's pod on this node, which restarts the application"
         );
         if staging.access != Access::Block {
-            file_system::grow(&device, &staging.path)?;
+            file_system::grow(device, &staging.path)?;
         }
         Ok(size)
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use rbc_config::Machine;
-use rbc_daemon::RunDir;
 use rbc_daemon::request::{PrimaryUser, Request, Status, Switchover};
+use rbc_daemon::{DaemonStatus, RunDir};
 use rbc_node::Role;
 
 use super::options::GuardOptions;
@@ -39,28 +39,39 @@ pub(super) async fn make_way(
             Ok(())
         };
         can_reboot()?;
-        for volume in options.volumes.iter().filter(|it| volumes.contains(it)) {
-            move_primary(&run_dir(volume), volume, &leave).context(format!("volume {volume:?}"))?;
+        let ending = match &leave {
+            Leave::NoPrimary => &options.volumes,
+            Leave::PrimariesInUse(ending) => ending,
+        };
+        for volume in ending.iter().filter(|it| run_dir(it).is_locked()) {
+            let cleared = clear(&run_dir(volume), options.volumes.contains(volume), &leave);
+            cleared.context(format!("volume {volume:?}"))?;
         }
         can_reboot()
     };
     tokio::task::spawn_blocking(work).await?
 }
 
-fn move_primary(node: &RunDir, volume: &String, leave: &Leave) -> anyhow::Result<()> {
-    let status = ask(node, Status)?;
-    let may_stay = match leave {
-        _ if status.node.role != Role::Primary => true,
-        Leave::NoPrimary => false,
-        // rbc 0.1.0, which gives no id, has no switchover.
-        Leave::PrimariesInUse(ending) => {
-            !ending.contains(volume) || status.id.is_none() || ask(node, PrimaryUser)?.is_some()
-        }
-    };
-    if may_stay {
+/// Moves the primary away, if it is here and should not be.
+fn clear(node: &RunDir, may_move: bool, leave: &Leave) -> anyhow::Result<()> {
+    let DaemonStatus { id, node: status, .. } = ask(node, Status)?;
+    if status.role != Role::Primary {
         return Ok(());
     }
-    let status = status.node;
+    // rbc 0.1.0, which gives no id, can neither switch over nor say who has its device.
+    ensure!(
+        id.is_some(),
+        "its primary runs rbc 0.1.0; stop the application, and delete that pod yourself"
+    );
+    if matches!(leave, Leave::PrimariesInUse(_)) && ask(node, PrimaryUser)?.is_some() {
+        ensure!(
+            may_move,
+            "it is pinned and in use, so its application would not come back; stop that"
+        );
+        return Ok(());
+    } else if !may_move {
+        return Ok(());
+    }
     let others = status.nodes.iter().filter(|it| it.name != status.node && it.complete);
     let mut refusal = anyhow!("no other node can be the primary");
     for to in others.map(|it| it.name.clone()) {

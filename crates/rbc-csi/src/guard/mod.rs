@@ -11,7 +11,7 @@ mod release;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use reqwest::StatusCode;
 use serde_json::Value;
 use tokio::time::sleep;
@@ -22,7 +22,9 @@ use self::release::Release;
 use crate::api::{Api, code_of};
 
 const DRAIN_INTERVAL: Duration = Duration::from_secs(2);
-const UPDATE_INTERVAL: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(10);
+const LASTING: [StatusCode; 3] =
+    [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::NOT_FOUND];
 
 /// Runs until SIGTERM or SIGINT and, on a node that is being drained, until that may reboot.
 pub async fn guard(options: GuardOptions) -> anyhow::Result<()> {
@@ -36,33 +38,52 @@ pub async fn guard(options: GuardOptions) -> anyhow::Result<()> {
         }
         said = line;
     };
+    let mut is_ready = false;
     loop {
+        if !is_ready {
+            is_ready = report_ready(&api, &options).await.map_err(|it| say("guard", it)).is_ok();
+        } else if options.updates {
+            update(&api, &options).await.unwrap_or_else(|error| say("update", error));
+        }
         tokio::select! {
             () = &mut signalled => break,
-            () = sleep(UPDATE_INTERVAL), if options.updates => {}
+            () = sleep(INTERVAL) => {}
         }
-        update(&api, &options).await.unwrap_or_else(|error| say("update", error));
     }
     while let Err(error) = drain(&api, &options).await {
-        // The release has been uninstalled, or the node deleted.
-        let ends = [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::NOT_FOUND];
-        if code_of(&error).is_some_and(|code| ends.contains(&code)) {
-            return Err(error.context("the guard ends without having checked this machine"));
-        }
         say("drain", error);
         sleep(DRAIN_INTERVAL).await;
     }
     Ok(())
 }
 
-async fn drain(api: &Api, options: &GuardOptions) -> anyhow::Result<()> {
+async fn is_cordoned(api: &Api, options: &GuardOptions) -> anyhow::Result<bool> {
     let node: Value = api.get(&["api", "v1", "nodes", &options.node], "").await?;
-    if node["spec"]["unschedulable"] == true {
-        let release = Release::look(api, options).await?;
-        release.check_none_is_stopping()?;
-        machine::make_way(options, release.running_here(), Leave::NoPrimary).await?;
-        tracing::info!(event = "drained", "this machine can reboot now");
-    }
+    Ok(node["spec"]["unschedulable"] == true)
+}
+
+/// A guard that tolerates the cordon must not make a drained machine count for the budget.
+async fn report_ready(api: &Api, options: &GuardOptions) -> anyhow::Result<()> {
+    ensure!(!is_cordoned(api, options).await?, "this node is cordoned");
+    Ok(std::fs::write(&options.ready_file, "")?)
+}
+
+async fn drain(api: &Api, options: &GuardOptions) -> anyhow::Result<()> {
+    let expected = match is_cordoned(api, options).await {
+        Ok(false) => return Ok(()),
+        Ok(true) => {
+            let release = Release::look(api, options).await?;
+            release.check_none_is_stopping()?;
+            release.running_here()
+        }
+        // The release is uninstalled, the node deleted or the token too old. What runs here can still be asked.
+        Err(error) if code_of(&error).is_some_and(|code| LASTING.contains(&code)) => {
+            Default::default()
+        }
+        Err(error) => return Err(error),
+    };
+    machine::make_way(options, expected, Leave::NoPrimary).await?;
+    tracing::info!(event = "drained", "this machine can reboot now");
     Ok(())
 }
 

@@ -12,5 +12,7 @@ pub struct GuardOptions {
     pub volumes: Vec<String>,
     /// Whether it replaces outdated pods.
     pub updates: bool,
+    /// It creates this once its node is not cordoned.
+    pub ready_file: PathBuf,
     pub run_root: PathBuf,
 }

@@ -9,17 +9,15 @@ use super::Instance;
 use crate::front_end::FrontEnd;
 
 impl Instance {
-    /// Returns the device, which counts as in use from now on.
+    /// Returns the device, unless it is in use. It counts as that from now on.
     pub(crate) async fn reserve(&self, holder: &str) -> Result<PathBuf, String> {
         let busy = |_| "a switchover, a restore or a new device is under way";
         let _gate = self.gate.try_lock().map_err(busy)?;
+        self.check_unused().await?;
         let device =
             Some(self.state.lock()).filter(|it| !it.stopping).and_then(|it| it.device.clone());
         let device = device.ok_or("this node has no device; see `rbc status`")?;
-        match self.options.run_dir.reservation() {
-            Some(other) if other != holder => Err(format!("the device is reserved: {other}")),
-            _ => self.options.run_dir.reserve(holder).map(|()| device).map_err(|it| it.to_string()),
-        }
+        self.options.run_dir.reserve(holder).map(|()| device).map_err(|it| it.to_string())
     }
 
     /// Says how the device is in use, if it is.

@@ -97,7 +97,7 @@ automountServiceAccountToken: false
 {{- end }}
 enableServiceLinks: false
 {{- with .root.Values }}
-dnsPolicy: {{ .dnsPolicy }}
+dnsPolicy: {{ .dnsPolicy | default "Default" }}
 priorityClassName: {{ .priorityClassName | quote }}
 imagePullSecrets: {{ toJson .imagePullSecrets }}
 nodeSelector: {{ toJson .nodeSelector }}

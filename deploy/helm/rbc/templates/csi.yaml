@@ -10,7 +10,8 @@
 {{- /* No volume's name has a dot. */}}
 {{- $this := dict "root" $ "name" "csi.driver" }}
 {{- $driver := include "rbc.driver" $ }}
-{{- $kubelet := .Values.csi.kubeletDir }}
+{{- /* `helm upgrade --reuse-values` hides the defaults in values.yaml that the last chart lacked. */}}
+{{- $kubelet := (.Values.csi).kubeletDir | default "/var/lib/kubelet" }}
 {{- $folder := printf "%s/plugins/%s" $kubelet $driver }}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
@@ -63,7 +64,7 @@ spec:
             - {name: dev, mountPath: /dev}
             - {name: run, mountPath: /run/rbc}
         - name: registrar
-          image: {{ quote .Values.csi.registrarImage }}
+          image: {{ (.Values.csi).registrarImage | default "registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.15.0" | quote }}
           args: [--csi-address=/csi/csi.sock, {{ printf "--kubelet-registration-path=%s/csi.sock" $folder | quote }}]
           resources: {requests: {cpu: 10m, memory: 20Mi}}
           securityContext:

@@ -1,4 +1,4 @@
-{{- $nodes := .Values.endorsers.nodes }}
+{{- $nodes := (.Values.endorsers).nodes | default list }}
 {{- $arguments := list (print "--namespace=" .Release.Namespace) (print "--release=" .Release.Name) }}
 {{- $verbs := list "list" }}
 {{- range $name, $volume := .Values.volumes }}
@@ -70,6 +70,12 @@ spec:
           args: {{ toJson $arguments }}
           env:
             {{- include "rbc.environment" . | nindent 12 }}
+          # It is not ready while its node has been cordoned ever since it started.
+          startupProbe:
+            exec: {command: [/usr/bin/stat, /tmp/ready]}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 1000000
           resources: {requests: {cpu: 10m, memory: 32Mi}}
           securityContext:
             allowPrivilegeEscalation: false
@@ -78,6 +84,8 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: run, mountPath: /run/rbc, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
       volumes:
+        - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         {{- include "rbc.runVolume" . | nindent 8 }}
 {{- end }}

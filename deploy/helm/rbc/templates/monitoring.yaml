@@ -1,14 +1,12 @@
-{{- if .Values.monitoring.enabled }}
+{{- if (.Values.monitoring).enabled }}
 {{- $this := dict "root" $ "name" "node.monitoring" }}
 {{- range $kind := list "PrometheusRule" "PodMonitor" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: {{ $kind }}
 metadata:
-  {{- include "rbc.metadata" $this | nindent 2 }}
-    {{- range $key, $value := $.Values.monitoring.labels }}
-    {{ toJson $key }}: {{ toJson $value }}
-    {{- end }}
+  name: {{ include "rbc.name" $this | quote }}
+  labels: {{ merge dict ($.Values.monitoring.labels | default dict) (include "rbc.selector" $this | fromYaml) | toJson }}
 spec:
   {{- if eq $kind "PrometheusRule" }}
   {{- $.Files.Get "alerts.yml" | nindent 2 }}

@@ -11,7 +11,7 @@
 {{- /* Helm would otherwise delete a PersistentVolume that a claim has, or fail halfway. */}}
 {{- range (lookup "v1" "PersistentVolume" "" "").items }}
 {{- $stays := ternary .spec.local (and .spec.csi (eq .metadata.name $volumeName)) (hasKey $volume "primary") }}
-{{- if and .spec.claimRef (eq (.spec.storageClassName | default "") (include "rbc.name" $this)) (not $stays) }}
+{{- if and (eq .status.phase "Bound") (eq (.spec.storageClassName | default "") (include "rbc.name" $this)) (not $stays) }}
 {{- fail (printf "volume %s is claimed as PersistentVolume %s, which these values would replace; put `primary` and `persistentVolume` back as they were, or see \"Unpinning a volume\" in rbc's manual" $name .metadata.name) }}
 {{- end }}
 {{- end }}
