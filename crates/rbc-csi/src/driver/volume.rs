@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use rbc_daemon::request::{Grow, IsBlank};
 use rbc_types::BLOCK_BYTES;
 use tonic::Status;

@@ -54,7 +54,7 @@ pub(super) async fn make_way(
 
 /// Moves the primary away, if it is here and should not be.
 fn clear(node: &RunDir, may_move: bool, leave: &Leave) -> anyhow::Result<()> {
-    let DaemonStatus { id, node: status, .. } = ask(node, Status)?;
+    let DaemonStatus { id, volume, node: status, .. } = ask(node, Status)?;
     if status.role != Role::Primary {
         return Ok(());
     }
