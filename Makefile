@@ -8,7 +8,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
 # Options for `test` or `bench`.
 ARGS =
 
-.PHONY: demo build package image container check test test-image test-install test-kubernetes test-succession test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
+.PHONY: demo build package image container check test test-image test-install test-kubernetes test-manual test-succession test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
 
 demo: build
 	target/release/rbc demo
@@ -20,7 +20,7 @@ build:
 package: build
 	scripts/package target/release/rbc target/debian
 
-# docs/image.md lists the variables, such as APP and PACKAGES.
+# docs/reference/image.md lists the variables, such as APP and PACKAGES.
 IMAGE = target/image
 image: build
 	scripts/setup image
@@ -58,6 +58,12 @@ test-succession: build
 	scripts/setup test
 	tests/vm/run-in-vm --count -- tests/vm/succession-test "$$(scripts/package target/release/rbc target/debian)" $(ROUNDS)
 
+# Types the commands of the tutorial and the how-to pages on two VMs. PAGES names some of the latter.
+test-manual:
+	$(MAKE) test ARGS="--test e2e --no-run"
+	scripts/setup manual
+	unshare --net --mount --pid --fork --mount-proc --kill-child python3 tests/manual/run.py target/debug/rbc target/manual $(PAGES)
+
 # Installs the last commit as a user would, and runs the demo away from the checkout.
 test-install:
 	scripts/setup build
@@ -93,8 +99,9 @@ lint:
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --all-features -p rbc-endorser -p rbc-lcm -p rbc-ledger -p rbc-nimble
 	cargo deny --locked check --deny warnings licenses bans sources
 	git grep -lE '^(#!.*|# shellcheck shell=)(ba)?sh$$' | xargs shellcheck
-	$(PYTHON) -m ruff format --check benches
-	$(PYTHON) -m ruff check benches
+	$(PYTHON) -m ruff format --check benches tests/manual
+	$(PYTHON) -m ruff check benches tests/manual
+	$(PYTHON) tests/manual/pages.py
 	$(PYTHON) -m mypy --strict --cache-dir target/mypy benches/suite
 
 # `make bench ARGS=--help` lists the sections and options.
@@ -107,8 +114,8 @@ microbench:
 	scripts/setup build
 	cargo bench --locked --bench core
 
-# The long campaigns. docs/testing.md describes them.
-soak: simulate simulate-threads model-check adversaries workloads test-image test-kubernetes test-succession test-timed test-upgrade fuzz mutants
+# The long campaigns. docs/internals/testing.md describes them.
+soak: simulate simulate-threads model-check adversaries workloads test-image test-kubernetes test-manual test-succession test-timed test-upgrade fuzz mutants
 
 FIRST_SEED = 0
 SEEDS = 100000

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from . import files, fio, servers
-from .report import Table, at_least, in_turns, ratios, spread, whole
+from .report import Table, in_turns, ratios, spread, whole
 from .rig import ROOT, BenchError, Rig, Word, need_root, run, wait_until
 from .servers import Export, Volume
 
@@ -32,7 +32,7 @@ def applications(rig: Rig) -> str:
     }
     for device in devices.values():
         fio.fill(Export(device, options.size, is_nbd=False))
-    table = Table("Operations per second", *devices, "× nbdkit", "Target", "× bare")
+    table = Table("Operations per second", *devices, "× nbdkit", "× bare")
 
     def add(name: str, file_system: str, program: Program) -> None:
         def once(device: Path) -> float:
@@ -45,7 +45,6 @@ def applications(rig: Rig) -> str:
             f"{name}, {file_system}",
             *map(whole, rates.values()),
             spread(ratio),
-            at_least(ratio, 0.85 if program is _pgbench else 0.9),
             spread(ratios(rates["rbc"], rates["Bare disk"])),
         )
 

@@ -7,20 +7,20 @@ from statistics import median
 
 from . import fio, servers
 from .fio import Result, Workload
-from .report import Table, at_least, in_turns, ratios, spread, under, whole
+from .report import Table, in_turns, ratios, spread, whole
 from .rig import GIB, Rig, need_root, process_figure
 from .servers import Export, Setup, Volume
 
 MEMORY = 'rbc, `commit = "memory"`'
-TARGETS = {
-    fio.READ_1: 1.0,
-    fio.READ_32: 1.0,
-    fio.WRITE_1: 1.0,
-    fio.WRITE_32: 1.0,
-    fio.FLUSH: 0.9,
-    fio.BULK_READ: 1.0,
-    fio.BULK_WRITE: 0.7,
-}
+WORKLOADS = (
+    fio.READ_1,
+    fio.READ_32,
+    fio.WRITE_1,
+    fio.WRITE_32,
+    fio.FLUSH,
+    fio.BULK_READ,
+    fio.BULK_WRITE,
+)
 
 
 def contenders(rig: Rig, volume: Volume) -> dict[str, Export]:
@@ -54,9 +54,9 @@ def throughput(rig: Rig) -> str:
     volume, in_memory = Volume(rig, size, via), Volume(rig, size, via, Setup(commit="memory"))
     exports, memory = contenders(rig, volume), in_memory.open()
     fio.fill(memory)
-    speed = Table("Requests per second", *exports, "× unprotected", "Target", "× LUKS")
+    speed = Table("Requests per second", *exports, "× unprotected", "× LUKS")
     cost = Table("CPU seconds per GiB", *exports, "Cores busy with rbc")
-    for workload, target in TARGETS.items():
+    for workload in WORKLOADS:
         extra = {MEMORY: memory} if workload == fio.FLUSH else {}
         results = compete(rig, exports | extra, workload)
         is_small_write = workload.block == 4096 and "write" in workload.pattern
@@ -72,7 +72,6 @@ def throughput(rig: Rig) -> str:
                 name,
                 *(whole(rates(each)) for each in row),
                 spread(ratio),
-                at_least(ratio, 1.5 if ours == MEMORY else target),
                 spread(ratios(rates(row[0]), rates(results["LUKS"]))),
             )
             cost.add(
@@ -109,12 +108,11 @@ def latency(rig: Rig) -> str:
         "nbdkit": (nbdkit, None),
         "nbdkit, while another process writes to the disk": (nbdkit, disk),
     }
-    table = Table("", "Writes per second", "Median, µs", "p99.9, µs", "p99.9 ÷ median", "Target")
+    table = Table("", "Writes per second", "Median, µs", "p99.9, µs", "p99.9 ÷ median")
     for name, runs in in_turns(options.rounds, cases, lambda case: at_half_load(*case)).items():
         tails, medians = [run.p999_us for run in runs], [run.median_us for run in runs]
         ratio = ratios(tails, medians)
-        target = under(ratio, 10) if name == "rbc" else ""
-        table.add(name, whole(rates(runs)), whole(medians), whole(tails), spread(ratio, 1), target)
+        table.add(name, whole(rates(runs)), whole(medians), whole(tails), spread(ratio, 1))
     volume.check()
     return str(table)
 
@@ -139,8 +137,6 @@ def amplification(rig: Rig) -> str:
         written = process_figure(volume.processes[0], "io", "write_bytes") - before
         factors.append(written / (result.requests * fio.BULK_WRITE.block))
     volume.check()
-    table = Table("", "Measured", "Target")
-    table.add(
-        "Bytes written to disk per byte of bulk data", spread(factors, 3), under(factors, 1.05)
-    )
+    table = Table("", "Measured")
+    table.add("Bytes written to disk per byte of bulk data", spread(factors, 3))
     return str(table)

@@ -13,27 +13,22 @@ from .servers import RBC
 Figures = dict[tuple[str, str], int]
 ROW = re.compile(r"^(\w+) (\S+) (\d+)$", re.MULTILINE)
 
-RATIOS = {
-    "read-d1": 0.97,
-    "read-d32": 1.5,
-    "read-1M": 1.0,
-    "write-d32": 0.97,
-    "write-1M": 0.85,
-    "write-flush": 0.9,
-    "append-d32": 3.5,
-    "logs-flush": 1.25,
-    "read-d1-after-restart": 0.9,
-    "cold-read-d1": 0.9,
-    "cold-read-d32": 0.75,
-    "cold-write": 0.5,
-    "pgbench": 1.0,
-}
-INSTRUCTIONS = {
-    "read-4k": 30_000,
-    "write-4k": 70_000,
-    "write-flush": 200_000,
-    "write-1M": 10_000_000,
-}
+RATES = (
+    "read-d1",
+    "read-d32",
+    "read-1M",
+    "write-d32",
+    "write-1M",
+    "write-flush",
+    "append-d32",
+    "logs-flush",
+    "read-d1-after-restart",
+    "cold-read-d1",
+    "cold-read-d32",
+    "cold-write",
+    "pgbench",
+)
+INSTRUCTIONS = ("read-4k", "write-4k", "write-flush", "write-1M")
 # What `benches/shares` tells apart. All but the last two make the floor.
 PARTS = {
     "cipher": "AES-GCM",
@@ -72,21 +67,16 @@ def measure(
     return {(stack, workload): int(figure) for stack, workload, figure in rows}
 
 
-def verdict(target: str, is_met: bool) -> str:
-    return f"{target}: {'met' if is_met else '**missed**'}"
-
-
 def rented_disk(rig: Rig) -> str:
     stacks = ("rbc", "integrity", "crypt")
     runs = [(part, stack) for part in ("cold", "hot") for stack in stacks]
     # dm-integrity cannot read what was never written, so it takes no file system here.
     rates = measure(rig, "cloud-disk", [*runs, ("pgbench", "rbc"), ("pgbench", "crypt")])
-    table = Table("Workload", "dm-crypt, per second", "With dm-integrity", "rbc", "Target")
-    for name, target in RATIOS.items():
+    table = Table("Workload", "dm-crypt, per second", "With dm-integrity", "rbc")
+    for name in RATES:
         crypt, theirs = rates["crypt", name], rates.get(("integrity", name))
-        ours = round(rates["rbc", name] / crypt, 2)
-        cells = f"{crypt:,}", f"× {theirs / crypt:.2f}" if theirs else "", f"× {ours:.2f}"
-        table.add(name, *cells, verdict(f"{target:g}", ours >= target))
+        ours = f"× {rates['rbc', name] / crypt:.2f}"
+        table.add(name, f"{crypt:,}", f"× {theirs / crypt:.2f}" if theirs else "", ours)
     return str(table)
 
 
@@ -111,29 +101,25 @@ def beside_flushes(rig: Rig) -> str:
 def instructions(rig: Rig) -> str:
     stacks = ("crypt", "integrity", "loop1", "ublk1")
     counts = measure(rig, "count-instructions", [(stack,) for stack in reversed(stacks)])
-    table = Table(
-        "Instructions", "dm-crypt", "With dm-integrity", "rbc, loop", "rbc, ublk", "Target"
-    )
-    for name, target in INSTRUCTIONS.items():
-        cells = (f"{round(counts[stack, name], -2):,}" for stack in stacks)
-        table.add(name, *cells, verdict(f"{target:,}", counts["ublk1", name] <= target))
+    table = Table("Instructions", "dm-crypt", "With dm-integrity", "rbc, loop", "rbc, ublk")
+    for name in INSTRUCTIONS:
+        table.add(name, *(f"{round(counts[stack, name], -2):,}" for stack in stacks))
     return str(table)
 
 
 def floors(rig: Rig) -> str:
     """Splits each count by the samples of a second run, which perf itself makes longer."""
     figures = measure(rig, "count-instructions", [("profile",), ("ublk1",)])
-    figures |= measure(rig, "cloud-disk", [("pgbench", it) for it in ("profile", "rbc", "crypt")])
-    table = Table("Thousands of instructions", *PARTS.values(), "Floor", "Target")
+    figures |= measure(rig, "cloud-disk", [("pgbench", it) for it in ("profile", "rbc")])
+    table = Table("Thousands of instructions", *PARTS.values(), "Floor")
 
-    def add(name: str, total: float, target: float, idle: int = 0) -> None:
+    def add(name: str, total: float, idle: int = 0) -> None:
         samples = [figures["profile", f"{name}/{part}"] for part in PARTS]
         parts = [total * it / (sum(samples) + idle) for it in samples]
-        table.add(name, *(f"{it / 1000:,.1f}" for it in (*parts, sum(parts[:-2]), target)))
+        table.add(name, *(f"{it / 1000:,.1f}" for it in (*parts, sum(parts[:-2]))))
 
-    for name, target in INSTRUCTIONS.items():
-        add(name, figures["ublk1", name], target)
+    for name in INSTRUCTIONS:
+        add(name, figures["ublk1", name])
     # The processor has 10^9 instructions a second.
-    ours, crypt = (1e9 / figures[stack, "pgbench"] for stack in ("rbc", "crypt"))
-    add("pgbench", ours, crypt / RATIOS["pgbench"], figures["profile", "pgbench/idle"])
+    add("pgbench", 1e9 / figures["rbc", "pgbench"], figures["profile", "pgbench/idle"])
     return str(table)

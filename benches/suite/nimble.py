@@ -4,7 +4,7 @@ import socket
 import time
 from statistics import median
 
-from .report import Table, spread, under, whole
+from .report import Table, spread, whole
 from .rig import Rig, bench_program, busy_seconds, run, wait_until
 from .servers import RBC
 
@@ -27,14 +27,13 @@ def nimble(rig: Rig) -> str:
         requests, seconds, middle, high = map(float, output.split())
         return requests / seconds, requests / (busy_seconds() - before), middle / 1e3, high / 1e3
 
-    table = Table("", "Clients", "Per second", "Per core-second", "Median, ms", "p90, ms", "Target")
+    table = Table("", "Clients", "Per second", "Per core-second", "Median, ms", "p90, ms")
     for work in ("append", "read"):
         for clients in (1, CLIENTS):
             rounds = [load(work, clients, options.seconds) for _ in range(options.rounds)]
             rates, per_core, middles, highs = zip(*rounds, strict=True)
-            target = under(middles, 1) if (work, clients) == ("append", 1) else ""
             figures = whole(rates), whole(per_core), spread(middles), f"{median(highs):.2f}"
-            table.add(work.capitalize(), str(clients), *figures, target)
+            table.add(work.capitalize(), str(clients), *figures)
 
     def replace() -> float:
         recruits, began = _endorsers(rig), time.monotonic()
@@ -44,9 +43,9 @@ def nimble(rig: Rig) -> str:
     load("create", CLIENTS, LEDGERS)
     seconds = [replace() for _ in range(options.rounds)]
     load("read", 1, 1)
-    times = Table("", "Measured", "Target")
+    times = Table("", "Measured")
     name = f"Seconds for `rbc ledger replace` to three new processes, {LEDGERS:,} ledgers"
-    times.add(name, spread(seconds), under(seconds, 0.8))
+    times.add(name, spread(seconds))
     return f"{table}\n\n{times}"
 
 

@@ -8,7 +8,7 @@ from signal import SIGKILL, SIGTERM
 from statistics import median
 
 from . import fio, link, servers
-from .report import Table, at_least, in_turns, ratios, spread, under, whole
+from .report import Table, in_turns, ratios, spread, whole
 from .rig import GIB, KIB, MIB, TIB, BenchError, Rig, process_figure, run, wait_until
 from .servers import Export, Setup, Volume
 
@@ -33,11 +33,11 @@ def crash(rig: Rig) -> str:
     runs = in_turns(rig.options.rounds, {"small": 100 * GIB, "large": TIB}, once)
     small, large = ([run.seconds for run in each] for each in runs.values())
     growth, peak = ratios(large, small), [max(run.peak_mib for run in runs["large"])]
-    table = Table("", "Measured", "Target")
-    table.add("Seconds to the first I/O, 100 GiB", spread(small), "")
-    table.add("Seconds to the first I/O, 1 TiB", spread(large), under(large, 10))
-    table.add("1 TiB ÷ 100 GiB", spread(growth), under(growth, 3))
-    table.add("Most memory of any node at 1 TiB, MiB", whole(peak), under(peak, 512))
+    table = Table("", "Measured")
+    table.add("Seconds to the first I/O, 100 GiB", spread(small))
+    table.add("Seconds to the first I/O, 1 TiB", spread(large))
+    table.add("1 TiB ÷ 100 GiB", spread(growth))
+    table.add("Most memory of any node at 1 TiB, MiB", whole(peak))
     return str(table)
 
 
@@ -86,12 +86,12 @@ def repair(rig: Rig) -> str:
     }
     speeds = in_turns(options.rounds, parts, lambda measure: measure() / MIB)
     limits = [speeds.pop("disk"), speeds.pop("link")]
-    table = Table("", "MiB/s", "× the slower of disk and link", "Target")
-    table.add("Reading the bare disk", whole(limits[0]), "", "")
-    table.add("A TLS stream on loopback", whole(limits[1]), "", "")
+    table = Table("", "MiB/s", "× the slower of disk and link")
+    table.add("Reading the bare disk", whole(limits[0]), "")
+    table.add("A TLS stream on loopback", whole(limits[1]), "")
     for name, speed in speeds.items():
         ratio = ratios(speed, min(limits, key=median))
-        table.add(name, whole(speed), spread(ratio), at_least(ratio, 0.8))
+        table.add(name, whole(speed), spread(ratio))
     return str(table)
 
 

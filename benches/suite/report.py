@@ -38,14 +38,6 @@ def whole(values: Iterable[float]) -> str:
     return f"{median(values):,.0f}"
 
 
-def at_least(values: Sequence[float], target: float) -> str:
-    return f"{target}: {'met' if median(values) >= target else '**missed**'}"
-
-
-def under(values: Sequence[float], target: float) -> str:
-    return f"under {target:g}: {'met' if median(values) < target else '**missed**'}"
-
-
 class Table:
     def __init__(self, *columns: str) -> None:
         self.lines = [_line(columns), "|---" * len(columns) + "|"]

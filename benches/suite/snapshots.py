@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGTERM
 
-from .report import Table, at_least, in_turns, ratios, spread, under
+from .report import Table, in_turns, ratios, spread
 from .rig import KIB, MIB, TIB, BenchError, Rig, Skipped, Word, process_figure, run
 from .servers import Setup, Volume
 
@@ -31,19 +31,19 @@ def snapshots(rig: Rig) -> str:
         raise Skipped("restic is not on the path")
     subjects = {"rbc": _rbc, "restic": _restic}
     rounds = in_turns(rig.options.rounds, subjects, lambda subject: subject(rig))
-    table = Table("", "rbc", "restic", "restic ÷ rbc", "Target")
-    for name, field, target in (
-        ("A full snapshot, s", "full", 1),
-        ("One after the change, s", "later", 10),
-        ("A restore, s", "restore", 1),
+    table = Table("", "rbc", "restic", "restic ÷ rbc")
+    for name, field in (
+        ("A full snapshot, s", "full"),
+        ("One after the change, s", "later"),
+        ("A restore, s", "restore"),
     ):
         ours, theirs = ([getattr(it, field) for it in rounds[who]] for who in subjects)
         ratio = ratios(theirs, ours)
-        table.add(name, spread(ours), spread(theirs), spread(ratio), at_least(ratio, target))
+        table.add(name, spread(ours), spread(theirs), spread(ratio))
     ours, theirs = ([it.stored for it in rounds[who]] for who in subjects)
-    table.add("Stored ÷ changed", spread(ours), spread(theirs), "", under(ours, 1.3))
+    table.add("Stored ÷ changed", spread(ours), spread(theirs), "")
     memory = _memory(rig)
-    table.add("Memory on a sparse 1 TiB, MiB", f"{memory:.0f}", "", "", under([memory], 256))
+    table.add("Memory on a sparse 1 TiB, MiB", f"{memory:.0f}", "", "")
     return str(table)
 
 

@@ -1,4 +1,4 @@
-//! A repository of snapshots. The sample is built from `docs/format.md` alone, and so pins version 1.
+//! A repository of snapshots. The sample is built from `docs/internals/format.md` alone, and so pins version 1.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Evidence that real machines have signed, on the command line. `docs/testing.md` says where to get it.
+//! Evidence that real machines have signed, on the command line. `docs/internals/testing.md` says where to get it.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -138,7 +138,7 @@ impl Evidence {
         files
     }
 
-    /// For a certificate's extension. `docs/format.md` has the bytes.
+    /// For a certificate's extension. `docs/internals/format.md` has the bytes.
     pub fn encode(&self) -> Result<Vec<u8>, AttestError> {
         let chain = match &self.hardware {
             Hardware::Snp(report, chain) if self.vtpm.is_none() => {

@@ -2,7 +2,7 @@
 //!
 //! A [`Source`] collects this machine's [`Evidence`], [`verify`] judges any machine's by a [`Policy`],
 //! and an [`Attester`] binds both to a TLS key. Only a source can use the network, and only the
-//! address that it is given. `docs/attestation.md` lists the checks.
+//! address that it is given. `docs/reference/attestation.md` lists the checks.
 
 mod attester;
 mod azure;

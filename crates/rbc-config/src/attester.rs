@@ -51,7 +51,7 @@ pub(crate) fn attester(config: &Config, ledger: &Access) -> anyhow::Result<Optio
 }
 
 /// Covers each setting that a host could change to steal the key or to weaken a promise. Nodes of
-/// different releases compare it, so it follows `docs/format.md` for good.
+/// different releases compare it, so it follows `docs/internals/format.md` for good.
 fn fingerprint(
     config: &Config,
     ledger: &Access,

@@ -27,7 +27,7 @@ use crate::text::{beside, from_toml, read_text};
 use crate::units::{parse_rate, parse_seconds, parse_sector_size};
 use crate::url::{BackendUrl, LedgerUrl};
 
-/// `docs/configuration.md` describes each key.
+/// `docs/reference/configuration.md` describes each key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {

@@ -1,4 +1,4 @@
-//! A node's status in Prometheus's text format. `docs/monitoring.md` lists the series.
+//! A node's status in Prometheus's text format. `docs/reference/monitoring.md` lists the series.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

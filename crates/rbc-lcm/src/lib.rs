@@ -32,7 +32,7 @@
 //! # Ok::<_, Error>(())
 //! ```
 //!
-//! `examples/kv` is a whole program, and `docs/lcm.md` has the rules for using it.
+//! `examples/kv` is a whole program, and `docs/reference/lcm.md` has the rules for using it.
 
 #![warn(missing_docs)]
 

@@ -1,7 +1,7 @@
 //! A deterministic simulator for rbc's own node, replication, recovery, store and Nimble code.
 //!
 //! Everything runs on one thread, on tokio's paused clock, and draws from one seed.
-//! `docs/testing.md` says what it inflicts and what it checks.
+//! `docs/internals/testing.md` says what it inflicts and what it checks.
 
 mod backups;
 mod campaign;

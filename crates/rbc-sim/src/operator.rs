@@ -91,7 +91,7 @@ impl World {
         remove.into_iter().map(|(name, _)| name).chain(added).collect()
     }
 
-    /// One step of `docs/recovery.md`. `statuses` are those of the present machines.
+    /// One step of `docs/troubleshooting.md`. `statuses` are those of the present machines.
     pub(crate) async fn follow_runbook(
         &mut self,
         statuses: &[(usize, Status)],

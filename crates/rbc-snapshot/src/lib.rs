@@ -1,4 +1,4 @@
-//! A repository of snapshots, in a store that is not trusted. `docs/format.md` has the bytes.
+//! A repository of snapshots, in a store that is not trusted. `docs/internals/format.md` has the bytes.
 //!
 //! A snapshot is a *manifest*, which names a copy of the volume's Merkle tree. The tree's pages and
 //! the blocks are *blobs* in *packs*, and snapshots share those that have not changed. Each attempt

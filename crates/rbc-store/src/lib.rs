@@ -1,7 +1,7 @@
 //! One node's copy of a volume, on a disk that it does not trust.
 //!
 //! The copy is a Merkle tree of leaves as of the last checkpoint, plus an overlay in memory of
-//! the leaves written since, which the journal can rebuild. `docs/format.md` has the layout and
+//! the leaves written since, which the journal can rebuild. `docs/internals/format.md` has the layout and
 //! the crash argument. The store reaches the world only through [`rbc_types::Disk`],
 //! [`rbc_types::Runtime`] and [`Source`].
 //!

@@ -1,4 +1,4 @@
-# Alert rules for rbc. docs/recovery.md says what to do about each state.
+# Alert rules for rbc. docs/troubleshooting.md says what to do about each state.
 #
 # What concerns a whole volume is one alert, however many nodes report it. An alert is left out while
 # one for its cause is pending or firing, so the order of the rules matters.

@@ -38,7 +38,7 @@ monitoring:
   # Whatever your Prometheus selects them by.
   labels: {}
 
-# A Nimble ledger's endorsers, if you name three or more nodes. See docs/nimble.md.
+# A Nimble ledger's endorsers, if you name three or more nodes. See docs/reference/nimble.md.
 endorsers:
   nodes: []
   port: 7500

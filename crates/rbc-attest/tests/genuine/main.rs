@@ -1,4 +1,4 @@
-//! Evidence that real hardware signed. `docs/testing.md` says where to get it. Without it,
+//! Evidence that real hardware signed. `docs/internals/testing.md` says where to get it. Without it,
 //! these tests are reported as ignored.
 
 mod changes;

@@ -57,7 +57,7 @@ const SETTINGS: &str = r#"
 # Where to serve /metrics, /livez and /readyz over HTTP. The default is nowhere.
 # metrics = "127.0.0.1:9740"
 
-# To keep the key off the nodes' disks, end this file with an attestation table: see docs/attestation.md.
+# To keep the key off the nodes' disks, end this file with an attestation table: see docs/reference/attestation.md.
 "#;
 
 pub struct NewVolume {

@@ -1,4 +1,4 @@
-//! The configuration's `[attestation]` table. `docs/attestation.md` describes each key.
+//! The configuration's `[attestation]` table. `docs/reference/attestation.md` describes each key.
 
 mod keys;
 mod values;

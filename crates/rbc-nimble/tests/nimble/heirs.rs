@@ -381,7 +381,7 @@ fn the_campaign_against_heirs_leaves_one_history() {
     counts.check();
 }
 
-/// This is the limit that `docs/nimble.md` states, and it shows that the campaign can fail.
+/// This is the limit that `docs/reference/nimble.md` states, and it shows that the campaign can fail.
 #[test]
 fn one_broken_machine_among_three_is_enough() {
     let is_rolled_back = |seed: &u64| {
