@@ -28,7 +28,7 @@ pub(crate) enum KubernetesCommand {
     },
     /// Hold a drain or an update of this machine back until it can reboot
     #[command(
-        after_help = "Example:\n  rbc kubernetes guard --namespace kube-system --release rbc --node a"
+        after_help = "Example:\n  rbc kubernetes guard --namespace kube-system --release rbc --node a --ready-file ready"
     )]
     Guard {
         #[arg(long)]
@@ -43,7 +43,7 @@ pub(crate) enum KubernetesCommand {
         #[arg(long)]
         update: bool,
         /// What it creates once it is ready
-        #[arg(long, value_name = "FILE", default_value = "/tmp/ready")]
+        #[arg(long, value_name = "FILE")]
         ready_file: PathBuf,
         #[command(flatten)]
         pod: PodArgs,

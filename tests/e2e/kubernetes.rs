@@ -45,6 +45,8 @@ fn the_chart_passes_lint_and_refuses_bad_values() {
     good["endorsers"]["attestation"]["min_tcb"] = "any".into();
     let rendered = helm("template", &good).ok();
     assert!(rendered.contains(r#"min_tcb = \"any\""#), "{rendered}");
+    let guards = helm("template --show-only=templates/guards.yaml", &good).ok();
+    assert!(!guards.contains("emptyDir:"), "a drain would refuse: {guards}");
     assert!(rendered.contains("kind: CSIDriver") && !rendered.contains("--update"));
     assert!(rendered.contains("mountPath: /run/ublksrvd") && !rendered.contains("hostPID"));
     good["volumes"][&cluster.volume]["via"] = "ublk".into();

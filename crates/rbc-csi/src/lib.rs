@@ -4,11 +4,7 @@
 mod api;
 mod driver;
 mod guard;
+pub mod proto;
 
 pub use driver::{DriverOptions, drive};
 pub use guard::{GuardOptions, guard};
-
-/// The messages of CSI, for tests that play the kubelet.
-pub mod proto {
-    tonic::include_proto!("csi.v1");
-}

@@ -66,13 +66,14 @@ spec:
       containers:
         - name: guard
           {{- include "rbc.image" $ | nindent 10 }}
-          command: [/usr/bin/rbc, kubernetes, guard]
+          command: [/usr/bin/rbc, kubernetes, guard, --ready-file=/dev/shm/ready]
           args: {{ toJson $arguments }}
           env:
             {{- include "rbc.environment" . | nindent 12 }}
-          # It is not ready while its node has been cordoned ever since it started.
+          # It is not ready while its node has been cordoned ever since it started. With an emptyDir
+          # for that file, `kubectl drain` would refuse to evict it.
           startupProbe:
-            exec: {command: [/usr/bin/stat, /tmp/ready]}
+            exec: {command: [/usr/bin/stat, /dev/shm/ready]}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 1000000
@@ -84,8 +85,6 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: run, mountPath: /run/rbc, readOnly: true}
-            - {name: tmp, mountPath: /tmp}
       volumes:
-        - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         {{- include "rbc.runVolume" . | nindent 8 }}
 {{- end }}
