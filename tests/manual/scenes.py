@@ -46,7 +46,8 @@ def run(machine, command):
         eval {shlex.quote(command)}; status=$?
         {{ export -p; echo "cd $PWD"; }} >/run/shell; echo "status $status\""""
     with socket.create_connection((ADDRESSES[machine], 2222), PATIENCE) as shell:
-        shell.sendall(f"exec bash -c {shlex.quote(script)}\n".encode())
+        # The server ignores SIGCHLD, and so would each command.
+        shell.sendall(f"exec env --default-signal bash -c {shlex.quote(script)}\n".encode())
         output = ""
         # A daemon that the command has started may keep the connection open.
         for line in shell.makefile(errors="replace"):
@@ -103,6 +104,10 @@ class Site:
             os.killpg(self.vms[name].pid, signal.SIGKILL)
         for name in machines:
             self.await_shutdown(name)
+
+    def shut_down(self, machine):
+        must(machine, "systemctl reboot")
+        self.await_shutdown(machine)
 
     def await_shutdown(self, machine):
         self.vms.pop(machine).wait(PATIENCE)
