@@ -13,7 +13,7 @@ from pathlib import Path
 from pages import ROOT
 
 ADDRESSES = {"a": "10.0.0.1", "b": "10.0.0.2"}
-PATIENCE = 400
+PATIENCE = 240
 SIGNED = "curl -fsS --aws-sigv4 aws:amz:us-east-1:s3 --user name:secret"
 BUCKET = "https://s3.example.com/acme"
 

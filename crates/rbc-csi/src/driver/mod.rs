@@ -32,7 +32,7 @@ use crate::proto::node_server::NodeServer;
 /// Serves until SIGTERM or SIGINT, and leaves every mount as it is.
 pub async fn drive(options: DriverOptions) -> anyhow::Result<()> {
     let (signalled, api) = (rbc_daemon::stop_signal()?, Api::of_this_pod()?);
-    let notes = options.run_root.join(format!(".csi-{}", options.name));
+    let notes = options.run_root.join(format!(".csi-{}-{}", options.name, options.node));
     fs::create_dir_all(&notes).with_context(|| format!("cannot create {}", notes.display()))?;
     let listener = rbc_daemon::listen(&options.socket);
     let listener =
