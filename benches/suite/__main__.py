@@ -23,7 +23,7 @@ from . import (
     snapshots,
 )
 from .report import publish, published
-from .rig import MIB, ROOT, BenchError, Options, Rig, Skipped, run
+from .rig import MIB, PAGE, BenchError, Options, Rig, Skipped, run
 
 SECTIONS: dict[str, Callable[[Rig], str]] = {
     "rented-disk": emulated.rented_disk,
@@ -31,6 +31,7 @@ SECTIONS: dict[str, Callable[[Rig], str]] = {
     "beside-flushes": emulated.beside_flushes,
     "instructions": emulated.instructions,
     "floors": emulated.floors,
+    "gaps": emulated.gaps,
     "throughput": blocks.throughput,
     "curves": curves.curves,
     "latency": blocks.latency,
@@ -80,7 +81,7 @@ def parse() -> tuple[list[str], Options]:
     add("--disk", type=blank_disk, help="a blank disk for primaries and peers; it is overwritten")
     add("--backup-disk", type=blank_disk, help="the same for backups")
     add("--baseline", type=Path, help="another rbc binary, for `throughput` to compare with")
-    add("--output", type=Path, default=ROOT / "docs/performance.md", help="the page to update")
+    add("--output", type=Path, default=PAGE, help="the page to update")
     given = parser.parse_args()
     if unknown := set(given.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)}; choose from {', '.join(SECTIONS)}")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import cpu_count
 
-from .report import Table
-from .rig import ROOT, Rig, Skipped, Word, run
+from .report import Table, publish, spread
+from .rig import PAGE, ROOT, Rig, Skipped, Word, run
 from .servers import RBC
 
 # A figure for each stack and workload.
@@ -28,6 +28,15 @@ RATES = (
     "cold-write",
     "pgbench",
 )
+# What the README repeats.
+HEADLINES = {
+    "read-d1": "Random 4k reads, one at a time",
+    "read-d32": "The same at depth 32, where the backup helps",
+    "write-flush": "A 4k write and a flush",
+    "logs-flush": "Sixteen logs that flush each write",
+    "write-1M": "1M writes",
+    "pgbench": "pgbench",
+}
 INSTRUCTIONS = ("read-4k", "write-4k", "write-flush", "write-1M")
 # What `benches/shares` tells apart. All but the last two make the floor.
 PARTS = {
@@ -43,6 +52,11 @@ MODELS = {
     "A disk of 0.1 ms with 32 slots": {"DISK_MICROS": 100, "DISK_SLOTS": 32, "DISK_MIB": 0},
     "A disk of 5 ms": {"DISK_MICROS": 5000},
     "A link of 2 ms": {"LINK_MICROS": 2000},
+}
+EVENTS = {
+    "failover": "A failover, after kill -9 of the node and the database",
+    "switchover": "A switchover",
+    "restart": "A restart",
 }
 
 
@@ -72,11 +86,19 @@ def rented_disk(rig: Rig) -> str:
     runs = [(part, stack) for part in ("cold", "hot") for stack in stacks]
     # dm-integrity cannot read what was never written, so it takes no file system here.
     rates = measure(rig, "cloud-disk", [*runs, ("pgbench", "rbc"), ("pgbench", "crypt")])
+
+    def ratio(stack: str, name: str) -> str:
+        rate = rates.get((stack, name))
+        return f"× {rate / rates['crypt', name]:.2f}" if rate else "Not measured"
+
+    if rig.options.output == PAGE:
+        short = Table("Against dm-crypt, which only encrypts", "rbc", "LUKS with dm-integrity")
+        for name, title in HEADLINES.items():
+            short.add(title, ratio("rbc", name), ratio("integrity", name))
+        publish(ROOT / "README.md", "headlines", str(short))
     table = Table("Workload", "dm-crypt, per second", "With dm-integrity", "rbc")
     for name in RATES:
-        crypt, theirs = rates["crypt", name], rates.get(("integrity", name))
-        ours = f"× {rates['rbc', name] / crypt:.2f}"
-        table.add(name, f"{crypt:,}", f"× {theirs / crypt:.2f}" if theirs else "", ours)
+        table.add(name, f"{rates['crypt', name]:,}", ratio("integrity", name), ratio("rbc", name))
     return str(table)
 
 
@@ -122,4 +144,16 @@ def floors(rig: Rig) -> str:
         add(name, figures["ublk1", name])
     # The processor has 10^9 instructions a second.
     add("pgbench", 1e9 / figures["rbc", "pgbench"], figures["profile", "pgbench/idle"])
+    return str(table)
+
+
+def gaps(rig: Rig) -> str:
+    require_vm()
+    package = run(ROOT / "scripts/package", RBC, rig.folder).splitlines()[-1]
+    test = ROOT / "tests/vm/succession-test", package, rig.options.rounds
+    printed = run(ROOT / "tests/vm/run-in-vm", "--count", "--", *test, cwd=rig.folder)
+    table = Table("Event", "Gap, s")
+    for event, title in EVENTS.items():
+        seconds = re.findall(rf"^{event} (\S+) s$", printed, re.MULTILINE)
+        table.add(title, spread([float(it) for it in seconds]))
     return str(table)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+PAGE = ROOT / "docs/performance.md"
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
 SECTOR = 512
 PATIENCE_SECONDS = 300
