@@ -31,8 +31,9 @@ container: build
 	scripts/setup container
 	scripts/container-image target/release/rbc target/rbc-image.tar
 
-# The quick loop: every test that needs no root, no VM and no other program.
+# The quick loop, with no root and no VM.
 check:
+	scripts/setup build
 	cargo fmt --all --check
 	cargo test --locked --workspace --lib --bins --test store --test model --test scripts --test seeds
 
@@ -137,7 +138,7 @@ adversaries:
 
 workloads:
 	scripts/setup test
-	for tests in backups:: databases:: file_systems:: membership::ublk restarts:: sectors::ublk sequences:: low_memory:: slow_disks:: systemd:: on_nimble:: on_s3:: on_azure::; do \
+	for tests in backups:: buckets:: databases:: file_systems:: membership::ublk outages:: restarts:: sectors::ublk sequences:: steps:: low_memory:: slow_disks:: systemd:: on_nimble:: on_s3:: on_azure::; do \
 		$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $$tests || exit; \
 	done
 

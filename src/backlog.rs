@@ -66,7 +66,7 @@ pub(crate) fn flush() {
 }
 
 fn write_for_ever() {
-    // Later threads inherit this, and the node warns if it cannot be set.
+    // This thread starts before the node sets this for later ones. The node warns if it cannot be set.
     rustix::process::configure_io_flusher_behavior(true).ok();
     loop {
         let lines = {

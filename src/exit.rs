@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use rbc_config::{CommandError, ERROR_PREFIX, redact};
+use rbc_config::{CommandError, redact};
+use rbc_daemon::ERROR_PREFIX;
 use rbc_ledger::LedgerError;
 use rbc_node::RegisterError;
 

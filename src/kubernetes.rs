@@ -11,8 +11,10 @@ pub(crate) fn run(common: &Common, command: KubernetesCommand) -> anyhow::Result
     let (Csi { pod, .. } | Guard { pod, .. }) = &command;
     backlog::start()?;
     logging::start(&pod.log);
-    let (node, run_root) =
-        (pod.node.clone(), common.run_dir.clone().unwrap_or_else(|| "/run/rbc".into()));
+    let (node, run_root) = (
+        pod.node.clone(),
+        common.run_dir.clone().unwrap_or_else(|| rbc_config::SYSTEM_RUN_DIR.into()),
+    );
     match command {
         Csi { name, volumes, socket, .. } => {
             let own = volumes.iter().filter_map(|it| it.strip_suffix(&format!("@{node}")));

@@ -23,7 +23,7 @@ pub(crate) fn start(args: &LogArgs) {
 }
 
 /// Fault injection, absent from release builds. With `RBC_STOP_AT=STEP[,STEP...]`, the process
-/// stops itself once it has logged those steps of a ballot or catch-up, so a test can strike there.
+/// stops itself once it has logged those steps, so a test can strike there.
 #[cfg(debug_assertions)]
 mod stop_at {
     use std::sync::atomic::{AtomicUsize, Ordering};

@@ -8,9 +8,18 @@ use crate::operate;
 
 pub(crate) fn run(common: &Common, args: ReconfigureArgs) -> anyhow::Result<()> {
     let ReconfigureArgs { add, moves, remove, f, force, node, .. } = args;
-    let (here, config) = (common.target(node).ok(), common.config()?);
+    let (here, read_again);
+    here = common.target(node).ok();
+    // The file may be a pipe, which can be read only once.
+    let config = match &here {
+        Some(here) => &here.config,
+        None => {
+            read_again = common.config()?;
+            &read_again
+        }
+    };
     let change = Reconfiguration { add, moves, remove, f, force };
-    let record = rbc_config::reconfigure(&config, here.as_ref(), &change, operate::scrub)?;
+    let record = rbc_config::reconfigure(config, here.as_ref(), &change, operate::scrub)?;
     let names = Vec::from_iter(record.staying().map(|node| node.name.as_str()));
     say!("The volume's nodes are {}, with f = {}.", names.join(", "), record.f);
     for name in &record.leaving {

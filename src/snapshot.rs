@@ -50,7 +50,8 @@ pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Re
             let order =
                 SnapshotOrder { note, bytes_per_second, is_full: full, ..Default::default() };
             let retention = retention(keep)?;
-            match create(&common.target(node)?, repo.clone(), order).await {
+            let target = common.target(node)?;
+            match create(&target, repo.clone(), order).await {
                 Err(error)
                     if if_primary
                         && matches!(error.downcast_ref(), Some(CommandError::Elsewhere(_))) =>
@@ -60,14 +61,16 @@ pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Re
                 created => created?,
             }
             let Some(retention) = retention else { return Ok(()) };
-            let pruned = async { own(common, repo)?.prune(Some(retention), &[], false).await };
+            let pruned =
+                async { own(target.config, repo)?.prune(Some(retention), &[], false).await };
             let pruned = pruned.await.context("the snapshot is taken, but pruning has failed")?;
             writeln!(Stderr, "{}", summary(&pruned)).ok();
         }
         SnapshotCommand::List { source, json, .. } => list(&near(common, source)?, json).await?,
         SnapshotCommand::Verify { id, source, .. } => verify(&near(common, source)?, id).await?,
         SnapshotCommand::Prune { repo, keep, remove, dry_run, .. } => {
-            let pruned = own(common, repo)?.prune(retention(keep)?, &remove, dry_run).await?;
+            let pruned =
+                own(common.config()?, repo)?.prune(retention(keep)?, &remove, dry_run).await?;
             let verb = if dry_run { "Would remove" } else { "Removed" };
             pruned.removed.iter().for_each(|name| say!("{verb} {}.", name.id));
             if !dry_run {
@@ -102,8 +105,7 @@ fn open(RepoArgs { repo, instance_credentials }: RepoArgs) -> anyhow::Result<Arc
 }
 
 /// That of this machine's volume.
-fn own(common: &Common, repo: RepoArgs) -> anyhow::Result<Library> {
-    let config = common.config()?;
+fn own(config: Config, repo: RepoArgs) -> anyhow::Result<Library> {
     Library::open(open(repo)?, None, Some(config))
 }
 
@@ -115,7 +117,7 @@ fn far(SourceArgs { repo, source_key, source_config }: SourceArgs) -> anyhow::Re
 
 fn near(common: &Common, source: SourceArgs) -> anyhow::Result<Library> {
     let names_one = source.source_key.is_some() || source.source_config.is_some();
-    if names_one { far(source) } else { own(common, source.repo) }
+    if names_one { far(source) } else { own(common.config()?, source.repo) }
 }
 
 fn retention(keep: KeepArgs) -> anyhow::Result<Option<Retention>> {
@@ -153,7 +155,7 @@ async fn create(target: &Target, repo: RepoArgs, order: SnapshotOrder) -> anyhow
     if was_slowed.get() {
         warn!("writes outran the upload, so they were slowed until the snapshot had caught up");
     }
-    say!("{}", taken.id);
+    say!("{taken}");
     Ok(())
 }
 

@@ -94,11 +94,16 @@ impl Cluster {
 
     fn rbc(&self) -> anyhow::Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
+        // They are meant for the user's own volumes, and some run commands.
+        for (name, _) in std::env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"RBC_") {
+                command.env_remove(name);
+            }
+        }
         command
             .current_dir(&self.folder)
             .env("RBC_CONFIG", format!("{}.toml", self.volume))
-            .env("RBC_RUN_DIR", "run")
-            .env_remove("RBC_KEY_COMMAND");
+            .env("RBC_RUN_DIR", "run");
         Ok(command)
     }
 

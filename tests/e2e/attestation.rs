@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::harness::{Cluster, Etcd, Model, Need, Ran, Spec, Suite, eventually, sh, succeed};
+use crate::harness::{Cluster, Etcd, Model, Need, Ran, Spec, Suite, program, sh, succeed};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[Need::Root, Need::Program("openssl")];
@@ -38,7 +38,7 @@ pub(crate) fn attested(spec: Spec) -> (Cluster, String) {
 }
 
 pub(crate) fn keep_key_off_the_nodes(cluster: &mut Cluster) {
-    let (key, kept) = (cluster.config().with_extension("key"), cluster.path("operator"));
+    let (key, kept) = (cluster.key_file(), cluster.path("operator"));
     fs::create_dir(&kept).unwrap();
     fs::rename(&key, kept.join(key.file_name().unwrap())).unwrap();
     hand_key(cluster, "operator");
@@ -54,11 +54,6 @@ pub(crate) fn waits(cluster: &Cluster, node: &str, reason: &str) -> serde_json::
         status["state"] == "waiting"
             && status["reason"].as_str().is_some_and(|said| said.contains(reason))
     })
-}
-
-#[track_caller]
-pub(crate) fn logs(cluster: &Cluster, node: &str, text: &str) {
-    eventually(&format!("{node} logs {text:?}"), || cluster.log(node).contains(text).then_some(()));
 }
 
 /// Nodes a and b with the key, and c not yet started.
@@ -168,7 +163,7 @@ fn a_guest_outside_the_policy_gets_no_key_and_no_place() {
     });
     let refusal = "the report fails the measurement check: it has eeee";
     cluster.serve_until("c", None);
-    logs(&cluster, "a", &format!("node \"c\" does not get the volume key: {refusal}"));
+    cluster.await_log("a", &format!("node \"c\" does not get the volume key: {refusal}"), 1);
     cluster.rbc("operator", &["provision", "c"]).fails(1, refusal);
     waits(&cluster, "c", WAITS_FOR_KEY);
     assert!(is_blank(&cluster, "c"));
@@ -185,7 +180,7 @@ fn a_guest_outside_the_policy_gets_no_key_and_no_place() {
         cluster.stop("c");
         cluster.configure_node("c", |text| text.split("[attestation]").next().unwrap().to_owned());
     }
-    logs(&cluster, "a", &format!("refused a connection: {refusal}"));
+    cluster.await_log("a", &format!("refused a connection: {refusal}"), 1);
     cluster.rbc("c", &["provision", "a"]).fails(2, "has no [attestation] table");
     assert_eq!(cluster.status("a")["ballot"], ballot);
     model.check(&mut cluster.client("a"));
@@ -197,7 +192,11 @@ fn a_laxer_configuration_gets_no_key_until_the_operator_gives_it() {
     let lower = |text: String| text.replace("snp = 24", "snp = 1");
     cluster.configure_node("c", lower);
     cluster.serve_until("c", None);
-    logs(&cluster, "b", "does not get the volume key: the report fails the configuration check");
+    cluster.await_log(
+        "b",
+        "does not get the volume key: the report fails the configuration check",
+        1,
+    );
     cluster.rbc("operator", &["provision", "c"]).fails(1, "the configuration check");
     cluster.configure_node("operator", lower);
     cluster.rbc("operator", &["provision", "c"]).ok();
@@ -237,7 +236,7 @@ fn a_test_signers_report_is_saved_and_is_not_genuine() {
 fn genuine_reports_are_judged_on_the_command_line() {
     let samples = crate::recordings::folder("snp");
     let verify_with = |report: &Path, certs: &Path, options: &[&str]| {
-        let mut rbc = Command::new(env!("CARGO_BIN_EXE_rbc"));
+        let mut rbc = Command::new(program());
         rbc.args(["attest", "verify", "--report"]).arg(report).arg("--certs").arg(certs);
         Ran::of(rbc.args(options))
     };

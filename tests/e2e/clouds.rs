@@ -7,7 +7,7 @@ use std::process::Command;
 use rbc_attest::Platform::{self, AzureSnp, AzureTdx, Snp, Tdx};
 use rbc_attest::{AttestError, Attester, Check, Evidence};
 
-use crate::attestation::{WAITS_FOR_KEY, is_blank, keep_key_off_the_nodes, logs, waits};
+use crate::attestation::{WAITS_FOR_KEY, is_blank, keep_key_off_the_nodes, waits};
 use crate::harness::guest::{Guest, Makers, TDX_SVN};
 use crate::harness::{
     Cluster, Endorsers, Model, Need, Ran, Spec, Suite, eventually, own_address, program,
@@ -73,7 +73,7 @@ fn keyless_nodes(platform: Platform) {
         start_keyless(cluster, &["c"]);
         let refusal = format!("the report fails the {check} check");
         cluster.rbc("operator", &["provision", "c"]).fails(1, &refusal);
-        logs(cluster, "a", &format!("node \"c\" does not get the volume key: {refusal}"));
+        cluster.await_log("a", &format!("node \"c\" does not get the volume key: {refusal}"), 1);
         cluster.stop("c");
     };
     third.boot(2);
@@ -210,7 +210,7 @@ fn old_collateral_is_a_warning_and_old_firmware_a_refusal() {
     cluster.rbc("operator", &["provision", "a"]).ok();
     cluster.protected("a");
     for node in ["a", "b"] {
-        logs(&cluster, node, "so it lacks what Intel has found since");
+        cluster.await_log(node, "so it lacks what Intel has found since", 1);
         assert!(cluster.rbc(node, &["doctor"]).stdout.contains("expired at"));
         cluster.stop(node);
     }

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Cluster, Model, Need, Ran, Spec, Suite};
+use crate::harness::{Cluster, Model, Need, Ran, Spec, Suite, program};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
@@ -24,7 +24,7 @@ pub(crate) fn add(suite: &mut Suite) {
 
 fn init_never_overwrites_and_checks_its_arguments() {
     let cluster = Cluster::create(Spec::default());
-    let key = cluster.config().with_extension("key");
+    let key = cluster.key_file();
     assert_eq!(key.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let before = (fs::read(cluster.config()).unwrap(), fs::read(&key).unwrap());
     let init = |name: &str, rest: &str| {
@@ -38,6 +38,7 @@ fn init_never_overwrites_and_checks_its_arguments() {
     init("x", "--dir other --node b=127.0.0.1:2 --f 0").fails(2, "f must be from 1 to 1");
     init("x", "--dir other --node A=127.0.0.1:2").fails(2, "share a name");
     init("x", "--dir other --size huge").fails(2, "is not a size");
+    cluster.rbc("a", &["init", "x", "--ledger=file:~/x", "--node=a=127.0.0.1:1"]).fails(2, "$HOME");
     init("../x", "--dir other").fails(2, "is not a name");
     assert_eq!(fs::read_dir(cluster.path("other")).unwrap().count(), 0);
 }
@@ -89,7 +90,7 @@ fn files_saved_on_windows_and_odd_paths_work() {
     let folder = tempfile::tempdir().unwrap();
     let odd = folder.path().join(format!("it's \"odd\" \\ #é {}", "long".repeat(30)));
     let rbc = |arguments: &[&str]| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rbc"));
+        let mut command = Command::new(program());
         Ran::of(
             command
                 .current_dir(&odd)
@@ -151,7 +152,9 @@ fn a_bad_configuration_is_refused_by_name() {
 /// Returns what is left in its temporary folder.
 fn demo(options: &[&str], medium: &str) -> usize {
     let folder = tempfile::tempdir().unwrap();
-    let mut demo = Command::new(env!("CARGO_BIN_EXE_rbc"));
+    let mut demo = Command::new(program());
+    // It would leave a file there.
+    demo.env("RBC_ON_PROMOTE", format!("touch {}/promoted", folder.path().display()));
     let output = Ran::of(
         demo.arg("demo").args(options).current_dir(folder.path()).env("TMPDIR", folder.path()),
     )
@@ -178,7 +181,7 @@ fn the_demo_over_nbd_keeps_its_folder_on_request() {
 
 fn the_demo_cleans_up_after_its_terminal_has_closed() {
     let folder = tempfile::tempdir().unwrap();
-    let mut demo = Command::new(env!("CARGO_BIN_EXE_rbc"));
+    let mut demo = Command::new(program());
     demo.args(["demo", "--via", "nbd:socket"]).current_dir(folder.path());
     let mut demo = demo.env("TMPDIR", folder.path()).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();

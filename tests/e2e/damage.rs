@@ -37,7 +37,6 @@ pub(crate) fn add(suite: &mut Suite) {
     }
     crate::tests!(suite, &[];
         a_stale_backup_is_kept_and_the_operator_can_go_back_to_it,
-        asking_for_the_backups_disk_never_offers_to_overwrite_it,
         a_stale_backup_is_kept_until_the_primary_is_mended,
         a_stale_backup_is_kept_until_the_operator_gives_up_the_blocks,
     );
@@ -107,19 +106,16 @@ fn a_stale_backup_is_kept_and_the_operator_can_go_back_to_it() {
     let (mut cluster, [stale, _]) = stale_backup_returns(Lost::Leaf);
     let outage = cluster.outage("a", "");
     assert!(outage["warnings"].to_string().contains("rbc recover --from b"), "{outage}");
+    // Asking for that disk never offers to overwrite it.
+    for node in ["a", "b"] {
+        cluster.recover(node, "--from b").fails(1, "node \"a\" still serves");
+    }
     cluster.detach("a");
     assert_eq!(cluster.accept("b", "--from b")["chosen"], "b");
     stale.check(&mut cluster.client("b"));
     cluster.serve("a");
     assert_eq!(cluster.protected("a")["rollbacks_accepted"], 1);
     stale.check(&mut cluster.client("b"));
-}
-
-fn asking_for_the_backups_disk_never_offers_to_overwrite_it() {
-    let (cluster, _) = stale_backup_returns(Lost::Leaf);
-    for node in ["a", "b"] {
-        cluster.recover(node, "--from b").fails(1, "node \"a\" still serves");
-    }
 }
 
 fn a_stale_backup_is_kept_until_the_primary_is_mended() {

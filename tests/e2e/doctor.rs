@@ -71,7 +71,7 @@ fn it_names_each_fault_with_its_remedy() {
     cluster.serve("a");
     cluster.protected("a");
     Findings::of(&cluster, &[]).has("peer", "ok", "complete").has("disk", "ok", "runs on");
-    let (key, aside) = (cluster.config().with_extension("key"), cluster.path("aside"));
+    let (key, aside) = (cluster.key_file(), cluster.path("aside"));
     fs::rename(&key, &aside).unwrap();
     fs::write(cluster.path("used"), vec![1; 70 << 20]).unwrap();
     Findings::of(&cluster, &["used"]).has("key", "ok", "running node").has(
@@ -111,7 +111,7 @@ fn it_checks_swap_randomness_and_locking() {
 fn it_warns_of_a_ledger_in_the_hosts_reach() {
     let mut cluster = Cluster::create(Spec::default());
     // Without the key, it contacts none of these.
-    fs::remove_file(cluster.config().with_extension("key")).unwrap();
+    fs::remove_file(cluster.key_file()).unwrap();
     fs::write(cluster.path("ca.pem"), "").unwrap();
     for (ledger, verdict, text) in [
         ("'etcd://localhost:1'\netcd_ca = 'ca.pem'", "warning", "one of the volume's nodes"),

@@ -55,8 +55,7 @@ fn status_names_each_exposure_on_any_node() {
     let spec =
         Spec { ledger: Some(&nimble.url), parent: Some(Path::new(ON_DISK)), ..Spec::default() };
     let mut cluster = Cluster::create(spec);
-    let (key, memory) =
-        (cluster.config().with_extension("key"), tempfile::tempdir_in(IN_MEMORY).unwrap());
+    let (key, memory) = (cluster.key_file(), tempfile::tempdir_in(IN_MEMORY).unwrap());
     let kept = memory.path().join("key");
     fs::copy(&key, &kept).unwrap();
     for node in ["a", "b"] {

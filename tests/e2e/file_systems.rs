@@ -122,7 +122,7 @@ fn behaves(via: &str) {
     let file = open(&device);
     own.rbc("a", &["detach"]).fails(1, "is open in process");
     own.signal("a", Signal::STOP);
-    eventually("it has stopped", || (own.process_field("a", "State") == "T").then_some(()));
+    own.await_pause("a");
     own.signal("a", Signal::CONT);
     // Each write is a flush too, and none may be left waiting for another.
     std::thread::scope(|scope| {
@@ -140,13 +140,13 @@ fn behaves(via: &str) {
     drop(file);
 
     // A restart that has no device to make shows that the leftover one goes, and no other.
+    // Another test may take the device's number. The file's folder no longer shows once it is unmounted.
+    let backing = format!("/sys/block/{}/loop/backing_file", device.trim_start_matches("/dev/"));
+    let file = || Some(Path::new(&fs::read_to_string(&backing).ok()?).file_name()?.to_owned());
+    let own_file = file();
+    let is_own = |device: &str| exists(device) && file() == own_file;
     own.kill(&["a"]);
-    assert!(exists(&device));
-    let is_own = |device: &str| {
-        exists(device)
-            && (via == "ublk"
-                || sh(&format!("losetup {device}")).contains(own.path("run").to_str().unwrap()))
-    };
+    assert!(is_own(&device));
     own.snapshot("a", "true");
     own.blank("a");
     own.attach("a", &[]).fails(3, "freshness");

@@ -14,7 +14,7 @@ pub(crate) fn add(suite: &mut Suite) {
 
 fn single() -> Cluster {
     let cluster = Cluster::create(Spec { nodes: &["a"], ..Spec::default() });
-    fs::rename(cluster.config().with_extension("key"), cluster.path("kept")).unwrap();
+    fs::rename(cluster.key_file(), cluster.path("kept")).unwrap();
     cluster
 }
 

@@ -9,7 +9,9 @@ use rustix::process::{Pid, kill_process};
 
 use crate::attestation::attested;
 use crate::doctor::{PLAIN_SWAP, UNLOCKED, faking, under};
-use crate::harness::{Cluster, Endorsers, Need, Ran, Signal, Spec, Suite, eventually, own_address};
+use crate::harness::{
+    Cluster, Endorsers, Need, Ran, Signal, Spec, Suite, eventually, own_address, program,
+};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[];
@@ -43,7 +45,7 @@ const ALONE: Spec = Spec {
 
 fn a_credential_or_a_command_supplies_the_key() {
     let mut cluster = Cluster::create(ALONE);
-    let (key, credentials) = (cluster.config().with_extension("key"), cluster.path("credentials"));
+    let (key, credentials) = (cluster.key_file(), cluster.path("credentials"));
     let kept = credentials.join(key.file_name().unwrap());
     fs::create_dir(&credentials).unwrap();
     fs::rename(&key, &kept).unwrap();
@@ -68,7 +70,7 @@ fn a_credential_or_a_command_supplies_the_key() {
 
 fn no_mistake_prints_the_key() {
     let cluster = Cluster::create(ALONE);
-    let path = cluster.config().with_extension("key");
+    let path = cluster.key_file();
     let key = fs::read_to_string(&path).unwrap().trim().to_owned();
     let as_configuration = cluster.rbc("a", &["status", "--config", path.to_str().unwrap()]);
     as_configuration.fails(2, "is a key, not a configuration");
@@ -85,7 +87,7 @@ fn no_mistake_prints_the_key() {
 }
 
 fn key_of(cluster: &Cluster) -> String {
-    fs::read_to_string(cluster.config().with_extension("key")).unwrap().trim().to_owned()
+    fs::read_to_string(cluster.key_file()).unwrap().trim().to_owned()
 }
 
 #[track_caller]
@@ -185,10 +187,8 @@ fn a_key_as_an_argument_or_a_variable_is_not_printed() {
         }
     }
     // Here the key is in nothing that rbc was given, and the shell quotes it.
-    let ran = cluster.attach(
-        "a",
-        &["--key-command", &format!("$(cat {})", cluster.config().with_extension("key").display())],
-    );
+    let ran = cluster
+        .attach("a", &["--key-command", &format!("$(cat {})", cluster.key_file().display())]);
     ran.fails(1, "the key command failed");
     let log = cluster.log("a");
     assert!(log.contains("not found") && !log.contains(&key[..16]), "{log}");
@@ -264,7 +264,10 @@ fn a_node_leaves_no_core_dump() {
     let sleeps = |pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap() == "sleep\n";
     assert!(dumps(&["sleep", "100"], &sleeps), "this machine dumps no cores anyway");
     let serves = |_| cluster.try_status("a").is_some_and(|status| status["device"].is_string());
-    assert!(!dumps(&[env!("CARGO_BIN_EXE_rbc"), "serve", "a.img", "--via", "nbd:a.sock"], &serves));
+    assert!(!dumps(
+        &[program().to_str().unwrap(), "serve", "a.img", "--via", "nbd:a.sock"],
+        &serves
+    ));
 }
 
 /// For each mapping of `pid` that holds `secret`, whether it is locked.

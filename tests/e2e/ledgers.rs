@@ -46,13 +46,15 @@ pub(crate) async fn conforms(unanswered: usize, connect: impl Fn() -> Arc<dyn Le
     ledger.append("v.2", &large, 2).await.unwrap();
     assert!(ledger.read_latest("v.2", NONCE).await == Ok((2, large)));
 
-    // Rivals each add their own number 25 times. An append that is lost or won twice would show.
+    // Rivals each add their own number many times. An append that is lost or won twice would show.
+    // The stores that leave calls unanswered keep rivals waiting for seconds.
+    let rounds = if unanswered > 0 { crate::harness::scale(8, 25) as usize } else { 25 };
     let rival = async |nth: u8, ledger: Arc<dyn Ledger>| {
         let mut won = 0;
-        while won < 25 {
+        while won < rounds {
             let (index, mut entry) = ledger.read_latest("v", NONCE).await.unwrap();
             entry.push(nth);
-            won += u8::from(wins(&*ledger, &entry, index + 1, unanswered).await);
+            won += usize::from(wins(&*ledger, &entry, index + 1, unanswered).await);
             assert!(ledger.read_latest("v", NONCE).await.unwrap().0 > index);
         }
     };
@@ -60,7 +62,7 @@ pub(crate) async fn conforms(unanswered: usize, connect: impl Fn() -> Arc<dyn Le
     let (index, entry) = ledger.read_latest("v", NONCE).await.unwrap();
     assert_eq!(
         (index, [0, 1, 2, 3].map(|nth| entry[1..].iter().filter(|byte| **byte == nth).count())),
-        (101, [25; 4])
+        (4 * rounds as u64 + 1, [rounds; 4])
     );
 }
 

@@ -9,13 +9,13 @@ const IO_FLUSHER: u64 = 0x8_0000 | 0x10_0000;
 
 pub(crate) fn add(suite: &mut Suite) {
     for via in ["ublk", "loop"].into_iter().take(scale(1, 2) as usize) {
-        let name = format!("buffered_writes_of_four_times_the_memory_finish_on_{via}");
+        let name = format!("buffered_writes_of_more_than_the_memory_finish_on_{via}");
         suite.add(module_path!(), &name, &[Need::SmallVm], move || writes_finish(via));
     }
 }
 
 fn writes_finish(via: &str) {
-    let mebibytes = 4 * small_vm_mebibytes();
+    let mebibytes = scale(2, 4) * small_vm_mebibytes();
     let nodes = &["a", "b"][..scale(1, 2) as usize];
     let mut cluster = Cluster::create(Spec {
         nodes,

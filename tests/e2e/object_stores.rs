@@ -10,7 +10,7 @@ use crate::harness::{
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, Provider::S3.needs(); s3_keeps_snapshots);
     crate::tests!(suite, Provider::Azure.needs(); azure_keeps_snapshots);
-    crate::tests!(suite, &[Need::Root]; the_metadata_service_is_asked_only_if_that_is_allowed);
+    crate::tests!(suite, &[Need::Root, Need::Program("ip")]; the_metadata_service_is_asked_only_if_that_is_allowed);
 }
 
 /// All that a repository is for, then with a wrong secret, and then without the `server`.

@@ -10,12 +10,14 @@ pub(crate) fn add(suite: &mut Suite) {
         let two: &[&[&str]] = &[&["a", "b"], &["b", "a"]];
         let three: &[&[&str]] = &[
             &["a", "b", "c"],
-            &["a", "c", "b"],
             &["b", "a", "c"],
+            &["c", "b", "a"],
+            &["a", "c", "b"],
             &["b", "c", "a"],
             &["c", "a", "b"],
-            &["c", "b", "a"],
         ];
+        // The rest only swap the backups.
+        let three = &three[..crate::harness::scale(3, 6) as usize];
         for (orders, f) in [(two, "1"), (three, "1"), (three, "2")] {
             let name = format!(
                 "every_order_of_stops_reopens::{}_nodes_f_{f}_ledger_{ledger}",

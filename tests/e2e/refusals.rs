@@ -92,7 +92,7 @@ fn a_busy_disk() {
 
 fn a_wrong_key() {
     let cluster = Cluster::create(Spec::default());
-    let key = cluster.config().with_extension("key");
+    let key = cluster.key_file();
     fs::write(&key, "ab".repeat(32)).unwrap();
     refused(&cluster, 2, "is the wrong key");
     fs::write(&key, "short").unwrap();

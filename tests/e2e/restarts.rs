@@ -45,7 +45,7 @@ fn restart(cluster: &Cluster, node: &str) -> Ran {
 /// Begins a restart of node a, and does `meanwhile` between its two processes.
 fn restart_around(cluster: &mut Cluster, meanwhile: impl FnOnce(&mut Cluster)) -> String {
     let command = cluster.command("a").arg("restart").stderr(Stdio::piped()).spawn().unwrap();
-    eventually("it has stopped", || (cluster.process_field("a", "State") == "T").then_some(()));
+    cluster.await_pause("a");
     meanwhile(cluster);
     let ended = command.wait_with_output().unwrap();
     assert!(!ended.status.success());
@@ -228,7 +228,7 @@ fn a_signal_between_the_programs_stops_the_next_in_order() {
     cluster.serve_until("a", Some("wiped"));
     cluster.device("a");
     let mut command = cluster.command("a").arg("restart").stdout(Stdio::null()).spawn().unwrap();
-    eventually("it has stopped", || (cluster.process_field("a", "State") == "T").then_some(()));
+    cluster.await_pause("a");
     cluster.signal("a", Signal::HUP);
     cluster.signal("a", Signal::TERM);
     // The next program stops itself at the same step, as it ends.

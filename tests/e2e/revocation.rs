@@ -8,7 +8,7 @@ use rbc_crypto::VolumeKey;
 use rbc_types::VolumeId;
 use rustix::process::{Pid, kill_process};
 
-use crate::attestation::{MEASUREMENT_OFFSET, WAITS_FOR_KEY, attested, hand_key, logs, waits};
+use crate::attestation::{MEASUREMENT_OFFSET, WAITS_FOR_KEY, attested, hand_key, waits};
 use crate::harness::{Cluster, Model, Need, Signal, Spec, Suite, eventually, own_address, sh};
 use crate::keys::holders;
 
@@ -148,7 +148,7 @@ fn a_paused_twin_gives_no_key_to_a_dropped_image() {
     let (mut cluster, model) = provisioned();
     prepare_twin_and_intruder(&mut cluster);
     let twin = Process::serve(&cluster, "twin");
-    logs(&cluster, "twin", "runs on");
+    cluster.await_log("twin", "runs on", 1);
     twin.signal(Signal::STOP);
 
     let said = ["b", "a"].map(|node| restart_tightened(&mut cluster, node));
@@ -245,11 +245,11 @@ fn a_first_entry_dismisses_no_running_node() {
 fn a_missing_record_wipes_nothing_and_releases_nothing() {
     let (mut cluster, model) = provisioned();
     hide_ledger(&cluster);
-    ["a", "b"].iter().for_each(|node| logs(&cluster, node, "record_lost"));
+    ["a", "b"].iter().for_each(|node| cluster.await_log(node, "record_lost", 1));
     model.check(&mut cluster.client("a"));
     cluster.kill(&["b"]);
     cluster.serve_until("b", None);
-    logs(&cluster, "a", WITHHELD);
+    cluster.await_log("a", WITHHELD, 1);
     // Two more offers have ended when a third has begun.
     cluster.await_log("a", GREETED, cluster.times_logged("a", GREETED) + 3);
     waits(&cluster, "b", WAITS_FOR_KEY);
@@ -293,7 +293,7 @@ fn a_record_that_is_older_than_the_disk_releases_nothing() {
     ["a", "b"].iter().for_each(|node| cluster.stop(node));
     show_ledger(&cluster);
     ["a", "b"].iter().for_each(|node| cluster.serve_until(node, None));
-    logs(&cluster, "a", "is older than this node's disk");
+    cluster.await_log("a", "is older than this node's disk", 1);
     waits(&cluster, "b", WAITS_FOR_KEY);
 }
 

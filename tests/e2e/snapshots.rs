@@ -21,6 +21,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_repository_that_hides_the_newest_is_refused,
         a_kill_harms_only_its_own_and_prune_is_safe_beside_it,
         damage_in_the_repository_is_found_and_can_be_left_behind,
+        a_prune_that_meets_damage_halfway_names_it,
         a_damaged_block_comes_from_the_backup_or_fails_it,
         copies_and_merges_of_repositories_lose_nothing,
         a_ledger_that_has_gone_back_costs_no_snapshot,
@@ -218,6 +219,21 @@ fn damage_in_the_repository_is_found_and_can_be_left_behind() {
     repo.run(&cluster, "prune").fails(1, "--remove");
     repo.run(&cluster, &format!("prune --remove {older}")).ok();
     repo.run(&cluster, "verify").ok();
+}
+
+/// It has removed the snapshot by the time that it reads a pack to thin it.
+fn a_prune_that_meets_damage_halfway_names_it() {
+    let (cluster, repo) = written();
+    let (older, packs) = (repo.create(&cluster, "a"), files(&repo.folder().join("packs")));
+    for nth in (0..24).step_by(2) {
+        cluster.client("a").write(nth * MIB as u64, &noise(nth, MIB), true).unwrap();
+    }
+    repo.create(&cluster, "a");
+    let largest = packs.iter().max_by_key(|file| file.metadata().unwrap().len()).unwrap();
+    let pack = fs::File::options().write(true).open(largest).unwrap();
+    (1..4).for_each(|nth| pack.write_all_at(b"oops", (nth * MIB + 9999) as u64).unwrap());
+    repo.run(&cluster, &format!("prune --remove {older}")).fails(1, "is not what was written");
+    assert!(!repo.ids(&cluster).contains(&older));
 }
 
 fn a_damaged_block_comes_from_the_backup_or_fails_it() {

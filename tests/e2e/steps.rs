@@ -2,7 +2,7 @@
 //!
 //! A debug build stops itself at the step that `RBC_STOP_AT` names, and the test strikes there.
 
-use crate::harness::{Cluster, Model, Spec, Suite, Writer, eventually};
+use crate::harness::{Cluster, Model, Spec, Suite, Writer, scale};
 
 /// Where a restarted primary, `a`, recovers from its backup.
 const BALLOT: [(&str, &str); 12] = [
@@ -36,7 +36,13 @@ const CATCH_UP: [(&str, &str); 12] = [
     ("a", "caught-up,activated"),
 ];
 
-#[derive(Clone, Copy)]
+const STRIKES: [(&str, Strike); 3] = [
+    ("kill_the_primary", Strike::Kill("a")),
+    ("kill_the_backup", Strike::Kill("b")),
+    ("sigterm", Strike::Terminate),
+];
+
+#[derive(Clone, Copy, PartialEq)]
 enum Strike {
     Kill(&'static str),
     /// SIGTERM to the node that is at the step.
@@ -45,11 +51,7 @@ enum Strike {
 
 pub(crate) fn add(suite: &mut Suite) {
     let needs = [crate::harness::Need::DebugBuild];
-    for (name, strike) in [
-        ("kill_the_primary", Strike::Kill("a")),
-        ("kill_the_backup", Strike::Kill("b")),
-        ("sigterm", Strike::Terminate),
-    ] {
+    for (name, strike) in STRIKES {
         suite.add(module_path!(), &format!("ballot::{name}"), &needs, move || in_ballots(strike));
         suite.add(module_path!(), &format!("catch_up::{name}"), &needs, move || {
             in_catch_ups(strike)
@@ -61,10 +63,8 @@ fn serve_until(cluster: &mut Cluster, node: &str, (stepper, step): (&str, &str))
     cluster.serve_until(node, (node == stepper).then_some(step));
 }
 
-fn strike_at(cluster: &mut Cluster, (stepper, step): (&str, &str), strike: Strike) {
-    eventually(&format!("{stepper} is at {step}"), || {
-        (cluster.process_field(stepper, "State") == "T").then_some(())
-    });
+fn strike_at(cluster: &mut Cluster, (stepper, _): (&str, &str), strike: Strike) {
+    cluster.await_pause(stepper);
     let victim = match strike {
         Strike::Kill(victim) => victim,
         Strike::Terminate => stepper,
@@ -80,8 +80,10 @@ fn strike_at(cluster: &mut Cluster, (stepper, step): (&str, &str), strike: Strik
 }
 
 /// Runs `scenario` for each step, and checks that the volume mends itself quietly each time.
+/// Outside a soak, each step is left out for one of the strikes.
 fn for_each_step(
     steps: &[(&str, &str)],
+    strike: Strike,
     commit: &str,
     scenario: impl Fn(&mut Cluster, (&str, &str), &Writer),
 ) {
@@ -97,7 +99,8 @@ fn for_each_step(
         (cluster.log("a") + &cluster.log("b")).lines().count() as u64
             + cluster.status("a")["ballot"].as_u64().unwrap()
     };
-    for &step in steps {
+    let is_struck = |nth: usize| scale(0, 1) == 1 || STRIKES[nth % STRIKES.len()].1 != strike;
+    for (_, &step) in steps.iter().enumerate().filter(|(nth, _)| is_struck(*nth)) {
         let (before, writer) = (noise(&cluster), Writer::start(cluster.socket("a"), model));
         scenario(&mut cluster, step, &writer);
         assert_eq!(cluster.protected("a")["rollbacks_accepted"], 0);
@@ -112,7 +115,7 @@ fn for_each_step(
 fn in_ballots(strike: Strike) {
     // Killing the backup too is a crash of all members, which only this mode mends unaided.
     let commit = if matches!(strike, Strike::Kill("b")) { "ledger" } else { "disk" };
-    for_each_step(&BALLOT, commit, |cluster, step, writer| {
+    for_each_step(&BALLOT, strike, commit, |cluster, step, writer| {
         if step.0 == "b" {
             // It joins by catching up, which passes none of its steps in order.
             cluster.stop("b");
@@ -128,7 +131,7 @@ fn in_ballots(strike: Strike) {
 }
 
 fn in_catch_ups(strike: Strike) {
-    for_each_step(&CATCH_UP, "disk", |cluster, step, writer| {
+    for_each_step(&CATCH_UP, strike, "disk", |cluster, step, writer| {
         cluster.stop("b");
         cluster.blank("b");
         if step.0 == "a" {

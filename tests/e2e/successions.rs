@@ -155,7 +155,7 @@ fn the_old_primary_serves_again_if_its_successor_dies() {
         cluster.client("a").write(0, &data, false).unwrap();
         let mut command = cluster.command("a");
         let command = command.args(["switchover", "--to", "b"]).stderr(Stdio::piped()).spawn();
-        eventually(step, || (cluster.process_field("b", "State") == "T").then_some(()));
+        cluster.await_pause("b");
         cluster.kill(&["b"]);
         let said = command.unwrap().wait_with_output().unwrap();
         assert!(!said.status.success() && str::from_utf8(&said.stderr).unwrap().contains("again"));

@@ -10,7 +10,7 @@ use rbc_types::Buffer;
 use rustix::fs::{FallocateFlags, OFlags, fallocate};
 
 use crate::harness::{
-    Cluster, Need, Ran, Spec, Suite, eventually, own_address, sh, source, succeed,
+    Cluster, Need, Ran, Spec, Suite, eventually, own_address, program, sh, source, succeed,
 };
 
 const MIB: usize = 1 << 20;
@@ -165,7 +165,7 @@ fn the_package_stays_under_a_node_or_an_endorser_and_opts_out_of_needrestart() {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path().canonicalize().unwrap().join("root");
     let mut build = Command::new(source("scripts/package"));
-    let package = succeed(build.arg(env!("CARGO_BIN_EXE_rbc")).arg(folder.path()));
+    let package = succeed(build.arg(program()).arg(folder.path()));
     fs::create_dir_all(root.join("var/lib/dpkg")).unwrap();
     let dpkg = |arguments: [&str; 2]| {
         let mut dpkg = Command::new("dpkg");

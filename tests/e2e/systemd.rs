@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::Instant;
 
-use crate::harness::{Cluster, Need, PATIENCE, Spec, Suite, scale, sh, source, succeed};
+use crate::harness::{Cluster, Need, PATIENCE, Spec, Suite, program, scale, sh, source, succeed};
 
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; a_backup_is_ready_when_it_runs_and_a_primary_with_its_device);
@@ -98,7 +98,7 @@ fn the_package_serves_a_database_through_stops_and_crashes(is_timed: bool) {
     assert!(source("target/tools/lvm").exists(), "LVM is missing; run scripts/setup test");
     let folder = tempfile::tempdir().unwrap();
     let mut build = Command::new(source("scripts/package"));
-    let package = succeed(build.arg(env!("CARGO_BIN_EXE_rbc")).arg(folder.path()));
+    let package = succeed(build.arg(program()).arg(folder.path()));
     File::create(folder.path().join("disk")).unwrap().set_len(140 << 20).unwrap();
     let mut vm = Command::new("timeout");
     vm.current_dir(folder.path()).arg("1500").arg(source("tests/vm/run-in-vm"));

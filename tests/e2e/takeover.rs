@@ -69,7 +69,7 @@ fn a_taker_that_dies_leaves_the_old_primary_to_reopen() {
         .stderr(std::process::Stdio::null())
         .spawn()
         .unwrap();
-    eventually("b has fenced a", || (cluster.process_field("b", "State") == "T").then_some(()));
+    cluster.await_pause("b");
     cluster.kill(&["b"]);
     assert!(!takeover.wait().unwrap().success());
     writer.advances();

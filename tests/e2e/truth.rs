@@ -58,7 +58,7 @@ fn a_disk_that_hangs_is_named_and_its_copy_does_not_count() {
             assert!(status["state"] == "degraded" && status["safe_to_stop"] == false, "{status}");
             assert_eq!(status["ready"], node != *hung);
         }
-        crate::attestation::logs(&cluster, hung, &named);
+        cluster.await_log(hung, &named, 1);
         let is_own_old =
             || value(&get(&address, "/metrics").1, "disk_request_age_seconds", "").unwrap() > 2.0;
         eventually("the metric follows", || (is_own_old() == (*hung == "a")).then_some(()));

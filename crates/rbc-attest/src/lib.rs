@@ -17,7 +17,7 @@ mod tdx;
 mod verify;
 
 pub use attester::{Attester, EXTENSION_OID, stated_configuration};
-pub use azure::{IMAGE_PCRS, Pcrs};
+pub use azure::Pcrs;
 pub use certificates::Certificates;
 pub use error::{AttestError, Check};
 pub use evidence::{Evidence, Platform};

@@ -19,6 +19,7 @@ use crate::bucket::credentials::Credentials;
 use crate::config::Config;
 use crate::error::usage;
 use crate::ledger_files::LedgerFiles;
+use crate::patient::Patient;
 use crate::text::read_plain;
 use crate::url::{BackendUrl, LedgerUrl};
 use crate::{bucket, key, redact};
@@ -40,11 +41,13 @@ pub(crate) struct Access {
     etcd_login: Option<EtcdLogin>,
     compaction: Compaction,
     pub(crate) volume: String,
+    /// A node is not: it tries again by itself, and must see at once that the ledger is silent.
+    pub(crate) is_patient: bool,
 }
 
 impl Access {
     pub(crate) fn read(config: &Config) -> anyhow::Result<Self> {
-        let etcd = config.ledger_files();
+        let files = config.ledger_files();
         Ok(Self {
             compaction: match config.etcd_compact {
                 None => Compaction::IfAlone,
@@ -54,14 +57,14 @@ impl Access {
             volume: config.name.clone(),
             sealed_credentials: config.bucket_credentials.clone(),
             is_attested: config.is_attested(),
-            ..Self::new(&config.ledger, &etcd, &config.resolve(Path::new("")))?
+            ..Self::new(&config.ledger, &files, &config.resolve(Path::new("")))?
         })
     }
 
     /// Without a volume. Paths are relative to `folder`.
-    pub(crate) fn new(url: &LedgerUrl, etcd: &LedgerFiles, folder: &Path) -> anyhow::Result<Self> {
+    pub(crate) fn new(url: &LedgerUrl, files: &LedgerFiles, folder: &Path) -> anyhow::Result<Self> {
         let read = |path: &PathBuf| read_pem(&folder.join(path));
-        let etcd_client = match (&etcd.cert, &etcd.key, &etcd.ca) {
+        let etcd_client = match (&files.cert, &files.key, &files.ca) {
             (Some(certificate), Some(key), Some(_)) => {
                 Some((read(certificate)?.into(), read(key)?.into()))
             }
@@ -72,7 +75,7 @@ impl Access {
                 ));
             }
         };
-        let etcd_login = match (&etcd.user, &etcd.password_file, &etcd.ca) {
+        let etcd_login = match (&files.user, &files.password_file, &files.ca) {
             (Some(user), Some(file), Some(_)) => {
                 Some(EtcdLogin { user: user.clone(), password: read_password(&folder.join(file))? })
             }
@@ -86,7 +89,7 @@ impl Access {
         let is_bucket = matches!(url.backend, BackendUrl::Bucket(_));
         Ok(Self {
             url: url.resolved(folder),
-            authority: if is_bucket { &etcd.bucket_ca } else { &etcd.ca }
+            authority: if is_bucket { &files.bucket_ca } else { &files.ca }
                 .as_ref()
                 .map(read)
                 .transpose()?,
@@ -96,6 +99,7 @@ impl Access {
             etcd_login,
             compaction: Compaction::Never,
             volume: String::new(),
+            is_patient: true,
         })
     }
 
@@ -120,7 +124,11 @@ impl Access {
                 }
                 (None, _) => Credentials::from_variables(url)?,
             };
-            return Ok(Arc::new(bucket::open(url, self.authority.as_deref(), Some(credentials))?));
+            return Ok(self.share(bucket::open(
+                url,
+                self.authority.as_deref(),
+                Some(credentials),
+            )?));
         }
         let needs_own = self.authority.is_some() && self.etcd_client.is_none();
         let own = keys.filter(|_| needs_own).map(|keys| self.own_identity(keys)).transpose()?;
@@ -142,13 +150,18 @@ impl Access {
         let endpoints = match &self.url.backend {
             BackendUrl::File(path) => return Ok(Arc::new(FileLedger::new(path.clone()))),
             BackendUrl::Bucket(url) => {
-                return Ok(Arc::new(bucket::open(url, self.authority.as_deref(), None)?));
+                return Ok(self.share(bucket::open(url, self.authority.as_deref(), None)?));
             }
             BackendUrl::Etcd(endpoints) => endpoints.clone(),
         };
         let tls = self.authority.clone().map(|it| EtcdTls { authority: it.into(), client, login });
         let options = EtcdOptions { endpoints, tls, compaction: self.compaction };
-        Ok(Arc::new(EtcdLedger::new(options).map_err(usage)?))
+        Ok(self.share(EtcdLedger::new(options).map_err(usage)?))
+    }
+
+    fn share(&self, remote: impl Backend) -> Arc<dyn Backend> {
+        let remote = Arc::new(remote);
+        if self.is_patient { Arc::new(Patient(remote)) } else { remote }
     }
 
     pub(crate) fn wiring(&self, keys: Option<&Keys>) -> anyhow::Result<Wiring> {
@@ -190,9 +203,10 @@ pub fn sealed_credentials(config: &Config) -> anyhow::Result<String> {
     };
     let (credentials, keys) = (Credentials::from_variables(url)?, key::require(config)?.keys);
     let line = Credentials::setting(&credentials.seal(url, &keys)?);
-    let authority = Access::read(config)?.authority;
+    let access = Access::read(config)?;
     block_on(async {
-        let ledger = bucket::open(url, authority.as_deref(), Some(credentials))?;
+        let ledger =
+            access.share(bucket::open(url, access.authority.as_deref(), Some(credentials))?);
         ledger.try_append(&config.name).await.context("these credentials do not work")
     })?;
     Ok(line)

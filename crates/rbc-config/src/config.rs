@@ -43,7 +43,7 @@ pub struct Config {
     pub(crate) link: Option<String>,
     pub(crate) key_file: Option<PathBuf>,
     #[serde(skip)]
-    pub key_command: Option<String>,
+    pub(crate) key_command: Option<String>,
     #[serde(deserialize_with = "ledger_url")]
     pub(crate) ledger: LedgerUrl,
     pub(crate) bucket_ca: Option<PathBuf>,

@@ -29,9 +29,14 @@ impl Created {
         self.0.push(path.to_owned());
         file.write_all(text.as_bytes())
             .and_then(|()| file.sync_all())
-            .and_then(|()| File::open(absolute(path)?.with_file_name(""))?.sync_all())
+            .and_then(|()| sync_folder_of(path))
             .with_context(|| format!("cannot write {}", path.display()))
     }
+}
+
+/// Makes a file's new name durable.
+pub(crate) fn sync_folder_of(file: &Path) -> std::io::Result<()> {
+    File::open(absolute(file)?.with_file_name(""))?.sync_all()
 }
 
 impl Drop for Created {

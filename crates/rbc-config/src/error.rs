@@ -1,8 +1,5 @@
 //! The errors that a caller tells from the rest.
 
-/// What precedes an error on standard error.
-pub const ERROR_PREFIX: &str = "rbc: ";
-
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
     /// The arguments or the configuration are wrong.

@@ -1,4 +1,4 @@
-//! What rbc can tell is in the host's reach: the ledger, the key, or the guest's swap.
+//! What rbc can tell is in the host's reach: the ledger or the key.
 //!
 //! Each check gives the danger and its remedy, or `None`.
 

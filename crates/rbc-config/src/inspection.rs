@@ -37,12 +37,11 @@ struct Watched {
 }
 
 impl Inspector {
-    pub(crate) fn new(config: &Config, disk: &Path) -> Arc<Self> {
-        let program = rbc_daemon::installed_program().ok();
+    pub(crate) fn new(config: &Config, disk: &Path, program: &Path) -> Arc<Self> {
         Arc::new(Self {
             exposures: exposure::of_files(config),
             ledger: Mutex::default(),
-            program: program.and_then(|path| Some((path.clone(), which_file(&path)?))),
+            program: which_file(program).map(|file| (program.to_owned(), file)),
             disk: which_file(disk).filter(|_| disk.is_file()).map(|file| (disk.to_owned(), file)),
             configuration: Watched::new(&config.path),
         })

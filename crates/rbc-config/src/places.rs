@@ -12,7 +12,7 @@ use rustix::process::geteuid;
 use crate::error::usage;
 
 pub const SYSTEM_DIR: &str = "/etc/rbc";
-const SYSTEM_RUN_DIR: &str = "/run/rbc";
+pub const SYSTEM_RUN_DIR: &str = "/run/rbc";
 
 /// Where a new volume's files go.
 pub(crate) fn new_configuration_dir() -> PathBuf {

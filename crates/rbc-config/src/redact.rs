@@ -4,7 +4,8 @@
 //! So the long runs of hex digits in those are hidden on the way out, whoever wrote the message.
 
 use std::io::{Read, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rbc_types::Mutex;
 
 /// More than a volume's id, and so a key that has lost some digits too.
 const MIN_DIGITS: usize = 33;
@@ -32,7 +33,7 @@ pub(crate) fn note(input: &[u8]) {
     let is_public =
         |run: &[u8]| PUBLIC_DIGITS.contains(&run.len()) || run.iter().all(|it| *it == b'0');
     let found = runs(input).filter(|run| is_long(run) && !is_public(run));
-    suspects().extend(found.map(<[u8]>::to_ascii_lowercase));
+    SUSPECTS.lock().extend(found.map(<[u8]>::to_ascii_lowercase));
 }
 
 pub fn text(text: &str) -> String {
@@ -91,13 +92,9 @@ fn is_base64(byte: &u8) -> bool {
 
 /// A message may have shortened the input, or put digits beside it.
 fn is_suspect(run: &[u8]) -> bool {
-    let (run, suspects) = (run.to_ascii_lowercase(), suspects());
+    let (run, suspects) = (run.to_ascii_lowercase(), SUSPECTS.lock());
     let mut parts = suspects.iter().flat_map(|suspect| suspect.windows(MIN_DIGITS));
     parts.any(|part| run.windows(MIN_DIGITS).any(|own| own == part))
-}
-
-fn suspects() -> MutexGuard<'static, Vec<Vec<u8>>> {
-    SUSPECTS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Hex digits, and what lies between them.

@@ -19,7 +19,7 @@ pub(crate) const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Target {
     pub config: Config,
     pub node: String,
-    pub run_root: PathBuf,
+    pub(crate) run_root: PathBuf,
     pub run_dir: RunDir,
     is_identified: AtomicBool,
 }

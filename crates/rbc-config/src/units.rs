@@ -5,7 +5,7 @@ use std::time::Duration;
 use rbc_types::{BLOCK_BYTES, MAX_BLOCKS, SectorSize};
 
 /// Bytes. Every unit is a power of 1024, as it is for cloud disks.
-pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
+fn parse_size(text: &str) -> Result<u64, String> {
     // Whoever writes 200 has some larger unit in mind.
     if let Some(bare) =
         text.trim().parse().ok().filter(|it: &f64| 0.0 < *it && *it < BLOCK_BYTES as f64)

@@ -47,6 +47,9 @@ impl FromStr for BackendUrl {
         let (scheme, rest) = text.split_once(':').unwrap_or_default();
         match (scheme.to_ascii_lowercase().as_str(), rest.strip_prefix("//")) {
             ("file", Some(path)) if path.starts_with('/') => Ok(Self::File(path.into())),
+            ("file", _) if rest.starts_with("~/") => {
+                Err("the shell leaves ~ as it is here; write $HOME".into())
+            }
             ("file", _) if !rest.is_empty() => Ok(Self::File(rest.into())),
             ("etcd", Some(list)) => list
                 .trim_end_matches('/')

@@ -164,13 +164,25 @@ mod tests {
             expand(&keys.root, &[b"rbc/1 block", &[0; 12]], hkdf::HKDF_SHA256)
                 .fill(&mut block_key)
                 .unwrap();
-            let others = [block_key, *keys.authority_seed(), *keys.owner_seed(), [7; 32]]
-                .map(|key| as_mac(&key));
-            let macs = [&keys.batch, &keys.journal, &keys.superblock, &keys.ledger];
+            let others = [
+                block_key,
+                *keys.authority_seed(),
+                *keys.owner_seed(),
+                *keys.client_seed(),
+                [7; 32],
+            ]
+            .map(|key| as_mac(&key));
+            let macs = [&keys.batch, &keys.journal, &keys.superblock, &keys.ledger, &keys.image];
             tags.extend(macs.into_iter().chain(&others).map(|mac| mac.sign(b"probe")));
+            let objects = [keys.pack_key(&[]), keys.envelope_key(&[]), keys.credentials_key(&[])];
+            tags.extend(objects.map(|key| {
+                let mut sealed = Vec::new();
+                key.append(&mut sealed, &[]);
+                crate::sha256(&sealed)
+            }));
         }
-        // Seven derived keys for each volume, and the volume key itself.
-        assert_eq!(tags.len(), 15);
+        // Twelve derived keys for each volume, and the volume key itself.
+        assert_eq!(tags.len(), 25);
     }
 
     #[test]

@@ -3,12 +3,11 @@
 //! It is one message on a socket that nothing else has: the key, then JSON, with descriptors. The
 //! socket is the next program's standard input.
 
-use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rbc_crypto::VolumeKey;
@@ -21,13 +20,13 @@ use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
 use crate::options::Options;
+use crate::program;
 
 /// The next program may be of a later release.
 const FORMAT: u8 = 1;
 const MAX_BYTES: usize = 64 << 10;
 /// The kernel's limit for one message. NBD's 64 connections take two each.
 const MAX_DESCRIPTORS: usize = 253;
-const STEP_OPTION: &str = "--restart-step";
 
 /// What a program is run for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,12 +89,6 @@ pub(crate) enum KeptFrontEnd {
     Nbd { connections: Vec<(bool, bool)> },
 }
 
-/// The installed program, and this process's arguments.
-pub(crate) struct Program {
-    path: PathBuf,
-    arguments: Vec<OsString>,
-}
-
 impl Fixed {
     /// It looks at the disk, so a node calls it as it starts.
     pub(crate) fn of(options: &Options) -> Self {
@@ -124,32 +117,6 @@ impl Fixed {
     }
 }
 
-/// The path by which this program was started. Unlike `current_exe` it keeps links, which an upgrade
-/// may point elsewhere. Call it early, before that can have happened.
-pub fn installed_program() -> io::Result<PathBuf> {
-    let (running, name) =
-        (std::env::current_exe()?, std::env::args_os().next().unwrap_or_default());
-    let search = std::env::var_os("PATH").unwrap_or_default();
-    let folders = match name.as_encoded_bytes().contains(&b'/') {
-        true => vec![PathBuf::new()],
-        false => std::env::split_paths(&search).collect(),
-    };
-    let mut paths =
-        folders.iter().filter_map(|folder| std::path::absolute(folder.join(&name)).ok());
-    let named = paths.find(|path| path.canonicalize().is_ok_and(|file| file == running));
-    Ok(named.unwrap_or(running))
-}
-
-impl Program {
-    pub(crate) fn installed() -> io::Result<Self> {
-        let (path, mut arguments) = (installed_program()?, std::env::args_os().skip(1).peekable());
-        if arguments.next_if_eq(STEP_OPTION).is_some() {
-            arguments.next();
-        }
-        Ok(Self { path, arguments: arguments.collect() })
-    }
-}
-
 impl RestartStep {
     fn name(self) -> &'static str {
         match self {
@@ -170,7 +137,7 @@ impl std::str::FromStr for RestartStep {
 
 impl Bequest {
     /// The command that runs `program` with this bequest. Nobody else can read it.
-    pub(crate) fn leave_to(self, program: &Program, step: RestartStep) -> io::Result<Command> {
+    pub(crate) fn leave_to(self, program: &Path, step: RestartStep) -> io::Result<Command> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let (ours, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
         let terms = serde_json::to_vec(&self.terms)?;
@@ -182,8 +149,8 @@ impl Bequest {
         }
         let parts = [&[FORMAT][..], self.key.expose(), &terms].map(IoSlice::new);
         rustix::net::sendmsg(&ours, &parts, &mut rights, SendFlags::DONTWAIT)?;
-        let mut command = Command::new(&program.path);
-        command.args([STEP_OPTION, step.name()]).args(&program.arguments).stdin(theirs);
+        let mut command = program::again(program, step.name());
+        command.stdin(theirs);
         Ok(command)
     }
 

@@ -20,6 +20,8 @@ use crate::via::Via;
 type OpenLedger = dyn Fn(&Keys) -> Result<Arc<dyn Ledger>, String> + Send + Sync;
 
 pub struct Options {
+    /// What a restart runs.
+    pub program: PathBuf,
     pub volume: String,
     /// The device's name in `/dev/rbc`.
     pub link: String,

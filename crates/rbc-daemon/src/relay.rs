@@ -32,7 +32,7 @@ const CALLS: usize = 64;
 enum FromNode {
     Call(u64, Call),
     Progress(SnapshotProgress),
-    End(Result<Taken, String>),
+    End(Result<SnapshotId, String>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,12 +54,6 @@ struct Answer {
 
 type Answered = Result<(Answer, Bytes), String>;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Taken {
-    pub id: SnapshotId,
-    pub added_bytes: u64,
-}
-
 /// The store, as the node reaches it.
 struct Relayed {
     frames: mpsc::Sender<(FromNode, Bytes)>,
@@ -79,7 +73,7 @@ pub(crate) async fn serve(node: Arc<Node>, order: SnapshotOrder, socket: UnixStr
     let take = async {
         let taken = node.snapshot(relayed.clone(), order, report).await;
         let taken = taken
-            .map(|it| Taken { id: it.name().id, added_bytes: it.added_bytes() })
+            .map(|it| it.name().id)
             .inspect_err(|why| tracing::warn!(event = "snapshot_failed", "no snapshot: {why}"));
         relayed.frames.send((FromNode::End(taken), Bytes::new())).await.ok();
         // The command hangs up once it has read that.
@@ -164,7 +158,7 @@ pub async fn take_snapshot(
     order: SnapshotOrder,
     objects: &dyn Objects,
     show: impl Fn(SnapshotProgress),
-) -> io::Result<Result<Taken, String>> {
+) -> io::Result<Result<SnapshotId, String>> {
     let (incoming, outgoing) = match converse(run_dir, order).await? {
         Ok(halves) => halves,
         Err(refusal) => return Ok(Err(refusal)),

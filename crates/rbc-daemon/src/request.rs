@@ -61,7 +61,6 @@ pub struct Scrubbed(pub u64);
 #[derive(Serialize, Deserialize)]
 pub struct Recover {
     pub token: Option<String>,
-    #[serde(default)]
     pub terms: Terms,
 }
 
@@ -139,8 +138,6 @@ mod tests {
             assert_eq!(json(request), text);
             assert_eq!(json(serde_json::from_str::<AnyRequest>(text).unwrap()), text);
         }
-        let without_terms = serde_json::from_str::<AnyRequest>(r#"{"recover":{"token":"t"}}"#);
-        assert!(json(without_terms.unwrap()).starts_with(r#"{"recover":{"token":"t","terms":{"#));
         assert_eq!([json(Scrubbed(3)), json(Grown(7, true))], ["3", "[7,true]"]);
     }
 }

@@ -15,14 +15,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::bequest::{Bequest, Heritage, Program, RestartStep};
+use crate::bequest::{Bequest, Heritage, RestartStep};
 use crate::disk::never_block_this_thread;
 use crate::error::StartError;
 use crate::instance::Instance;
 use crate::instance::tenancy::Tenancy;
 use crate::options::Options;
 use crate::socket::{bind, listen};
-use crate::successor::{Successor, watch_signals};
+use crate::successor::{IGNORED, Successor, watch_signals};
 use crate::timed::Timings;
 use crate::wipe::Custody;
 use crate::{control, http, systemd};
@@ -54,12 +54,8 @@ pub fn raise_descriptor_limit() {
 ///
 /// The signals of a terminal that closes, and of tools that rotate logs, no longer end the process.
 pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    for (kind, name) in [
-        (SignalKind::hangup(), "SIGHUP"),
-        (SignalKind::user_defined1(), "SIGUSR1"),
-        (SignalKind::user_defined2(), "SIGUSR2"),
-    ] {
-        let mut ignored = signal(kind)?;
+    for name in IGNORED {
+        let mut ignored = signal(SignalKind::from_raw(name as i32))?;
         tokio::spawn(async move {
             while ignored.recv().await.is_some() {
                 tracing::info!("{name} changes nothing; to stop this process, send SIGTERM");
@@ -81,8 +77,8 @@ async fn live(
     bequest: Option<Bequest>,
     custody: Arc<Custody>,
 ) -> Result<Option<Successor>, StartError> {
-    let (signalled, is_to_stop, program) =
-        (stop_signal()?, watch_signals()?, Program::installed()?);
+    let (signalled, is_to_stop) = (stop_signal()?, watch_signals()?);
+    let program = options.program.clone();
     let unusable = |error| StartError::RunDir(options.run_dir.path().to_owned(), error);
     let run_dir = options.run_dir.create().map_err(unusable)?;
     let socket = run_dir.control_socket();
@@ -136,7 +132,7 @@ async fn live(
         };
         let own = [lock.as_fd(), listener.as_fd(), caller.as_fd()];
         let bequeathed = match own.into_iter().map(|it| it.try_clone_to_owned()).collect() {
-            Ok(own) => instance.bequeath(&program, own).await,
+            Ok(own) => instance.bequeath(own).await,
             Err(error) => Err(error.to_string()),
         };
         match bequeathed {

@@ -72,7 +72,7 @@ pub struct Inspection {
 }
 
 impl Exposed {
-    pub const ALL: [Self; 3] = [Self::Ledger, Self::Key, Self::Swap];
+    pub(crate) const ALL: [Self; 3] = [Self::Ledger, Self::Key, Self::Swap];
 }
 
 fn first_version() -> String {

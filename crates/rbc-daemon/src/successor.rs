@@ -10,7 +10,7 @@ use nix::sys::signal::{SigSet, Signal, raise};
 
 const STOPS: [Signal; 2] = [Signal::SIGTERM, Signal::SIGINT];
 /// These would end a program that has no handlers yet.
-const IGNORED: [Signal; 3] = [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
+pub(crate) const IGNORED: [Signal; 3] = [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
 
 /// The command that this process must become.
 pub struct Successor {

@@ -51,7 +51,7 @@ impl fmt::Display for Via {
 }
 
 impl Via {
-    /// Fails if no device could be made, as far as shows without loading a driver.
+    /// Fails if no device could be made, as far as shows without making one.
     pub(crate) fn check(&self) -> Result<(), String> {
         match self {
             Self::Nbd(_) => Ok(()),

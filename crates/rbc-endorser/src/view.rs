@@ -57,7 +57,7 @@ pub struct Ties {
 pub enum Voucher {
     /// Only the operator's word.
     Operator,
-    /// Reports under a root that is not AMD's.
+    /// Evidence under a root that is neither AMD's nor Intel's.
     TestRoot,
     /// Evidence from the hardware.
     Hardware,

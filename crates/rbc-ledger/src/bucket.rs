@@ -15,14 +15,13 @@ use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use rbc_types::{Mutex, root_cause};
 use tokio::time::{Instant, sleep};
 
-use crate::{Backend, LONGEST_PATIENCE, Ledger, LedgerError, Line, MAX_STORED_BYTES};
+use crate::{Backend, LONGEST_PATIENCE, Ledger, LedgerError, Line, MAX_LABELS, MAX_STORED_BYTES};
 
 const MAGIC: &[u8] = b"rbc ledger\n";
 const VERSION: u8 = 1;
 const MAX_OBJECT_BYTES: usize = MAX_STORED_BYTES + 64;
 /// Labels whose version is remembered. An append to any other begins with a read.
 const MAX_REMEMBERED: usize = 16;
-const MAX_LABELS: usize = 1 << 22;
 const LISTING_PATIENCE: Duration = Duration::from_secs(600);
 /// An error may quote the store's answer.
 const MAX_ERROR_CHARACTERS: usize = 400;

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use tonic::Code;
 
 use crate::etcd_cluster::{Cluster, EtcdTls};
-use crate::{Backend, Ledger, LedgerError};
+use crate::{Backend, Ledger, LedgerError, MAX_LABELS};
 
 #[allow(unreachable_pub)]
 pub(crate) mod api {
@@ -105,8 +105,8 @@ impl Backend for EtcdLedger {
         let range_end = [key(prefix), vec![0xFF]].concat();
         let mut page =
             api::RangeRequest { key: key(prefix), range_end, limit: PAGE_KEYS, keys_only: true };
-        let mut labels = Vec::new();
-        loop {
+        let (mut labels, mut listed) = (Vec::new(), 0);
+        while listed <= MAX_LABELS {
             let request = &page;
             let found =
                 self.cluster.call(|mut client| async move { client.range(request.clone()).await });
@@ -117,7 +117,9 @@ impl Backend for EtcdLedger {
             page.key = [&last.key[..], &[0]].concat();
             let names = found.iter().filter_map(|found| found.key.strip_prefix(&key("")[..]));
             labels.extend(names.map(|name| String::from_utf8_lossy(name).into_owned()));
+            listed += found.len();
         }
+        Err(LedgerError::Refused(format!("etcd has over {MAX_LABELS} keys there")))
     }
 
     /// No history has this revision, but etcd checks the permission first.

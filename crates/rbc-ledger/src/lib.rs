@@ -26,6 +26,9 @@ pub use line::{LONGEST_PATIENCE, Line};
 pub const MAX_ENTRY_BYTES: usize = 1 << 20;
 /// The largest that a [`Backend`] takes, which leaves room to wrap such an entry.
 const MAX_STORED_BYTES: usize = MAX_ENTRY_BYTES + (64 << 10);
+/// The most labels that a remote back end lists.
+#[cfg(any(feature = "bucket", feature = "etcd"))]
+const MAX_LABELS: usize = 1 << 22;
 
 /// Linearizable, durable registers, one for each label. Entries are opaque and count from 1.
 ///
@@ -59,7 +62,7 @@ pub trait Ledger: Send + Sync + 'static {
     ) -> Result<(u64, Vec<u8>), LedgerError>;
 
     /// Fails if an append to `label` would now be turned away, as by a full or read-only backend that
-    /// still answers reads. It changes nothing.
+    /// still answers reads. It changes no label.
     async fn try_append(&self, label: &str) -> Result<(), LedgerError>;
 
     /// Repairs what earlier calls have found broken, where that needs no operator. Call it now and then.
@@ -82,8 +85,8 @@ pub trait Backend: Ledger {
     /// The labels that begin with `prefix`.
     async fn labels(&self, prefix: &str) -> Result<Vec<String>, LedgerError>;
 
-    /// Fails with `Refused` if a trial shows that two rivals can both append one entry. It leaves
-    /// nothing behind.
+    /// Fails with `Refused` if a trial shows that two rivals can both append one entry. It removes
+    /// its trial object if it may.
     async fn try_conditions(&self) -> Result<(), LedgerError> {
         Ok(())
     }

@@ -180,10 +180,11 @@ pub fn remove_leftovers(
         release(&device);
         run_program("losetup", &["--detach"], &device, PATIENCE).map(|_| device)
     });
-    let removed = removed.collect();
+    // One that fails must not keep the rest.
+    let removed = Vec::from_iter(removed);
     // It fails if nothing is mounted, which is the goal.
     unmount(mount_point, UnmountFlags::DETACH).ok();
-    removed
+    removed.into_iter().collect()
 }
 
 /// Only this much of the path is left once a service's or a container's mounts are gone.

@@ -12,7 +12,8 @@ pub fn run_program(
     path: &Path,
     patience: Option<Duration>,
 ) -> io::Result<String> {
-    let (first, package) = patience.map_or((program, "util-linux"), |_| ("timeout", "coreutils"));
+    let own = if program.starts_with("system") { "systemd" } else { "util-linux" };
+    let (first, package) = patience.map_or((program, own), |_| ("timeout", "coreutils"));
     let mut command = Command::new(first);
     if let Some(patience) = patience {
         command.args(["--signal=KILL", &format!("{}s", patience.as_secs_f64()), program]);

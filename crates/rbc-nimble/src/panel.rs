@@ -17,7 +17,7 @@ use crate::{Answer, Failure, Request, Result};
 
 /// In a replacement, the rest get at least this long after a majority has answered.
 const GRACE: Duration = Duration::from_secs(1);
-/// In a survey they get as long as a call may take, so that a slow one is not reported as missing.
+/// In a survey they get as long as a first call does, so that a slow one is seldom reported as missing.
 const SURVEY_GRACE: Duration = Duration::from_secs(2);
 
 /// The way to endorsers. A call ends in bounded time.

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rbc_recovery::Member;
-use rbc_types::{BlockDevice, Mutex};
+use rbc_types::Mutex;
 
 use crate::context::Context;
 use crate::replica::Replica;
+use crate::restart::flush_within;
 use crate::status::copies::describe;
 use crate::{PeerError, Volume, ledger};
 
@@ -66,8 +67,7 @@ impl Handover {
         let vacancy = tenant.vacate().await?;
         // Freeing the device may have taken long.
         let successor = self.check(&to).await?;
-        let flushed = cx.limit(cx.timeouts.fetch, volume.flush()).await;
-        flushed.and_then(Result::ok).ok_or("the last flush has not completed; see `rbc status`")?;
+        flush_within(cx, cx.timeouts.fetch, &volume).await?;
         tracing::debug!(step = "vacated");
         let peer = cx.peers.named(&to);
         let call = peer.succeed(volume.ballot(), successor.identity);

@@ -33,6 +33,8 @@ pub struct Node {
     monitor: Arc<Monitor>,
     handover: Arc<Handover>,
     service: Arc<Service>,
+    /// A growth erases the new blocks, which another that overtook it could have put into use.
+    growing: tokio::sync::Mutex<()>,
 }
 
 impl Node {
@@ -88,7 +90,16 @@ impl Node {
         cx.spawn(scrubber.clone().check_spots());
         cx.spawn(replica.clone().outlive_disk());
         cx.spawn(monitor.clone().log_disk_stalls());
-        Arc::new(Self { cx, replica, scrubber, supervisor, monitor, handover, service })
+        Arc::new(Self {
+            cx,
+            replica,
+            scrubber,
+            supervisor,
+            monitor,
+            handover,
+            service,
+            growing: ().into(),
+        })
     }
 
     /// What other nodes call.
@@ -159,6 +170,7 @@ impl Node {
 
     /// Grows the volume to `blocks`, or to what its smallest disk holds, and returns the new size.
     pub async fn grow(&self, blocks: Option<u64>) -> Result<u64, String> {
+        let _turn = self.growing.lock().await;
         growth::grow(&self.cx, &self.replica, blocks).await
     }
 

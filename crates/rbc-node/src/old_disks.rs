@@ -134,7 +134,7 @@ async fn report(cx: &Context, before: &Record, found: Held, held: Held) {
             .is_own_unrecorded
             .store(!noted.is_ok_and(|it| it.version >= 2), Ordering::Relaxed);
     }
-    while !is_member(cx, &cx.register.record()) {
+    while !cx.register.record().lists(cx.me.identity) {
         cx.runtime.sleep(cx.timeouts.tick).await;
     }
     // A consent has its own event, and may have given those writes up.
@@ -149,7 +149,9 @@ async fn report(cx: &Context, before: &Record, found: Held, held: Held) {
 pub(crate) async fn note_own(cx: &Context) {
     let (name, own) = (&cx.me.name, cx.store.journaled().map(Held::from));
     let change = |record: &mut Record| {
-        if own.is_some_and(|own| own.ballot == record.anchor().ballot) && is_member(cx, record) {
+        if own.is_some_and(|own| own.ballot == record.anchor().ballot)
+            && record.lists(cx.me.identity)
+        {
             record.note_disks(|record, other| {
                 record.history.left.get(other).copied().max(own.filter(|_| other == name))
             });
@@ -164,8 +166,4 @@ pub(crate) async fn note_own(cx: &Context) {
     if cx.register.trouble().is_none() {
         cx.limit(cx.timeouts.probe, note).await;
     }
-}
-
-fn is_member(cx: &Context, record: &Record) -> bool {
-    record.active.as_ref().is_some_and(|active| active.lists(cx.me.identity))
 }

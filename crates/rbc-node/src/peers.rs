@@ -61,8 +61,7 @@ impl Peers {
         let mut known = self.others.lock();
         // A node that was removed can supply repairs until a ballot has done without it.
         let is_leaving = |node: &&NodeEntry| {
-            let mut members = record.active.iter().flat_map(|active| active.members());
-            !record.has_node(&node.name) && members.any(|member| member.name == node.name)
+            !record.has_node(&node.name) && record.members().any(|member| member.name == node.name)
         };
         let leaving = known.values().map(|(node, _)| node).filter(is_leaving);
         let others = record.nodes.iter().chain(leaving).filter(|node| node.name != self.name);

@@ -49,8 +49,7 @@ impl Restart {
                 "its copy is damaged, and could not open the volume; see `rbc status`".into()
             );
         }
-        let busy = "a snapshot, a restore or an import is under way; try again when it has ended";
-        restart.turns.push(volume.job.clone().try_lock_owned().map_err(|_| busy)?);
+        restart.turns.push(volume.job.clone().try_lock_owned().map_err(|_| Volume::BUSY)?);
         // Before the pause, a silent backup is dropped and the members merge.
         flush_within(cx, cx.timeouts.fetch, volume).await?;
         volume.checkpoint();
@@ -75,7 +74,11 @@ impl Restart {
     }
 }
 
-async fn flush_within(cx: &Context, limit: Duration, volume: &Volume) -> Result<(), String> {
+pub(crate) async fn flush_within(
+    cx: &Context,
+    limit: Duration,
+    volume: &Volume,
+) -> Result<(), String> {
     let flushed = cx.limit(limit, volume.flush()).await.and_then(Result::ok);
     flushed.ok_or_else(|| "a flush has not completed; see `rbc status`".into())
 }

@@ -128,9 +128,7 @@ impl Scrubber {
     /// Only a copy that is known to be current is worth scrubbing.
     fn can_scrub(&self) -> bool {
         let (acceptor, record) = (self.replica.acceptor(), self.cx.register.record());
-        let is_listed =
-            record.active.as_ref().is_some_and(|active| active.lists(self.cx.me.identity));
-        acceptor.is_current() || (acceptor.has_opened() && is_listed)
+        acceptor.is_current() || (acceptor.has_opened() && record.lists(self.cx.me.identity))
     }
 
     pub(crate) async fn run(self: Arc<Self>) {

@@ -1,4 +1,4 @@
-//! Every span of time that follows the `timeout` setting.
+//! The node's spans of time that follow the `timeout` setting. A failover's are in `rbc-recovery`.
 
 use std::time::Duration;
 

@@ -22,10 +22,10 @@ pub struct Plan {
     /// read all in which it differs from them (R16).
     pub passed_over: Vec<Member>,
     /// Some state that may be as good is left behind, here or on a member that did not answer.
-    pub leaves_a_state: bool,
+    pub(crate) leaves_a_state: bool,
     /// Running members prove the floor, so the proposer's disk may be overwritten whatever marks
     /// it has (R10).
-    pub ignores_own_mark: bool,
+    pub(crate) ignores_own_mark: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
@@ -145,7 +145,7 @@ pub fn designate(
 
 fn are_all_here(record: &Record, reports: &[Report]) -> bool {
     let has_answered = |member: &Member| reports.iter().any(|it| it.node.name == member.name);
-    record.active.iter().flat_map(Configuration::members).all(has_answered)
+    record.members().all(has_answered)
 }
 
 fn proved_floor(record: &Record, reports: &[Report]) -> Option<WriteIndex> {

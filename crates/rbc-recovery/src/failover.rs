@@ -95,8 +95,7 @@ impl Suspicion<'_> {
 
     /// A rival that is silent gets twice as long after each attempt, so that one of the two finishes.
     fn yield_to_rival(&self, record: &Record, nodes: &[Sighted]) -> Result<(), Restraint> {
-        let rival = record.rival_of(self.me.identity);
-        let Some(rival) = rival.filter(|it| it.ballot > record.anchor().ballot) else {
+        let Some(rival) = record.unfinished_rival_of(self.me.identity) else {
             return Ok(());
         };
         let is_at_work = match nodes.iter().find(|it| it.report.node.name == rival.by.name) {

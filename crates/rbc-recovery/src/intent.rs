@@ -94,8 +94,7 @@ impl Intents {
         is_recent: bool,
         probe: impl FnOnce(&Member) -> Rival,
     ) -> bool {
-        let unfinished =
-            record.rival_of(self.me.identity).filter(|rival| rival.ballot > record.anchor().ballot);
+        let unfinished = record.unfinished_rival_of(self.me.identity);
         let Some(rival) = unfinished.filter(|_| !self.is_taking_over()) else { return false };
         match probe(&rival.by) {
             Rival::Running { is_proposing } => is_proposing,

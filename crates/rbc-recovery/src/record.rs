@@ -27,13 +27,11 @@ pub const BALLOT_MARGIN: u64 = 1000;
 /// The newest format. It is the last: later work adds to [`Record::features`] instead.
 pub const RECORD_VERSION: u64 = 2;
 
-/// The feature of a record whose [`Record::leaving`] is not empty.
-const LEAVING: &str = "leaving";
 /// The feature of a record in which more than `2f + 1` nodes stay.
 const SPARES: &str = "spares";
 /// The features that this release knows.
 pub const FEATURES: [&str; 7] =
-    [LEAVING, SPARES, "sectors", "snapshots", "filling", "history", "moves"];
+    ["leaving", SPARES, "sectors", "snapshots", "filling", "history", "moves"];
 
 /// All that decides a volume's identity, size and rules. Nothing on a disk does (R13).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -382,9 +380,7 @@ impl Record {
         primary: Identity,
         change: impl FnOnce(&mut Self) -> Result<(), RecordError>,
     ) -> Result<(), RecordError> {
-        if let Some(other) = self.rival_of(primary) {
-            return Err(RecordError::Superseded(other.clone()));
-        }
+        self.check_lead(primary)?;
         change(self).map(|()| self.name_features())
     }
 
@@ -426,7 +422,7 @@ impl Record {
     /// Whether a final mark is, or may yet become, a member's answer.
     pub fn counts(&self, mark: &FinalMark) -> bool {
         let ballot = mark.standing.head.position.ballot;
-        self.active.as_ref().is_some_and(|active| active.lists(mark.identity))
+        self.lists(mark.identity)
             || (ballot > self.anchor().ballot && ballot >= self.highest_ballot())
     }
 
@@ -498,9 +494,7 @@ impl Record {
         primary: Identity,
         position: Position,
     ) -> Result<(), RecordError> {
-        if let Some(other) = self.rival_of(primary) {
-            return Err(RecordError::Superseded(other.clone()));
-        }
+        self.check_lead(primary)?;
         if let Some(active) =
             self.active.as_mut().filter(|active| active.ballot() == position.ballot)
         {
@@ -512,6 +506,25 @@ impl Record {
     /// The highest proposal, if it is not this process's.
     pub fn rival_of(&self, identity: Identity) -> Option<&Proposal> {
         self.proposed.as_ref().filter(|proposal| proposal.by.identity != identity)
+    }
+
+    /// The same, if its ballot has not been activated.
+    pub(crate) fn unfinished_rival_of(&self, identity: Identity) -> Option<&Proposal> {
+        self.rival_of(identity).filter(|rival| rival.ballot > self.anchor().ballot)
+    }
+
+    /// Fails if another process than `primary` has proposed since (R12).
+    pub fn check_lead(&self, primary: Identity) -> Result<(), RecordError> {
+        self.rival_of(primary).map_or(Ok(()), |other| Err(RecordError::Superseded(other.clone())))
+    }
+
+    /// Those of the active configuration.
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.active.iter().flat_map(Configuration::members)
+    }
+
+    pub fn lists(&self, identity: Identity) -> bool {
+        self.active.as_ref().is_some_and(|active| active.lists(identity))
     }
 
     /// Records consent for the outage of the ballot that it names, and no other.
@@ -530,7 +543,7 @@ impl Record {
         Ok(())
     }
 
-    /// Starts the record's history anew in `ballot`, with `primary` to open it from the state that
+    /// Founds the record anew in `ballot`, with `primary` to open it from the state that
     /// the operator has chosen. No disk has a state of that ballot, so nothing else can open it.
     pub fn found(&mut self, ballot: Ballot, primary: &str, position: Position, held: WriteIndex) {
         let nobody = Member { name: primary.to_owned(), identity: Identity::default() };

@@ -36,7 +36,7 @@ impl Window {
     }
 
     /// The cost of the batches after `index`.
-    pub fn bytes_after(&self, index: WriteIndex) -> u64 {
+    pub(crate) fn bytes_after(&self, index: WriteIndex) -> u64 {
         self.batches
             .get(self.count_up_to(index))
             .map_or(0, |(before, _)| self.pushed_bytes - before)

@@ -460,11 +460,10 @@ impl World {
         self.end_faults(harm);
         let crashes = rng.bool();
         (harm.lost_record, harm.crashed) = (true, harm.crashed || crashes);
-        for machine in &mut self.machines {
-            if crashes { machine.process.runtime.kill() } else { machine.process.stop() }
-        }
-        while self.machines.iter().any(|machine| !machine.process.runtime.is_dead()) {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+        if crashes {
+            self.machines.iter().for_each(|machine| machine.process.runtime.kill());
+        } else {
+            self.stop_all().await;
         }
         // Appends may still be on their way.
         tokio::time::sleep(Duration::from_secs(1)).await;

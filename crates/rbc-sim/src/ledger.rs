@@ -163,13 +163,8 @@ impl SimLedger {
         }
     }
 
-    pub(crate) fn put(
-        &self,
-        previous: Option<&[u8]>,
-        entry: &[u8],
-        index: u64,
-    ) -> Result<(), LedgerError> {
-        self.put_at((self.home(), ""), previous, entry, index)
+    pub(crate) fn put(&self, entry: &[u8], index: u64) -> Result<(), LedgerError> {
+        self.put_at((self.home(), ""), None, entry, index)
     }
 
     fn read_at(&self, place: (Site, &str)) -> Result<(u64, Vec<u8>), LedgerError> {

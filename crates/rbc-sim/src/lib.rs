@@ -1,6 +1,6 @@
 //! A deterministic simulator for rbc's own node, replication, recovery, store and Nimble code.
 //!
-//! Everything runs on one thread, on tokio's paused clock, and draws from one seed.
+//! Except in [`run_on_threads`], everything runs on one thread, on tokio's paused clock, and draws from one seed.
 //! `docs/internals/testing.md` says what it inflicts and what it checks.
 
 mod backups;

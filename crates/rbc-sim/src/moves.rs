@@ -65,7 +65,7 @@ impl World {
         here.fate.is_none() && there.highest_ballot() > here.highest_ballot()
     }
 
-    async fn stop_all(&mut self) {
+    pub(crate) async fn stop_all(&mut self) {
         self.machines.iter_mut().for_each(|machine| machine.process.stop());
         while self.machines.iter().any(|machine| !machine.process.runtime.is_dead()) {
             sleep(Duration::from_millis(50)).await;

@@ -157,7 +157,7 @@ impl Way {
         }
         contents.insert(label.to_owned(), (index, bytes.to_vec()));
         if let Some(block) = block {
-            self.nimble.ledger.put(None, &block, index).expect("it has the store's entries");
+            self.nimble.ledger.put(&block, index).expect("it has the store's entries");
             past.insert(block, (*identity, contents.clone()));
         }
         Ok(())

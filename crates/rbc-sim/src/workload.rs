@@ -303,7 +303,7 @@ impl Client {
     }
 
     /// Grows the volume, which sets the new blocks to zeros, and then writes some.
-    pub(crate) async fn grow(&self, node: &Arc<Node>) -> bool {
+    pub(crate) async fn grow(&self, node: &Arc<Node>) {
         let mut has_grown = false;
         let grow = async {
             has_grown = node.grow(Some(GROWN)).await.is_ok();
@@ -313,7 +313,6 @@ impl Client {
         if has_grown && self.blocks() == GROWN {
             self.write(AREAS[QUIET.end - 1].clone(), true, None).await.ok();
         }
-        has_grown
     }
 
     async fn change(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rbc_crypto::Leaf;
-use rbc_store::{FANOUT, page_hash};
+use rbc_store::{FANOUT, is_stored, page_hash};
 use rbc_types::Digest;
 
 use crate::envelope::{decode, encode};
@@ -74,8 +74,7 @@ pub(crate) struct Page {
 impl Child {
     /// `None` unless nothing is stored for `hash`.
     pub(crate) fn uniform(hash: Digest) -> Option<Self> {
-        let is_uniform = [Leaf::ZERO, Leaf::LOST].contains(&bytemuck::cast(hash));
-        is_uniform.then_some(Self { hash: hash.0, blob: None })
+        (!is_stored(hash)).then_some(Self { hash: hash.0, blob: None })
     }
 
     /// For a subtree past the end, as a growth that was cut short can leave. No node need have its pages.

@@ -64,5 +64,5 @@ pub use source::{PageRequest, Source, Unreachable};
 pub use state::{Duty, Health};
 pub use store::{Options, Store};
 pub use superblock::{MAX_MARKS, checkpointed_ballot};
-pub use tree::hash_of as page_hash;
+pub use tree::{hash_of as page_hash, is_stored};
 pub use urgent::Urgent;

@@ -132,6 +132,7 @@ async fn place(core: &Core, blocks: Blocks, data: Bytes) -> Result<(), StoreErro
     let start = blocks.start;
     if data.is_empty() {
         // Nothing depends on what these blocks hold, so a failure costs only their space.
+        // It takes no slot, because one that lasts for seconds would hold up all background work.
         core.disk().discard(core.layout().data(start), blocks.end - start).await.ok();
         return Ok(());
     }

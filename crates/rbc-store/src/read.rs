@@ -318,10 +318,7 @@ async fn recover(
         let sources = core.tree().sources();
         let mut fetched = Vec::new();
         let mut silence = None;
-        let mut answers = pin!(sources.ask(|source| {
-            let runs = vec![span.clone()];
-            async move { source.blocks(runs).await }
-        }));
+        let mut answers = pin!(sources.ask_blocks(span.clone()));
         while wanted.iter().any(|&block| leaf(&before, block) != Leaf::LOST)
             && let Some(answer) = answers.next().await
         {

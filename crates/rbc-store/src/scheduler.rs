@@ -48,7 +48,7 @@ pub(crate) enum Class {
     Client,
     /// Any other journal write. Background work waits for it.
     Prompt,
-    /// Another node's copy, audit or repair. Its call would time out behind background work.
+    /// A snapshot, or another node's copy, audit or repair. A node's call would time out behind background work.
     Peer,
     /// Writes in place, merges, and this node's own copy.
     Background,
@@ -204,7 +204,6 @@ impl Scheduler {
     /// Makes background writes that [are unopposed](Self::is_unopposed) with one call, which spares
     /// the processor. They are small and cached, and count as under way until the last has ended.
     pub(crate) async fn write_burst(&self, writes: Vec<(u64, Bytes)>) -> io::Result<()> {
-        tracing::trace!(mark = "writes-go-in-a-burst");
         let slot = self.enter_as(Class::Background, writes.len());
         slot.disk.write_all(writes).await?;
         slot.end(Some(&self.writes));
@@ -312,11 +311,6 @@ impl Disk for Queue<'_> {
 
     async fn write(&self, start: u64, data: Bytes, durability: Durability) -> io::Result<()> {
         self.0.write(self.1, start, data, durability).await
-    }
-
-    /// It takes no slot, because one that lasts for seconds would hold up all background work.
-    async fn discard(&self, start: u64, count: u64) -> io::Result<()> {
-        self.0.disk.discard(start, count).await
     }
 
     async fn sync(&self) -> io::Result<()> {

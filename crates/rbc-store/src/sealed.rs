@@ -60,10 +60,7 @@ async fn recover(core: &Core, block: u64, leaf: Leaf) -> Result<Option<Bytes>, S
         tracing::trace!(mark = "snapshot-repairs-a-block");
         return Ok(Some(sealed));
     }
-    let mut answers = pin!(core.tree().sources().ask(|source| {
-        let runs = vec![blocks.clone()];
-        async move { source.blocks(runs).await }
-    }));
+    let mut answers = pin!(core.tree().sources().ask_blocks(blocks.clone()));
     while let Some(answer) = answers.next().await {
         if let Some(sealed) = answer.ok().filter(|it| core.cipher().verifies(block, leaf, it)) {
             return Ok(Some(sealed));

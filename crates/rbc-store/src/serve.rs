@@ -1,4 +1,4 @@
-//! Blocks and pages for another node's repairs.
+//! Blocks and pages for other nodes, and pages for a snapshot.
 
 use bytes::Bytes;
 use rbc_crypto::MAX_BATCH_BLOCKS;

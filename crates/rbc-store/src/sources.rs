@@ -3,12 +3,13 @@
 use std::sync::{Arc, RwLockReadGuard};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::stream::{self, FuturesUnordered};
 use futures::{Stream, StreamExt};
-use rbc_types::{Runtime, RwLock, timeout};
+use rbc_types::{Blocks, Runtime, RwLock, timeout};
 
-use crate::Source;
 use crate::spill::Other;
+use crate::{Source, Unreachable};
 
 /// The next node is asked too once the last has taken this long.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -53,6 +54,14 @@ impl Sources {
                 }
             };
             Some((answer?, (unasked, asked)))
+        })
+    }
+
+    /// The same, for their ciphertext of `run`.
+    pub(crate) fn ask_blocks(&self, run: Blocks) -> impl Stream<Item = Result<Bytes, Unreachable>> {
+        self.ask(move |source| {
+            let runs = vec![run.clone()];
+            async move { source.blocks(runs).await }
         })
     }
 }

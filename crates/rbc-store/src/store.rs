@@ -153,7 +153,7 @@ impl Store {
     }
 
     /// The same for a batch that a flush waits for. No other thread is woken to journal it.
-    pub fn append_urgent(self: &Arc<Self>, batch: Arc<Batch>) -> Urgent<'_> {
+    pub fn append_urgent(&self, batch: Arc<Batch>) -> Urgent<'_> {
         let sequence = self.core.lock().append(self.core.keys(), batch, true);
         Urgent::new(&self.core, sequence)
     }
@@ -165,7 +165,7 @@ impl Store {
 
     /// Waits until the disk holds every batch up to `sequence`: each has a durable journal record,
     /// and durable data in the journal or in place.
-    pub async fn hold(self: &Arc<Self>, sequence: Sequence) -> Result<(), StoreError> {
+    pub async fn hold(&self, sequence: Sequence) -> Result<(), StoreError> {
         hold::hold(&self.core, sequence).await
     }
 

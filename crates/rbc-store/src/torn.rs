@@ -25,10 +25,7 @@ pub(crate) async fn rescue(core: &Core) {
     let mut has_met_silence = false;
     for run in Vec::from_iter(missing.into_iter().flat_map(|run| split(run, FANOUT))) {
         let mut torn = torn_in(core, &run, &fallback).await;
-        let mut answers = pin!(core.tree().sources().ask(|source| {
-            let runs = vec![run.clone()];
-            async move { source.blocks(runs).await }
-        }));
+        let mut answers = pin!(core.tree().sources().ask_blocks(run.clone()));
         let mut has_answer = false;
         while !torn.is_empty()
             && let Some(answer) = answers.next().await

@@ -128,7 +128,8 @@ impl Page {
     }
 }
 
-pub(crate) fn is_stored(hash: Digest) -> bool {
+/// Whether a page lies beneath `hash`, which is not so if all there is zeros or lost.
+pub fn is_stored(hash: Digest) -> bool {
     ![ZERO, LOST].contains(&hash)
 }
 

@@ -8,7 +8,7 @@ use tokio::sync::{Notify, oneshot};
 
 use crate::Mutex;
 
-/// Everything that the store, replication and recovery would otherwise take from the system.
+/// Everything that a node, its store and its ledger's client would otherwise take from the system.
 pub trait Runtime: Send + Sync + 'static {
     /// Time since some fixed moment. The host controls it, so only progress may depend on it.
     fn now(&self) -> Duration;

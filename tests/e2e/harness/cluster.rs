@@ -314,6 +314,13 @@ impl Cluster {
         });
     }
 
+    /// Waits until a signal, or the step that it was to stop at, has stopped the node.
+    #[track_caller]
+    pub(crate) fn await_pause(&self, node: &str) {
+        let is_paused = || self.process_field(node, "State") == "T";
+        eventually(&format!("{node} has paused"), || is_paused().then_some(()));
+    }
+
     pub(crate) fn try_status(&self, node: &str) -> Option<Value> {
         serde_json::from_str(&self.rbc(node, &["status", "--json"]).stdout).ok()
     }
@@ -523,6 +530,9 @@ impl Drop for Cluster {
             let pid = pid.or_else(|| Some(status?["pid"].as_i64()? as i32));
             pid.and_then(Pid::from_raw).map(|pid| kill_process(pid, Signal::KILL));
             child.map(|mut child| child.wait());
+        }
+        if self.via.is_some() {
+            super::mount::remove_loop_devices(&self.path("run"));
         }
     }
 }

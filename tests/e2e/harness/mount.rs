@@ -65,3 +65,19 @@ impl Drop for LoopDisk {
 pub(crate) fn check_file_system(kind: &str, device: &str) {
     super::sh(&format!("{} {device}", if kind == "xfs" { "xfs_repair -n" } else { "e2fsck -fn" }));
 }
+
+/// Those that killed nodes have left in `run_root`, which would stay until such a node started again.
+pub(super) fn remove_loop_devices(run_root: &Path) {
+    let Ok(run_root) = run_root.canonicalize() else { return };
+    let entries = |folder: &Path| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    for device in entries(Path::new("/sys/block")) {
+        let file = std::fs::read_to_string(device.path().join("loop/backing_file"));
+        if file.is_ok_and(|it| Path::new(it.trim_end()).starts_with(&run_root)) {
+            let device = Path::new("/dev").join(device.file_name());
+            Command::new("losetup").arg("--detach").arg(device).status().ok();
+        }
+    }
+    for node in entries(&run_root) {
+        rustix::mount::unmount(node.path().join("mount"), rustix::mount::UnmountFlags::DETACH).ok();
+    }
+}

@@ -23,6 +23,7 @@ pub(super) fn add(suite: &mut Suite) {
     );
     crate::tests!(suite, &[Need::Program("etcd"), Need::Program("etcdctl"), Need::Program("openssl")];
         a_swallowed_connection_to_etcd_is_made_anew,
+        a_command_asks_a_slow_ledger_again,
         a_user_logs_in_to_etcd_and_again_when_its_token_is_void,
         a_compaction_that_etcd_refuses_is_shown,
     );
@@ -44,6 +45,14 @@ fn a_swallowed_connection_to_etcd_is_made_anew() {
     let cluster = Cluster::start(anchored(&format!("etcd://{}", proxy.address)));
     proxy.swallow();
     flushes(&cluster);
+}
+
+fn a_command_asks_a_slow_ledger_again() {
+    let etcd = Etcd::start(1, false, None);
+    let cluster = Cluster::create(anchored(&etcd.url()));
+    let slow = Relay::delayed(&etcd.endpoints[0], std::time::Duration::from_millis(2200));
+    cluster.replace_in_config(&etcd.endpoints[0], &slow.address);
+    assert!(cluster.rbc("a", &["history"]).ok().contains("created"));
 }
 
 fn a_swallowed_connection_to_an_endorser_or_a_peer_is_made_anew() {

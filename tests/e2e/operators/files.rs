@@ -71,8 +71,7 @@ fn a_setting_after_a_table_is_not_taken_for_a_node() {
 
 fn a_disk_in_the_place_of_a_small_file_is_refused_briefly() {
     let cluster = Cluster::create(Spec::default());
-    let (clean, key) =
-        (fs::read_to_string(cluster.config()).unwrap(), cluster.config().with_extension("key"));
+    let (clean, key) = (fs::read_to_string(cluster.config()).unwrap(), cluster.key_file());
     let refused = |line: &str, message: &str| {
         let ran = cluster.rbc("a", &Vec::from_iter(line.split(' ')));
         ran.fails(2, message);
@@ -112,9 +111,14 @@ fn a_disk_in_the_place_of_a_small_file_is_refused_briefly() {
 
 fn a_pipe_is_read_only_if_something_writes_to_it() {
     let cluster = Cluster::create(Spec::default());
-    let (key, pipe) = (cluster.config().with_extension("key"), cluster.path("pipe"));
+    let (key, pipe) = (cluster.key_file(), cluster.path("pipe"));
     succeed(Command::new("mkfifo").arg(&pipe));
     cluster.rbc("a", &["status", "--config=pipe"]).fails(2, "nothing wrote to it");
+    let mut once = cluster.command("a");
+    once.args(["reconfigure", "--config=pipe", "--move", "b=127.0.0.1:9"]);
+    let once = crate::harness::repo::Background::start(&mut once);
+    fs::write(&pipe, fs::read(cluster.config()).unwrap()).unwrap();
+    once.finish().ok();
 
     cluster.replace_in_config(&format!("{}.key", cluster.volume), "pipe");
     let mut reader = cluster.command("a").arg("authority").stdout(Stdio::null()).spawn().unwrap();

@@ -75,7 +75,7 @@ fn attach_needs_no_disk_for_a_running_node_and_refuses_another_via() {
 fn racing_attaches_keep_the_log() {
     let cluster = alone();
     // Each node would be slow to claim its name.
-    let (runs, key) = (cluster.path("runs"), cluster.config().with_extension("key"));
+    let (runs, key) = (cluster.path("runs"), cluster.key_file());
     let command = format!("echo >>{}; sleep 0.3; cat {}", runs.display(), key.display());
     let start = |_| {
         let mut attach = cluster.on_disk("attach", "a");

@@ -9,5 +9,5 @@ pub(crate) mod source;
 mod tpm;
 mod vtpm;
 
+pub use vtpm::Pcrs;
 pub(crate) use vtpm::Vtpm;
-pub use vtpm::{IMAGE_PCRS, Pcrs};

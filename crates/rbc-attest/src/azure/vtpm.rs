@@ -15,7 +15,7 @@ use crate::{AttestError, Check, Pins, Trail};
 
 /// The firmware's added drivers; boot programs; the initrd; a unified kernel image's sections; its command line and credentials;
 /// system extensions. Through any that is left out, a stranger can add code.
-pub const IMAGE_PCRS: [u8; 6] = [2, 4, 9, 11, 12, 13];
+const IMAGE_PCRS: [u8; 6] = [2, 4, 9, 11, 12, 13];
 pub(super) const CONFIGURATION_PCR: u8 = 8;
 
 /// An image, by the SHA-256 values of some PCRs.

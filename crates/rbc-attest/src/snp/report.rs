@@ -112,7 +112,7 @@ impl Report {
     }
 
     /// The oldest version of each part, of those at the launch and now.
-    pub fn lowest_tcb(&self) -> Tcb {
+    pub(crate) fn lowest_tcb(&self) -> Tcb {
         let (now, then) = (self.reported_tcb(), self.launch_tcb());
         Tcb {
             fmc: now.fmc.min(then.fmc),

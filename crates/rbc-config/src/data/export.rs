@@ -9,6 +9,7 @@ use futures::TryStreamExt;
 use rbc_snapshot::{Change, Repository, Snapshot};
 use rbc_types::BLOCK_BYTES;
 
+use crate::created::sync_folder_of;
 use crate::error::usage;
 
 /// The image is sparse, and appears only when it is whole. It calls `show` with how far it is.
@@ -48,9 +49,7 @@ pub async fn export(
             }
         }
         let named = file.sync_all().and_then(|()| fs::rename(&partial, &image));
-        named
-            .and_then(|()| File::open(image.with_file_name(""))?.sync_all())
-            .with_context(cannot_write)
+        named.and_then(|()| sync_folder_of(&image)).with_context(cannot_write)
     };
     let written = tokio::select! {
         written = write => written,

@@ -170,9 +170,9 @@ impl Library {
         is_dry_run: bool,
     ) -> anyhow::Result<Pruned> {
         // What another prune removes looks like damage, but not twice in the same place.
-        let mut last = None;
+        let (mut last, mut found) = (None, BTreeSet::new());
         for _ in 0..PRUNE_ATTEMPTS {
-            match self.try_pruning(retention, named, is_dry_run).await? {
+            match self.try_pruning(retention, named, &mut found, is_dry_run).await? {
                 Err(error @ (SnapshotError::Damaged(_) | SnapshotError::WrongKey(_)))
                     if Some(&error) == last.as_ref() =>
                 {
@@ -193,10 +193,12 @@ impl Library {
         )
     }
 
+    /// `found` gathers what it has set out to remove, since an attempt can fail after it has.
     async fn try_pruning(
         &self,
         retention: Option<Retention>,
         named: &[Which],
+        found: &mut BTreeSet<Name>,
         is_dry_run: bool,
     ) -> anyhow::Result<Result<Pruned, SnapshotError>> {
         let config = self.config.as_ref().context("pruning needs the volume's configuration")?;
@@ -204,7 +206,8 @@ impl Library {
         let mut unwanted = retention.map(|it| it.unwanted(&catalog.snapshots)).unwrap_or_default();
         unwanted.retain(|name| !catalog.must_keep(*name));
         for which in named {
-            let name = only(catalog.names(), &which.to_string());
+            let known = BTreeSet::from_iter(catalog.names().chain(found.iter().copied()));
+            let name = only(known.into_iter(), &which.to_string());
             if *which == Which::Latest || name.as_ref().is_ok_and(|it| catalog.must_keep(*it)) {
                 bail!(
                     "nothing was removed, because the newest snapshot always stays; take another first"
@@ -215,7 +218,11 @@ impl Library {
         if is_dry_run {
             return Ok(Ok(Pruned { removed: Vec::from_iter(unwanted), freed_bytes: 0 }));
         }
-        Ok(repository.prune(&ledger, &catalog, &unwanted).await)
+        found.extend(&unwanted);
+        let pruned = repository.prune(&ledger, &catalog, &unwanted).await;
+        let is_gone = |name: &Name| catalog.names().all(|it| it != *name);
+        let earlier = found.iter().copied().filter(is_gone);
+        Ok(pruned.map(|it| Pruned { removed: Vec::from_iter(earlier.chain(it.removed)), ..it }))
     }
 }
 

@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, anyhow};
-use rbc_daemon::Taken;
 use rbc_node::{SnapshotOrder, SnapshotProgress};
+use rbc_types::SnapshotId;
 
 use super::bucket::Bucket;
 use super::primary;
@@ -25,7 +25,7 @@ pub async fn take_snapshot(
     open: impl FnOnce() -> anyhow::Result<std::sync::Arc<Bucket>>,
     order: SnapshotOrder,
     show: impl Fn(SnapshotProgress),
-) -> anyhow::Result<Taken> {
+) -> anyhow::Result<SnapshotId> {
     primary::status(target)?;
     let (bucket, time) = (open()?, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
     let order = SnapshotOrder { place: bucket.url.place(), time, ..order };

@@ -63,7 +63,7 @@ async fn weigh(
     network: &Arc<dyn Network>,
 ) -> Option<String> {
     let view = &panel.mandate.view;
-    if panel.addresses.is_empty() {
+    if panel.addresses.is_empty() || panel.addresses.len() != view.members.len() {
         return Some(
             "the endorser here does not know where the others are; see `rbc ledger status`".into(),
         );

@@ -31,12 +31,12 @@ pub struct EndorserOptions {
 /// Runs until SIGTERM or SIGINT. `locked` is how locking this process's memory went.
 pub async fn endorse(options: &EndorserOptions, locked: io::Result<()>) -> anyhow::Result<()> {
     let EndorserOptions { listen, policy, machine_key, .. } = options;
+    let attester = policy.as_deref().map(policy::for_endorsers).transpose()?;
     guest::check(&locked, policy.is_some())?;
     // Only a warning: its own memory is locked, and it may not see what encrypts the swap.
     if let Err(problem) = guest::swap() {
         tracing::warn!("{problem}");
     }
-    let attester = policy.as_deref().map(policy::for_endorsers).transpose()?;
     let (machine, keeping) = match machine_key {
         Some(file) => open_machine_key(file, options)?,
         None => (SecretKey::from_seed(key_file::generate()?.0.expose()), Keeping::Memory),

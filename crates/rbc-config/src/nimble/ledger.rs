@@ -29,10 +29,10 @@ pub struct NimbleLedger {
 impl NimbleLedger {
     pub async fn create(
         backend: BackendUrl,
-        etcd: &LedgerFiles,
+        files: &LedgerFiles,
         args: &Recruiting,
     ) -> anyhow::Result<LedgerUrl> {
-        let access = Access::new(&LedgerUrl { nimble: None, backend }, etcd, &current_dir()?)?;
+        let access = Access::new(&LedgerUrl { nimble: None, backend }, files, &current_dir()?)?;
         let Wiring { backend, network } = access.wiring(None)?;
         backend
             .try_conditions()
@@ -47,8 +47,8 @@ impl NimbleLedger {
         Ok(LedgerUrl { nimble: Some(identity), ..access.url })
     }
 
-    pub fn at(url: &LedgerUrl, etcd: &LedgerFiles) -> anyhow::Result<Self> {
-        Self::open(&Access::new(url, etcd, &current_dir()?)?, None)
+    pub fn at(url: &LedgerUrl, files: &LedgerFiles) -> anyhow::Result<Self> {
+        Self::open(&Access::new(url, files, &current_dir()?)?, None)
     }
 
     pub fn of(config: &Config) -> anyhow::Result<Self> {

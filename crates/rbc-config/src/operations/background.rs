@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 
-use crate::error::{CommandError, ERROR_PREFIX};
+use crate::error::CommandError;
 use crate::target::Target;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -82,13 +82,11 @@ impl Background {
             Ok(status) => status,
             Err(error) => return error.into(),
         };
-        let log = format!("\n{}", io::read_to_string(&self.log).unwrap_or_default());
-        match (
-            log.split_once(&format!("\n{ERROR_PREFIX}")),
-            status.code().and_then(|code| u8::try_from(code).ok()),
-        ) {
-            (Some((_, message)), Some(code @ 1..)) => {
-                CommandError::Relayed(message.trim_end().to_owned(), code).into()
+        let log = io::read_to_string(&self.log).unwrap_or_default();
+        match (rbc_daemon::last_error(&log), status.code().and_then(|code| u8::try_from(code).ok()))
+        {
+            (Some(message), Some(code @ 1..)) => {
+                CommandError::Relayed(message.to_owned(), code).into()
             }
             _ => anyhow!("the node ended ({status}); see {}", target.run_dir.log().display()),
         }

@@ -1,6 +1,6 @@
 //! Retiring a volume. Its disks and its key stay, since snapshots open only with that.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -10,6 +10,7 @@ use super::stopped::require_stopped;
 use crate::access::Access;
 use crate::blocking::block_on;
 use crate::config::Config;
+use crate::created::sync_folder_of;
 use crate::key;
 use crate::places::installed_configurations;
 
@@ -44,8 +45,7 @@ pub fn destroy(
     let key = key.filter(|key| !others.any(|other| key_of(&other).as_ref() == Some(key)));
     let put_aside = |path: PathBuf| {
         let aside = path.with_added_extension(format!("destroyed-{}", config.pin().volume));
-        let renamed = fs::rename(&path, &aside)
-            .and_then(|()| File::open(path.with_file_name(""))?.sync_all());
+        let renamed = fs::rename(&path, &aside).and_then(|()| sync_folder_of(&path));
         renamed.map(|()| aside).with_context(|| {
             format!(
                 "the volume is destroyed, but {} cannot be renamed; move it yourself",

@@ -1,4 +1,4 @@
-//! The one place that changes a record's list of allowed policies.
+//! Revising a record's list of allowed policies.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

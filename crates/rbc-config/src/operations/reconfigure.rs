@@ -175,7 +175,7 @@ fn named_for_removal(record: &Record, args: &Reconfiguration) -> Result<BTreeSet
     let find = |name: &String| match record.nodes.iter().find(|node| same_name(&node.name, name)) {
         None => Err(format!("the volume has no node {name:?}")),
         Some(node) if node.name == record.primary_name() => Err(format!(
-            "node {name:?} is the primary; unmount it and run `rbc attach --takeover` on another node before removing it"
+            "node {name:?} is the primary; run `rbc switchover --to NODE` before removing it"
         )),
         Some(node) => Ok(node.name.clone()),
     };

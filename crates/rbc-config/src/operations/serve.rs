@@ -31,11 +31,13 @@ pub fn serve(
     locked: io::Result<()>,
     step: Option<RestartStep>,
 ) -> anyhow::Result<Option<Successor>> {
+    let program = rbc_daemon::installed_program()?;
     let bequest = step.map(|_| Bequest::receive()).transpose();
     let bequest = bequest.context("cannot read what the running node has handed on")?;
     let disk = target.disk(disk)?;
     let Target { config, node, run_dir, .. } = target;
-    let ledger = Access::read(&config)?;
+    let mut ledger = Access::read(&config)?;
+    ledger.is_patient = step == Some(RestartStep::Check);
     guest::check(&locked, config.is_attested())?;
     // Even a node that was started for NBD can be given a kernel device later.
     if rustix::process::geteuid().is_root() {
@@ -48,8 +50,9 @@ pub fn serve(
     };
     let files = [&config.key_file, &config.etcd_key].into_iter().flatten();
     files.for_each(|file| key_file::tighten(&config.resolve(file)));
-    let inspector = Inspector::new(&config, &disk);
+    let inspector = Inspector::new(&config, &disk, &program);
     let options = Options {
+        program,
         pin: config.pin(),
         key,
         attester: attester(&config, &ledger)?,

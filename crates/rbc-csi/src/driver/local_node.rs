@@ -62,14 +62,10 @@ impl LocalNode {
 
     /// Makes this node the primary, and returns its device, which no switchover takes until a `release`.
     pub(super) fn reserve(&self, holder: &str) -> anyhow::Result<PathBuf> {
-        let (began, mut absent_since, mut patience) = (Instant::now(), None, PATIENCE);
+        let (began, mut absent_since) = (Instant::now(), None);
         let reserved = loop {
             let status = self.status();
-            if let Ok(Ok(takeover)) =
-                status.as_ref().map(|it| Duration::try_from_secs_f64(4.0 * it.timeout_seconds))
-            {
-                patience = PATIENCE.max(takeover);
-            }
+            let takeover = status.as_ref().map_or(0.0, |it| 4.0 * it.timeout_seconds);
             let step = match status {
                 Ok(status) if status.node.state == State::NeedsConsent => {
                     let reason = status.node.reason.unwrap_or_default();
@@ -85,7 +81,8 @@ impl LocalNode {
                 Err(error) if !error.is::<std::io::Error>() => break Err(error),
                 Err(error) => Err(error),
             };
-            if step.is_ok() || began.elapsed() >= patience {
+            if step.is_ok() || began.elapsed().as_secs_f64() >= takeover.max(PATIENCE.as_secs_f64())
+            {
                 break step;
             }
             sleep(POLL);

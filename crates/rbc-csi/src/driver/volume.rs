@@ -107,7 +107,9 @@ impl Volume {
     }
 
     pub(super) fn tidy(&mut self) -> anyhow::Result<()> {
-        self.note.targets.retain(|path, _| file_system::is_mounted(path));
+        let unmounted = self.note.targets.extract_if(.., |path, _| !file_system::is_mounted(path));
+        // The kubelet cannot remove a pod's folder while one of these is in it.
+        unmounted.for_each(|(path, _)| drop(file_system::remove(&path)));
         if self.has_half_staging() { self.unstage() } else { self.save() }
     }
 

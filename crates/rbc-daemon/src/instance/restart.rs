@@ -15,11 +15,12 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{DEMOTE_PATIENCE, Instance, MARK_PATIENCE};
-use crate::bequest::{Bequest, Heritage, KeptDevice, Program, RestartStep, Terms};
+use crate::bequest::{Bequest, Heritage, KeptDevice, RestartStep, Terms};
 use crate::control;
 use crate::front_end::FrontEnd;
 use crate::front_end::kept::{Kept, give_up};
 use crate::lent::Lent;
+use crate::program::last_error;
 
 /// For the installed program to check the configuration and the ledger.
 const CHECK_PATIENCE: Duration = Duration::from_secs(20);
@@ -35,11 +36,7 @@ pub(super) struct Heir {
 impl Instance {
     /// Stops the node and returns what the next process needs, or else changes nothing. The
     /// device's descriptors go after the process's `own`.
-    pub(crate) async fn bequeath(
-        &self,
-        program: &Program,
-        own: Vec<OwnedFd>,
-    ) -> Result<Bequest, String> {
+    pub(crate) async fn bequeath(&self, own: Vec<OwnedFd>) -> Result<Bequest, String> {
         let (node, started) = (self.node()?, self.started.get().expect("there is a node"));
         let terms = || Terms {
             fixed: self.fixed.clone(),
@@ -51,7 +48,7 @@ impl Instance {
         };
         let bequest =
             |descriptors| Bequest { key: started.key.key.clone(), terms: terms(), descriptors };
-        let check = bequest(Vec::new()).leave_to(program, RestartStep::Check);
+        let check = bequest(Vec::new()).leave_to(&self.options.program, RestartStep::Check);
         run_check(check.map_err(|error| error.to_string())?).await?;
 
         let busy = "a switchover, a fill or the creation of its device is under way; try again";
@@ -80,7 +77,6 @@ impl Instance {
             bequest.descriptors.extend(descriptors);
         }
         tracing::info!(event = "restarting", "this process makes way for a new one");
-        tracing::debug!(step = "paused");
         // Nothing may take the device away when the node stops.
         std::mem::forget((gate, hooks, front_end));
         // The flush has made the writes safe, and the next process sees for itself how this has gone.
@@ -201,7 +197,7 @@ async fn run_check(mut check: Command) -> Result<(), String> {
     };
     let output = ended.map_err(|it| it.to_string())?.map_err(|it| it.to_string())?;
     let said = String::from_utf8_lossy(&output.stderr);
-    let said = said.trim().trim_start_matches("rbc: ");
+    let said = last_error(&said).unwrap_or(said.trim());
     match output.status.success() {
         true => Ok(()),
         false if said.is_empty() => Err(format!("{name} has failed ({})", output.status)),

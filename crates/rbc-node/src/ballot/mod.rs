@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use futures::future::{join, join_all, select};
 use rbc_recovery::{
-    Intent, Intents, Lag, Laggards, Member, Namesake, NodeEntry, Proposer, Record, RecordError,
-    Report, Rival, Stage, designate,
+    Intent, Intents, Lag, Laggards, Member, Namesake, NodeEntry, Proposer, Record, Report, Rival,
+    Stage, designate,
 };
 use rbc_types::{Backoff, Ballot, Mutex, Signal};
 use tokio::sync::OwnedMutexGuard;
@@ -147,17 +147,13 @@ impl Supervisor {
     /// Step 0. A ballot is proposed only if it can finish, so that waiting disturbs nobody.
     async fn try_to_open(&self, started: Duration) -> Result<(), BallotError> {
         let cx = &self.cx;
-        let may_propose =
-            |record: &Record, namesake| self.intents.lock().may_propose(record, namesake);
         if cx.register.refresh().await.is_err() {
             return Ok(());
         }
         let record = self.replica.observe();
-        let is_early = cx.now() < started + cx.timeouts.gather;
-        let is_hurried = is_early && cx.settings.keeps_device;
+        let is_hurried = cx.settings.keeps_device && cx.now() < started + cx.timeouts.gather;
         let probes = record.nodes.iter().map(|node| {
-            let mut members = record.active.iter().flat_map(|active| active.members());
-            let is_minor = is_hurried && !members.any(|member| member.name == node.name);
+            let is_minor = is_hurried && !record.members().any(|member| member.name == node.name);
             let limit = if is_minor { cx.timeouts.heirs_probe } else { cx.timeouts.probe };
             async move { cx.call(limit, cx.peers.get(node).probe()).await }
         });
@@ -165,7 +161,7 @@ impl Supervisor {
         let probed: Vec<_> = probed.into_iter().flatten().collect();
         let namesake =
             if is_answering { Namesake::Serving } else { self.namesake(&record, &probed) };
-        if !may_propose(&record, namesake) {
+        if !self.intents.lock().may_propose(&record, namesake) {
             return if namesake == Namesake::Serving { Err(BallotError::Namesake) } else { Ok(()) };
         } else if self.must_yield(&record, &probed) {
             return Ok(());
@@ -328,9 +324,7 @@ impl Supervisor {
     async fn reconfigure(&self, primary: &Primary, change: &Change) -> Result<(), BallotError> {
         let (cx, seen) = (&self.cx, self.cx.register.record());
         // A primary never outbids a rival (R12).
-        if let Some(rival) = seen.rival_of(cx.me.identity) {
-            return Err(RecordError::Superseded(rival.clone()).into());
-        }
+        seen.check_lead(cx.me.identity)?;
         // Writes go on until the ledger has answered, in case it is down.
         let pause = |record| {
             let position = primary.volume().pause();

@@ -41,7 +41,6 @@ pub struct DiskState {
 pub struct Founding {
     /// In bytes.
     pub size: u64,
-    #[serde(default)]
     pub sector_size: SectorSize,
     pub f: usize,
     pub commit: Commit,

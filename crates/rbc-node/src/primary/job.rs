@@ -42,8 +42,7 @@ pub(super) async fn checkpoint(
 impl Job {
     pub(super) async fn begin(cx: &Arc<Context>, volume: Arc<Volume>) -> Result<Self, String> {
         let turn = cx.limit(HANDOVER, volume.job.clone().lock_owned()).await;
-        let busy = "a snapshot, a restore or an import is under way; try again when it has ended";
-        Ok(Self { cx: cx.clone(), volume, _turn: turn.ok_or(busy)? })
+        Ok(Self { cx: cx.clone(), volume, _turn: turn.ok_or(Volume::BUSY)? })
     }
 
     pub(super) fn closed(&self) -> String {

@@ -101,6 +101,10 @@ impl State {
 }
 
 impl Volume {
+    /// Why [`Self::job`] is not to be had.
+    pub(crate) const BUSY: &str =
+        "a snapshot, a restore or an import is under way; try again when it has ended";
+
     pub(crate) fn open(
         cx: &Arc<Context>,
         window: Arc<Mutex<Window>>,

@@ -30,9 +30,9 @@ pub(crate) fn describe(
 ) -> NodeStatus {
     let (member, problem) = match probed {
         Err(error) => (false, Some(error.to_string())),
-        Ok(node) if node.why_absent(record).is_some() => {
+        Ok(node) if let Some(why) = node.why_absent(record) => {
             let is_member = node.report.is_live_member(record.active.as_ref());
-            (is_member && node.report.fits(record), node.why_absent(record))
+            (is_member && node.report.fits(record), Some(why))
         }
         Ok(node) if node.condition.read_error.is_some() => {
             (true, node.condition.read_error.clone())

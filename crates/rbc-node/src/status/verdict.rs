@@ -31,11 +31,7 @@ pub(super) fn judge(findings: &Findings) -> (State, Option<String>) {
         )
     } else if let Some(blocked) = blocked {
         let is_absent = |name: &&str| !probed.iter().any(|node| node.report.node.name == *name);
-        let members = record
-            .active
-            .iter()
-            .flat_map(|active| active.members())
-            .map(|member| member.name.as_str());
+        let members = record.members().map(|member| member.name.as_str());
         match &members.filter(is_absent).collect::<Vec<_>>()[..] {
             [] => (
                 State::NeedsConsent,
