@@ -138,9 +138,7 @@ adversaries:
 
 workloads:
 	scripts/setup test
-	for tests in backups:: buckets:: databases:: file_systems:: membership::ublk outages:: restarts:: sectors::ublk sequences:: steps:: low_memory:: slow_disks:: systemd:: on_nimble:: on_s3:: on_azure::; do \
-		$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $$tests || exit; \
-	done
+	$(WITH_POSTGRES) RBC_SOAK=1 RBC_REQUIRE_ALL=1 cargo test --locked --workspace --test e2e $(ARGS)
 
 FUZZ_SECONDS = 300
 FUZZ_TARGETS = $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
