@@ -56,6 +56,11 @@ pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Re
                     if if_primary
                         && matches!(error.downcast_ref(), Some(CommandError::Elsewhere(_))) =>
                 {
+                    writeln!(
+                        Stderr,
+                        "No snapshot is taken here, since another node is the primary."
+                    )
+                    .ok();
                     return Ok(());
                 }
                 created => created?,

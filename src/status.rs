@@ -36,7 +36,8 @@ pub(crate) fn can_reboot(machine: &Machine, json: bool) -> anyhow::Result<()> {
             "You can reboot this machine now. It runs {nodes} node(s) and {endorsers} endorser(s)."
         );
         if nodes > 0 {
-            say!("A primary's device is away until it is back. Any etcd here is yours to weigh.");
+            say!("If one is a primary, its application stops too, unless you switch over first.");
+            say!("If part of an etcd cluster runs here, check yourself that it can be spared.");
         }
     }
     ensure!(

@@ -35,6 +35,7 @@ HEADLINES = {
     "write-flush": "A 4k write and a flush",
     "logs-flush": "Sixteen logs that flush each write",
     "write-1M": "1M writes",
+    "cold-write": "Scattered writes, far beyond the cache",
     "pgbench": "pgbench",
 }
 INSTRUCTIONS = ("read-4k", "write-4k", "write-flush", "write-1M")

@@ -89,10 +89,10 @@ fn stale_backup_returns(lost: Lost) -> (Cluster, [Model; 2]) {
     cluster.stop("a");
     cluster.serve("a");
     cluster.wait("a", "it has scrubbed", |status| status["nodes"][0]["complete"] == true);
-    // This takes the first leaf page out of the cache.
-    cluster.client("a").read(1 << 20, 15 << 20).unwrap();
     cluster.snapshot("a", "whole");
     overwrite(&cluster, "a", lost.place());
+    // This takes the first leaf page out of the cache, and now no spot check can bring it back.
+    cluster.client("a").read(1 << 20, 15 << 20).unwrap();
 
     cluster.serve("b");
     cluster.wait("a", "the backup is spared", |status| {

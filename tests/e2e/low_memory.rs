@@ -15,7 +15,7 @@ pub(crate) fn add(suite: &mut Suite) {
 }
 
 fn writes_finish(via: &str) {
-    let mebibytes = scale(2, 4) * small_vm_mebibytes();
+    let mebibytes = scale(2, 3) * small_vm_mebibytes();
     let nodes = &["a", "b"][..scale(1, 2) as usize];
     let mut cluster = Cluster::create(Spec {
         nodes,

@@ -1,7 +1,5 @@
 //! Every node stops or crashes.
 
-use std::fs;
-
 use crate::harness::{Cluster, Model, Spec, Suite, Writer};
 
 pub(crate) fn add(suite: &mut Suite) {
@@ -38,16 +36,14 @@ pub(crate) fn add(suite: &mut Suite) {
 fn orderly(orders: &[&[&str]], f: &str, ledger_up: bool) {
     let mut cluster =
         Cluster::start(Spec { nodes: orders[0], init: &["--f", f], ..Spec::default() });
-    let (ledger, away) = (cluster.path("ledger"), cluster.path("away"));
     let writer = Writer::start(cluster.socket("a"), Model::new());
     for order in orders {
         writer.advances();
-        if !ledger_up {
-            fs::rename(&ledger, &away).unwrap();
-        }
-        order.iter().for_each(|node| cluster.stop(node));
-        if !ledger_up {
-            fs::rename(&away, &ledger).unwrap();
+        let stop_all = |cluster: &mut Cluster| order.iter().for_each(|node| cluster.stop(node));
+        if ledger_up {
+            stop_all(&mut cluster)
+        } else {
+            cluster.without_ledger(stop_all)
         }
         order.iter().for_each(|node| cluster.serve(node));
         assert_eq!(cluster.protected("a")["rollbacks_accepted"], 0);

@@ -75,7 +75,7 @@ class Site:
     """Its public methods are the scenes that a page can name."""
 
     def __init__(self, binary):
-        self.vms = {}
+        self.vms, self.disk_size = {}, "330M"
         sh(f"{ROOT}/scripts/package {shlex.quote(binary)} .")
         subprocess.run(ROOT / "tests/manual/outside", check=True)
         for machine in ADDRESSES:
@@ -84,7 +84,7 @@ class Site:
         wait_until("there is a bucket", lambda: answers("monitor", f"{SIGNED} -X PUT {BUCKET}"))
 
     def _blank(self, machine):
-        sh(f"rm -f {machine}.tar {machine}-[12]; truncate -s 330M {machine}-1 {machine}-2")
+        sh(f"rm -f {machine}.tar {machine}-[12]; truncate -s {self.disk_size} {machine}-{{1,2}}")
 
     def power_on(self, *machines):
         for name in machines:
@@ -115,6 +115,17 @@ class Site:
     def replace_machine(self, machine):
         self._blank(machine)
         self.power_on(machine)
+
+    def replace_disk(self, machine):
+        must(machine, "blkdiscard --force /dev/nvme1n1")
+
+    def enlarge_disks(self):
+        """QEMU shows a new size only at a boot."""
+        self.disk_size = "360M"
+        for machine in ADDRESSES:
+            self.shut_down(machine)
+        sh(f"truncate -s {self.disk_size} [ab]-[12]")
+        self.power_on(*ADDRESSES)
 
     def allow_for_emulation(self):
         for machine in ADDRESSES:

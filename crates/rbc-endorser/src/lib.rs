@@ -2,7 +2,7 @@
 //!
 //! An endorser remembers the tail of each ledger, in memory only, and signs for it. Whatever a
 //! majority of one view has signed, no later majority of that view or of a later one takes back.
-//! This crate has no I/O, clock or random source. `docs/reference/nimble.md` has the argument.
+//! This crate has no I/O, clock or random source. `docs/internals/nimble.md` has the argument.
 
 #![warn(missing_docs)]
 

@@ -17,7 +17,7 @@
 //! # Ok(()) }
 //! ```
 //!
-//! `examples/counter.rs` is a whole program, and `docs/reference/nimble.md` has the protocol.
+//! `examples/counter.rs` is a whole program, and `docs/internals/nimble.md` has the protocol.
 
 #![warn(missing_docs)]
 

@@ -153,7 +153,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The newest snapshot of {{ $labels.volume }} is over a day old.
-          action: Run `rbc snapshot create` on the primary, and read its error.
+          action: On the primary, read `journalctl -u 'rbc-snapshot@*'`, or under Kubernetes the log of the snapshot's Job.
 
       - alert: RbcBackupLagging
         expr: min_over_time(rbc_lag_bytes[5m]) > 16 * 1024 * 1024

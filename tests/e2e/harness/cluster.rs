@@ -14,7 +14,8 @@ use serde_json::Value;
 
 use super::suite::BACKING;
 use super::{
-    Backing, Endorsers, Store, command_in, eventually, in_vm, own_address, program, sh, succeed,
+    Backing, Endorsers, Relay, Store, command_in, eventually, in_vm, own_address, program, sh,
+    succeed,
 };
 
 pub(crate) struct Spec<'a> {
@@ -67,7 +68,7 @@ pub(crate) struct Cluster {
     namespaces: BTreeMap<String, String>,
     children: BTreeMap<String, Child>,
     endorsers: Option<Endorsers>,
-    store: Option<Arc<Store>>,
+    store: Option<(Arc<Store>, Relay)>,
     folder: tempfile::TempDir,
 }
 
@@ -156,10 +157,11 @@ impl Cluster {
         let own = &match BACKING.get() {
             None => "file:ledger".to_owned(),
             Some(Backing::Nimble) => cluster.endorsers.insert(Endorsers::over(&file)).url.clone(),
-            Some(Backing::Bucket(provider)) => cluster
-                .store
-                .insert(Store::shared(provider))
-                .url(&cluster.addresses[spec.nodes[0]].replace(':', "-")),
+            Some(Backing::Bucket(provider)) => {
+                let store = Store::shared(provider);
+                let (_, way) = cluster.store.insert((store.clone(), Relay::to(&store.address)));
+                provider.url(&way.address, &cluster.addresses[spec.nodes[0]].replace(':', "-"))
+            }
         };
         // Nothing else gets them, so the nodes have only what is sealed.
         init.envs(
@@ -319,6 +321,19 @@ impl Cluster {
     pub(crate) fn await_pause(&self, node: &str) {
         let is_paused = || self.process_field(node, "State") == "T";
         eventually(&format!("{node} has paused"), || is_paused().then_some(()));
+    }
+
+    /// Keeps the nodes from the ledger that this test has been given, or from its store.
+    pub(crate) fn without_ledger(&mut self, meanwhile: impl FnOnce(&mut Self)) {
+        let (ledger, away) = (self.path("ledger"), self.path("away"));
+        let cut = |cluster: &Self, is_cut: bool| match &cluster.store {
+            Some((_, way)) => way.set_severed(is_cut),
+            None if is_cut => fs::rename(&ledger, &away).unwrap(),
+            None => fs::rename(&away, &ledger).unwrap(),
+        };
+        cut(self, true);
+        meanwhile(self);
+        cut(self, false);
     }
 
     pub(crate) fn try_status(&self, node: &str) -> Option<Value> {

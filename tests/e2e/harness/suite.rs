@@ -48,7 +48,7 @@ pub(crate) enum Need {
 
 /// The full campaign has a backup in the VM too.
 pub(crate) fn small_vm_mebibytes() -> u64 {
-    super::scale(192, 256)
+    super::scale(192, 352)
 }
 
 #[derive(Default)]
@@ -149,7 +149,11 @@ impl Suite {
     ) {
         let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
         let backing = self.variant.map(|(backing, _)| backing);
-        if self.variant.is_some_and(|(_, parts)| !parts.iter().any(|part| name.contains(part))) {
+        // The stores do not start under emulation.
+        let is_wanted = |parts: &[&str]| {
+            parts.iter().any(|part| name.contains(part)) && !needs.contains(&Need::Ublk)
+        };
+        if self.variant.is_some_and(|(_, parts)| !is_wanted(parts)) {
             return;
         }
         let (name, more) = match backing {
