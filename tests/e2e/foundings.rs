@@ -328,7 +328,7 @@ fn a_growth_erases_nothing_that_a_forgotten_one_has_taken() {
 
     ["a", "b"].iter().for_each(|node| cluster.stop(node));
     record::remove(&cluster);
-    ["a", "b"].iter().for_each(|node| cluster.serve(node));
+    ["a", "b"].iter().for_each(|node| drop(cluster.serve_closed(node)));
     cluster.accept("a", "");
     assert_eq!(cluster.client("a").read(size - 4096, 4096).unwrap(), [5; 4096]);
 }
