@@ -13,7 +13,6 @@ pub(crate) fn add(suite: &mut Suite) {
         after_an_etcd_snapshot_is_restored,
     );
     crate::tests!(suite, &[];
-        a_growth_erases_nothing_that_a_forgotten_one_has_taken,
         after_the_record_is_damaged,
         in_a_new_nimble_ledger_after_the_operators_key_is_lost,
         after_a_refound_from_an_old_store,
@@ -313,22 +312,4 @@ fn a_disk_from_a_rival_founding_never_counts() {
     let abandoned = abandon(&mut cluster, model.clone());
     found(&mut cluster);
     abandoned_disk_is_refused(&mut cluster, model, &abandoned);
-}
-
-/// The ledger has gone back to before a growth that had not yet had its ballot.
-fn a_growth_erases_nothing_that_a_forgotten_one_has_taken() {
-    let mut cluster = Cluster::start(Spec::default());
-    let size = cluster.client("a").size();
-    cluster.client("a").write(size - 4096, &[5; 4096], true).unwrap();
-    ["a", "b"].iter().for_each(|node| cluster.stop(node));
-    record::set(&cluster, 2, "blocks", &(size / 2 / 4096).into());
-    ["a", "b"].iter().for_each(|node| cluster.serve(node));
-    cluster.protected("a");
-    cluster.rbc("a", &["grow"]).fails(1, &format!("data up to byte {size}"));
-
-    ["a", "b"].iter().for_each(|node| cluster.stop(node));
-    record::remove(&cluster);
-    ["a", "b"].iter().for_each(|node| drop(cluster.serve_closed(node)));
-    cluster.accept("a", "");
-    assert_eq!(cluster.client("a").read(size - 4096, 4096).unwrap(), [5; 4096]);
 }

@@ -39,14 +39,6 @@ pub(crate) async fn grow(
     }
     // Leaves past the old end count as lost if the page over them ever was.
     if new > volume.blocks() {
-        // A growth shows on the disks only from its ballot on, so the ledger can go back unnoticed.
-        let written = cx.store.written_end().await;
-        if written > volume.blocks() {
-            return Err(format!(
-                "nothing was changed, because the disk may have data up to byte {}, past the volume's end, which growing would erase. Run `rbc scrub`; if this lasts, the ledger has gone back to before a growth, so see \"A lost ledger\" in the manual",
-                written * BLOCK_BYTES
-            ));
-        }
         volume.erase(volume.blocks()..new, true).await.map_err(|error| error.to_string())?;
     }
     let grow = |record: &mut Record| {

@@ -57,15 +57,11 @@ pub(crate) fn damage(cluster: &Cluster) {
 
 /// Appends an authentic entry, as another release would.
 pub(crate) fn rewrite(cluster: &Cluster, version: u64, features: &[&str]) {
-    set(cluster, version, "features", &features.into());
-}
-
-pub(crate) fn set(cluster: &Cluster, version: u64, field: &str, value: &Value) {
     let label = &cluster.volume;
     super::eventually("the ledger takes the entry", || {
         let (index, old) = latest(cluster);
         let mut record: Value = serde_json::from_slice(&old[8..old.len() - 32]).unwrap();
-        record[field] = value.clone();
+        record["features"] = features.into();
         let keys = keys(cluster);
         let body = [&version.to_le_bytes(), record.to_string().as_bytes()].concat();
         let [length, next] = [label.len() as u64, index + 1].map(u64::to_le_bytes);

@@ -205,9 +205,9 @@ impl Library {
         let (repository, catalog, ledger) = self.proved(config).await?;
         let mut unwanted = retention.map(|it| it.unwanted(&catalog.snapshots)).unwrap_or_default();
         unwanted.retain(|name| !catalog.must_keep(*name));
+        let listed = BTreeSet::from_iter(catalog.names());
         for which in named {
-            let known = BTreeSet::from_iter(catalog.names().chain(found.iter().copied()));
-            let name = only(known.into_iter(), &which.to_string());
+            let name = only(listed.union(found).copied(), &which.to_string());
             if *which == Which::Latest || name.as_ref().is_ok_and(|it| catalog.must_keep(*it)) {
                 bail!(
                     "nothing was removed, because the newest snapshot always stays; take another first"
@@ -220,8 +220,7 @@ impl Library {
         }
         found.extend(&unwanted);
         let pruned = repository.prune(&ledger, &catalog, &unwanted).await;
-        let is_gone = |name: &Name| catalog.names().all(|it| it != *name);
-        let earlier = found.iter().copied().filter(is_gone);
+        let earlier = found.difference(&listed).copied();
         Ok(pruned.map(|it| Pruned { removed: Vec::from_iter(earlier.chain(it.removed)), ..it }))
     }
 }
