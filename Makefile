@@ -5,7 +5,7 @@ export PATH := $(HOME)/.cargo/bin:$(TOOLS)/usr/bin:$(PATH):/usr/sbin:/sbin:$(TOO
 WITH_POSTGRES = PATH=$$(ls -dv /usr/lib/postgresql/*/bin | tail -n 1):$$PATH
 PYTHON = target/tools/python/bin/python
 export PYTHONPYCACHEPREFIX := $(CURDIR)/target/pycache
-# Options for `test` or `bench`.
+# Options for `test`, `simulate` or `bench`.
 ARGS =
 
 .PHONY: demo build package image container check test test-image test-install test-kubernetes test-manual test-succession test-timed test-upgrade lint bench microbench soak simulate simulate-threads model-check adversaries workloads fuzz mutants
@@ -122,7 +122,7 @@ FIRST_SEED = 0
 SEEDS = 100000
 simulate:
 	scripts/setup build
-	cargo run --locked --profile soak -p rbc-sim -- $(FIRST_SEED) --count $(SEEDS)
+	cargo run --locked --profile soak -p rbc-sim -- $(FIRST_SEED) --count $(SEEDS) $(ARGS)
 
 simulate-threads:
 	scripts/setup build

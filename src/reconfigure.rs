@@ -1,6 +1,6 @@
 //! `rbc reconfigure`.
 
-use rbc_config::Reconfiguration;
+use rbc_config::{Reconfiguration, Target};
 
 use crate::cli::{Common, ReconfigureArgs};
 use crate::init::show_disk_size;
@@ -8,16 +8,8 @@ use crate::operate;
 
 pub(crate) fn run(common: &Common, args: ReconfigureArgs) -> anyhow::Result<()> {
     let ReconfigureArgs { add, moves, remove, f, force, node, .. } = args;
-    let (here, read_again);
-    here = common.target(node).ok();
-    // The file may be a pipe, which can be read only once.
-    let config = match &here {
-        Some(here) => &here.config,
-        None => {
-            read_again = common.config()?;
-            &read_again
-        }
-    };
+    let config = &common.config()?;
+    let here = Target::new(config.clone(), common.run_dir.as_deref(), node.node).ok();
     let change = Reconfiguration { add, moves, remove, f, force };
     let record = rbc_config::reconfigure(config, here.as_ref(), &change, operate::scrub)?;
     let names = Vec::from_iter(record.staying().map(|node| node.name.as_str()));

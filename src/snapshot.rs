@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -83,13 +83,13 @@ pub(crate) async fn run(common: &Common, command: SnapshotCommand) -> anyhow::Re
             }
         }
         SnapshotCommand::Export { id, source, to, .. } => {
-            let (found, bar) = (far(source)?.find(&id).await?, Bar::new("exporting"));
+            let (found, bar) = (far(common, source)?.find(&id).await?, Bar::new("exporting"));
             rbc_config::export(&found, &to, |done| bar.advance(done)).await?;
             drop(bar);
             say!("{} has {}. It is not encrypted.", to.display(), describe(&found.1));
         }
         SnapshotCommand::Restore { id, source, more, node } => {
-            let (target, library) = (common.target(node)?, far(source)?);
+            let (target, library) = (common.target(node)?, far(common, source)?);
             let found = library.find(&id).await?;
             rbc_config::restore(&target, &library, &found, more, &Bar::new("restoring")).await?;
             let next = if more { "stays closed until a restore without --more" } else { "is open" };
@@ -115,14 +115,16 @@ fn own(config: Config, repo: RepoArgs) -> anyhow::Result<Library> {
 }
 
 /// That of the volume which the options name.
-fn far(SourceArgs { repo, source_key, source_config }: SourceArgs) -> anyhow::Result<Library> {
-    let config = source_config.map(|path| Config::find(Some(&path), None)).transpose()?;
+fn far(common: &Common, source: SourceArgs) -> anyhow::Result<Library> {
+    let SourceArgs { repo, source_key, source_config } = source;
+    let find = |path: PathBuf| Config::find_source(&path, common.key_command.clone());
+    let config = source_config.map(find).transpose()?;
     Library::open(open(repo)?, source_key.as_deref(), config)
 }
 
 fn near(common: &Common, source: SourceArgs) -> anyhow::Result<Library> {
     let names_one = source.source_key.is_some() || source.source_config.is_some();
-    if names_one { far(source) } else { own(common.config()?, source.repo) }
+    if names_one { far(common, source) } else { own(common.config()?, source.repo) }
 }
 
 fn retention(keep: KeepArgs) -> anyhow::Result<Option<Retention>> {

@@ -16,7 +16,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_laxer_configuration_gets_no_key_until_the_operator_gives_it,
         a_test_signers_report_is_saved_and_is_not_genuine,
     );
-    crate::tests!(suite, &[Need::Root, Need::Program("openssl"), Need::Program("etcd")]; the_released_key_admits_a_node_to_etcd);
+    crate::tests!(suite, &[Need::Root, Need::Program("openssl"), Need::Program("etcd"), Need::Program("etcdctl")]; the_released_key_admits_a_node_to_etcd);
     crate::tests!(suite, &[Need::GenuineReports]; genuine_reports_are_judged_on_the_command_line);
 }
 

@@ -55,13 +55,12 @@ fn later_mark(lost: Lost, backup_stops: bool) {
     cluster.protected("a");
 
     // Without the ledger, the primary cannot drop the backup however long this takes.
-    let (ledger, away) = (cluster.path("ledger"), cluster.path("away"));
-    fs::rename(&ledger, &away).unwrap();
-    relay.set_severed(true);
-    model.write(&mut client, 0..1).unwrap();
-    cluster.stop("a");
-    relay.set_severed(false);
-    fs::rename(&away, &ledger).unwrap();
+    cluster.without_ledger(|cluster| {
+        relay.set_severed(true);
+        model.write(&mut client, 0..1).unwrap();
+        cluster.stop("a");
+        relay.set_severed(false);
+    });
     if backup_stops {
         cluster.stop("b");
         cluster.serve("b");

@@ -17,10 +17,10 @@ use crate::harness::{
 pub(crate) fn add(suite: &mut Suite) {
     crate::tests!(suite, &[]; init_refuses_what_the_host_can_reach_until_it_is_named);
     crate::tests!(suite, &[Need::Root, Need::Program("unshare")]; status_names_each_exposure_on_any_node);
-    crate::tests!(suite, &[Need::Root, Need::Program("ip"), Need::Program("nft"), Need::Program("etcd"), Need::Program("openssl")];
+    crate::tests!(suite, &[Need::Root, Need::Program("ip"), Need::Program("nft"), Need::Program("etcd"), Need::Program("etcdctl"), Need::Program("openssl")];
         an_etcd_that_lets_anyone_in_is_exposed,
     );
-    crate::tests!(suite, &[Need::Program("etcd"), Need::Program("openssl")]; a_volumes_key_makes_nobody_another_user_of_etcd);
+    crate::tests!(suite, &[Need::Program("etcd"), Need::Program("etcdctl"), Need::Program("openssl")]; a_volumes_key_makes_nobody_another_user_of_etcd);
 }
 
 const IN_MEMORY: &str = "/dev/shm";

@@ -122,6 +122,17 @@ fn a_repository_that_hides_the_newest_is_refused() {
     assert_eq!(repo.path("latest").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     repo.run_elsewhere(&key, &latest).fails(2, "exists");
     fs::remove_file(repo.path("latest")).unwrap();
+    // A key command is for the source only if that has no key file.
+    let keyless = cluster.path("keyless.toml");
+    let text = fs::read_to_string(cluster.config()).unwrap();
+    fs::write(&keyless, text.replace("key_file =", "# key_file =")).unwrap();
+    for (source, print) in
+        [(keyless, format!("cat {}", key.display())), (cluster.config(), "false".into())]
+    {
+        let mut list = repo.command(&cluster, "a", "list");
+        list.arg("--source-config").arg(source).args(["--key-command", &print]);
+        assert!(Ran::of(&mut list).ok().contains(&new[..8]));
+    }
 
     let manifests = files(&repo.folder().join("snapshots"));
     let named = |id: &str| manifests.iter().find(|it| it.to_str().unwrap().ends_with(id)).unwrap();

@@ -80,13 +80,13 @@ fn a_write_back_that_cannot_end_is_loud_and_the_mark_is_still_written() {
     let mut cluster = Cluster::start(Spec { via: Some("loop"), ..Spec::default() });
     let mount = leave_unsynced_files(&cluster);
     // With its only backup and the ledger gone, the volume stays replicated and cannot flush.
-    fs::rename(cluster.path("ledger"), cluster.path("away")).unwrap();
-    cluster.kill(&["b"]);
-    cluster.signal("a", Signal::TERM);
-    assert_eq!(cluster.exit_code("a"), Some(1));
-    assert!(cluster.log("a").contains("The kernel did not write it back: that took over 45 s"));
-    drop(mount);
-    fs::rename(cluster.path("away"), cluster.path("ledger")).unwrap();
+    cluster.without_ledger(|cluster| {
+        cluster.kill(&["b"]);
+        cluster.signal("a", Signal::TERM);
+        assert_eq!(cluster.exit_code("a"), Some(1));
+        assert!(cluster.log("a").contains("The kernel did not write it back: that took over 45 s"));
+        drop(mount);
+    });
     ["b", "a"].iter().for_each(|node| cluster.serve(node));
     assert_eq!(cluster.protected("a")["rollbacks_accepted"], 0);
 }

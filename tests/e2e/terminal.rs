@@ -22,9 +22,9 @@ fn status_and_detach_say_when_a_node_has_the_last_copy() {
     says(&cluster, "b", "2 of 2 copies are live and complete", "You can reboot this node now.");
     says(&cluster, "b", "is protected against faults", "You can reboot this node now.");
     says(&cluster, "a", "2 of 2 copies are live and complete", "unmount first");
-    std::fs::rename(cluster.path("ledger"), cluster.path("away")).unwrap();
-    says(&cluster, "b", "is NOT fully protected", "mend the ledger first");
-    std::fs::rename(cluster.path("away"), cluster.path("ledger")).unwrap();
+    cluster.without_ledger(|cluster| {
+        says(cluster, "b", "is NOT fully protected", "mend the ledger first");
+    });
     let spare = cluster.rbc("b", &["detach"]);
     assert_eq!((spare.code, spare.stderr.as_str()), (0, ""));
     cluster.state("a", "degraded");

@@ -28,7 +28,7 @@ use crate::units::{parse_rate, parse_seconds, parse_sector_size};
 use crate::url::{BackendUrl, LedgerUrl};
 
 /// `docs/reference/configuration.md` describes each key.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     #[serde(skip)]
@@ -81,7 +81,7 @@ pub struct Config {
     pub(crate) attestation: Option<AttestationConfig>,
 }
 
-#[derive(Default, Deserialize, PartialEq)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 enum OnBackupLoss {
     #[default]
@@ -89,7 +89,7 @@ enum OnBackupLoss {
     Block,
 }
 
-#[derive(Default, Deserialize, PartialEq)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 enum Failover {
     #[default]
@@ -116,6 +116,12 @@ impl Config {
         };
         let text = read_text("configuration", &path)?;
         Ok(Self { key_command, ..Self::parse(path, &text)? })
+    }
+
+    /// That of another volume, to which the `key_command` applies only if it has no key file.
+    pub fn find_source(named: &Path, key_command: Option<String>) -> anyhow::Result<Self> {
+        let config = Self::find(Some(named), None)?;
+        Ok(Self { key_command: key_command.filter(|_| config.key_file.is_none()), ..config })
     }
 
     /// The installed configuration that `word` means, unless that is a file itself.

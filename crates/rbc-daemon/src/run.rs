@@ -78,7 +78,6 @@ async fn live(
     custody: Arc<Custody>,
 ) -> Result<Option<Successor>, StartError> {
     let (signalled, is_to_stop) = (stop_signal()?, watch_signals()?);
-    let program = options.program.clone();
     let unusable = |error| StartError::RunDir(options.run_dir.path().to_owned(), error);
     let run_dir = options.run_dir.create().map_err(unusable)?;
     let socket = run_dir.control_socket();
@@ -143,7 +142,7 @@ async fn live(
                     control::send(&mut second, Err(control::RESTARTING.into())).await.ok();
                 }
                 is_to_stop.fetch_or(instance.is_stopping(), Ordering::SeqCst);
-                let command = bequest.leave_to(&program, RestartStep::Succeed)?;
+                let command = bequest.leave_to(instance.program(), RestartStep::Succeed)?;
                 return Ok(Some(Successor { command, is_to_stop }));
             }
             Err(why) => {

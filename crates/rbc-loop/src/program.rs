@@ -12,8 +12,7 @@ pub fn run_program(
     path: &Path,
     patience: Option<Duration>,
 ) -> io::Result<String> {
-    let own = if program.starts_with("system") { "systemd" } else { "util-linux" };
-    let (first, package) = patience.map_or((program, own), |_| ("timeout", "coreutils"));
+    let first = patience.map_or(program, |_| "timeout");
     let mut command = Command::new(first);
     if let Some(patience) = patience {
         command.args(["--signal=KILL", &format!("{}s", patience.as_secs_f64()), program]);
@@ -22,7 +21,10 @@ pub fn run_program(
     search.push(":/usr/sbin:/sbin");
     command.env("PATH", search).args(options).arg(path).stdin(Stdio::null());
     let output = command.output().map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot run {first}: {error}; install {package}"))
+        io::Error::new(
+            error.kind(),
+            format!("cannot run {first}: {error}; install the package that has it"),
+        )
     })?;
     match (output.status.code(), patience) {
         (Some(0), _) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),

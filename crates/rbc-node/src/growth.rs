@@ -27,7 +27,7 @@ pub(crate) async fn grow(
     });
     let capacities: Vec<_> = join_all(resizes).await.into_iter().collect::<Result<_, _>>()?;
     let (capacity, smallest) = capacities.into_iter().min().unwrap_or((0, &cx.me.name));
-    let (old, new) = (record.size(), blocks.unwrap_or(capacity));
+    let (old, new) = (record.size().max(volume.blocks()), blocks.unwrap_or(capacity));
     if new < old {
         return Err(format!("the volume has {} bytes, and cannot shrink", old * BLOCK_BYTES));
     }
@@ -38,14 +38,18 @@ pub(crate) async fn grow(
         ));
     }
     // Leaves past the old end count as lost if the page over them ever was.
-    if new > volume.blocks() {
-        volume.erase(volume.blocks()..new, true).await.map_err(|error| error.to_string())?;
+    if new > old {
+        volume.erase(old..new, true).await.map_err(|error| error.to_string())?;
     }
     let grow = |record: &mut Record| {
+        record.check_lead(cx.me.identity)?;
         record.blocks = record.blocks.max(Some(new));
         Ok(())
     };
     cx.register.update(grow).await.map_err(|error| error.to_string())?;
-    volume.set_blocks(new);
+    // Until its ballot, no disk would show up a ledger that forgets the growth, so nothing is written there.
+    volume.grows_to(new).await.map_err(|_| {
+        "the new size is recorded, but the device has closed; it has that size when the volume reopens"
+    })?;
     Ok(new)
 }

@@ -60,9 +60,8 @@ impl Peers {
     pub(crate) fn update(&self, record: &Record) -> Option<Vec<Arc<dyn Peer>>> {
         let mut known = self.others.lock();
         // A node that was removed can supply repairs until a ballot has done without it.
-        let is_leaving = |node: &&NodeEntry| {
-            !record.has_node(&node.name) && record.members().any(|member| member.name == node.name)
-        };
+        let is_leaving =
+            |node: &&NodeEntry| !record.has_node(&node.name) && record.has_member(&node.name);
         let leaving = known.values().map(|(node, _)| node).filter(is_leaving);
         let others = record.nodes.iter().chain(leaving).filter(|node| node.name != self.name);
         let others: BTreeMap<_, _> = others.map(|node| (&node.name, node)).collect();

@@ -523,6 +523,11 @@ impl Record {
         self.active.iter().flat_map(Configuration::members)
     }
 
+    /// Whether some process of the node called `name` is one.
+    pub fn has_member(&self, name: &str) -> bool {
+        self.members().any(|member| member.name == name)
+    }
+
     pub fn lists(&self, identity: Identity) -> bool {
         self.active.as_ref().is_some_and(|active| active.lists(identity))
     }

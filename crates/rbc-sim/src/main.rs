@@ -25,9 +25,9 @@ struct Cli {
     /// Run in real time on real threads, with yields before locks. Such a run does not replay
     #[arg(long)]
     threads: bool,
-    /// Name the seeds that reach the branch which logs this mark
+    /// Name the seeds that reach the branch which logs this mark; it can be repeated
     #[arg(long, conflicts_with_all = ["threads", "log"])]
-    mark: Option<String>,
+    mark: Vec<String>,
     /// Print a log: info has the faults, debug the steps of ballots, and trace every request
     #[arg(long, value_name = "LEVEL")]
     log: Option<tracing::Level>,
@@ -73,10 +73,10 @@ fn main() -> ExitCode {
         {
             RUNNING.set(cli.seed.wrapping_add(nth));
             let run = || if cli.threads { run_on_threads } else { run_seed }(RUNNING.get());
-            let (outcome, is_marked) =
-                cli.mark.as_ref().map_or_else(|| (run(), false), |mark| watch(mark, run));
-            if is_marked {
-                println!("seed {} reaches the mark", RUNNING.get());
+            let (outcome, reached) =
+                if cli.mark.is_empty() { (run(), Default::default()) } else { watch(run) };
+            for mark in cli.mark.iter().filter(|mark| reached.contains(*mark)) {
+                println!("seed {} reaches {mark}", RUNNING.get());
             }
             match outcome {
                 Ok(summary) => drop(summaries.lock().insert(RUNNING.get(), summary)),

@@ -110,6 +110,10 @@ impl Page {
         Self::uniform(LOST).expect("LOST is uniform")
     }
 
+    pub(crate) fn hash(&self) -> Digest {
+        self.hash
+    }
+
     pub(crate) fn is_uniform(&self) -> bool {
         !is_stored(self.hash)
     }
@@ -318,6 +322,15 @@ impl Tree {
         let is_everywhere = self.scheduler.unscheduled().failed_reads() == failed_reads;
         page.inspect(|page| self.remember(id, page, epoch))
             .ok_or(Missing { page: (id, hash), is_everywhere })
+    }
+
+    /// The page with this hash from the disk itself, whatever the cache has.
+    pub(crate) async fn reread(&self, class: Class, id: PageId, hash: Digest) -> Option<Page> {
+        if let Some(page) = Page::uniform(hash) {
+            return Some(page);
+        }
+        let epoch = self.cache.read().epoch;
+        self.read_slots(class, id, hash).await.inspect(|page| self.remember(id, page, epoch))
     }
 
     pub(crate) fn cached(&self, id: PageId, hash: Digest) -> Option<Page> {

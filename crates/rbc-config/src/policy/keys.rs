@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::values::{self, AzureImage, Floors, Mitigations, RawTdxImage};
 
 /// It pins all that reaches rbc, on each platform that it admits.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(try_from = "Keys")]
 pub(crate) struct AttestationConfig {
     pub(crate) pins: Pins,

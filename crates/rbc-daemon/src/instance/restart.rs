@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +35,11 @@ pub(super) struct Heir {
 }
 
 impl Instance {
+    /// Where the program that a restart runs is installed.
+    pub(crate) fn program(&self) -> &Path {
+        &self.options.program
+    }
+
     /// Stops the node and returns what the next process needs, or else changes nothing. The
     /// device's descriptors go after the process's `own`.
     pub(crate) async fn bequeath(&self, own: Vec<OwnedFd>) -> Result<Bequest, String> {
@@ -48,7 +54,7 @@ impl Instance {
         };
         let bequest =
             |descriptors| Bequest { key: started.key.key.clone(), terms: terms(), descriptors };
-        let check = bequest(Vec::new()).leave_to(&self.options.program, RestartStep::Check);
+        let check = bequest(Vec::new()).leave_to(self.program(), RestartStep::Check);
         run_check(check.map_err(|error| error.to_string())?).await?;
 
         let busy = "a switchover, a fill or the creation of its device is under way; try again";

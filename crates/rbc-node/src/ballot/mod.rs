@@ -153,7 +153,7 @@ impl Supervisor {
         let record = self.replica.observe();
         let is_hurried = cx.settings.keeps_device && cx.now() < started + cx.timeouts.gather;
         let probes = record.nodes.iter().map(|node| {
-            let is_minor = is_hurried && !record.members().any(|member| member.name == node.name);
+            let is_minor = is_hurried && !record.has_member(&node.name);
             let limit = if is_minor { cx.timeouts.heirs_probe } else { cx.timeouts.probe };
             async move { cx.call(limit, cx.peers.get(node).probe()).await }
         });

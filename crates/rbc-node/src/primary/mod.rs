@@ -75,7 +75,6 @@ impl Primary {
             return None;
         }
         volume.tend();
-        volume.set_blocks(cx.register.record().size());
         self.catch_ups.watch();
         let wanted = cx.changed.wait_for(|| {
             let caught_up = self.catch_ups.ready();

@@ -70,8 +70,6 @@ struct State {
     is_bequeathed: bool,
     failure: Option<String>,
     written_bytes: u64,
-    /// The size that the record had in this ballot.
-    recorded_blocks: u64,
     wants_ballot: bool,
     /// When the first write since the last checkpoint came.
     dirty_since: Option<Duration>,
@@ -129,7 +127,6 @@ impl Volume {
                 is_bequeathed: false,
                 failure: None,
                 written_bytes: 0,
-                recorded_blocks: record.size(),
                 wants_ballot: false,
                 dirty_since: None,
                 paces: [None; 2],
@@ -212,12 +209,9 @@ impl Volume {
         work(&mut self.state.lock().tap)
     }
 
+    /// The size that the record had in this ballot.
     pub(crate) fn blocks(&self) -> u64 {
         self.blocks.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn set_blocks(&self, blocks: u64) {
-        self.blocks.fetch_max(blocks, Ordering::Relaxed);
     }
 
     pub(crate) fn may_read_at(&self, time: Duration) -> bool {

@@ -14,7 +14,7 @@ use tokio::task::JoinHandle;
 
 use crate::wire::{End, LEDGER, Wire, settle};
 
-const SIZE: u64 = 64;
+pub(crate) const SIZE: u64 = 64;
 const LABEL: &str = "volume";
 const OPTIONS: Options = Options { journal_blocks: 64, ..Options::DEFAULT };
 /// So long that no script meets a timeout unless it waits for one.
@@ -29,7 +29,7 @@ pub(crate) struct Cast {
 }
 
 pub(crate) fn blank_disk() -> SimDisk {
-    SimDisk::new(Layout { journal_blocks: OPTIONS.journal_blocks }.disk_blocks(SIZE))
+    SimDisk::new(Layout { journal_blocks: OPTIONS.journal_blocks }.disk_blocks(2 * SIZE))
 }
 
 impl Cast {

@@ -11,7 +11,7 @@ use rbc_testkit::simulate;
 use rbc_types::{BLOCK, DeviceError, Plaintext};
 use tokio::task::JoinHandle;
 
-use crate::cast::Cast;
+use crate::cast::{Cast, SIZE};
 use crate::wire::Kind::{self, Ack, Append, Appended, Batch, Join, Promise, Read};
 use crate::wire::{LEDGER, settle};
 
@@ -120,6 +120,24 @@ fn a_ballot_that_is_outbid_before_its_activation_opens_no_device() {
             [false, false, true]
         );
         assert_eq!(cast.read('c').await, 1);
+    });
+}
+
+#[test]
+fn a_growth_takes_no_write_until_the_disks_would_show_up_a_ledger_that_forgets_it() {
+    simulate(async {
+        let cast = Cast::new("ab", Commit::Disk).await;
+        let (join, volume) = (('a', 'b', Join), cast.node('a').volume().unwrap());
+        let write = || volume.write(SIZE * BLOCK as u64, Plaintext::copy_of(&[1; BLOCK]), true);
+        cast.wire.hold(&[join]);
+        let meanwhile = async {
+            cast.wire.expect(join).await;
+            assert_eq!(cast.node('a').record().size(), 2 * SIZE);
+            assert_eq!(write().now_or_never(), Some(Err(DeviceError::OutOfRange)));
+            cast.wire.deliver(join).await;
+        };
+        let grow = async { (cast.node('a').grow(None).await, write().await) };
+        assert_eq!(tokio::join!(grow, meanwhile).0, (Ok(2 * SIZE), Ok(())));
     });
 }
 

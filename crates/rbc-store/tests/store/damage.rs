@@ -87,6 +87,27 @@ fn a_read_waits_for_a_page_that_a_scrub_could_not_get() {
     });
 }
 
+#[test]
+fn an_audit_passes_only_once_a_page_that_the_source_has_cached_is_on_its_disk_again() {
+    simulate(async {
+        let (disk, stale_disk) = (blank_disk(), blank_disk());
+        let options = Options { cache_bytes: 1 << 20, ..OPTIONS };
+        let mut source = Driver::open_with(&disk, 1, options).await.begin(WriteIndex(0)).await;
+        source.write(0..1, 1);
+        source.checkpoint().await;
+        stale_disk.restore(disk.image());
+        source.write(0..1, 2);
+        let root = source.checkpoint().await;
+        let slots = LAYOUT.slots(PageId::new(0, 0).unwrap());
+        corrupt(&disk, slots..slots + 2);
+
+        let stale = Driver::open(&stale_disk, 2).await.store;
+        stale.audit(&Other(source.store.clone()), SIZE, root).await.unwrap();
+        source.process.kill();
+        assert_eq!(Driver::start(&disk, 3, WriteIndex(0)).await.read(0).await, Ok(2));
+    });
+}
+
 /// Another node that has nothing, and takes 10 ms to say so.
 struct Slow(Arc<SimRuntime>);
 

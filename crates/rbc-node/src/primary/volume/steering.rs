@@ -76,6 +76,12 @@ impl Volume {
         self.leaves(self.ballot()).await;
     }
 
+    /// Waits for the ballot that a record with this size calls for.
+    pub(crate) async fn grows_to(&self, blocks: u64) -> Result<(), DeviceError> {
+        self.cx.changed.notify();
+        self.wait(&self.cx.changed, |_| (self.blocks() >= blocks).then_some(())).await
+    }
+
     /// What becomes of the backups, if there is cause for a ballot. That it `has_newcomers` is one.
     pub(crate) fn review(&self, has_newcomers: bool) -> Option<Review> {
         let (record, mut state) = (self.cx.register.record(), self.state.lock());
@@ -83,7 +89,7 @@ impl Volume {
             return None;
         }
         let review = state.leader.review(&record, self.cx.now(), self.cx.timeouts.patience);
-        let is_outdated = record.outdates(state.leader.configuration(), state.recorded_blocks);
+        let is_outdated = record.outdates(state.leader.configuration(), self.blocks());
         (is_outdated || state.wants_ballot || has_newcomers || !review.dropped.is_empty())
             .then_some(review)
     }
@@ -104,7 +110,8 @@ impl Volume {
             state.flushed = configuration.anchor;
             self.vouched_until.store(0, Ordering::SeqCst);
             state.leader = lead(&self.cx, &self.window, configuration, self.rule);
-            (state.recorded_blocks, state.wants_ballot) = (blocks, false);
+            state.wants_ballot = false;
+            self.blocks.fetch_max(blocks, Ordering::Relaxed);
             if state.failure.is_none() {
                 self.cx.store.set_duty(Duty::Serving);
             }
