@@ -118,10 +118,11 @@ impl Config {
         Ok(Self { key_command, ..Self::parse(path, &text)? })
     }
 
-    /// That of another volume, to which the `key_command` applies only if it has no key file.
+    /// That of another volume, to which the `key_command` applies only if no file has its key.
     pub fn find_source(named: &Path, key_command: Option<String>) -> anyhow::Result<Self> {
         let config = Self::find(Some(named), None)?;
-        Ok(Self { key_command: key_command.filter(|_| config.key_file.is_none()), ..config })
+        let has_file = crate::key::files(&config).any(|file| file.exists());
+        Ok(Self { key_command: key_command.filter(|_| !has_file), ..config })
     }
 
     /// The installed configuration that `word` means, unless that is a file itself.

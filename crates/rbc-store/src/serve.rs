@@ -1,11 +1,13 @@
 //! Blocks and pages for other nodes, and pages for a snapshot.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::FutureExt;
+use futures::future::{join, join_all};
 use rbc_crypto::MAX_BATCH_BLOCKS;
-use rbc_types::{Blocks, Digest, run_here};
+use rbc_types::{Blocks, run_here};
 use tokio::sync::oneshot;
 
 use crate::core::Core;
@@ -21,11 +23,11 @@ pub(crate) async fn blocks(core: &Core, runs: &[Blocks]) -> Result<Bytes, StoreE
         let buffered = core.look().write_back().buffered(run);
         ciphertext(core, class, run.clone(), &buffered).await.0.freeze()
     });
-    let pieces = futures::future::join_all(reads).await;
+    let pieces = join_all(reads).await;
     Ok(if let [only] = &pieces[..] { only.clone() } else { pieces.concat().into() })
 }
 
-pub(crate) async fn verify(core: &Core, runs: &[Blocks]) -> Result<bool, StoreError> {
+pub(crate) async fn verify(core: &Arc<Core>, runs: &[Blocks]) -> Result<bool, StoreError> {
     check_runs(core, runs)?;
     // The asker may have been sent by an earlier process.
     if !core.look().has_current_leaves() {
@@ -33,70 +35,73 @@ pub(crate) async fn verify(core: &Core, runs: &[Blocks]) -> Result<bool, StoreEr
         return Err(StoreError::Recovering);
     }
     let reads = runs.iter().map(|run| read_around_damage(core, Class::Peer, run.clone()));
-    let damaged = futures::future::join_all(reads).await.into_iter().flat_map(|read| read.1);
-    Ok(core.lock().damage_mut().contest(damaged.flat_map(|damage| damage.blocks)))
+    let (reads, has_pages) = join(join_all(reads), has_pages(core, runs)).await;
+    let damaged = reads.into_iter().flat_map(|read| read.1).flat_map(|damage| damage.blocks);
+    let has_blocks = core.lock().damage_mut().contest(damaged);
+    Ok(has_pages? && has_blocks)
 }
 
-pub(crate) async fn page(
-    core: &Arc<Core>,
-    request: PageRequest,
-) -> Result<Option<Bytes>, StoreError> {
-    if request.page.span().start >= core.capacity() {
-        return Err(StoreError::OutOfRange);
-    } else if request.or_newer {
-        return lasting_page(core, request.page, request.hash).await;
-    }
-    match core.tree().read_here(Class::Peer, request.page, request.hash).await {
-        Ok(page) => Ok(Some(page.bytes)),
-        Err(missing) if request.checkpoint.is_some() && !missing.is_everywhere => {
-            Err(StoreError::PageMissing)
-        }
-        Err(_) => Ok(None),
-    }
-}
-
-/// That version of the page or the newest, once it is on the disk itself. The asker gives up its
-/// own on the strength of it (R16), and the cache could drop it before the copy gets there.
-async fn lasting_page(
-    core: &Arc<Core>,
-    id: PageId,
-    hash: Digest,
-) -> Result<Option<Bytes>, StoreError> {
-    if let Some(page) = core.tree().reread(Class::Peer, id, hash).await {
-        return Ok(Some(page.bytes));
-    }
-    let found = loop {
-        let root = core.root();
-        let found = core.tree().find(root, id).await;
-        if found.is_ok() || core.root() == root {
-            break found;
-        }
+/// Whether the tree pages over `runs` are on the disk, or could be put back there. The cache may be
+/// all that still has one, and could drop it once the asker has given up its own copy (R16).
+async fn has_pages(core: &Arc<Core>, runs: &[Blocks]) -> Result<bool, StoreError> {
+    let path = |block| (0..=PageId::ROOT.level()).map(move |level| PageId::over(level, block));
+    let (pages, root) =
+        (BTreeSet::from_iter(runs.iter().cloned().flatten().flat_map(path)), core.root());
+    let absent = |id| async move {
+        let Ok(hash) = core.tree().hash(root, id).await else { return Some(id) };
+        (!core.tree().is_on_disk(id, hash).await).then_some(id)
     };
-    let page = match core.tree().require(found) {
-        Ok(page) => page,
-        Err(missing) if missing.is_everywhere => return Ok(None),
-        Err(_) => return Err(StoreError::PageMissing),
-    };
-    if core.tree().reread(Class::Peer, id, page.hash()).await.is_none() {
-        // If the asker gives up, the write must still end before the next writer begins.
-        let (own, (done, outcome)) = (core.clone(), oneshot::channel());
-        let task = async move { drop(done.send(restore(&own, id).await)) };
-        run_here(core.runtime(), task.boxed()).await;
-        outcome.await.unwrap_or(Err(StoreError::PageMissing))?;
+    let absent =
+        Vec::from_iter(join_all(pages.into_iter().map(absent)).await.into_iter().flatten());
+    if absent.is_empty() {
+        return Ok(true);
     }
-    Ok(Some(page.bytes))
+    // If the asker gives up, a write must still end before the next writer begins.
+    let (own, (done, outcome)) = (core.clone(), oneshot::channel());
+    let task = async move { drop(done.send(restore(&own, absent).await)) };
+    run_here(core.runtime(), task.boxed()).await;
+    outcome.await.expect("the task has run to its end")
 }
 
-async fn restore(core: &Core, id: PageId) -> Result<(), StoreError> {
+async fn restore(core: &Core, pages: Vec<PageId>) -> Result<bool, StoreError> {
     let writer = core.tree().writer().await;
     let root = core.lock().settled_root()?;
-    let hash = core.tree().hash(root, id).await.map_err(|_| StoreError::PageMissing)?;
-    let failures = core.integrity().failures();
-    let restored = writer.restore(root, id, hash).await.map_err(|error| core.fail(error))?;
-    let is_damage = core.integrity().failures() != failures;
-    core.lock().damage_mut().suspect_if(is_damage);
-    restored.map_err(|_| StoreError::PageMissing)?;
-    core.sync().await
+    let (failures, mut has_all) = (core.integrity().failures(), true);
+    for id in pages {
+        let page = match core.tree().hash(root, id).await {
+            Ok(hash) => writer.restore(root, id, hash).await.map_err(|error| core.fail(error))?,
+            Err(missing) => Err(missing),
+        };
+        has_all &= core.tree().require(page).is_ok();
+    }
+    let is_damaged = core.integrity().failures() != failures;
+    core.lock().damage_mut().suspect_if(is_damaged);
+    Ok(has_all)
+}
+
+pub(crate) async fn page(core: &Core, request: PageRequest) -> Result<Option<Bytes>, StoreError> {
+    if request.page.span().start >= core.capacity() {
+        return Err(StoreError::OutOfRange);
+    }
+    match core.tree().read_here(Class::Peer, request.page, request.hash).await {
+        Ok(page) => return Ok(Some(page.bytes)),
+        Err(missing) if request.checkpoint.is_some() && !missing.is_everywhere => {
+            return Err(StoreError::PageMissing);
+        }
+        Err(_) if !request.or_newer => return Ok(None),
+        Err(_) => {}
+    }
+    loop {
+        let root = core.root();
+        let found = core.tree().find(root, request.page).await;
+        if found.is_ok() || core.root() == root {
+            return match core.tree().require(found) {
+                Ok(page) => Ok(Some(page.bytes)),
+                Err(missing) if missing.is_everywhere => Ok(None),
+                Err(_) => Err(StoreError::PageMissing),
+            };
+        }
+    }
 }
 
 fn check_runs(core: &Core, runs: &[Blocks]) -> Result<(), StoreError> {

@@ -26,7 +26,7 @@ pub struct PageRequest {
     pub hash: Digest,
     /// The checkpoint that the page belongs to, when it is asked for as a repair.
     pub checkpoint: Option<Position>,
-    /// Take the node's newest version if it no longer has this one. Either must be on its disk.
+    /// Take the node's newest version if it no longer has this one.
     pub or_newer: bool,
 }
 

@@ -265,8 +265,8 @@ impl Store {
         sealed::sealed(&self.core, wanted).await
     }
 
-    /// Reads `runs` for a node that is about to give up its own version of them. False if one is
-    /// damaged here, unless the operator has given it up.
+    /// Reads `runs` for a node that is about to give up its own version of them. False if one, or
+    /// a page over it, is damaged here, unless the operator has given it up.
     pub async fn verify_blocks(&self, runs: &[Blocks]) -> Result<bool, StoreError> {
         serve::verify(&self.core, runs).await
     }

@@ -51,6 +51,8 @@ pub(crate) struct Tree {
     shortcuts: ThreadLocal<RefCell<Option<(Digest, PageId, Page)>>>,
     /// The pages that are being read for clients.
     misses: Shared<(PageId, Digest), Option<Page>>,
+    /// Those that are being looked for on the disk itself.
+    checks: Shared<(PageId, Digest), bool>,
     hints: SlotHints,
     writer: tokio::sync::Mutex<()>,
     sources: Sources,
@@ -110,10 +112,6 @@ impl Page {
         Self::uniform(LOST).expect("LOST is uniform")
     }
 
-    pub(crate) fn hash(&self) -> Digest {
-        self.hash
-    }
-
     pub(crate) fn is_uniform(&self) -> bool {
         !is_stored(self.hash)
     }
@@ -157,7 +155,7 @@ impl Tree {
         sources: Sources,
     ) -> Self {
         let pages = PageCache::new(cache_bytes as usize / BLOCK);
-        let (replaced, absent, misses, writer) = Default::default();
+        let (replaced, absent, misses, checks, writer) = Default::default();
         let cache = RwLock::new(Cache { pages, replaced, epoch: 0, missed: false, absent });
         Self {
             shortcuts: ThreadLocal::new(),
@@ -166,6 +164,7 @@ impl Tree {
             layout,
             cache,
             misses,
+            checks,
             hints: SlotHints::new(),
             writer,
             sources,
@@ -324,13 +323,10 @@ impl Tree {
             .ok_or(Missing { page: (id, hash), is_everywhere })
     }
 
-    /// The page with this hash from the disk itself, whatever the cache has.
-    pub(crate) async fn reread(&self, class: Class, id: PageId, hash: Digest) -> Option<Page> {
-        if let Some(page) = Page::uniform(hash) {
-            return Some(page);
-        }
-        let epoch = self.cache.read().epoch;
-        self.read_slots(class, id, hash).await.inspect(|page| self.remember(id, page, epoch))
+    /// For another node's audit, whatever the cache has. Its many calls share the upper pages.
+    pub(crate) async fn is_on_disk(&self, id: PageId, hash: Digest) -> bool {
+        let read = async { self.read_slots(Class::Peer, id, hash).await.is_some() };
+        !is_stored(hash) || self.checks.get((id, hash), read).await
     }
 
     pub(crate) fn cached(&self, id: PageId, hash: Digest) -> Option<Page> {
