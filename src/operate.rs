@@ -1,6 +1,7 @@
 //! Commands that a running node carries out: `detach`, `restart`, `switchover`, `scrub` and `grow`.
 
-use std::thread::{scope, sleep};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::scope;
 use std::time::Duration;
 
 use anyhow::bail;
@@ -31,14 +32,17 @@ pub(crate) fn switch_over(target: &Target, to: &str, wait: Option<Duration>) -> 
 pub(crate) fn scrub(target: &Target) -> anyhow::Result<()> {
     let before = target.status()?.node.repaired_blocks;
     let Scrubbed(damaged) = scope(|scope| {
-        let (scrub, mut bar) = (scope.spawn(|| target.ask(Scrub, None)), Progress::start());
-        while !scrub.is_finished() {
-            sleep(POLL);
+        let ((done, outcome), mut bar) = (mpsc::channel(), Progress::start());
+        scope.spawn(move || done.send(target.ask(Scrub, None)).ok());
+        loop {
+            match outcome.recv_timeout(POLL) {
+                Err(RecvTimeoutError::Timeout) => {}
+                ended => break ended.expect("asking does not panic"),
+            }
             if let Some(Ok(status)) = (!bar.is_hidden()).then(|| target.status()) {
                 bar.advance("scrubbing", status.node.progress);
             }
         }
-        scrub.join().expect("asking does not panic")
     })?;
     let repaired = target.status()?.node.repaired_blocks.saturating_sub(before);
     if damaged > 0 {

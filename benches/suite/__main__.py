@@ -89,7 +89,8 @@ def parse() -> tuple[list[str], Options]:
         parser.error("--disk and --backup-disk must differ")
     return given.sections or list(SECTIONS), Options(
         given.rounds, given.seconds, given.mib * MIB, given.via, given.dir.resolve(),
-        given.backup_dir.resolve(), given.disk, given.backup_disk, given.output, given.baseline,
+        given.backup_dir.resolve(), given.disk, given.backup_disk, given.output.resolve(),
+        given.baseline,
     )  # fmt: skip
 
 
@@ -114,8 +115,10 @@ def main() -> None:
     if sections == list(SECTIONS) or not published(page, "conditions"):
         publish(page, "conditions", these)
     other = "" if published(page, "conditions") == these else f"\n\nMeasured with {these}"
+    failed = []
     for name in sections:
-        note = "" if SECTIONS[name].__module__ == emulated.__name__ else other
+        is_timed = SECTIONS[name].__module__ not in (emulated.__name__, device_mapper.__name__)
+        note = other if is_timed else ""
         print(f"\n{name}", file=sys.stderr)
         with Rig(options) as rig:
             try:
@@ -123,6 +126,12 @@ def main() -> None:
             except Skipped as reason:
                 print(f"skipped: {reason}", file=sys.stderr)
                 publish(page, name, f"Skipped: {reason}.")
+            except BenchError as error:
+                print(f"failed: {error}", file=sys.stderr)
+                publish(page, name, "Its last run failed.")
+                failed.append(name)
+    if failed:
+        raise BenchError(f"these sections failed: {', '.join(failed)}")
 
 
 try:

@@ -40,7 +40,7 @@ def curves(rig: Rig) -> str:
 def plot(title: str, lines: dict[str, list[Result]]) -> Figure:
     figure = Figure(figsize=(5, 3.4), layout="constrained")
     axes = figure.subplots()
-    for (name, results), marker in zip(lines.items(), "os^Dx", strict=True):
+    for (name, results), marker in zip(lines.items(), "os^Dxv", strict=False):
         thousands = [result.per_second / 1000 for result in results]
         axes.plot(thousands, [result.mean_us for result in results], marker=marker, label=name)
     axes.set(title=title, xlabel="Thousands of requests per second", ylabel="Mean latency, µs")

@@ -89,8 +89,9 @@ def rented_disk(rig: Rig) -> str:
     rates = measure(rig, "cloud-disk", [*runs, ("pgbench", "rbc"), ("pgbench", "crypt")])
 
     def ratio(stack: str, name: str) -> str:
-        rate = rates.get((stack, name))
-        return f"× {rate / rates['crypt', name]:.2f}" if rate else "Not measured"
+        if (stack, name) == ("integrity", "pgbench"):
+            return "Not measured"
+        return f"× {rates[stack, name] / rates['crypt', name]:.2f}"
 
     if rig.options.output == PAGE:
         short = Table("Against dm-crypt, which only encrypts", "rbc", "LUKS with dm-integrity")

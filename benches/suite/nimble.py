@@ -17,7 +17,8 @@ def nimble(rig: Rig) -> str:
     options, store, key = rig.options, rig.backups / "store", rig.folder / "operator.key"
     program = bench_program("rbc-nimble", "load")
     endorsers = _endorsers(rig)
-    url = run(RBC, "ledger", "init", f"--store=file:{store}", "--key", key, *endorsers).strip()
+    printed = run(RBC, "ledger", "init", f"--store=file:{store}", "--key", key, *endorsers)
+    url = next(line for line in printed.splitlines() if line.startswith("nimble://"))
     identity = url.split("/")[2]
 
     def load(work: str, clients: int, amount: float) -> tuple[float, float, float, float]:

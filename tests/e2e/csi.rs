@@ -42,6 +42,7 @@ struct Kubelet {
     socket: PathBuf,
     handle: String,
     access: AccessType,
+    is_read_only: bool,
     staging: String,
     target: String,
 }
@@ -63,7 +64,15 @@ impl Kubelet {
         let _driver = Background::start(command.env_remove("KUBERNETES_SERVICE_HOST"));
         eventually("the driver listens", || std::os::unix::net::UnixStream::connect(&socket).ok());
         let handle = format!("{}:{}", cluster.volume, cluster.status(node)["id"].as_str().unwrap());
-        Self { _driver, socket, handle, access, staging: path("staging"), target: path("target") }
+        Self {
+            _driver,
+            socket,
+            handle,
+            access,
+            is_read_only: false,
+            staging: path("staging"),
+            target: path("target"),
+        }
     }
 
     fn call<T>(
@@ -99,6 +108,7 @@ impl Kubelet {
             staging_target_path: self.staging.clone(),
             target_path: self.target.clone(),
             volume_capability: self.capability(),
+            readonly: self.is_read_only,
             ..PublishRequest::default()
         };
         self.call(async |it| it.node_publish_volume(request).await)
@@ -213,6 +223,19 @@ fn only_a_volume_that_was_never_written_is_formatted() {
     assert!(
         fs::read_to_string("/proc/thread-self/mounts").unwrap().contains("target ext4 rw,noatime")
     );
+    // The driver tidies each second, and still has a note for the id that was wrong.
+    outlast(Duration::from_secs(3), || assert!(a.total_bytes() > 0));
+    a.end_pod();
+
+    a.is_read_only = true;
+    let file = a.start_pod().join("file");
+    let is_writable = || File::options().write(true).open(&file).is_ok();
+    assert!(!is_writable());
+    // As if the driver had died between the mount and the remount.
+    succeed(Command::new("mount").args(["-o", "remount,bind,rw", &a.target]));
+    assert!(is_writable());
+    a.publish().unwrap();
+    assert!(!is_writable() && has(&file, "kept"));
     a.end_pod();
 }
 
@@ -234,7 +257,9 @@ fn an_ended_device_is_staged_anew_and_nothing_is_consented_to() {
         a.call(async |it| it.node_unstage_volume(a.at(&a.staging)).await).ok()
     });
     let reservation = cluster.path(&format!("run/{}@a/reservation", cluster.volume));
-    fs::write(&reservation, "a pod has the volume (from a call that came late)").unwrap();
+    let (_, id) = a.handle.split_once(':').unwrap();
+    fs::write(&reservation, format!("a pod has the volume {id} (from a call that came late)"))
+        .unwrap();
     eventually("that reservation has ended", || (!reservation.exists()).then_some(()));
 
     cluster.kill(&["a", "b"]);

@@ -38,7 +38,11 @@ outlast() {
 
 not() { ! "$@"; }
 # says TEXT COMMAND..., and the same for one that must fail.
-says() { local said && said=$("${@:2}" 2>&1) && grep -F "$1" <<<"$said"; }
+says() {
+    local said status=0
+    said=$("${@:2}" 2>&1) || status=$?
+    echo "$said" && ((status == 0)) && grep -F "$1" <<<"$said"
+}
 refuses() { local said && ! said=$("${@:2}" 2>&1) && echo "$said" && grep -F "$1" <<<"$said"; }
 
 # holds JQ_TEST COMMAND... With no input, jq 1.6 would succeed.
@@ -97,10 +101,10 @@ END
     launch controllers kube-controller-manager "${client[@]}" --root-ca-file=ca.crt --node-monitor-grace-period=2m
 }
 
-# start_node NAME RUN_IN_VM NODE_SCRIPT: with four disks for volumes, from /dev/vdb on.
+# start_node NAME RUN_IN_VM NODE_SCRIPT: with three disks for volumes, from /dev/vdb on.
 start_node() {
     local disk disks=()
-    for disk in a b c d e; do
+    for disk in a b c d; do
         truncate -s "$([[ $disk == a ]] && echo 4G || echo 700M)" "disks/$1-$disk"
         disks+=(--disk "disks/$1-$disk")
     done

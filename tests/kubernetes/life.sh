@@ -12,12 +12,14 @@ policy() {
         test_signer: $signer, test_root: ($signer + "/roots")}' signers/measurements
 }
 
+start_endorser() { launch endorser "$RBC" endorser --listen "$CONTROL:7500" --policy endorser.policy --run-dir run; }
+
 install_release() {
     local policy ledger pg raw
     policy=$(policy)
     { echo '[attestation]' && jq -r 'to_entries[] | "\(.key) = \(.value | tojson)"' <<<"$policy"; } >endorser.policy
     deploy rbc ".csi.registrarImage = \"rbc.test/registrar:1\" | .endorsers = {nodes: [\"a\", \"b\"], attestation: $policy}"
-    launch endorser "$RBC" endorser --listen "$CONTROL:7500" --policy endorser.policy --run-dir run
+    start_endorser
     await "the endorsers and the guards run" have_pods 4 rbc
     await "the ledger is founded" "$RBC" ledger init --store etcd://ledger.test:2379 --key ledger.key --policy endorser.policy \
         --endorser "${ADDRESS[a]}:7500" --endorser "${ADDRESS[b]}:7500" --endorser "$CONTROL:7500"
@@ -112,7 +114,7 @@ drain() {
     expect "a second drain is refused" refuses "disruption budget" \
         kubectl drain "$other" --ignore-daemonsets --pod-selector=app.kubernetes.io/name=rbc --timeout=10s
     kubectl uncordon "$other"
-    launch endorser "$RBC" endorser --listen "$CONTROL:7500" --policy endorser.policy --run-dir run
+    start_endorser
     await "the drain ends" not is_draining
     expect "it has succeeded" grep -x "node/$node drained" logs/drain
     expect "the machine can reboot" in_pod "$node" rbc raw status --can-reboot
@@ -141,7 +143,7 @@ update() {
     await "a's guard misses an endorser" says "$CONTROL:7500 is missing" guard_log a rbc
     outlast 20 "the update waits for it" holds '[.items[] | select(.spec.containers[0].name | IN("rbc", "endorser")) |
         select(.metadata.deletionTimestamp == null and .spec.priorityClassName == "system-node-critical")] | length == 6' pods_of rbc
-    launch endorser "$RBC" endorser --listen "$CONTROL:7500" --policy endorser.policy --run-dir run
+    start_endorser
     await "a's idle primary moves first" is_primary b $RAW
     await "every node and endorser is replaced" are_updated
     expect "never on both machines at once" test ! -e overlap

@@ -5,7 +5,7 @@ is_replaced() { holds '.items | length == 2 and all(.spec.containers[0].image !=
 
 test_upgrade() {
     local values claim
-    values=$(create_volume "$RELEASED" db 9750 /dev/vde 64 "etcd://$CONTROL:2379")
+    values=$(create_volume "$RELEASED" db 9750 /dev/vdd 64 "etcd://$CONTROL:2379")
     CHART=$RELEASED_SOURCE/deploy/helm/rbc deploy old ".volumes.db = $values + {primary: \"a\", via: \"loop\"}"
     await "0.1.0 runs" have_pods 2 old db
     await "it has a device" is_primary a 9750

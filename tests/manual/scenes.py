@@ -44,15 +44,15 @@ def run(machine, command):
         return ran.returncode, ran.stdout + ran.stderr
     script = f"""exec </dev/null 2>&1; cd /root; [ ! -e /run/shell ] || . /run/shell
         eval {shlex.quote(command)}; status=$?
-        {{ export -p; echo "cd $PWD"; }} >/run/shell; echo "status $status\""""
+        {{ export -p; echo "cd $PWD"; }} >/run/shell; echo "exit-status $status\""""
     with socket.create_connection((ADDRESSES[machine], 2222), PATIENCE) as shell:
         # The server ignores SIGCHLD, and so would each command.
         shell.sendall(f"exec env --default-signal bash -c {shlex.quote(script)}\n".encode())
         output = ""
         # A daemon that the command has started may keep the connection open.
         for line in shell.makefile(errors="replace"):
-            if status := re.fullmatch(r"status (\d+)\n", line):
-                return int(status[1]), output
+            if status := re.fullmatch(r"(.*)exit-status (\d+)\n", line):
+                return int(status[2]), output + status[1]
             output += line
     # Only a shutdown ends the shell.
     return int(command != "systemctl reboot"), output

@@ -2,6 +2,7 @@
 //! machine's nodes over their control sockets, to the API server, and the guard to endorsers.
 
 mod api;
+mod control;
 mod driver;
 mod guard;
 pub mod proto;

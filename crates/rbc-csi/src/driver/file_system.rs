@@ -55,12 +55,14 @@ pub(super) fn bind(source: &Path, path: &Path, is_read_only: bool) -> anyhow::Re
     }
     rustix::mount::mount_bind(source, path)
         .with_context(|| format!("cannot mount {}", path.display()))?;
-    if is_read_only {
-        // A remount drops what it does not repeat. These have the same bits in both.
-        let kept = MountFlags::from_bits_retain(statvfs(path)?.f_flag.bits() as _)
-            & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
-        rustix::mount::mount_remount(path, kept | MountFlags::BIND | MountFlags::RDONLY, "")?;
-    }
+    if is_read_only { make_read_only(path) } else { Ok(()) }
+}
+
+pub(super) fn make_read_only(path: &Path) -> anyhow::Result<()> {
+    // A remount drops what it does not repeat. These have the same bits in both.
+    let kept = MountFlags::from_bits_retain(statvfs(path)?.f_flag.bits() as _)
+        & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+    rustix::mount::mount_remount(path, kept | MountFlags::BIND | MountFlags::RDONLY, "")?;
     Ok(())
 }
 

@@ -9,11 +9,9 @@ use rbc_daemon::request::{Attach, Request, Reserve, Status, Switchover, Takeover
 use rbc_daemon::{DaemonStatus, RunDir};
 use rbc_node::State;
 
+use crate::control::{PATIENCE, ask};
+
 pub(super) const POLL: Duration = Duration::from_millis(500);
-/// The kubelet gives a call two minutes, and then repeats it.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// How the text of each of the driver's reservations begins.
-pub(super) const HOLDER: &str = "a pod has the volume";
 
 pub(super) struct LocalNode {
     /// The volume's name and id.
@@ -33,10 +31,7 @@ impl LocalNode {
     }
 
     pub(super) fn ask<R: Request>(&self, request: R) -> anyhow::Result<R::Reply> {
-        let reply = rbc_daemon::call(&self.run_dir, request, Some(PATIENCE));
-        let silent =
-            || format!("rbc's pod for volume {:?} on this node does not answer", self.name);
-        reply.with_context(silent)?.map_err(|why| anyhow!(why))
+        ask(&self.run_dir, request)
     }
 
     pub(super) fn status(&self) -> anyhow::Result<DaemonStatus> {
@@ -51,9 +46,14 @@ impl LocalNode {
         self.run_dir.is_locked() && self.run_dir.reservation().is_some_and(|it| it == holder)
     }
 
-    /// The reservation, if a driver has made it.
+    /// How the text of each of its reservations begins. An earlier volume may have had its name.
+    pub(super) fn holder_prefix(&self) -> String {
+        format!("a pod has the volume {}", self.id)
+    }
+
+    /// The reservation, if a driver has made it for this volume.
     pub(super) fn holder(&self) -> Option<String> {
-        self.run_dir.reservation().filter(|it| it.starts_with(HOLDER))
+        self.run_dir.reservation().filter(|it| it.starts_with(&self.holder_prefix()))
     }
 
     pub(super) fn release(&self) {

@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::access::Access;
 use super::file_system;
-use super::local_node::{HOLDER, LocalNode};
+use super::local_node::LocalNode;
 use super::shared::Shared;
 use super::staging::{Note, Staging, Target};
 use crate::api::PodId;
@@ -51,7 +51,7 @@ impl Volume {
             return Ok(());
         }
         self.unstage()?;
-        let holder = format!("{HOLDER} (staging {:016x})", getrandom::u64()?);
+        let holder = format!("{} (staging {:016x})", self.node.holder_prefix(), getrandom::u64()?);
         let mut staging = Staging { holder, path: path.into(), access, device: None };
         self.note.staging = Some(staging.clone());
         self.save()?;
@@ -136,7 +136,8 @@ impl Volume {
             let other = || Status::already_exists("it is published there already, in another way");
             ensure!(target.is_read_only == is_read_only, other());
             if file_system::is_mounted(path) {
-                return Ok(());
+                // The last call may have ended between its two steps.
+                return if is_read_only { file_system::make_read_only(path) } else { Ok(()) };
             }
         }
         // The kubelet does not stage anew for a pod that follows another closely.

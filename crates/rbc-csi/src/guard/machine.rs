@@ -1,16 +1,13 @@
 //! Readies this machine for the end of its nodes and endorsers.
 
-use std::time::Duration;
-
 use anyhow::{Context, anyhow, ensure};
 use rbc_config::Machine;
-use rbc_daemon::request::{PrimaryUser, Request, Status, Switchover};
+use rbc_daemon::request::{PrimaryUser, Status, Switchover};
 use rbc_daemon::{DaemonStatus, RunDir};
 use rbc_node::Role;
 
 use super::options::GuardOptions;
-
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::control::ask;
 
 /// What may stay.
 pub(super) enum Leave {
@@ -84,9 +81,4 @@ fn clear(node: &RunDir, may_move: bool, leave: &Leave) -> anyhow::Result<()> {
         }
     }
     Err(refusal)
-}
-
-fn ask<R: Request>(node: &RunDir, request: R) -> anyhow::Result<R::Reply> {
-    let reply = rbc_daemon::call(node, request, Some(PATIENCE));
-    reply.context("its node here does not answer")?.map_err(|why| anyhow!(why))
 }
