@@ -61,7 +61,6 @@ impl World {
         let (Ok(here), Ok(there)) = (here.record().await, there.record().await) else {
             return false;
         };
-        tracing::trace!(mark = "move-meets-a-later-record");
         here.fate.is_none() && there.highest_ballot() > here.highest_ballot()
     }
 
@@ -153,6 +152,25 @@ mod tests {
             });
         }
         assert_eq!(outcomes.len(), 3);
+    }
+
+    #[test]
+    fn a_move_leaves_a_later_record_of_the_volume_alone() {
+        simulate(async {
+            let mut world = stopped_volume().await;
+            let earlier = world.ledger.entries();
+            (0..2).for_each(|nth| world.restart(nth));
+            sleep(Duration::from_secs(2)).await;
+            world.stop_all().await;
+            run(&world, 1).await.unwrap();
+            world.ledger.restore(earlier, false);
+
+            let process = SimRuntime::new(9);
+            assert!(world.has_a_later_record(&process, 1, 0).await);
+            assert!(matches!(world.mover(&process, 1, 0).await, Err(MoveError::Taken)));
+            assert_eq!(open(&world, 0).await, Err(RegisterError::Moved("1".into())));
+            assert_eq!(open(&world, 1).await, Ok(()));
+        });
     }
 
     #[test]

@@ -119,12 +119,12 @@ impl Monitor {
             state,
             reason,
             ballot: record.anchor().ballot.number(),
-            write_index: volume.map_or_else(
+            write_index: volume.as_ref().map_or_else(
                 || cx.store.standing().head.position.index,
                 |volume| volume.write_index(),
             ),
             primary: has_record.then(|| record.primary_name().to_owned()),
-            size: record.blocks.map(|blocks| blocks * BLOCK_BYTES),
+            size: volume.map(|it| it.blocks()).or(record.blocks).map(|blocks| blocks * BLOCK_BYTES),
             sector_size: has_record.then_some(record.sector_size),
             filling: record.filling.is_some(),
             snapshot: record.snapshots.newest().map(|newest| newest.id()),

@@ -133,6 +133,7 @@ fn a_growth_takes_no_write_until_the_disks_would_show_up_a_ledger_that_forgets_i
         let meanwhile = async {
             cast.wire.expect(join).await;
             assert_eq!(cast.node('a').record().size(), 2 * SIZE);
+            assert_eq!(cast.node('a').status().await.size, Some(SIZE * BLOCK as u64));
             assert_eq!(write().now_or_never(), Some(Err(DeviceError::OutOfRange)));
             cast.wire.deliver(join).await;
         };

@@ -71,18 +71,26 @@ impl TreeWriter<'_> {
                 let moved = Page { slot: Some(1), ..old.clone() };
                 self.tree.cache.write().pages.put((id, old.hash), moved);
             }
-            self.write(id, hash, new, old.slot.map_or(0, |slot| 1 - slot)).await?;
+            self.write(id, hash, new, old.slot.map_or(0, |slot| 1 - slot), Durability::Cached)
+                .await?;
         }
         self.tree.cache.write().replaced.push((id, old.hash));
         Ok(hash)
     }
 
-    async fn write(&self, id: PageId, hash: Digest, bytes: &[u8], slot: u64) -> io::Result<()> {
+    async fn write(
+        &self,
+        id: PageId,
+        hash: Digest,
+        bytes: &[u8],
+        slot: u64,
+        durability: Durability,
+    ) -> io::Result<()> {
         let aligned = Buffer::copy_of(bytes).freeze();
         self.tree
             .scheduler
             .queue(Class::Background)
-            .write(self.tree.layout.slots(id) + slot, aligned, Durability::Cached)
+            .write(self.tree.layout.slots(id) + slot, aligned, durability)
             .await?;
         self.tree.hints.note(id, slot);
         let page = Page { bytes: Bytes::copy_from_slice(bytes), hash, slot: Some(slot) };
@@ -120,7 +128,9 @@ impl TreeWriter<'_> {
         let first = id.span().start;
         self.tree.integrity.note(1, format_args!("a tree page over block {first}"), page.is_ok());
         if let Ok(page) = &page {
-            self.write(id, hash, &page.bytes, page.slot.unwrap_or(0)).await?;
+            // An audit may count on it at once, and no checkpoint has to follow.
+            self.write(id, hash, &page.bytes, page.slot.unwrap_or(0), Durability::Synchronous)
+                .await?;
         }
         Ok(page)
     }

@@ -89,7 +89,7 @@ fn a_read_waits_for_a_page_that_a_scrub_could_not_get() {
 
 #[test]
 fn an_audit_passes_only_once_a_page_that_the_source_has_cached_is_on_its_disk_again() {
-    simulate(async {
+    let test = async |seed| {
         let (disk, stale_disk) = (blank_disk(), blank_disk());
         let options = Options { cache_bytes: 1 << 20, ..OPTIONS };
         let mut source = Driver::open_with(&disk, 1, options).await.begin(WriteIndex(0)).await;
@@ -104,8 +104,10 @@ fn an_audit_passes_only_once_a_page_that_the_source_has_cached_is_on_its_disk_ag
         let stale = Driver::open(&stale_disk, 2).await.store;
         stale.audit(&Other(source.store.clone()), SIZE, root).await.unwrap();
         source.process.kill();
+        disk.cut_power(&mut Rng::with_seed(seed));
         assert_eq!(Driver::start(&disk, 3, WriteIndex(0)).await.read(0).await, Ok(2));
-    });
+    };
+    (0..8).for_each(|seed| simulate(test(seed)));
 }
 
 /// Another node that has nothing, and takes 10 ms to say so.
