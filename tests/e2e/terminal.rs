@@ -73,6 +73,7 @@ fn long_commands_show_their_progress() {
     assert!(screen.contains("copying") && screen.contains("%, ETA "), "{screen}");
     assert!(screen.trim_end().ends_with("a.sock"), "{screen}");
     cluster.protected("a");
+    disk.set(Fault::SlowReads(8e6));
     let screen = on_screen(cluster.command("a").arg("scrub"));
     assert!(screen.contains("scrubbing") && screen.contains("%, ETA "), "{screen}");
     assert_eq!(cluster.rbc("a", &["scrub"]).stderr, "");

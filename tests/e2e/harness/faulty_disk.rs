@@ -25,6 +25,8 @@ pub(crate) enum Fault {
     Fickle,
     /// Writes go at this many bytes per second.
     Slow(f64),
+    /// Reads do.
+    SlowReads(f64),
     /// Writes are not answered until the fault is lifted.
     Stuck,
     /// Reads give EIO.
@@ -231,6 +233,10 @@ impl Filesystem for Passthrough {
             Fault::Io | Fault::Unreadable => reply.error(Errno::EIO),
             Fault::Garbage => reply.data(&vec![0x66; data.len()]),
             Fault::ShortReads => reply.data(&data[..data.len() / 2]),
+            Fault::SlowReads(rate) => {
+                std::thread::sleep(Duration::from_secs_f64(data.len() as f64 / rate));
+                reply.data(&data);
+            }
             _ => reply.data(&data),
         }
     }

@@ -136,8 +136,9 @@ pub(crate) fn source(path: &str) -> PathBuf {
 /// A loopback address that no other test uses, so that ports never collide.
 pub(crate) fn own_address() -> Ipv4Addr {
     static NEXT: AtomicU32 = AtomicU32::new(1);
-    let process = std::process::id() % 0x3FFE + 1;
-    Ipv4Addr::from(127 << 24 | process << 10 | NEXT.fetch_add(1, Ordering::Relaxed))
+    let (process, nth) = (std::process::id() % 0xFFE + 1, NEXT.fetch_add(1, Ordering::Relaxed));
+    assert!(nth < 1 << 12, "this process has used up its addresses; give it a wider range");
+    Ipv4Addr::from(127 << 24 | process << 12 | nth)
 }
 
 /// A command that runs in a network namespace, or in this one.
