@@ -121,8 +121,19 @@ impl Config {
     /// That of another volume, to which the `key_command` applies only if no file has its key.
     pub fn find_source(named: &Path, key_command: Option<String>) -> anyhow::Result<Self> {
         let config = Self::find(Some(named), None)?;
-        let has_file = crate::key::files(&config).any(|file| file.exists());
+        let has_file = config.key_places().any(|file| file.exists());
         Ok(Self { key_command: key_command.filter(|_| !has_file), ..config })
+    }
+
+    /// Where a key is looked for, in order.
+    pub(crate) fn key_places(&self) -> impl Iterator<Item = PathBuf> {
+        let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from);
+        let credential = credentials.map(|folder| folder.join(format!("{}.key", self.name)));
+        credential.into_iter().chain(self.key_path())
+    }
+
+    pub(crate) fn key_path(&self) -> Option<PathBuf> {
+        self.key_file.as_deref().map(|path| self.resolve(path))
     }
 
     /// The installed configuration that `word` means, unless that is a file itself.

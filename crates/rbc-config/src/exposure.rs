@@ -14,8 +14,8 @@ use rustix::fs::statfs;
 
 use crate::access::Access;
 use crate::config::Config;
+use crate::dm_crypt;
 use crate::url::BackendUrl;
-use crate::{dm_crypt, key};
 
 /// The numbers of tmpfs and ramfs.
 const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58F6];
@@ -31,7 +31,7 @@ pub(crate) const ETCD_KEY_REMEDY: &str = "use `rbc authority`, or keep it on dm-
 pub(crate) fn of_files(config: &Config) -> Vec<Exposure> {
     let secrets = etcd_secrets(config).filter_map(|file| of_secret(&file, ETCD_KEY_REMEDY));
     let ledger = of_ledger(config).into_iter().chain(secrets).map(|it| (Exposed::Ledger, it));
-    let keys = key::files(config).filter(|file| file.exists());
+    let keys = config.key_places().filter(|file| file.exists());
     let keys = keys.filter_map(|file| of_secret(&file, KEY_REMEDY));
     let has_test_root = config.attestation.as_ref().is_some_and(|it| it.test_root.is_some());
     let test_root = has_test_root.then(|| {

@@ -1,7 +1,6 @@
 //! Finds the volume key on this machine, and accepts only the one that the configuration pins.
 
 use std::io::{self, ErrorKind, Read};
-use std::path::PathBuf;
 use std::process::{ChildStdout, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -30,7 +29,7 @@ pub(crate) fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
     if let Some(command) = &config.key_command {
         return check(config, "from the key command", &output_of(command, PATIENCE)?).map(Some);
     }
-    for path in files(config) {
+    for path in config.key_places() {
         let place = path.display().to_string();
         match read(&path) {
             Ok(text) => return check(config, &place, &text).map(Some),
@@ -46,7 +45,7 @@ pub(crate) fn find(config: &Config) -> anyhow::Result<Option<PinnedKey>> {
 }
 
 pub(crate) fn require(config: &Config) -> anyhow::Result<PinnedKey> {
-    find(config)?.ok_or_else(|| match key_file(config) {
+    find(config)?.ok_or_else(|| match config.key_path() {
         Some(path) => usage(format!(
             "the key {} cannot be read (it does not exist); {REMEDY}",
             path.display()
@@ -65,17 +64,6 @@ pub(crate) fn from_command(command: &str) -> anyhow::Result<VolumeKey> {
     parse(&output_of(command, PATIENCE)?).ok_or_else(|| {
         usage("the key from the key command is not 64 hex digits, nor 32 bytes in base64; store one from `openssl rand -hex 32` where the command gets it")
     })
-}
-
-/// Where a key is looked for, in order.
-pub(crate) fn files(config: &Config) -> impl Iterator<Item = PathBuf> {
-    let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").map(PathBuf::from);
-    let credential = credentials.map(|folder| folder.join(format!("{}.key", config.name)));
-    credential.into_iter().chain(key_file(config))
-}
-
-fn key_file(config: &Config) -> Option<PathBuf> {
-    config.key_file.as_deref().map(|path| config.resolve(path))
 }
 
 fn check(config: &Config, place: &str, text: &[u8]) -> anyhow::Result<PinnedKey> {

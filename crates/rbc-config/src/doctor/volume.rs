@@ -120,7 +120,7 @@ fn check_key(
         Ok(None) => Verdict::Ok.on("key", "it is not on this machine, and comes by attestation"),
         Err(error) => Verdict::Failed.on("key", error),
     });
-    let own = key::files(config).find(|file| file.exists());
+    let own = config.key_places().find(|file| file.exists());
     let own = own.map(|file| (file, KEY_REMEDY));
     let etcd = etcd_secrets(config).map(|file| (file, ETCD_KEY_REMEDY));
     for (file, remedy) in own.into_iter().chain(etcd) {
