@@ -66,9 +66,10 @@ test-manual:
 	unshare --net --mount --pid --fork --mount-proc --kill-child python3 tests/manual/run.py target/debug/rbc target/manual $(PAGES)
 
 # Installs the last commit as a user would, and runs the demo away from the checkout.
+# In a shared build folder, cargo would take the working tree's binary for the commit's.
 test-install:
 	scripts/setup build
-	cargo install --locked --force --git file://$(CURDIR) --root target/install --target-dir target rbc
+	cargo install --locked --force --git file://$(CURDIR) --root target/install --target-dir target/install/build rbc
 	cd / && $(CURDIR)/target/install/bin/rbc demo
 
 # Upgrades volumes in service from the last release. RBC_RELEASED names its binary, if you have one.
