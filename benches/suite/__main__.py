@@ -112,13 +112,14 @@ def main() -> None:
         signal.signal(ending, signal.default_int_handler)
     sections, options = parse()
     page, these = options.output, conditions(options)
-    if sections == list(SECTIONS) or not published(page, "conditions"):
+    untimed = (emulated.__name__, device_mapper.__name__)
+    timed = {name for name, section in SECTIONS.items() if section.__module__ not in untimed}
+    if timed <= set(sections) or not published(page, "conditions"):
         publish(page, "conditions", these)
     other = "" if published(page, "conditions") == these else f"\n\nMeasured with {these}"
     failed = []
     for name in sections:
-        is_timed = SECTIONS[name].__module__ not in (emulated.__name__, device_mapper.__name__)
-        note = other if is_timed else ""
+        note = other if name in timed else ""
         print(f"\n{name}", file=sys.stderr)
         with Rig(options) as rig:
             try:
