@@ -32,6 +32,8 @@ pub(crate) fn add(suite: &mut Suite) {
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 /// Where the image's file system for EFI begins.
 const BOOT_PARTITION: &str = "@@9M";
+/// systemd says "Network is Online" even when this never came.
+const NETWORK_STARTS: &str = "- Network Configuration...";
 
 /// A volume whose one node is the VM. All its traffic stays in the test's own network.
 struct Rig {
@@ -227,11 +229,13 @@ fn what_the_host_adds_to_the_boot_is_measured() {
         console.contains("the image check: it has pcr2 ") && console.contains(", pcr12 "),
         "{console}"
     );
+    assert!(console.contains(NETWORK_STARTS), "{console}");
 
     // With this, the node would not check its own register.
     rig.boot("volume.toml", &rig.text().replace("certs = ", "test_signer = "));
     rig.shows("the node would never look at what is measured here");
-    assert!(!rig.shows("Dependency failed").contains("Network is Online"));
+    let console = rig.shows("reboot: Power down");
+    assert!(!console.contains(NETWORK_STARTS), "{console}");
 }
 
 fn an_endorsers_image_attests() {
