@@ -132,6 +132,13 @@ impl SimLedger {
         (book.entries, book.setbacks) = (entries, book.setbacks + 1);
     }
 
+    /// Goes back by one entry, as if restored from a backup.
+    pub fn forget_last(&self) {
+        let mut entries = self.entries();
+        entries.pop();
+        self.restore(entries, false);
+    }
+
     /// Whether a disk may be of a history that nothing tells from a later part of the present one.
     pub(crate) fn has_rival_history(&self) -> bool {
         let book = self.0.lock();

@@ -206,18 +206,6 @@ fn a_stop_leaves_its_mark_although_the_journal_is_full() {
 }
 
 #[test]
-fn a_record_from_the_middle_of_a_ballot_does_not_undo_what_reads_have_shown() {
-    let round: Round = &[
-        (800, Isolate, A),
-        (50, Rest, A),
-        (0, StopUnheard, A),
-        (200, Takeover, B),
-        (1300, Disaster, B),
-    ];
-    holds("takeover-waits", PAIR, 100, &[[round, &[]]]);
-}
-
-#[test]
 fn reads_that_go_to_a_backup_are_fresh_although_it_lags_or_is_rolled_back() {
     let round: Round = &[(300, SlowDisk, A), (700, RollBackRegions, B), (1500, Resume, A)];
     for mark in ["read-spills", "spill-comes-back", "background-work-waits"] {

@@ -11,7 +11,7 @@ use rbc_testkit::simulate;
 use rbc_types::{BLOCK, DeviceError, Plaintext};
 use tokio::task::JoinHandle;
 
-use crate::cast::{Cast, SIZE};
+use crate::cast::{Cast, SIZE, TIMEOUT};
 use crate::wire::Kind::{self, Ack, Append, Appended, Batch, Join, Promise, Read};
 use crate::wire::{LEDGER, settle};
 
@@ -120,6 +120,34 @@ fn a_ballot_that_is_outbid_before_its_activation_opens_no_device() {
             [false, false, true]
         );
         assert_eq!(cast.read('c').await, 1);
+    });
+}
+
+#[test]
+fn a_ledger_that_forgets_an_activation_does_not_undo_what_reads_have_shown() {
+    simulate(async {
+        let mut cast = Cast::new("ab", Commit::Disk).await;
+        assert_eq!(outcome(&mut cast.write('a', 1, true).await), Some(Ok(())));
+        cast.wire.hold(&[('a', 'b', Batch)]);
+        assert_eq!(outcome(&mut cast.write('a', 2, false).await), Some(Ok(())));
+        cast.node('a').stop().await.unwrap();
+        cast.crash('a');
+        cast.node('b').set_takeover(true);
+        cast.serves('b').await;
+        assert_eq!(cast.read('b').await, 1);
+
+        // Only a has the second write, and the record once more calls it the primary.
+        cast.crash('b');
+        cast.wire.ledger.forget_last();
+        cast.wire.pass(('a', 'b', Batch)).await;
+        for name in ['b', 'a'] {
+            cast.start(name, name, cast.disks[&name].clone()).await;
+        }
+        tokio::time::sleep(TIMEOUT * 3).await;
+        assert_eq!(cast.node('a').record().active.as_ref().unwrap().primary.name, "a");
+        assert!(cast.node('a').volume().is_none(), "it reads {}", cast.read('a').await);
+        let reason = cast.node('a').status().await.reason.unwrap();
+        assert!(reason.contains("the ledger has gone back"), "{reason}");
     });
 }
 
