@@ -24,8 +24,9 @@ pub fn candidates(active: Ballot, is_lost: bool, reports: &[Report]) -> Vec<Cand
     let is_past = |ballot: &Ballot| *ballot > Ballot(0) && (is_lost || *ballot <= active);
     let candidate = |report: &Report| {
         let Offer { standing, held } = report.offer?;
-        // An opening batch that the disk does not hold cannot have been activated.
-        let is_idle = standing.parent.is_some() && held < standing.head.position.index && is_lost;
+        // A disk that lacks data from before its opening batch has only part of the parent, even
+        // if the record has that ballot.
+        let is_idle = standing.parent.is_some() && held < standing.head.position.index;
         let ballots = standing.reaches().skip(usize::from(is_idle)).map(|it| it.position.ballot);
         let (reach, held) = report.supply(ballots.filter(is_past).max_by_key(|it| rank(*it))?)?;
         let (node, is_flawed) = (report.node.clone(), report.is_flawed);

@@ -214,12 +214,15 @@ fn a_founding_opens_from_the_chosen_state_alone() {
 }
 
 #[test]
-fn without_a_record_an_opening_that_lacks_its_data_ranks_as_its_parent() {
+fn an_opening_that_lacks_its_data_ranks_as_its_parent() {
     let mut opened = crashed(0, 8);
     let head = Reach::exactly(Position { ballot: Ballot(3), ..position(9) });
     let standing = Standing { head, parent: Some(Reach::exactly(position(8))) };
     opened.offer = Some(Offer { standing, held: WriteIndex(1) });
-    assert_eq!(candidates(Ballot(0), true, &[opened, crashed(1, 4)])[0].node.name, "b");
+    let reports = [opened, crashed(1, 4)];
+    for (active, is_lost) in [(Ballot(0), true), (Ballot(3), false)] {
+        assert_eq!(candidates(active, is_lost, &reports)[0].node.name, "b", "{active}");
+    }
 }
 
 #[test]
