@@ -179,7 +179,11 @@ impl Register {
         let outcome = self.slot.ledger.try_append(&self.slot.label).await;
         let outcome = outcome.map_err(|error| RegisterError::Unwritable(error.to_string()));
         self.note(|it| {
-            (it.trial, it.tried) = (outcome.clone().err(), Some(self.slot.runtime.now()))
+            (it.trial, it.tried) = (outcome.clone().err(), Some(self.slot.runtime.now()));
+            // An append that was given up is not repeated, and a backup may never make another.
+            if outcome.is_ok() && self.turn.try_lock().is_ok() && it.append.take().is_some() {
+                tracing::trace!(mark = "abandoned-append-is-forgotten");
+            }
         });
         outcome
     }

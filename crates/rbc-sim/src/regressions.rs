@@ -295,3 +295,10 @@ fn a_consent_after_a_founding_takes_the_disk_with_the_most_data() {
     let summary = run_seed_with(63_716, false).unwrap();
     assert_eq!((summary.foundings, summary.consents), (1, 2));
 }
+
+#[test]
+fn an_append_that_was_given_up_raises_no_alarm_once_the_ledger_has_room() {
+    reaches("abandoned-append-is-forgotten", || {
+        run_seed_with(86_869, false).unwrap();
+    });
+}
