@@ -24,17 +24,26 @@ pub fn candidates(active: Ballot, is_lost: bool, reports: &[Report]) -> Vec<Cand
     let is_past = |ballot: &Ballot| *ballot > Ballot(0) && (is_lost || *ballot <= active);
     let candidate = |report: &Report| {
         let Offer { standing, held } = report.offer?;
-        // A disk that lacks data from before its opening batch has only part of the parent, even
-        // if the record has that ballot.
-        let is_idle = standing.parent.is_some() && held < standing.head.position.index;
+        // An opening batch that the disk does not hold cannot have been activated.
+        let is_idle = standing.parent.is_some() && held < standing.head.position.index && is_lost;
         let ballots = standing.reaches().skip(usize::from(is_idle)).map(|it| it.position.ballot);
         let (reach, held) = report.supply(ballots.filter(is_past).max_by_key(|it| rank(*it))?)?;
         let (node, is_flawed) = (report.node.clone(), report.is_flawed);
         Some(Candidate { node, position: reach.position, held, is_flawed })
     };
     let mut candidates: Vec<_> = reports.iter().filter_map(candidate).collect();
-    candidates.sort_by_key(|Candidate { position, held, is_flawed, .. }| {
-        std::cmp::Reverse((rank(position.ballot), *held, !is_flawed, position.index))
+    // The newest ballot began with its parent's data, so a disk of the parent can have more of it
+    // than one that took the opening batch and lacks data from before.
+    let ballots = candidates.iter().map(|it| it.position.ballot);
+    let newest = ballots.max_by_key(|it| rank(*it)).unwrap_or_default();
+    let standings = reports.iter().filter_map(|report| Some(report.offer?.standing));
+    let parent = standings.filter(|it| it.head.position.ballot == newest).find_map(|it| it.parent);
+    candidates.sort_by_key(|&Candidate { position, held, is_flawed, .. }| {
+        let own = (rank(position.ballot), held);
+        let shared = parent
+            .filter(|parent| parent.position.ballot == position.ballot)
+            .map_or(own, |parent| (rank(newest), held.min(parent.whole)));
+        std::cmp::Reverse((shared, own, !is_flawed, position.index))
     });
     candidates
 }

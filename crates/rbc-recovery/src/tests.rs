@@ -220,9 +220,24 @@ fn an_opening_that_lacks_its_data_ranks_as_its_parent() {
     let standing = Standing { head, parent: Some(Reach::exactly(position(8))) };
     opened.offer = Some(Offer { standing, held: WriteIndex(1) });
     let reports = [opened, crashed(1, 4)];
-    for (active, is_lost) in [(Ballot(0), true), (Ballot(3), false)] {
+    for (active, is_lost) in [(Ballot(0), true), (Ballot(3), false), (Ballot(1003), false)] {
         assert_eq!(candidates(active, is_lost, &reports)[0].node.name, "b", "{active}");
     }
+}
+
+#[test]
+fn a_disk_of_the_newest_ballots_parent_counts_only_up_to_the_opening() {
+    let at = |ballot, index| Reach::exactly(Position { ballot: Ballot(ballot), ..position(index) });
+    let disk = |nth, head, parent, held| Report {
+        offer: Some(Offer { standing: Standing { head, parent }, held: WriteIndex(held) }),
+        ..crashed(nth, 0)
+    };
+    let lacking = disk(0, at(4, 9), Some(at(2, 8)), 7);
+    let (ran_on, abandoned) = (disk(1, at(2, 20), None, 20), disk(1, at(3, 3), Some(at(2, 2)), 3));
+    let best = |reports: &[Report]| candidates(Ballot(4), false, reports).remove(0).position;
+    assert_eq!(best(&[lacking.clone(), ran_on.clone()]), at(2, 20).position);
+    assert_eq!(best(&[abandoned, lacking.clone()]), at(4, 9).position);
+    assert_eq!(best(&[lacking, ran_on, disk(2, at(4, 10), None, 10)]), at(4, 10).position);
 }
 
 #[test]
