@@ -24,6 +24,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_newer_disk_is_kept_beside_a_primary_that_opened_an_old_record,
         a_disk_from_before_a_refound_never_counts,
         a_disk_from_a_rival_founding_never_counts,
+        a_disk_from_before_a_founding_is_shown_to_lack_writes,
     );
 }
 
@@ -312,4 +313,21 @@ fn a_disk_from_a_rival_founding_never_counts() {
     let abandoned = abandon(&mut cluster, model.clone());
     found(&mut cluster);
     abandoned_disk_is_refused(&mut cluster, model, &abandoned);
+}
+
+fn a_disk_from_before_a_founding_is_shown_to_lack_writes() {
+    let (mut cluster, mut model) = used(Spec { nodes: &["a"], ..Spec::default() });
+    cluster.snapshot("a", "old");
+    record::remove(&cluster);
+    cluster.serve_closed("a");
+    cluster.accept("a", "");
+    // Far fewer writes than the founding has skipped ballots.
+    for block in 0..8 {
+        model.write(&mut cluster.client("a"), block..block + 1).unwrap();
+    }
+    cluster.stop("a");
+    cluster.restore("a", "old");
+    cluster.serve_closed("a");
+    let outage = cluster.outage("a", "");
+    assert!(outage["warnings"].to_string().contains("certain to be lost"), "{outage}");
 }

@@ -214,7 +214,7 @@ fn a_founding_opens_from_the_chosen_state_alone() {
 }
 
 #[test]
-fn an_opening_that_lacks_its_data_ranks_as_its_parent() {
+fn a_disk_with_more_data_outranks_an_opening_that_lacks_it() {
     let mut opened = crashed(0, 8);
     let head = Reach::exactly(Position { ballot: Ballot(3), ..position(9) });
     let standing = Standing { head, parent: Some(Reach::exactly(position(8))) };

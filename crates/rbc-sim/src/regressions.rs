@@ -292,8 +292,9 @@ fn a_snapshot_has_the_blocks_that_a_growth_adds_meanwhile() {
 /// The founding's disk is rolled back, and another has its opening batch but not the data before.
 #[test]
 fn a_consent_after_a_founding_takes_the_disk_with_the_most_data() {
-    let summary = run_seed_with(63_716, false).unwrap();
-    assert_eq!((summary.foundings, summary.consents), (1, 2));
+    reaches("older-ballot-has-more-data", || {
+        assert_eq!(run_seed_with(63_716, false).unwrap().foundings, 1);
+    });
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 pub(crate) mod founding;
 pub(crate) mod outage;
+mod shortfall;
 mod survey;
 
 use rbc_recovery::{Blocked, Candidate, Intent, Kind, NodeEntry, Note, Record, candidates};

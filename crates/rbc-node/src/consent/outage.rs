@@ -4,6 +4,7 @@ use rbc_recovery::{Blocked, Candidate, Commit, NodeEntry, Record};
 use rbc_types::{Digest, SectorSize, WriteIndex};
 use serde::{Deserialize, Serialize};
 
+use super::shortfall;
 use crate::Probed;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -80,6 +81,9 @@ impl Outage {
         terms: &Terms,
         reason: String,
     ) -> Result<Option<Candidate>, String> {
+        if candidates.iter().any(|it| it.position.ballot > candidates[0].position.ballot) {
+            tracing::trace!(mark = "older-ballot-has-more-data");
+        }
         let is_wanted =
             |it: &Candidate| terms.from.as_ref().is_none_or(|from| *from == it.node.name);
         let chosen = candidates.into_iter().find(is_wanted);
@@ -158,35 +162,15 @@ impl Outage {
         chosen: &Candidate,
         blocks_flushes: bool,
     ) {
-        let Some(active) = record.active.as_ref().filter(|_| !record.is_newly_founded()) else {
-            return;
+        let active = record.active.as_ref().filter(|_| !record.is_newly_founded());
+        let is_current = |name: &&String| {
+            self.disks.iter().any(|disk| disk.node == **name && disk.ballot >= Some(self.ballot))
         };
-        let (primary, anchor) = (&active.primary.name, active.anchor);
-        if !self.disks.iter().any(|disk| disk.node == *primary && disk.ballot >= Some(self.ballot))
-        {
+        if let Some(primary) = active.map(|it| &it.primary.name).filter(|it| !is_current(it)) {
             self.warnings.push(format!(
                 "the disk of the last primary, {primary:?}, is absent or old; the others may lack flushed writes"
             ));
         }
-        let ballots_since = anchor.ballot.number().saturating_sub(chosen.position.ballot.number());
-        let is_astray = anchor.ballot.number() == chosen.position.ballot.number()
-            && anchor.ballot != chosen.position.ballot;
-        // Each ballot takes an index without writing anything.
-        let is_behind = anchor.index.0 > chosen.held.0.saturating_add(ballots_since);
-        if is_astray {
-            self.warnings.push(
-                "the chosen disk is from before the ledger was founded anew, so all that was written since is lost".into(),
-            );
-        } else if ballots_since > 0 && blocks_flushes && active.f > 0 && !active.is_replicated() {
-            self.warnings.push(format!(
-                "the primary went on with too few backups, but held its flushes; no flushed write is lost if node {:?} was the last backup to leave, and this is its true disk",
-                chosen.node.name
-            ));
-        } else if is_behind {
-            self.warnings.push(format!(
-                "the chosen disk is behind the anchor at write {}, so writes are certain to be lost",
-                anchor.index
-            ));
-        }
+        self.warnings.extend(shortfall::warning(record, chosen, blocks_flushes));
     }
 }
