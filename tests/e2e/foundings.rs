@@ -25,6 +25,7 @@ pub(crate) fn add(suite: &mut Suite) {
         a_disk_from_before_a_refound_never_counts,
         a_disk_from_a_rival_founding_never_counts,
         a_disk_from_before_a_founding_is_shown_to_lack_writes,
+        a_disk_that_an_earlier_consent_left_out_is_named_and_can_be_taken,
     );
 }
 
@@ -322,12 +323,35 @@ fn a_disk_from_before_a_founding_is_shown_to_lack_writes() {
     cluster.serve_closed("a");
     cluster.accept("a", "");
     // Far fewer writes than the founding has skipped ballots.
-    for block in 0..8 {
-        model.write(&mut cluster.client("a"), block..block + 1).unwrap();
+    for _ in 0..4 {
+        model.scatter(&mut cluster.client("a")).unwrap();
     }
     cluster.stop("a");
     cluster.restore("a", "old");
     cluster.serve_closed("a");
     let outage = cluster.outage("a", "");
     assert!(outage["warnings"].to_string().contains("certain to be lost"), "{outage}");
+}
+
+fn a_disk_that_an_earlier_consent_left_out_is_named_and_can_be_taken() {
+    let (mut cluster, mut model) = (Cluster::start(Spec::default()), Model::new());
+    cluster.stop("b");
+    model.fill(&mut cluster.client("a"));
+    cluster.kill(&["a"]);
+    cluster.serve("b");
+    cluster.accept("b", "");
+    cluster.device("b");
+    cluster.kill(&["b"]);
+
+    record::remove(&cluster);
+    cluster.serve_until("a", None);
+    cluster.serve_closed("b");
+    cluster.state("a", "needs-consent");
+    let outage = cluster.outage("b", "");
+    assert!(
+        outage["chosen"] == "b" && outage["warnings"].to_string().contains("--from a"),
+        "{outage}"
+    );
+    cluster.accept("b", "--from a");
+    model.check(&mut cluster.client("b"));
 }

@@ -24,7 +24,7 @@ pub fn candidates(active: Ballot, is_lost: bool, reports: &[Report]) -> Vec<Cand
     let is_past = |ballot: &Ballot| *ballot > Ballot(0) && (is_lost || *ballot <= active);
     let candidate = |report: &Report| {
         let Offer { standing, held } = report.offer?;
-        // An opening batch that the disk does not hold cannot have been activated.
+        // A disk that does not hold its opening batch was never a member of that ballot.
         let is_idle = standing.parent.is_some() && held < standing.head.position.index && is_lost;
         let ballots = standing.reaches().skip(usize::from(is_idle)).map(|it| it.position.ballot);
         let (reach, held) = report.supply(ballots.filter(is_past).max_by_key(|it| rank(*it))?)?;
@@ -32,18 +32,20 @@ pub fn candidates(active: Ballot, is_lost: bool, reports: &[Report]) -> Vec<Cand
         Some(Candidate { node, position: reach.position, held, is_flawed })
     };
     let mut candidates: Vec<_> = reports.iter().filter_map(candidate).collect();
-    // The newest ballot began with its parent's data, so a disk of the parent can have more of it
-    // than one that took the opening batch and lacks data from before.
+    // The newest ballot began with its parent's data, so any disk that has been in the parent can
+    // have more of it than one that took the opening batch and lacks data from before.
     let ballots = candidates.iter().map(|it| it.position.ballot);
     let newest = ballots.max_by_key(|it| rank(*it)).unwrap_or_default();
     let standings = reports.iter().filter_map(|report| Some(report.offer?.standing));
     let parent = standings.filter(|it| it.head.position.ballot == newest).find_map(|it| it.parent);
-    candidates.sort_by_key(|&Candidate { position, held, is_flawed, .. }| {
-        let own = (rank(position.ballot), held);
-        let shared = parent
-            .filter(|parent| parent.position.ballot == position.ballot)
-            .map_or(own, |parent| (rank(newest), held.min(parent.whole)));
-        std::cmp::Reverse((shared, own, !is_flawed, position.index))
+    // Not up to `whole`, which says only what one disk has dropped.
+    let inherited = |node: &Member| {
+        let (parent, report) = (parent?.position, reports.iter().find(|it| it.node == *node)?);
+        Some((rank(newest), report.supply(parent.ballot)?.1.min(parent.index)))
+    };
+    candidates.sort_by_key(|Candidate { node, position, held, is_flawed }| {
+        let own = (rank(position.ballot), *held);
+        std::cmp::Reverse((inherited(node).max(Some(own)), own, !is_flawed, position.index))
     });
     candidates
 }

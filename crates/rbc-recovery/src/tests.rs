@@ -225,19 +225,44 @@ fn a_disk_with_more_data_outranks_an_opening_that_lacks_it() {
     }
 }
 
+fn reach(ballot: u64, index: u64) -> Reach {
+    Reach::exactly(Position { ballot: Ballot(ballot), ..position(index) })
+}
+
+fn disk(nth: usize, head: Reach, parent: Option<Reach>, held: u64) -> Report {
+    let offer = Offer { standing: Standing { head, parent }, held: WriteIndex(held) };
+    Report { offer: Some(offer), ..crashed(nth, 0) }
+}
+
+/// The node that a consent in ballot 4 takes, whichever answers first.
+fn best(mut reports: Vec<Report>) -> String {
+    let first = candidates(Ballot(4), false, &reports).remove(0).node;
+    reports.reverse();
+    assert_eq!(candidates(Ballot(4), false, &reports)[0].node, first);
+    first.name
+}
+
 #[test]
 fn a_disk_of_the_newest_ballots_parent_counts_only_up_to_the_opening() {
-    let at = |ballot, index| Reach::exactly(Position { ballot: Ballot(ballot), ..position(index) });
-    let disk = |nth, head, parent, held| Report {
-        offer: Some(Offer { standing: Standing { head, parent }, held: WriteIndex(held) }),
-        ..crashed(nth, 0)
-    };
-    let lacking = disk(0, at(4, 9), Some(at(2, 8)), 7);
-    let (ran_on, abandoned) = (disk(1, at(2, 20), None, 20), disk(1, at(3, 3), Some(at(2, 2)), 3));
-    let best = |reports: &[Report]| candidates(Ballot(4), false, reports).remove(0).position;
-    assert_eq!(best(&[lacking.clone(), ran_on.clone()]), at(2, 20).position);
-    assert_eq!(best(&[abandoned, lacking.clone()]), at(4, 9).position);
-    assert_eq!(best(&[lacking, ran_on, disk(2, at(4, 10), None, 10)]), at(4, 10).position);
+    let lacking = || disk(0, reach(4, 9), Some(reach(2, 8)), 7);
+    let ran_on = || disk(1, reach(2, 20), None, 20);
+    assert_eq!(best(vec![lacking(), ran_on()]), "b");
+    assert_eq!(best(vec![lacking(), ran_on(), disk(2, reach(4, 9), Some(reach(2, 8)), 9)]), "c");
+    assert_eq!(best(vec![lacking(), ran_on(), disk(2, reach(4, 10), None, 10)]), "c");
+}
+
+#[test]
+fn an_abandoned_opening_counts_for_the_data_of_its_parent() {
+    let lacking = || disk(0, reach(4, 9), Some(reach(2, 8)), 7);
+    assert_eq!(best(vec![lacking(), disk(1, reach(3, 3), Some(reach(2, 2)), 3)]), "a");
+    assert_eq!(best(vec![lacking(), disk(1, reach(3, 9), Some(reach(2, 8)), 9)]), "b");
+}
+
+#[test]
+fn what_one_disk_has_dropped_for_a_void_consent_counts_on_another() {
+    let dropped = |reach| Reach { whole: WriteIndex(1), ..reach };
+    let settled = disk(0, dropped(reach(4, 9)), Some(dropped(reach(2, 8))), 9);
+    assert_eq!(best(vec![settled, disk(1, reach(2, 8), None, 8)]), "b");
 }
 
 #[test]

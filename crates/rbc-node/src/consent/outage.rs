@@ -97,6 +97,7 @@ impl Outage {
             (Some(_), _) => {}
         }
         self.warn_of_unknowns();
+        chosen.iter().for_each(|chosen| self.warn_of_longer_disks(chosen));
         self.reason = Some(reason);
         self.chosen = chosen.as_ref().map(|chosen| chosen.node.name.clone());
         Ok(chosen)
@@ -150,6 +151,18 @@ impl Outage {
             } else if *damaged && self.blocks_at_stake.is_none() {
                 self.warnings.push(format!(
                     "the disk of node {node:?} is damaged or gives read errors, so it may hold more or less than it shows"
+                ));
+            }
+        }
+    }
+
+    /// No disk shows whether a consent dropped such writes, or came to nothing after its opening batch.
+    fn warn_of_longer_disks(&mut self, chosen: &Candidate) {
+        let own = chosen.position.ballot.number();
+        for DiskState { node, ballot, write_index, .. } in &self.disks {
+            if ballot.is_some_and(|it| it < own) && *write_index > Some(chosen.held) {
+                self.warnings.push(format!(
+                    "the disk of node {node:?} has more writes, from before ballot {own}, and would be overwritten. A takeover drops only writes that were never flushed, but a consent can drop any. To keep them and lose all that was written since, use `--from {node}`"
                 ));
             }
         }
