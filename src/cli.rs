@@ -445,7 +445,7 @@ pub(crate) struct RecoverArgs {
     /// Take one consent for every volume that runs on this machine
     #[arg(long, conflicts_with_all = ["volume", "from", "size", "sector_size", "f", "commit", "nodes"])]
     pub(crate) all: bool,
-    /// Reopen from this node's disk [default: the one that holds the most]
+    /// Reopen from this node's disk [default: the one with the latest state]
     #[arg(long, value_name = "NODE", value_parser = parse_name)]
     pub(crate) from: Option<String>,
     /// For a new record: the size [default: the last one known, or what the smallest disk holds]

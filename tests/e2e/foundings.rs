@@ -352,6 +352,7 @@ fn a_disk_that_an_earlier_consent_left_out_is_named_and_can_be_taken() {
         outage["chosen"] == "b" && outage["warnings"].to_string().contains("--from a"),
         "{outage}"
     );
-    cluster.accept("b", "--from a");
+    let warnings = cluster.accept("b", "--from a")["warnings"].to_string();
+    assert!(warnings.contains("is newer than the chosen one"), "{warnings}");
     model.check(&mut cluster.client("b"));
 }

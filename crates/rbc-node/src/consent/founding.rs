@@ -76,6 +76,8 @@ pub(super) async fn offer(
     if (chosen.position.ballot, chosen.held) < (known.anchor().ballot, known.anchor().index) {
         outage.warn_of_losses(&known, &chosen, cx.settings.block_on_backup_loss);
     }
+    // The lost record may have had a consent in any ballot.
+    outage.warn_of_longer_disks(&chosen, u64::MAX);
     if known.filling.is_some() {
         outage.warnings.push("the last record that is known shows a restore or an import under way. The volume will open as it is, so use it only if that has finished".into());
     }

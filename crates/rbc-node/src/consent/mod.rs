@@ -170,6 +170,9 @@ impl<'a> Consents<'a> {
         }
         Ok(outage.choose(candidates, terms, blocked.to_string())?.map(|chosen| {
             outage.warn_of_losses(&record, &chosen, self.cx.settings.block_on_backup_loss);
+            if let Some(last) = record.rollbacks.last() {
+                outage.warn_of_longer_disks(&chosen, last.anchor.ballot.number());
+            }
             Remedy::Reopen(chosen)
         }))
     }

@@ -86,7 +86,7 @@ impl Outage {
         }
         let is_wanted =
             |it: &Candidate| terms.from.as_ref().is_none_or(|from| *from == it.node.name);
-        let chosen = candidates.into_iter().find(is_wanted);
+        let chosen = candidates.iter().find(|it| is_wanted(it)).cloned();
         match (&chosen, &terms.from) {
             (None, Some(from)) => {
                 return Err(format!("node {from:?} offers no state of this volume; run `rbc recover` to see the nodes that do"));
@@ -94,10 +94,17 @@ impl Outage {
             (None, None) => self.warnings.push(
                 "no disk that answered has any state of this volume, so there is nothing to consent to".into(),
             ),
-            (Some(_), _) => {}
+            (Some(chosen), _) => {
+                let state = |it: &Candidate| (it.position.ballot.number(), it.held);
+                if state(&candidates[0]) > state(chosen) {
+                    self.warnings.push(format!(
+                        "the disk of node {:?} is newer than the chosen one, and what it has beyond that would be lost, flushed or not",
+                        candidates[0].node.name
+                    ));
+                }
+            }
         }
         self.warn_of_unknowns();
-        chosen.iter().for_each(|chosen| self.warn_of_longer_disks(chosen));
         self.reason = Some(reason);
         self.chosen = chosen.as_ref().map(|chosen| chosen.node.name.clone());
         Ok(chosen)
@@ -156,11 +163,14 @@ impl Outage {
         }
     }
 
-    /// No disk shows whether a consent dropped such writes, or came to nothing after its opening batch.
-    fn warn_of_longer_disks(&mut self, chosen: &Candidate) {
+    /// Warns of writes that a consent, given up to the ballot numbered `consented`, may have left out.
+    /// No disk shows whether that took effect, or came to nothing after its opening batch.
+    pub(crate) fn warn_of_longer_disks(&mut self, chosen: &Candidate, consented: u64) {
         let own = chosen.position.ballot.number();
         for DiskState { node, ballot, write_index, .. } in &self.disks {
-            if ballot.is_some_and(|it| it < own) && *write_index > Some(chosen.held) {
+            if ballot.is_some_and(|it| it < own && it <= consented)
+                && *write_index > Some(chosen.held)
+            {
                 self.warnings.push(format!(
                     "the disk of node {node:?} has more writes, from before ballot {own}, and would be overwritten. A takeover drops only writes that were never flushed, but a consent can drop any. To keep them and lose all that was written since, use `--from {node}`"
                 ));

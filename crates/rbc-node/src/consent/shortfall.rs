@@ -23,8 +23,9 @@ pub(super) fn warning(record: &Record, chosen: &Candidate, blocks_flushes: bool)
         && !record.is_newly_founded()
         && (1..BALLOT_MARGIN).contains(&numbers_since)
         && chosen.held == chosen.position.index;
-    // Each ballot takes an index without writing anything. Those that a founding skips take none.
-    let openings = numbers_since % BALLOT_MARGIN;
+    // Each ballot takes an index without writing anything, also one that skips the margin.
+    let skips = numbers_since / BALLOT_MARGIN;
+    let openings = numbers_since % BALLOT_MARGIN + skips;
     Some(if has_held_flushes {
         format!(
             "the primary went on with too few backups, but held its flushes; no flushed write is lost if node {:?} was the last backup to leave, did not crash, and has its true disk",
@@ -86,7 +87,7 @@ mod tests {
 
     #[test]
     fn the_ballots_that_a_founding_skips_hide_no_loss() {
-        let record = anchored(at(1006, 50));
+        let record = anchored(at(1005, 50));
         check(&record, (at(5, 49), 49), false, EARLIER);
         check(&record, (at(5, 48), 48), false, CERTAIN);
     }
