@@ -67,9 +67,11 @@ test-manual:
 
 # Installs the last commit as a user would, and runs the demo away from the checkout.
 # In a shared build folder, cargo would take the working tree's binary for the commit's.
+# Cargo would take an earlier commit's build for this one's, so none is kept.
 test-install:
 	scripts/setup build
-	cargo install --locked --force --git file://$(CURDIR) --root target/install --target-dir target/install/build rbc
+	rm -rf target/install
+	cargo install --locked --git file://$(CURDIR) --root target/install --target-dir target/install/build rbc
 	cd / && $(CURDIR)/target/install/bin/rbc demo
 
 # Upgrades volumes in service from the last release. RBC_RELEASED names its binary, if you have one.
