@@ -66,8 +66,7 @@ test-manual:
 	unshare --net --mount --pid --fork --mount-proc --kill-child python3 tests/manual/run.py target/debug/rbc target/manual $(PAGES)
 
 # Installs the last commit as a user would, and runs the demo away from the checkout.
-# In a shared build folder, cargo would take the working tree's binary for the commit's.
-# Cargo would take an earlier commit's build for this one's, so none is kept.
+# In a used build folder, cargo would take the working tree's binary, or an earlier commit's, for this one's.
 test-install:
 	scripts/setup build
 	rm -rf target/install
