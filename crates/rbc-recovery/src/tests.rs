@@ -215,11 +215,7 @@ fn a_founding_opens_from_the_chosen_state_alone() {
 
 #[test]
 fn a_disk_with_more_data_outranks_an_opening_that_lacks_it() {
-    let mut opened = crashed(0, 8);
-    let head = Reach::exactly(Position { ballot: Ballot(3), ..position(9) });
-    let standing = Standing { head, parent: Some(Reach::exactly(position(8))) };
-    opened.offer = Some(Offer { standing, held: WriteIndex(1) });
-    let reports = [opened, crashed(1, 4)];
+    let reports = [disk(0, reach(3, 9), Some(Reach::exactly(position(8))), 1), crashed(1, 4)];
     for (active, is_lost) in [(Ballot(0), true), (Ballot(3), false), (Ballot(1003), false)] {
         assert_eq!(candidates(active, is_lost, &reports)[0].node.name, "b", "{active}");
     }
